@@ -4,9 +4,12 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+PYTEST312 := .venv312/bin/python -m pytest
 WITH_TE := TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins:$(VENV)/triton-3.9.0
 # The tests whose outcome depends most on Megatron's version.
 ON_EACH_MEGATRON := each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1
+# And on torch's and transformers'.
+ON_THE_FLOORS := tests/gpu tests/units/test_embedded_engine.py tests/units/test_models.py
 
 .PHONY: quickstart test lint test-triton test-te test-slow test-vllm test-cluster test-python312 gpu-check
 
@@ -43,9 +46,12 @@ test-cluster: $(VENV)/.installed-dev
 	scripts/install_cluster_tools.sh
 	$(PYTEST) -q -m cluster
 
+# The other end of what pyproject.toml allows: the newest Megatron, on the oldest torch and transformers.
 test-python312: $(VENV)/transformer-engine-2.21.0
-	python=$$(scripts/install_python312.sh) && $$python -m pytest -q --numprocesses 2 --dist worksteal tests/layouts tests/runs/test_resume.py -k '$(ON_EACH_MEGATRON)'
-	TE_SOURCE=$< TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins $$(scripts/install_python312.sh) -m pytest -q -m te tests/gpu -k 'not metapackage'
+	scripts/install_python312.sh
+	$(PYTEST312) -q --numprocesses 2 --dist worksteal tests/layouts tests/runs/test_resume.py -k '$(ON_EACH_MEGATRON)'
+	$(PYTEST312) -q --numprocesses 2 --dist worksteal $(ON_THE_FLOORS)
+	TE_SOURCE=$< TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins $(PYTEST312) -q -m te tests/gpu -k 'not metapackage'
 
 # The one target that installs nothing, as a GPU host may have no network. It uses .venv if that exists.
 gpu-check:

@@ -1,19 +1,25 @@
 #!/usr/bin/env bash
-# Install this checkout into .venv312, with Python 3.12 and so with megatron-core 0.21. Prints that Python's path.
+# Install this checkout into .venv312: Python 3.12, and so megatron-core 0.21, with the oldest torch and transformers
+# that pyproject.toml allows. That torch is PyPI's CUDA build, as on a GPU host. Prints that Python's path.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.venv312
 
-if [[ ! $prefix/.installed -nt pyproject.toml ]]; then
+floor() { sed -n "s/^ *\"$1>=\([0-9.]*\).*/$1==\1/p" pyproject.toml; }
+
+# The interpreter of that torch's Triton fails with numpy 2.4.
+packages=("$(floor torch)" "$(floor transformers)" 'numpy<2.4' hypothesis pytest pytest-xdist)
+
+if [[ $(cat "$prefix/.packages" 2>/dev/null) != "${packages[*]}" ]]; then
   rm -rf "$prefix"
   if command -v micromamba >/dev/null; then
-    # pip has only the CUDA build of torch for this Python, which is several GB.
-    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge python=3.12 pytorch-cpu=2.13.0 pip
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge python=3.12 pip
   else
     python3.12 -m venv "$prefix"
-    "$prefix/bin/python" -m pip install --quiet torch==2.13.0
   fi
-  "$prefix/bin/python" -m pip install --quiet --editable . hypothesis pytest pytest-xdist
-  touch "$prefix/.installed"
 fi >&2
+if [[ ! $prefix/.packages -nt pyproject.toml ]]; then
+  "$prefix/bin/python" -m pip install --quiet --editable . "${packages[@]}" >&2
+  echo "${packages[*]}" >"$prefix/.packages"
+fi
 echo "$prefix/bin/python"
