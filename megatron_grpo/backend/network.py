@@ -19,6 +19,7 @@ from megatron_grpo.kernels.head import Softmax
 from megatron_grpo.kernels.upload import upload
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.sharding import Shard, shard_of
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Ranks
 
 # Runs on the last pipeline stage, for micro-batch i. In a backward pass it returns that micro-batch's loss.
@@ -57,6 +58,7 @@ class Network:
         """Forward, and backward too unless gradients are disabled."""
 
         def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+            heartbeat.beat()
             batch = batches[index := next(indices)]
             key_order = None if batch.key_order is None else self._to_device(batch.key_order)
             forest = Forest(index=index, spans=batch.spans, key_order=key_order)

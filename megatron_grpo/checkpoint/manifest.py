@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel import heartbeat
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -68,6 +69,7 @@ def measure(path: Path) -> tuple[int, int]:
     size = crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):
+            heartbeat.beat()
             size, crc = size + len(block), zlib.crc32(block, crc)
     return size, crc
 

@@ -10,6 +10,7 @@ from megatron_grpo.config.inputs import DataConfig
 from megatron_grpo.data.codec import Codec
 from megatron_grpo.data.loading import Data
 from megatron_grpo.errors import InputError
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Prompt
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ def _measure(prompts: Sequence[Prompt], rows: range, codec: Codec, limit: int) -
             doubtful = [row for row, tokens in zip(rows, bounds, strict=True) if tokens > limit]
             result.longest = int(max((tokens for tokens in bounds if tokens <= limit), default=0))
         for start in range(0, len(doubtful), _BATCH):
+            heartbeat.beat()
             batch = doubtful[start : start + _BATCH]
             for row, ids in zip(batch, codec.encode_batch([prompts[row] for row in batch]), strict=True):
                 if not ids:

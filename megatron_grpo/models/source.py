@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import EMBEDDING, HEAD, Architecture
 from megatron_grpo.models.families import find_family
+from megatron_grpo.parallel import heartbeat
 
 _DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _INDEX = "model.safetensors.index.json"
@@ -25,6 +26,10 @@ class _LateBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"delay": 2.0})
 
+    def update(self, n: float | None = 1) -> Any:
+        heartbeat.beat()
+        return super().update(n)
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -33,6 +38,7 @@ class ModelSource:
 
     def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
         """Only `region` is read. The file is closed again, so that its pages do not pile up in this process."""
+        heartbeat.beat()
         with safe_open(self.files[name], "pt") as file:
             return file.get_slice(name)[region]
 

@@ -11,6 +11,7 @@ from typing import Self
 
 from megatron_grpo.config.inputs import RewardConfig, ScoringConfig
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
 from megatron_grpo.rewards.calling import GroupInput, Outcome
 from megatron_grpo.rewards.registry import reward_names
@@ -86,6 +87,7 @@ class Scorer:
                 if (result := self._collect(worker, deadline)) is not None:
                     outcomes[job] = [result] * len(inputs[job[0]].texts) if isinstance(result, str) else result
                     del running[worker]
+                    heartbeat.beat()
         return outcomes
 
     def _collect(self, worker: Worker, deadline: float) -> list[Outcome] | str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.sync.folder import description_files
 
 _BLOCK_BYTES = 1 << 20
@@ -49,6 +50,7 @@ def _digest(paths: list[Path]) -> str:
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                heartbeat.beat()
                 file.seek(offset)
                 digest.update(file.read(_BLOCK_BYTES))
     return digest.hexdigest()[:32]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.sharding import Piece, shard_of
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import Bucket, plan_buckets
 
@@ -36,6 +37,7 @@ class WeightGatherer:
         example = tensor_of(self.parameter_names[0])
         # All ranks walk buckets, destinations and sources in one order, so blocking sends cannot deadlock.
         for shapes in plan_buckets(self.model.shapes(), example.dtype, bucket_bytes):
+            heartbeat.beat()
             bucket = Bucket.empty(shapes, example.dtype, example.device) if rank in served else None
             for destination in served:
                 by_source = self._sources(destination, shapes)

@@ -15,6 +15,7 @@ from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.sampling import sample_tokens
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import Architecture
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion, Request, Sampling
 from megatron_grpo.sync.buckets import Bucket, checked
 
@@ -66,6 +67,7 @@ class EmbeddedEngine(Engine):
         logprobs: list[list[float]] = [[] for _ in streams]
         live = list(range(len(streams)))  # the completion in each row of the cache
         while not self._closed.is_set():
+            heartbeat.beat()
             uniforms = torch.tensor([streams[i].random() for i in live], dtype=torch.float64, device=logits.device)
             tokens, token_logprobs = sample_tokens(logits, uniforms, sampling)
             for i, token, logprob in zip(live, tokens.tolist(), token_logprobs.tolist(), strict=True):
@@ -91,6 +93,7 @@ class EmbeddedEngine(Engine):
         cache = Cache(self._decoder.model, lengths, [len(request.seeds) for request in requests], like)
         last_states = []
         for prompts in _runs(lengths, _PREFILL_TOKENS):
+            heartbeat.beat()
             tokens = torch.tensor([token for i in prompts for token in requests[i].prompt_ids], device=device)
             positions = torch.cat([torch.arange(lengths[i], device=device) for i in prompts])
             hidden = self._decoder.hidden_states(tokens, positions, partial(cache.prefill, prompts))

@@ -14,6 +14,7 @@ import httpx
 from megatron_grpo.engines.vllm.loop import together
 from megatron_grpo.engines.vllm.server import Server, describe
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion, Request, Sampling
 
 ROUTE = "/inference/v1/generate"
@@ -93,6 +94,7 @@ class Generation:
                         tries = len(RETRY_DELAYS) + 1
                         raise await lane.server.failure(f"failed {sample} in {tries} tries: {cause}") from None
                     await asyncio.sleep(delay)
+        heartbeat.beat()
         lane.assigned -= 1
         lane.last_progress = time.monotonic()
         self._room.set()
@@ -148,6 +150,7 @@ class Generation:
                 count = await server.tokens_processed(interval)
                 if count is not None:
                     if tokens is not None and count != tokens:
+                        heartbeat.beat()
                         lane.last_progress = time.monotonic()
                     tokens = count
                 if time.monotonic() - lane.last_progress > server.timeout:

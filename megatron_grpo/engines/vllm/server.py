@@ -16,6 +16,7 @@ import httpx
 from megatron_grpo.engines.vllm.loop import first
 from megatron_grpo.engines.vllm.process import ServerProcess, log_tail
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel import heartbeat
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ class Server:
             if not self._process and not warned:
                 logger.warning("No vLLM server is ready at %s; waiting for up to %g s", self.url, timeout)
                 warned = True
+            heartbeat.beat()  # this wait has a limit of its own
             await asyncio.sleep(0.2)
 
     async def is_healthy(self, timeout: float) -> bool:

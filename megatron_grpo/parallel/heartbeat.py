@@ -1,0 +1,13 @@
+"""Signs that this process is getting on with its work. A job in which no rank gives one for `train.timeout` is hung."""
+
+_beats = 0
+
+
+def beat() -> None:
+    """One piece of work is done, such as a micro-batch, a token or a tensor. Cheap, and safe on any thread."""
+    global _beats
+    _beats += 1
+
+
+def count_beats() -> int:
+    return _beats
