@@ -100,7 +100,9 @@ class Objective:
 
     def _by_sequence(self, head: HeadInput, tokens: LossTokens) -> PolicyLossOutput:
         algorithm = self._algorithm
-        own_logprobs, own_entropy = fused_linear_logprobs(head.hidden, head.weight, head.targets, head.softmax)
+        own_logprobs, own_entropy = fused_linear_logprobs(
+            head.hidden, head.weight, head.targets, head.softmax, head.weight_grad
+        )
         logprobs = head.whole(own_logprobs)
         old = logprobs.detach() if tokens.old is None else tokens.old
         losses, clipped = self._policy_term(logprobs, old, tokens)

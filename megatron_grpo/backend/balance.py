@@ -6,12 +6,12 @@ other term. Megatron's own versions take f from the micro-batch, so they would c
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from megatron_grpo.backend.experts import Routing, watching_routers
 from megatron_grpo.backend.network import Network
 from megatron_grpo.batching.packing import MicroBatch
 
@@ -23,33 +23,26 @@ def balancing_loss(
     """Measures f in one forward pass, and yields the loss. Backward passes inside add coef times its gradient."""
     model, ranks = network.model, network.ranks
     assert model.experts
+    per_token = model.experts.per_token
     rows = [_row_totals(network, batch, weights) for batch, weights in zip(batches, token_weights, strict=True)]
     chosen, mass = torch.zeros(2, model.layers, model.experts.count, dtype=torch.float64, device=ranks.device)
     slopes = torch.zeros_like(mass, dtype=torch.float32)
-    current = 0
 
-    def enter_layer(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        nonlocal current
-        current = kwargs["packed_seq_params"].index
-
-    def after_router(layer: int, router: Any, args: Any, output: Any) -> Any:
-        gates, routing_map = output
-        counts, weights = rows[current]
-        weighted = weights @ router.gating(args[0]).flatten(0, 1).float().softmax(-1)
+    def observe(layer: int, batch: int, routing: Routing) -> Routing:
+        counts, weights = rows[batch]
+        weighted = weights @ routing.probabilities
         if torch.is_grad_enabled():
-            return _AddLoss.apply(gates, coef * (weighted * slopes[layer]).sum()), routing_map
-        chosen[layer] += counts.double() @ routing_map.double()  # whole numbers, so the sum is exact
+            return routing._replace(gates=_AddLoss.apply(routing.gates, coef * (weighted * slopes[layer]).sum()))
+        # Whole numbers, so the sum is exact in any order.
+        chosen[layer].index_add_(0, routing.chosen.flatten(), counts.double().repeat_interleave(per_token))
         mass[layer] += weighted
-        return None
+        return routing
 
-    with ExitStack() as hooks:
-        for layer in (layer for chunk in network.chunks for layer in chunk.decoder.layers):
-            hooks.enter_context(layer.register_forward_pre_hook(enter_layer, with_kwargs=True))
-            hooks.enter_context(layer.mlp.router.register_forward_hook(partial(after_router, layer.layer_number - 1)))
+    with watching_routers(network.chunks, observe):
         with torch.no_grad():
             network.run(batches, lambda index, head: head.hidden.new_zeros(()))
         all_chosen, all_mass = ranks.sum(torch.stack([chosen, mass]))
-        shares = all_chosen * model.experts.per_token / all_chosen.sum(1, keepdim=True)
+        shares = all_chosen * per_token / all_chosen.sum(1, keepdim=True)
         slopes.copy_(exact_slopes := shares * model.experts.count / model.layers)
         yield (all_mass * exact_slopes).sum().item()
 

@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.layers import ForestAttention, RMSNorm, Trunk
+from megatron_grpo.backend.experts import ExpertLayer
+from megatron_grpo.backend.layers import ForestAttention, GatedMLP, RMSNorm, Trunk
 from megatron_grpo.config import Config
+from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.fit import layers_per_stage
@@ -31,6 +34,7 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
         num_layers=model.layers,
         hidden_size=model.hidden_size,
         ffn_hidden_size=model.experts.width if model.experts else model.mlp_width,
+        num_moe_experts=model.experts and model.experts.count,
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
         kv_channels=model.head_dim,
@@ -48,17 +52,18 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         perform_initialization=False,
-        gradient_accumulation_fusion=not torch.cuda.is_available() and config.model.layers == "local",
+        gradient_accumulation_fusion=True,
         transformer_impl=config.model.layers,
         # In this mode neither the schedule nor DDP divides anything: gradients are plain sums.
         calculate_per_token_loss=True,
         **_layout_settings(model, config),
         **_recompute_settings(model, config),
-        **_expert_settings(model),
     )
 
 
-def build_chunks(model: Architecture, settings: TransformerConfig, device: torch.device) -> list[Trunk]:
+def build_chunks(
+    model: Architecture, settings: TransformerConfig, kernels: Kernels, device: torch.device
+) -> list[Trunk]:
     """With weights that are not yet set."""
     layer = _layer_spec(model, settings)
 
@@ -75,9 +80,10 @@ def build_chunks(model: Architecture, settings: TransformerConfig, device: torch
             position_embedding_type="none",
             vp_stage=stage,
         )
-        _drop_absent_biases(chunk, model)
-        for each in chunk.decoder.layers if settings.add_bias_linear else ():
-            workarounds.copy_returned_bias(each.mlp)
+        for each in chunk.decoder.layers:
+            each.mlp = ExpertLayer(settings, model.experts, kernels) if model.experts else GatedMLP(each.mlp, kernels)
+            if settings.add_bias_linear:
+                _drop_absent_biases(each, model)
         return chunk.to(device)
 
     stages = settings.virtual_pipeline_model_parallel_size
@@ -85,15 +91,12 @@ def build_chunks(model: Architecture, settings: TransformerConfig, device: torch
 
 
 def named_parameters(chunk: Trunk) -> Iterator[tuple[str, torch.nn.Parameter]]:
-    """With layers and experts numbered over the whole model, where Megatron counts from 0 on each rank."""
-    experts_per_rank = (chunk.config.num_moe_experts or 0) // chunk.config.expert_model_parallel_size
-    first_expert = experts_per_rank * parallel_state.get_expert_model_parallel_rank()
+    """With layers numbered over the whole model, where Megatron counts from 0 on each rank."""
     layers = [layer.layer_number - 1 for layer in chunk.decoder.layers]
     for name, parameter in chunk.named_parameters():
         for fused, local in _LOCAL_NAMES.items():
             name = name.replace(fused, local)
-        name = re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(layers[int(match[0])]), name)
-        yield re.sub(r"(?<=local_experts\.)\d+", lambda match: str(first_expert + int(match[0])), name), parameter
+        yield re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(layers[int(match[0])]), name), parameter
 
 
 def _layer_spec(model: Architecture, settings: TransformerConfig) -> Any:
@@ -107,25 +110,26 @@ def _layer_spec(model: Architecture, settings: TransformerConfig) -> Any:
         if model.qk_norm:
             attention = layer.submodules.self_attention.submodules
             attention.q_layernorm = attention.k_layernorm = RMSNorm
+    if model.experts:
+        layer.submodules.mlp = IdentityOp  # until ours takes its place
     # Neither stock attention can share a prompt.
     layer.submodules.self_attention.submodules.core_attention = ForestAttention
     return layer
 
 
-def _drop_absent_biases(chunk: Trunk, model: Architecture) -> None:
+def _drop_absent_biases(layer: Any, model: Architecture) -> None:
     """Megatron has one switch for the biases that Hugging Face sets apart."""
-    for layer in chunk.decoder.layers if chunk.config.add_bias_linear else ():
-        for linear, present in (
-            (layer.self_attention.linear_qkv, model.qkv_bias),
-            (layer.self_attention.linear_proj, model.output_bias),
-            (layer.mlp.linear_fc1, model.mlp_bias),
-            (layer.mlp.linear_fc2, model.mlp_bias),
-        ):
-            if not present:
-                # Transformer Engine reads the bias that it was built with, so there it becomes a constant.
-                zeros = None if chunk.config.transformer_impl == "local" else torch.zeros_like(linear.bias)
-                del linear.bias
-                linear.register_buffer("bias", zeros)
+    for linear, present in (
+        (layer.self_attention.linear_qkv, model.qkv_bias),
+        (layer.self_attention.linear_proj, model.output_bias),
+        (layer.mlp.linear_fc1, model.mlp_bias),
+        (layer.mlp.linear_fc2, model.mlp_bias),
+    ):
+        if not present:
+            # Transformer Engine reads the bias that it was built with, so there it becomes a constant.
+            zeros = None if layer.config.transformer_impl == "local" else torch.zeros_like(linear.bias)
+            del linear.bias
+            linear.register_buffer("bias", zeros)
 
 
 def _layout_settings(model: Architecture, config: Config) -> dict[str, Any]:
@@ -141,6 +145,7 @@ def _layout_settings(model: Architecture, config: Config) -> dict[str, Any]:
         "pipeline_model_parallel_layout": stages if parallel.pipeline > 1 else None,
         "context_parallel_size": parallel.context,
         "expert_model_parallel_size": parallel.expert,
+        "expert_tensor_parallel_size": parallel.expert_tensor_size,
         "sequence_parallel": parallel.sequence and parallel.tensor > 1,
         **workarounds.transport_settings(interleaved),
     }
@@ -150,20 +155,7 @@ def _recompute_settings(model: Architecture, config: Config) -> dict[str, Any]:
     if config.train.recompute == "full":
         return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     if config.train.recompute == "selective":
-        # The balancing loss reads its micro-batch on entry to a layer, which recomputing the experts alone skips.
-        mlp = ["mlp"] if not model.experts else [] if config.algorithm.router_aux_coef else ["moe"]
-        return {"recompute_granularity": "selective", "recompute_modules": ["core_attn", *mlp]}
+        # Attention keeps no more than its inputs and its output, unless CP has gathered other ranks' keys.
+        modules = ["moe" if model.experts else "mlp"] + ["core_attn"] * (config.parallel.context > 1)
+        return {"recompute_granularity": "selective", "recompute_modules": modules}
     return {}
-
-
-def _expert_settings(model: Architecture) -> dict[str, Any]:
-    if model.experts is None:
-        return {}
-    return {
-        "num_moe_experts": model.experts.count,
-        "moe_ffn_hidden_size": model.experts.width,
-        "moe_router_topk": model.experts.per_token,
-        "moe_router_pre_softmax": not model.experts.renormalize,
-        "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",  # Megatron's depend on the micro-batch; see balance.py
-    }

@@ -26,6 +26,7 @@ def megatron_groups(ranks: Ranks, virtual_pipeline: int) -> Iterator[None]:
         virtual_pipeline_model_parallel_size=virtual_pipeline if virtual_pipeline > 1 else None,
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=layout.expert_tensor,
         distributed_timeout_minutes=int(PATIENCE.total_seconds() // 60),
         create_gloo_process_groups=False,
     )

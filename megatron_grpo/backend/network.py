@@ -15,7 +15,9 @@ from megatron_grpo.backend.build import build_chunks, megatron_config, named_par
 from megatron_grpo.backend.layers import Forest
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
+from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.head import Softmax
+from megatron_grpo.kernels.layer_functions import Rotation
 from megatron_grpo.kernels.upload import upload
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.sharding import Shard, shard_of
@@ -30,15 +32,20 @@ class Network:
     def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
         self.model, self.ranks = source.architecture, ranks
         self.settings = megatron_config(self.model, config, dtype)
-        self.chunks = build_chunks(self.model, self.settings, ranks.device)
+        self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
+        self.chunks = build_chunks(self.model, self.settings, self._kernels, ranks.device)
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
         self.parameters = {name: parameter for chunk in self.chunks for name, parameter in named_parameters(chunk)}
         self.shards: dict[str, Shard] = {
-            name: shard_of(name, self.model, ranks.place.tensor, ranks.layout.tensor) for name in self.parameters
+            name: shard_of(name, self.model, ranks.layout, ranks.rank) for name in self.parameters
         }
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._softmax = Softmax(
-            config.rollout.temperature, self.model.vocab_size, self._groups.tp, kernels=config.train.kernels
+            config.rollout.temperature,
+            self.model.vocab_size,
+            self._groups.tp,
+            kernels=config.train.kernels,
+            float32_logits=config.model.float32_logits,
         )
         self._load(source)
 
@@ -61,9 +68,9 @@ class Network:
             heartbeat.beat()
             batch = batches[index := next(indices)]
             key_order = None if batch.key_order is None else self._to_device(batch.key_order)
-            forest = Forest(index=index, spans=batch.spans, key_order=key_order)
-            angles = self.model.rope.angles(self._to_device(batch.positions))
-            return module(self._to_device(batch.tokens), angles, forest), partial(loss, index)
+            rotation = Rotation(self.model.rope.angles(self._to_device(batch.positions)), self._kernels)
+            forest = Forest(index=index, spans=batch.spans, key_order=key_order, rotation=rotation)
+            return module(self._to_device(batch.tokens), forest), partial(loss, index)
 
         def loss(index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict]:
             count = torch.full((), len(batches[index].targets), dtype=torch.int, device=hidden.device)
@@ -87,19 +94,14 @@ class Network:
             # The head sums its input's gradient over TP itself, so backward only has to split it.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
         return HeadInput(
-            hidden=hidden[:, 0].index_select(0, self._to_device(batch.rows)),
+            hidden=hidden.squeeze(1).index_select(0, self._to_device(batch.rows)),
             weight=self.chunks[-1].head_weight,
             targets=self._to_device(batch.targets),
             own=self._to_device(batch.own),
             loss_tokens=sum(batch.lengths),
             softmax=self._softmax,
             context_group=self._groups.cp if self.ranks.layout.context > 1 else None,
-            weight_grad=self._head_gradient(),
         )
-
-    def _head_gradient(self) -> torch.Tensor | None:
-        """A network that does not train has none."""
-        return None
 
     def _communicator(self, batches: Sequence[MicroBatch]) -> Any:
         split = self.ranks.layout.tensor if self.settings.sequence_parallel else 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 
+from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend import workarounds
+from megatron_grpo.backend.accumulation import gradient_buffer, report_in_backward
 from megatron_grpo.backend.network import HeadFunction, Network
 from megatron_grpo.backend.optimizer import Optimizer, shards_state
 from megatron_grpo.batching.packing import MicroBatch
@@ -38,7 +41,7 @@ class Policy(Network):
         if parallel.overlap_grad_reduce:
             pauses = [module.no_sync for module in self.modules]
             self.settings.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        elif ranks.layout.data * ranks.layout.context == 1 and ranks.device.type == "cpu":
+        elif ranks.device.type == "cpu" and all(self._replicas_of(name).size() == 1 for name in self.parameters):
             for module in self.modules:
                 workarounds.skip_exchanges_with_itself(module)
         self.updates = 0  # optimizer steps taken
@@ -87,9 +90,11 @@ class Policy(Network):
         data_copy = not self._reduction.use_distributed_optimizer and self._replicas_of(name).rank() > 0
         return not (tied_copy or tensor_copy or data_copy)
 
-    def _head_gradient(self) -> torch.Tensor | None:
-        # An overlapped reduction learns from autograd that a gradient is ready, so autograd has to deliver it.
-        return None if self._reduction.overlap_grad_reduce else vars(self.chunks[-1].head_weight)["main_grad"]
+    def _head_input(self, batch: MicroBatch, hidden: torch.Tensor) -> HeadInput:
+        weight = self.chunks[-1].head_weight
+        if self._reduction.overlap_grad_reduce:
+            hidden = report_in_backward(hidden, weight)
+        return replace(super()._head_input(batch, hidden), weight_grad=gradient_buffer(weight))
 
     def _replicas_of(self, name: str) -> dist.ProcessGroup:
         """The ranks over which a parameter's gradient is summed."""

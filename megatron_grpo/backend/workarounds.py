@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.kernels import nvidia
-from megatron_grpo.kernels.head import add_product_
+from megatron_grpo.kernels.products import add_product_
 
 # Running without CUDA.
 #
@@ -49,12 +49,9 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _FinishedStream:
-    """CPU work is done when its call returns. This also serves as the event that a stream records."""
+    """CPU work is done when its call returns."""
 
     __init__ = wait_stream = synchronize = _nothing
-
-    def record_event(self) -> "_FinishedStream":
-        return self
 
 
 def _creating_on_cpu(create: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -64,22 +61,6 @@ def _creating_on_cpu(create: Callable[..., torch.Tensor]) -> Callable[..., torch
         return create(*args, **kwargs)
 
     return wrapper
-
-
-def _all_gather(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
-    """Gloo gathers only equal sizes, and experts under TP and EP exchange unequal ones."""
-    if all(output.shape == outputs[0].shape for output in outputs):
-        return torch.distributed.all_gather(outputs, own, group, **options)
-    outputs[group.rank()].copy_(own)
-    for source, output in enumerate(outputs):
-        torch.distributed.broadcast(output, group=group, group_src=source)
-    return None
-
-
-def _reduce_scatter(output: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
-    """The same, in the other direction."""
-    torch.distributed.all_reduce(total := torch.cat(parts), group=group)
-    output.copy_(total.split([len(part) for part in parts])[group.rank()])
 
 
 def _add_weight_gradient(inputs: torch.Tensor, grad_outputs: torch.Tensor, total: torch.Tensor) -> None:
@@ -104,8 +85,7 @@ def _cpu_torch() -> _Proxy:
     )
     factories = ("tensor", "zeros", "ones", "empty", "empty_like")
     creators = {name: _creating_on_cpu(getattr(torch, name)) for name in factories}
-    distributed = _Proxy(torch.distributed, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
-    return _Proxy(torch, cuda=cuda, distributed=distributed, device=_DeviceType("device", (), {}), **creators)
+    return _Proxy(torch, cuda=cuda, device=_DeviceType("device", (), {}), **creators)
 
 
 def _patch_tensor_methods() -> None:
@@ -148,23 +128,17 @@ class _Adapter:
 
     def adapt(self, module: types.ModuleType) -> None:
         names, name = vars(module), module.__name__.removeprefix("megatron.core.")
-        if name == "transformer.moe.moe_utils":
-            names.setdefault("te_general_gemm", None)  # 0.16.1 leaves it undefined without Transformer Engine
+        if name == "tensor_parallel.layers":  # in place of apex's kernel, which adds a weight gradient in float32
+            names["_grad_accum_fusion_available"] = True
+            names["fused_weight_gradient_mlp_cuda"] = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
         if self._torch is None:
             return
         if names.get("torch") is torch:
             names["torch"] = self._torch
         if name == "jit":  # torch.compile would need a C++ compiler, and seconds for each new shape
             names["jit_fuser"] = names["noop_decorator"]
-        if name == "tensor_parallel.layers":  # apex's kernel, which adds a weight gradient with no temporary
-            names["_grad_accum_fusion_available"] = True
-            names["fused_weight_gradient_mlp_cuda"] = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
         if name == "tensor_parallel.random":
             names["_set_cuda_rng_state"] = lambda state, *args, **kwargs: torch.set_rng_state(state)
-        if name == "transformer.moe.moe_utils":
-            names["maybe_move_tensor_to_cpu"] = lambda value, as_numpy=False, record_stream=False: (
-                value.numpy() if as_numpy and torch.is_tensor(value) else value
-            )
 
 
 def _hide_unusable_packages() -> None:
@@ -237,9 +211,9 @@ def mark_tensor_parallel(parameter: torch.Tensor, dim: int | None) -> None:
     )
 
 
-def copy_returned_bias(mlp: torch.nn.Module) -> None:
-    """A recomputed MLP returns its bias itself, which so becomes its own ancestor: backward then never ends."""
-    mlp.register_forward_hook(lambda _, args, output: None if output[1] is None else (output[0], output[1].clone()))
+def returnable(bias: torch.Tensor | None) -> torch.Tensor | None:
+    """If a recomputed MLP returns its bias itself, that becomes its own ancestor, and backward never ends."""
+    return None if bias is None else bias.clone()
 
 
 def skip_exchanges_with_itself(module: Any) -> None:

@@ -17,6 +17,8 @@ class ModelConfig(Section):
     """auto: bfloat16 on GPU, float32 on CPU. bfloat16 keeps float32 master weights and gradients."""
     layers: Literal["local", "transformer_engine"] = "local"
     """local: Megatron's own. transformer_engine needs the `te` extra and a GPU; see docs/gpu.md."""
+    float32_logits: bool = False
+    """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows `logprob_gap`."""
 
 
 class ParallelConfig(Section):
@@ -31,7 +33,9 @@ class ParallelConfig(Section):
     context: int = Field(1, ge=1)
     """Context-parallel size (CP)."""
     expert: int = Field(1, ge=1)
-    """Expert-parallel size (EP). It must divide DP × CP."""
+    """Expert-parallel size (EP). It must divide DP × CP × TP ÷ `expert_tensor`."""
+    expert_tensor: int | None = Field(None, ge=1)
+    """The experts' own TP size, which must divide `tensor`. null: the same. 1 keeps each expert whole."""
     data: int | None = Field(None, ge=1)
     """Data-parallel size (DP). null: what the world size leaves under torchrun, otherwise the least that works."""
     sequence: bool = False
@@ -47,7 +51,13 @@ class ParallelConfig(Section):
             raise ValueError("virtual_pipeline above 1 needs pipeline above 1")
         if self.overlap_param_gather and not self.overlap_grad_reduce:
             raise ValueError("overlap_param_gather needs overlap_grad_reduce: true")
+        if self.tensor % self.expert_tensor_size:
+            raise ValueError(f"expert_tensor ({self.expert_tensor}) must divide tensor ({self.tensor})")
         return self
+
+    @property
+    def expert_tensor_size(self) -> int:
+        return self.expert_tensor or self.tensor
 
     @property
     def replica_size(self) -> int:
@@ -173,9 +183,9 @@ class TrainConfig(Section):
     share_prompts: bool = True
     """Compute a group's prompt once in each micro-batch."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """Recompute in the backward pass: selective covers attention and the MLP, full the whole layer."""
+    """Recompute in the backward pass: selective covers the MLP or the experts, full the whole layer."""
     kernels: KernelName = "auto"
-    """For log-probs and the loss. auto: triton on GPU, cpp on CPU, and torch where those are missing."""
+    """For the head and the layers. auto: triton on GPU, cpp on CPU, and torch where those are missing."""
     max_nonfinite_updates: int = Field(3, ge=1)
     """An update with a non-finite gradient is skipped. This many in a row stop the run."""
     timeout: float | None = Field(7200, gt=0)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
+from megatron_grpo.kernels.nvidia import prefer_flash_attention_3
 from megatron_grpo.kernels.spans import Span
 from megatron_grpo.kernels.upload import upload
 
@@ -27,6 +28,8 @@ def varlen_attention(
 ) -> torch.Tensor:
     """query [T, heads, dim]; key and value [S, kv_heads, dim]. `spans` cover the queries in order."""
     dim = query.shape[2]
+    if query.is_cuda:
+        prefer_flash_attention_3(query.device)
     if padding := -dim % _DIM_MULTIPLE:
         query, key, value = (F.pad(tensor, (0, padding)) for tensor in (query, key, value))
     output = _Varlen.apply(query.contiguous(), key, value, _sequences(tuple(spans), len(key), query.device), scale)

@@ -1,4 +1,4 @@
-"""Which implementation of the head's kernels runs. The torch functions define what each must compute."""
+"""Which implementation of the kernels runs. The torch functions define what each must compute."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import torch
 
 from megatron_grpo.config.training import KernelName
 from megatron_grpo.errors import InputError
-from megatron_grpo.kernels import cpp_rows, rows
+from megatron_grpo.kernels import cpp_rows, elementwise, grouped, rows
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.kernels.token_loss import TokenLosses, token_loss
 
@@ -22,6 +22,12 @@ class Kernels:
     token_loss: Callable[..., TokenLosses] = token_loss
     # From (group, rows of a padded shard), a replacement for the log-probs and `row_gradients_` that is collective.
     cross_entropy: Callable[..., Any] | None = None
+    rotate: Callable[..., torch.Tensor] = elementwise.rotate
+    swiglu: Callable[..., torch.Tensor] = elementwise.swiglu
+    swiglu_gradients: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = elementwise.swiglu_gradients
+    sum_rows: Callable[..., torch.Tensor] = grouped.sum_rows
+    grouped_product: Callable[..., torch.Tensor] = grouped.grouped_product
+    add_grouped_product_: Callable[..., None] = grouped.add_grouped_product_
 
 
 class KernelsUnavailable(InputError):
@@ -71,7 +77,7 @@ def _triton(device_type: str, dtype: torch.dtype) -> Kernels:
         ours.try_launch(device_type, dtype)
     except Exception as error:
         raise KernelsUnavailable(f"{ours.DESCRIPTION} cannot launch a kernel here: {error}") from error
-    return Kernels(ours.DESCRIPTION, ours.row_statistics, ours.row_gradients_, ours.token_loss)
+    return Kernels(ours.DESCRIPTION, **ours.FUNCTIONS)
 
 
 def _transformer_engine(device_type: str, dtype: torch.dtype) -> Kernels:

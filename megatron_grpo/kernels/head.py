@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_grpo.config.training import KernelName
 from megatron_grpo.kernels.choice import choose_kernels
+from megatron_grpo.kernels.products import add_product_, product
 from megatron_grpo.kernels.rows import working_dtype
 
 _CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}  # enough for efficient GEMMs
@@ -23,6 +24,7 @@ class Softmax:
     group: dist.ProcessGroup | None = None
     chunk_tokens: int | None = None
     kernels: KernelName = "auto"
+    float32_logits: bool = False  # otherwise they are rounded to the weight's dtype
 
 
 class HeadPass:
@@ -38,6 +40,7 @@ class HeadPass:
         self._targets = targets - first_row
         self._scale = 1.0 / softmax.temperature
         self._chunk_tokens = softmax.chunk_tokens or _CHUNK_TOKENS.get(hidden.device.type, 2048)
+        self._logits_dtype = working_dtype(hidden) if softmax.float32_logits else hidden.dtype
         self._grad_hidden: torch.Tensor | None = None
         self._grad_weight: torch.Tensor | None = None
         self.logprobs, self.entropy, self.logsumexp = (
@@ -52,10 +55,11 @@ class HeadPass:
 
     def chunks(self) -> Iterator[tuple[slice, torch.Tensor]]:
         """Each chunk's tokens and logits. The next chunk reuses the memory."""
-        buffer = self._hidden.new_empty(min(self._chunk_tokens, len(self._hidden)), len(self._weight))
+        rows = min(self._chunk_tokens, len(self._hidden))
+        buffer = self._hidden.new_empty(rows, len(self._weight), dtype=self._logits_dtype)
         for start in range(0, len(self._hidden), self._chunk_tokens):
             hidden = self._hidden[tokens := slice(start, start + self._chunk_tokens)]
-            yield tokens, torch.mm(hidden, self._weight.T, out=buffer[: len(hidden)])
+            yield tokens, product(hidden, self._weight.T, buffer[: len(hidden)])
 
     def forward(self, tokens: slice, logits: torch.Tensor) -> None:
         """Fill in `logprobs`, `entropy` and `logsumexp` for these tokens."""
@@ -80,10 +84,11 @@ class HeadPass:
         targets, logsumexp, entropy = self._targets[tokens], self.logsumexp[tokens], self.entropy[tokens]
         kernels = self._cross_entropy or self.kernels
         kernels.row_gradients_(logits, targets, self._scale, logsumexp, entropy, grad_logprobs, grad_entropy)
+        grad_logits = logits.to(self._weight.dtype)
         if self._grad_hidden is not None:
-            self._grad_hidden[tokens] = logits @ self._weight
+            self._grad_hidden[tokens] = grad_logits @ self._weight
         if self._grad_weight is not None:
-            add_product_(self._grad_weight[: len(self._weight)], logits.T, self._hidden[tokens])
+            add_product_(self._grad_weight[: len(self._weight)], grad_logits.T, self._hidden[tokens])
 
     def gradients(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """For the hidden states, summed over the shards, and for this shard of the weight."""
@@ -92,33 +97,35 @@ class HeadPass:
         return self._grad_hidden, self._grad_weight
 
 
-def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """`total` may be float32 where the factors are narrower. Only CUDA adds those with no temporary."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda and total.numel() and torch.cuda.get_device_capability(total.device) >= (8, 0):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total.add_(left @ right)
-
-
 def fused_linear_logprobs(
-    hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, softmax: Softmax
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: torch.Tensor,
+    softmax: Softmax,
+    weight_grad: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Differentiable log-probs and entropies, for losses that couple tokens. Backward recomputes the logits."""
-    return _Logprobs.apply(hidden, weight, targets, softmax)
+    """Differentiable log-probs and entropies, for losses that couple tokens. Backward recomputes the logits.
+
+    With `weight_grad`, backward adds the weight's gradient to that, and returns none.
+    """
+    return _Logprobs.apply(hidden, weight, targets, softmax, weight_grad)
 
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, softmax: Softmax
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        softmax: Softmax,
+        weight_grad: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         head = HeadPass(hidden, weight, targets, softmax)
         for tokens, logits in head.chunks():
             head.forward(tokens, logits)
         ctx.save_for_backward(hidden, weight, targets, head.logsumexp, head.entropy)
-        ctx.softmax = softmax
+        ctx.softmax, ctx.weight_grad = softmax, weight_grad
         ctx.set_materialize_grads(False)
         return head.logprobs, head.entropy
 
@@ -127,8 +134,9 @@ class _Logprobs(torch.autograd.Function):
         hidden, weight, targets, logsumexp, entropy = ctx.saved_tensors
         head = HeadPass(hidden, weight, targets, ctx.softmax)
         head.logsumexp, head.entropy = logsumexp, entropy
-        head.want_gradients(*ctx.needs_input_grad[:2])
+        head.want_gradients(ctx.needs_input_grad[0], ctx.needs_input_grad[1], ctx.weight_grad)
         grad_logprobs = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs
         for tokens, logits in head.chunks():
             head.backward(tokens, logits, grad_logprobs[tokens], None if grad_entropy is None else grad_entropy[tokens])
-        return *head.gradients(), None, None
+        grad_hidden, grad_weight = head.gradients()
+        return grad_hidden, grad_weight if ctx.weight_grad is None else None, None, None, None

@@ -47,6 +47,7 @@ def fused_linear_policy_loss(
     chunk_tokens: int | None = None,
     kernels: KernelName = "auto",
     weight_grad: torch.Tensor | None = None,
+    float32_logits: bool = False,
 ) -> PolicyLossOutput:
     """The policy loss of `hidden` [T, H] under the output projection `weight` [V, H]. The rest are [T].
 
@@ -57,6 +58,7 @@ def fused_linear_policy_loss(
     Rows from `vocab_size` on are padding, and stay out of the softmax.
     With `weight_grad`, a float32 [V, H] buffer, this call adds the weight's gradient to it, unscaled, and
     backward reaches only `hidden`. That saves the memory and the time of a second [V, H] tensor.
+    With `float32_logits`, the logits are not rounded to the dtype of `hidden`.
     """
     per_token = {
         "targets": targets,
@@ -66,7 +68,7 @@ def fused_linear_policy_loss(
         "ref_logprobs": ref_logprobs,
         "sampler_logprobs": sampler_logprobs,
     }
-    softmax = Softmax(temperature, vocab_size, group, chunk_tokens, kernels)
+    softmax = Softmax(temperature, vocab_size, group, chunk_tokens, kernels, float32_logits)
     _check_inputs(hidden, weight, targets, per_token, softmax)
     if objective not in ("clip", "cispo") or kl_estimator not in ("k1", "k2", "k3"):
         raise ValueError(f"unknown objective {objective!r} or kl_estimator {kl_estimator!r}")

@@ -1,12 +1,18 @@
-"""The head's kernels in Triton. Importing this imports triton."""
+"""All the kernels in Triton. Importing this imports triton."""
+
+from typing import Any
 
 import torch
 import triton
 
+from megatron_grpo.kernels.triton_elementwise import rotate, swiglu, swiglu_gradients
+from megatron_grpo.kernels.triton_grouped import add_grouped_product_, grouped_product, sum_rows
 from megatron_grpo.kernels.triton_loss import token_loss
 from megatron_grpo.kernels.triton_rows import row_gradients_, row_statistics, statistics_kernel
 
-__all__ = ["DESCRIPTION", "INTERPRETED", "row_gradients_", "row_statistics", "token_loss", "try_launch"]
+_HEAD = row_statistics, row_gradients_, token_loss
+_LAYERS = rotate, swiglu, swiglu_gradients, sum_rows, grouped_product, add_grouped_product_
+FUNCTIONS: dict[str, Any] = {function.__name__: function for function in (*_HEAD, *_LAYERS)}
 
 # Triton reads TRITON_INTERPRET when it defines a kernel, so the variable may no longer tell.
 INTERPRETED = not isinstance(statistics_kernel, triton.JITFunction)

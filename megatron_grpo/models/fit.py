@@ -1,5 +1,6 @@
 """Whether a model fits a parallel layout, and how its layers are dealt to pipeline stages."""
 
+import math
 from collections.abc import Iterable
 
 from megatron_grpo.config.training import ParallelConfig
@@ -8,12 +9,14 @@ from megatron_grpo.models.architecture import Architecture
 
 
 def tensor_sizes(model: Architecture) -> list[int]:
-    width = model.experts.width if model.experts else model.mlp_width
+    """The experts are apart: they have a TP size of their own."""
     qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
     return [
         size
         for size in _divisors(model.heads)
-        if width % size == 0 and qkv_rows % size == 0 and (model.kv_heads % size == 0 or size % model.kv_heads == 0)
+        if (model.experts or model.mlp_width % size == 0)
+        and qkv_rows % size == 0
+        and (model.kv_heads % size == 0 or size % model.kv_heads == 0)
     ]
 
 
@@ -23,10 +26,10 @@ def expert_sizes(model: Architecture) -> list[int]:
 
 def check_fit(model: Architecture, parallel: ParallelConfig) -> None:
     if parallel.tensor not in tensor_sizes(model):
-        width = model.experts.width if model.experts else model.mlp_width
+        mlp = "" if model.experts else f" and an MLP width of {model.mlp_width}"
         raise InputError(
             f"parallel.tensor={parallel.tensor} does not fit a model with {model.heads} heads, {model.kv_heads} "
-            f"KV heads and an MLP width of {width}; sizes that work: {_listed(tensor_sizes(model))}"
+            f"KV heads{mlp}; sizes that work: {_listed(tensor_sizes(model))}"
         )
     if parallel.pipeline * parallel.virtual_pipeline > model.layers:
         chunks = f" × virtual_pipeline={parallel.virtual_pipeline}" if parallel.virtual_pipeline > 1 else ""
@@ -38,6 +41,13 @@ def check_fit(model: Architecture, parallel: ParallelConfig) -> None:
         raise InputError(
             f"parallel.expert={parallel.expert} does not fit a model with "
             f"{model.experts.count if model.experts else 'no'} experts; sizes that work: {_listed(expert_sizes(model))}"
+        )
+    if not model.experts and parallel.expert_tensor_size != parallel.tensor:
+        raise InputError("parallel.expert_tensor is set, but the model has no experts")
+    if model.experts and model.experts.width % parallel.expert_tensor_size:
+        raise InputError(
+            f"experts of width {model.experts.width} do not split over {parallel.expert_tensor_size} TP ranks; values "
+            f"of parallel.expert_tensor that work: {_listed(_divisors(math.gcd(model.experts.width, parallel.tensor)))}"
         )
     if model.experts and parallel.tensor > 1 and not parallel.sequence:
         raise InputError("a model with experts needs parallel.sequence=true when parallel.tensor is above 1")

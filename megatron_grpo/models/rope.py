@@ -18,8 +18,8 @@ class Rope:
     attention_factor: float = 1.0
 
     def angles(self, positions: torch.Tensor) -> torch.Tensor:
-        """[tokens] to float32 [tokens, head_dim]."""
-        return positions[:, None].float() * _on_device(self.frequencies * 2, positions.device)
+        """[tokens] to float32 [tokens, head_dim / 2]."""
+        return positions[:, None].float() * _on_device(self.frequencies, positions.device)
 
 
 @cache  # a copy in each micro-batch could make the host wait

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, Architecture
+from megatron_grpo.parallel.layout import Layout
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores
 
@@ -20,6 +21,8 @@ _REPLICATED = {
     "mlp.linear_fc2.bias": "mlp.down_proj.bias",
     "mlp.router.weight": "mlp.gate.weight",
 }
+# A rank's experts share two parameters: the projections of each in turn, and the dimension along which they lie.
+_STACKED = {"mlp.gate_up": (("gate_proj", "up_proj"), 0), "mlp.down": (("down_proj",), 1)}
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,18 @@ def padded_vocab_size(vocab_size: int, tp_size: int) -> int:
     return -(-vocab_size // multiple) * multiple
 
 
-def shard_of(parameter: str, model: Architecture, tp_rank: int, tp_size: int) -> Shard:
-    """`parameter` is a Megatron name whose layer and expert numbers count over the whole model."""
+def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> Shard:
+    """`parameter` is a Megatron name whose layer number counts over the whole model."""
+    tp_rank, tp_size = layout.place(rank).tensor, layout.tensor
 
     def whole(name: str, rows: int) -> Shard:
         return Shard((Piece(name, 0, 0, 0, rows),), None)
 
-    def split(names: list[str], size: int, dim: int) -> Shard:
-        share = size // tp_size
-        return Shard(tuple(Piece(name, dim, tp_rank * share, i * share, share) for i, name in enumerate(names)), dim)
+    def split(names: list[str], size: int, dim: int, parts: int = tp_size) -> Shard:
+        share = size // parts
+        return Shard(
+            tuple(Piece(name, dim, rank % parts * share, i * share, share) for i, name in enumerate(names)), dim
+        )
 
     def cut(runs: list[tuple[str, int, int]], rows: int) -> Shard:
         share = rows // tp_size
@@ -88,12 +94,15 @@ def shard_of(parameter: str, model: Architecture, tp_rank: int, tp_size: int) ->
         return cut(runs, model.kv_heads * sum(sizes.values()))
     if local == "self_attention.linear_proj.weight":
         return split([f"{prefix}self_attn.o_proj.weight"], model.heads * model.head_dim, 1)
-    if match := re.fullmatch(r"mlp\.(?:experts\.local_experts\.(\d+)\.)?linear_fc([12])\.\w+", local):
-        prefix += f"mlp.experts.{match[1]}." if match[1] else "mlp."
-        width = model.experts.width if model.experts else model.mlp_width
-        if match[2] == "1":
-            return split([f"{prefix}gate_proj.{kind}", f"{prefix}up_proj.{kind}"], width, 0)
-        return split([f"{prefix}down_proj.weight"], width, 1)
+    if local.startswith("mlp.linear_fc1."):
+        return split([f"{prefix}mlp.gate_proj.{kind}", f"{prefix}mlp.up_proj.{kind}"], model.mlp_width, 0)
+    if local == "mlp.linear_fc2.weight":
+        return split([f"{prefix}mlp.down_proj.weight"], model.mlp_width, 1)
+    if model.experts and local in _STACKED:
+        projections, dim = _STACKED[local]
+        held = layout.experts_of(rank, model.experts.count)
+        names = [f"{prefix}mlp.experts.{expert}.{projection}.weight" for expert in held for projection in projections]
+        return split(names, model.experts.width, dim, layout.expert_tensor)
     raise KeyError(f"Megatron parameter {parameter} has no Hugging Face name")
 
 

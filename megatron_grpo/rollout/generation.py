@@ -144,7 +144,7 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
         from megatron_grpo.engines.vllm import VllmEngine
 
         return VllmEngine(config, context)
-    return EmbeddedEngine(source.architecture, context, config.rollout.max_sequences)
+    return EmbeddedEngine(source.architecture, context, config.rollout.max_sequences, config.model.float32_logits)
 
 
 def check_completions(request: Request, completions: Sequence[Completion]) -> None:

@@ -88,7 +88,7 @@ class WeightGatherer:
         seen: set[Piece] = set()
         for source in layout.model_copy(destination):
             for parameter in self._names_by_rank[source]:
-                for piece in shard_of(parameter, self.model, layout.place(source).tensor, layout.tensor).pieces:
+                for piece in shard_of(parameter, self.model, layout, source).pieces:
                     if piece not in seen:
                         seen.add(piece)
                         route[piece.name].append((source, parameter, piece))

@@ -89,6 +89,9 @@ FEATURES = [
     ("qwen3_moe", {"parallel": {"expert": 2}}),
     ("qwen3_moe", {"parallel": {"expert": 2, "data": 4}}),
     ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True}}),
+    ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}, "optimizer": {"name": "sgd"}}),
+    ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1, "expert": 4, **OVERLAPPED}}),
+    ("qwen3_moe", {"parallel": {"tensor": 4, "sequence": True, "expert_tensor": 2, "expert": 2}}),
     ("qwen3", {"parallel": {"tensor": 2, "pipeline": 2, "context": 2}}),
 ]
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from megatron_grpo.kernels.attention import Span, forest_attention
+from megatron_grpo.kernels.products import batched_float32_product
 from megatron_grpo.models import Architecture
 
 _GROWTH_TOKENS = 64
@@ -63,8 +64,10 @@ class Cache:
         own_keys[:, :, -1], own_values[:, :, -1] = key, value
         prompt_keys, prompt_values = self._prompts[layer]
         query = query.unflatten(1, (self._model.kv_heads, -1))
-        prompt_scores = self._by_row(self._by_prompt(query) @ prompt_keys.mT + self._prompt_mask)
-        scores = torch.cat([prompt_scores, query @ own_keys.mT], -1).float().mul_(self._model.softmax_scale)
+        # A key bias adds thousands to every score, and bfloat16 would keep little of their differences.
+        prompt_scores = batched_float32_product(self._by_prompt(query), prompt_keys.mT).add_(self._prompt_mask)
+        own_scores = batched_float32_product(query, own_keys.mT)
+        scores = torch.cat([self._by_row(prompt_scores), own_scores], -1).mul_(self._model.softmax_scale)
         on_prompt, on_own = scores.softmax(-1).to(query.dtype).split([prompt_keys.shape[2], self._generated], -1)
         return (self._by_row(self._by_prompt(on_prompt) @ prompt_values) + on_own @ own_values).flatten(1, 2)
 

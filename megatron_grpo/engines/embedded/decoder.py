@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from megatron_grpo.engines.embedded.linear import Linears
+from megatron_grpo.kernels.elementwise import rotate, swiglu
+from megatron_grpo.kernels.products import product
 from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, Architecture
 
 # (layer, query, key, value), each [tokens, heads, dim], to the attention output
@@ -15,9 +17,10 @@ _FUSED = {"q_proj": ("qkv_proj", "q_proj", "k_proj", "v_proj"), "gate_proj": ("g
 
 
 class Decoder:
-    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device, float32_logits: bool) -> None:
         """`tensors` start unset. Projections of one input are views into one matrix, so they take one GEMM."""
         self.model = model
+        self._widens_logits = float32_logits and dtype != torch.float32
         self.tensors: dict[str, torch.Tensor] = {}
         self.linear = Linears(self.tensors)
         shapes = model.shapes()
@@ -33,9 +36,8 @@ class Decoder:
     def hidden_states(self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
         model, heads = self.model, [self.model.heads, self.model.kv_heads]
         hidden = self.tensors[EMBEDDING][tokens]
-        angles = model.rope.angles(positions)[:, None]
-        cos, sin = angles.cos().to(hidden.dtype), angles.sin().to(hidden.dtype)
-        sin[..., : model.head_dim // 2].neg_()
+        angles = model.rope.angles(positions)
+        cos, sin = angles.cos(), angles.sin()
         for layer in range(model.layers):
             prefix = f"model.layers.{layer}."
             qkv = self.linear(self._norm(hidden, f"{prefix}input_layernorm.weight"), f"{prefix}self_attn.qkv_proj")
@@ -43,18 +45,20 @@ class Decoder:
             if model.qk_norm:
                 for part, letter in zip(rotary.split(heads, 1), "qk", strict=True):
                     part.copy_(self._norm(part, f"{prefix}self_attn.{letter}_norm.weight"))
-            query, key = rotary.roll(model.head_dim // 2, -1).mul_(sin).addcmul_(rotary, cos).split(heads, 1)
+            query, key = rotate(rotary, cos, sin, 1).split(heads, 1)
             hidden += self.linear(attend(layer, query, key, value).flatten(1), f"{prefix}self_attn.o_proj")
             normed = self._norm(hidden, f"{prefix}post_attention_layernorm.weight")
             hidden += (self._experts if model.experts else self._mlp)(normed, f"{prefix}mlp")
         return hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.linear(self._norm(hidden, FINAL_NORM), self.model.head_name.removesuffix(".weight"))
+        hidden, head = self._norm(hidden, FINAL_NORM), self.tensors[self.model.head_name]
+        if self._widens_logits:
+            return product(hidden, head.T, hidden.new_empty(len(hidden), len(head), dtype=torch.float32))
+        return self.linear(hidden, self.model.head_name.removesuffix(".weight"))
 
     def _mlp(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
-        gate, up = self.linear(hidden, f"{prefix}.gate_up_proj").chunk(2, 1)
-        return self.linear(F.silu(gate).mul_(up), f"{prefix}.down_proj")
+        return self.linear(swiglu(self.linear(hidden, f"{prefix}.gate_up_proj"), None), f"{prefix}.down_proj")
 
     def _experts(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
         assert self.model.experts

@@ -23,8 +23,10 @@ _PREFILL_TOKENS = 4096
 
 
 class EmbeddedEngine(Engine):
-    def __init__(self, model: Architecture, context: EngineContext, max_sequences: int) -> None:
-        self._decoder = Decoder(model, context.dtype, context.device)
+    def __init__(
+        self, model: Architecture, context: EngineContext, max_sequences: int, float32_logits: bool = False
+    ) -> None:
+        self._decoder = Decoder(model, context.dtype, context.device, float32_logits)
         self._context, self._max_sequences = context, max_sequences
         self._version: int | None = None
         self._closed = threading.Event()

@@ -1,0 +1,103 @@
+"""The layers' kernels, as functions with gradients."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron_grpo.kernels.choice import Kernels
+
+
+class Rotation:
+    """The rotary embedding of a micro-batch. Its sines and cosines serve every layer."""
+
+    def __init__(self, angles: torch.Tensor, kernels: Kernels) -> None:
+        self.cos, self.sin, self.kernels = angles.cos(), angles.sin(), kernels
+
+    def __call__(self, heads: torch.Tensor) -> torch.Tensor:
+        """[rows, heads, dim]."""
+        return _Rotate.apply(heads, self)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+        ctx.rotation = rotation
+        return rotation.kernels.rotate(heads, rotation.cos, rotation.sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return ctx.rotation.kernels.rotate(grad, ctx.rotation.cos, ctx.rotation.sin, -1), None
+
+
+def swiglu(projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels) -> torch.Tensor:
+    """[rows, gate then up] to silu(gate)·up, times each row's float32 scale. Backward keeps only the inputs."""
+    return _SwiGlu.apply(projected, scales, kernels)
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels) -> torch.Tensor:
+        ctx.save_for_backward(projected, scales)
+        ctx.kernels = kernels
+        return kernels.swiglu(projected, scales)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return *ctx.kernels.swiglu_gradients(grad, *ctx.saved_tensors), None
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A row for each choice that a token made, sorted by the chosen group."""
+
+    choices: torch.Tensor  # [rows], each row's place among the flattened choices
+    tokens: torch.Tensor  # [rows], each row's token
+    places: torch.Tensor  # [tokens, choices of each], their rows
+    ends: torch.Tensor  # int32 [groups], where each group's rows end
+    kernels: Kernels
+
+    @classmethod
+    def of(cls, chosen: torch.Tensor, groups: int, kernels: Kernels) -> "Grouping":
+        """`chosen` is [tokens, choices of each]. Nothing here waits for the device, as `bincount` would."""
+        in_order, choices = chosen.flatten().int().sort(stable=True)
+        each_group = torch.arange(groups, dtype=torch.int32, device=chosen.device)
+        ends = torch.searchsorted(in_order, each_group, right=True, out_int32=True)
+        places = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=chosen.device))
+        return cls(choices, choices // chosen.shape[1], places.view(chosen.shape), ends, kernels)
+
+    def permute(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, H] to [rows, H]."""
+        return _Permute.apply(hidden, self)
+
+    def permute_gates(self, gates: torch.Tensor) -> torch.Tensor:
+        """A number for each choice, to [rows]."""
+        return gates.flatten().gather(0, self.choices)
+
+    def combine(self, rows: torch.Tensor) -> torch.Tensor:
+        """[rows, H] to [tokens, H], each the sum of its rows."""
+        return _Combine.apply(rows, self)
+
+
+class _Permute(torch.autograd.Function):
+    """Autograd's own backward would add a token's rows with atomics, rounding after each."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, grouping: Grouping) -> torch.Tensor:
+        ctx.grouping = grouping
+        return hidden.index_select(0, grouping.tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return ctx.grouping.combine(grad), None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, grouping: Grouping) -> torch.Tensor:
+        ctx.grouping = grouping
+        return grouping.kernels.sum_rows(rows, grouping.places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return ctx.grouping.permute(grad), None
