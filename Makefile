@@ -13,7 +13,9 @@ ON_THE_FLOORS := tests/gpu tests/units/test_embedded_engine.py tests/units/test_
 
 .PHONY: quickstart test lint test-triton test-te test-slow test-vllm test-cluster test-python312 gpu-check
 
+# Where torch cannot use the machine's GPU, `train` would refuse. The quick start warns instead.
 quickstart: $(VENV)/.installed
+	$(BIN)/python -m megatron_grpo.parallel.device || export CUDA_VISIBLE_DEVICES=; \
 	$(BIN)/megatron-grpo train quickstart output_dir=runs/quickstart-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.installed-dev

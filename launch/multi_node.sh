@@ -24,9 +24,11 @@ fi
 [[ ${MASTER_ADDR-} ]] || fail "set MASTER_ADDR to the address of the machine with NODE_RANK=0"
 python=${PYTHON:-python}
 ranks=${RANKS_PER_NODE:-$("$python" -c 'import torch; print(torch.cuda.device_count() or 1)')}
+timeout=$("$python" -m megatron_grpo.cli.rendezvous_timeout "$@")
 
 # After Ctrl-C or SIGTERM, torchrun would give the ranks only 30 s to end their step and save.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-3600}
 
 exec "$python" -m torch.distributed.run --nnodes="$NODES" --node-rank="$NODE_RANK" --nproc-per-node="$ranks" \
-  --master-addr="$MASTER_ADDR" --master-port="${MASTER_PORT:-29500}" -m megatron_grpo train "$@"
+  --master-addr="$MASTER_ADDR" --master-port="${MASTER_PORT:-29500}" --rdzv-conf="timeout=$timeout" \
+  -m megatron_grpo train "$@"

@@ -40,7 +40,7 @@ run_field() { "$python" -m megatron_grpo.cli.slurm_job field "$output_dir" "$1";
 # Checks the config against this allocation, and writes it where all nodes read it.
 plan=$("$python" -m megatron_grpo.cli.slurm_job plan "${run[@]}")
 {
-  read -r trainer_nodes ranks_per_node servers_per_node gpus_per_server saves
+  read -r trainer_nodes ranks_per_node servers_per_node gpus_per_server saves timeout
   IFS= read -r output_dir
   IFS= read -r config
 } <<<"$plan"
@@ -72,7 +72,7 @@ done
   bash -c 'trap "" TERM; PET_NODE_RANK=$SLURM_PROCID exec "$@"' torchrun \
   "$python" -m torch.distributed.run --signals-to-handle=SIGINT,SIGHUP,SIGQUIT \
   --nnodes="$trainer_nodes" --nproc-per-node="$ranks_per_node" \
-  --master-addr="$(address_of "${nodes[0]}")" --master-port="$port" \
+  --master-addr="$(address_of "${nodes[0]}")" --master-port="$port" --rdzv-conf="timeout=$timeout" \
   -m megatron_grpo train "$config" ${urls:+"vllm.urls=[${urls%,}]"} &
 trainer=$!
 

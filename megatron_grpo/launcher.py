@@ -6,11 +6,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_grpo.config import Config, dump_config, load_config, parse_config
+from megatron_grpo.config.training import TrainConfig
+from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.environment import is_rank
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.spawn import run_local_ranks
@@ -47,9 +49,11 @@ def launch_training(resolve: Callable[[], Config]) -> None:
 
 def launch(resolve: Callable[[], Config], job: Callable[[Config, "World"], None], command: Sequence[str]) -> None:
     """Run `job` on every rank. Ranks that have to be started run `command` with the resolved config."""
-    # Ranks read the config after they have met, so that a mistake in it is reported once.
-    config = None if is_rank() else resolve()
-    if config and (size := Layout.resolve(config.parallel).world_size) > 1:
+    config = None
+    # Ranks read a faulty config again after they have met, so that its mistake is reported once.
+    with suppress(InputError, OSError) if is_rank() else nullcontext():
+        config = resolve()
+    if config and not is_rank() and (size := Layout.resolve(config.parallel).world_size) > 1:
         with tempfile.TemporaryDirectory(prefix="megatron-grpo-") as scratch:
             (path := Path(scratch) / "config.yaml").write_text(dump_config(config), encoding="utf-8")
             run_local_ranks([*command, str(path)], size)
@@ -57,7 +61,7 @@ def launch(resolve: Callable[[], Config], job: Callable[[Config, "World"], None]
     with _first_import_of("torch"):
         from megatron_grpo.parallel.world import join_world
 
-    with join_world() as world:
+    with join_world((config.train if config else TrainConfig()).timeout) as world:
         job(config or resolve(), world)
 
 

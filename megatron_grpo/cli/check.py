@@ -38,6 +38,7 @@ def run(options: argparse.Namespace) -> None:
     # These bring torch with them, so a mistake above is reported without that wait.
     from megatron_grpo.cli.layout_report import describe_layout
     from megatron_grpo.models import open_model
+    from megatron_grpo.parallel.device import require_usable_gpus
     from megatron_grpo.rollout.replay import index_replay
     from megatron_grpo.rollout.task import prompt_limit
     from megatron_grpo.session.inputs import check_settings
@@ -56,6 +57,8 @@ def run(options: argparse.Namespace) -> None:
         _show(f"First prompt ({first.origin}, {len(codec.encode(first)):,} tokens)", _clipped(codec.render(first)))
         _show("Rewards, tried on that prompt", *_try_rewards(config, data, codec))
         _show("Each step", *_describe_batch(config, len(data.train)))
+    if options.gpu_gib is None:  # with it, the plan is for another machine
+        require_usable_gpus()
     print("The config is ready to train.")
 
 

@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     from megatron_grpo.sync.folder import read_buckets
     from megatron_grpo.telemetry.progress import describe_evaluation
 
-    with join_world() as world:
+    with join_world(config.train.timeout) as world:
         ranks = Ranks(world, Layout(data=world.size))  # under torchrun, every rank takes a share of the prompts
         source, dtype = open_shared_model(config, ranks, weights=True), resolve_dtype(config.model.dtype, world.device)
         with (

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from megatron_grpo.cli.placement import place
+from megatron_grpo.cli.rendezvous_timeout import rendezvous_seconds
 from megatron_grpo.config import Config, dump_config, load_config
 from megatron_grpo.errors import InputError
 
@@ -33,6 +34,7 @@ def plan(source: str, *overrides: str) -> str:
     path.write_text(dump_config(config), encoding="utf-8")
     saves = int(config.checkpoint.every is not None)
     counts = f"{at.trainer_nodes} {at.ranks_per_node} {at.servers_per_node} {at.gpus_per_server} {saves}"
+    counts += f" {rendezvous_seconds(config)}"
     return f"{counts}\n{config.output_dir}\n{path}"
 
 

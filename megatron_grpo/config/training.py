@@ -189,7 +189,7 @@ class TrainConfig(Section):
     max_nonfinite_updates: int = Field(3, ge=1)
     """An update with a non-finite gradient is skipped. This many in a row stop the run."""
     timeout: float | None = Field(7200, gt=0)
-    """Seconds that one phase (loading, generating, training, saving) may take before the job ends as hung."""
+    """Seconds without progress (a micro-batch, a token, a tensor) on any rank before the job ends as hung."""
     time_budget: float | None = Field(None, gt=0)
     """Seconds from launch. The run saves and stops when one more step would not fit."""
 

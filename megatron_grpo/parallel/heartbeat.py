@@ -1,5 +1,7 @@
 """Signs that this process is getting on with its work. A job in which no rank gives one for `train.timeout` is hung."""
 
+import sys
+
 _beats = 0
 
 
@@ -10,4 +12,4 @@ def beat() -> None:
 
 
 def count_beats() -> int:
-    return _beats
+    return _beats + len(sys.modules)  # imports count too: from a network file system they take minutes

@@ -19,15 +19,37 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel import heartbeat
+from megatron_grpo.parallel.whereabouts import Whereabouts, blame, is_distributed_code
 
 _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 5.0
-_WAITING_IN = (f"torch{os.sep}distributed", "p2p_communication", f"pipeline_parallel{os.sep}schedules")
+_LONGEST_BETWEEN_REPORTS = 10.0  # seconds; thousands of ranks may share the store
+
+
+class _Silence:
+    """Ranks count their signs of progress together, so one that waits for a busy peer sees no hang."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self._beats = self._total = 0
+        self._reported = self._since = time.monotonic()
+
+    def exceeds(self, timeout: float) -> bool:
+        now, interval = time.monotonic(), min(timeout / 10, _LONGEST_BETWEEN_REPORTS)
+        if now - self._reported < interval:
+            return False
+        beats = heartbeat.count_beats()
+        total = self._store.add("progress", int(beats != self._beats))
+        if total != self._total:
+            self._since = now
+        self._beats, self._total, self._reported = beats, total, now
+        return now - self._since > timeout + interval + _POLL_SECONDS  # a peer's report may be that late
 
 
 class Monitor:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self.timeout: float | None = None  # seconds that one phase may take
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float | None) -> None:
+        self.timeout = timeout  # seconds in which some rank must make progress
         self.seconds: dict[str, float] = defaultdict(float)  # spent in each phase; the reader clears it
         self._store, self._rank, self._size = store, rank, size
         self._main = threading.get_ident()
@@ -54,7 +76,7 @@ class Monitor:
             self._thread.join()
             return
         # A lost connection is a symptom. Give the rank that caused it the time to say so, or find who is gone.
-        lost = isinstance(error, RuntimeError) and _is_waiting(traceback.extract_tb(trace)[-1].filename)
+        lost = isinstance(error, RuntimeError) and is_distributed_code(traceback.extract_tb(trace)[-1].filename)
         silent = self._describe_silent(self._store, self._roll_call(self._store)) if lost else None
         self._done.set()
         self._thread.join()
@@ -70,16 +92,18 @@ class Monitor:
 
     def _enter(self, name: str) -> None:
         self._phase, self._since = name, time.monotonic()
+        heartbeat.beat()
         self._store.set(f"phase/{self._rank}", name)
 
     def _watch(self, store: dist.Store) -> None:
+        silence = _Silence(store)
         try:
             while not self._done.wait(_POLL_SECONDS):
                 if store.check(["failed"]):
                     self._leave(store)
                 if store.check(["roll-call"]):
                     self._answer(store)
-                if self.timeout is not None and time.monotonic() - self._since > self.timeout:
+                if self.timeout is not None and silence.exceeds(self.timeout):
                     message = self._describe_hang(store)
                     self._abort(store, message) if self._claim(store) else self._leave(store)
         except dist.DistError as error:
@@ -87,20 +111,20 @@ class Monitor:
                 self._abort(store, f"rank {self._rank} lost the job's first node in {self._phase}: {error}")
 
     def _answer(self, store: dist.Store) -> None:
-        frame = sys._current_frames()[self._main]
-        store.set(f"answer/{self._rank}", json.dumps([self._phase, frame.f_code.co_filename, frame.f_lineno]))
+        whereabouts = Whereabouts.of(self._phase, sys._current_frames()[self._main])
+        store.set(f"answer/{self._rank}", json.dumps(whereabouts))
 
-    def _roll_call(self, store: dist.Store) -> dict[int, list]:
-        """The phase, file and line of each rank that is alive enough to answer."""
+    def _roll_call(self, store: dist.Store) -> dict[int, Whereabouts]:
+        """Of each rank that is alive enough to answer."""
         store.set("roll-call", "")
         self._answer(store)
         keys = [f"answer/{rank}" for rank in range(self._size)]
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while time.monotonic() < deadline and not store.check(keys) and not store.check(["failed"]):
             time.sleep(_POLL_SECONDS)
-        return {rank: json.loads(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
+        return {rank: Whereabouts(*json.loads(store.get(key))) for rank, key in enumerate(keys) if store.check([key])}
 
-    def _describe_silent(self, store: dist.Store, answers: dict[int, list]) -> str | None:
+    def _describe_silent(self, store: dist.Store, answers: dict[int, Whereabouts]) -> str | None:
         silent = [rank for rank in range(self._size) if rank not in answers]
         if not silent:
             return None
@@ -111,10 +135,7 @@ class Monitor:
 
     def _describe_hang(self, store: dist.Store) -> str:
         answers = self._roll_call(store)
-        cause = self._describe_silent(store, answers)
-        if cause is None:
-            rank = min(answers, key=lambda rank: _is_waiting(answers[rank][1]))
-            cause = "rank {} is stuck in {}, at {}:{}".format(rank, *answers[rank])
+        cause = self._describe_silent(store, answers) or blame(answers)
         return f"no progress for {self.timeout:g} s (train.timeout): {cause}"
 
     def _claim(self, store: dist.Store) -> bool:
@@ -137,7 +158,3 @@ class Monitor:
             if store.check(["exit-code"]):
                 code = int(store.get("exit-code"))
         os._exit(code)
-
-
-def _is_waiting(filename: str) -> bool:
-    return any(part in filename for part in _WAITING_IN)

@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from megatron_grpo.parallel.environment import PATIENCE
 from megatron_grpo.parallel.layout import Layout
-from megatron_grpo.parallel.world import PATIENCE, World
+from megatron_grpo.parallel.world import World
 
 T = TypeVar("T")
 

@@ -3,20 +3,24 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.environment import PARENT_VARIABLE, STORE_VARIABLE, is_rank
+from megatron_grpo.errors import RunError
+from megatron_grpo.parallel.device import claim_device
+from megatron_grpo.parallel.environment import (
+    PARENT_VARIABLE,
+    PATIENCE,
+    STORE_VARIABLE,
+    default_variable,
+    is_rank,
+    patience,
+)
 from megatron_grpo.parallel.lifetime import die_with_parent
 from megatron_grpo.parallel.monitor import Monitor
-
-# The monitor ends a job that hangs, and says where. No collective should give up before it does.
-PATIENCE = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,20 @@ class World:
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
-    """Yields this rank. An exception that leaves the block ends the other ranks too."""
+def join_world(timeout: float | None = None) -> Iterator[World]:
+    """Yields this rank. An exception that leaves the block ends the other ranks too, as does a hang of `timeout`."""
     borrowed = dist.is_initialized()  # the user's program set the default group up, and keeps it
-    with _loopback_if_local():
-        store, rank, size = _meet()
+    # With one queue to the device, a collective starts before the GEMM that should hide it. CUDA reads it once.
+    with (
+        default_variable("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
+        _loopback_if_local(),
+        _meet(timeout) as (store, rank, size),
+    ):
         # One process may run several jobs in turn, and torchrun keeps its store over restarts.
         prefix = f"megatron_grpo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         prefix += f"/{store.add(f'{prefix}/jobs/{rank}', 1)}"
-        with Monitor(dist.PrefixStore(f"{prefix}/monitor", store), rank, size) as monitor:
-            device = _claim_device()
+        with Monitor(dist.PrefixStore(f"{prefix}/monitor", store), rank, size, timeout) as monitor:
+            device = claim_device()
             if not borrowed:
                 backend = "nccl" if device.type == "cuda" else "gloo"
                 groups = dist.PrefixStore(f"{prefix}/groups", store)
@@ -52,7 +60,19 @@ def join_world() -> Iterator[World]:
             dist.destroy_process_group()
 
 
-def _meet() -> tuple[dist.Store, int, int]:
+@contextmanager
+def _meet(timeout: float | None) -> Iterator[tuple[dist.Store, int, int]]:
+    store, rank, size = _find_store(timeout)
+    # NCCL makes a communicator at its first use, and ranks then wait in the store for one that may still be loading.
+    earlier = store.timeout  # type: ignore[attr-defined]
+    store.set_timeout(PATIENCE)
+    try:
+        yield store, rank, size
+    finally:
+        store.set_timeout(earlier)  # it may be the user's
+
+
+def _find_store(timeout: float | None) -> tuple[dist.Store, int, int]:
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     if not is_rank():
@@ -60,30 +80,15 @@ def _meet() -> tuple[dist.Store, int, int]:
     die_with_parent(int(os.environ.get(PARENT_VARIABLE, 0)))
     if STORE_VARIABLE in os.environ:
         return dist.FileStore(os.environ[STORE_VARIABLE], -1), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return next(dist.rendezvous("env://"))
+    try:
+        return next(dist.rendezvous("env://", timeout=patience(timeout)))
+    except dist.DistError as error:
+        address, cause = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", str(error).partition("\n")[0]
+        raise RunError(f"the ranks did not meet at {address}, where they wait for train.timeout: {cause}") from error
 
 
-def _claim_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", index + 1)
-        raise InputError(f"{ranks} ranks on {socket.gethostname()} need a GPU each, but it has {count}")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-@contextmanager
-def _loopback_if_local() -> Iterator[None]:
+def _loopback_if_local() -> AbstractContextManager[None]:
     """A job on one machine listens on loopback only, and needs no host name that resolves."""
     local = os.environ.get("LOCAL_WORLD_SIZE", "1") == os.environ.get("WORLD_SIZE", "1")
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    if not local or loopback is None or "GLOO_SOCKET_IFNAME" in os.environ:
-        yield
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = loopback
-    try:
-        yield
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
+    return default_variable("GLOO_SOCKET_IFNAME", loopback) if local and loopback else nullcontext()

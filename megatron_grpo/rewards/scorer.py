@@ -125,6 +125,7 @@ class Scorer:
         deadline = time.monotonic() + _LOAD_SECONDS
         while not worker.connection.poll(_POLL_SECONDS):
             self._check_open()
+            heartbeat.beat()  # this wait has a limit of its own
             if time.monotonic() > deadline:
                 raise InputError(f"the reward functions did not load in {_LOAD_SECONDS} s")
         try:

@@ -104,7 +104,6 @@ class Session:
 @contextmanager
 def open_session(config: Config, world: World, started: float) -> Iterator[Session | None]:
     """None if the run is already finished. Mistakes in the inputs surface before anything is loaded or written."""
-    world.monitor.timeout = config.train.timeout
     ranks = Ranks(world, Layout.resolve(config.parallel, world.size))
     with ExitStack() as stack:
         folder = RunFolder(config.output_dir)

@@ -6,10 +6,16 @@ import time
 from functools import partial
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import megatron_grpo
+from megatron_grpo.backend.network import Network
+from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.errors import InputError
 from megatron_grpo.learner import Learner
+from megatron_grpo.models import ModelSource
+from megatron_grpo.parallel.whereabouts import Whereabouts, blame
 from tests.runs.outputs import Run, start, train, wait_for
 
 ENDLESS = {"steps": 100_000}
@@ -72,21 +78,62 @@ def test_a_killed_rank_is_named_with_its_phase(live):
     assert "error: rank 2 died or froze in train" in outcome.output
 
 
+def _hang_as_on_cuda():
+    """There a collective returns at once, and its rank waits in our own code, at the next `.item()`."""
+
+    def learn(learner, step, groups):
+        if os.environ["RANK"] == "2":
+            _sleep()
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+    Learner.learn = learn
+
+
 @pytest.mark.parametrize(
-    ("action", "message"),
+    ("fault", "message"),
     [
-        (_sleep, f"rank 2 is stuck in train, at {__file__}"),
-        (partial(_send_self, signal.SIGSTOP), "rank 2 died or froze in train"),
+        (partial(_on_last_rank_in_step_2, _sleep), f"rank 2 is stuck in train, at {__file__}"),
+        (_hang_as_on_cuda, f"rank 2 is stuck in train, at {__file__}:{_sleep.__code__.co_firstlineno + 1}\n"),
+        (partial(_on_last_rank_in_step_2, partial(_send_self, signal.SIGSTOP)), "rank 2 died or froze in train"),
     ],
-    ids=["stuck", "frozen"],
+    ids=["stuck", "stuck-as-on-cuda", "frozen"],
 )
-def test_a_hung_rank_is_named_with_its_phase(live, action, message):
-    job = start(live(parallel={"data": 3}, train={"timeout": 12}), partial(_on_last_rank_in_step_2, action))
+def test_a_hung_rank_is_named_with_its_phase(live, fault, message):
+    job = start(live(parallel={"data": 3}, train={"timeout": 6}), fault)
     wait_for(lambda: not any(process.is_alive() for process in job.processes[:2]))
     job.kill()
     outcome = job.wait()
     assert outcome.codes[:2] == [1, 1]
-    assert f"no progress for 12 s (train.timeout): {message}" in outcome.output
+    assert f"no progress for 6 s (train.timeout): {message}" in outcome.output
+
+
+def test_no_rank_is_blamed_when_all_wait():
+    report = blame({rank: Whereabouts("train", "optimizer.py", 7, awaits_peers=True) for rank in range(2)})
+    assert report == "every rank waits for another or for its device; rank 0 is in train, at optimizer.py:7"
+
+
+def _dawdle_on_first_rank():
+    """Loading, generating and training each take over six seconds there, in small pieces. The other rank waits."""
+
+    def slow_down(owner, name, calls):
+        real, delays = getattr(owner, name), iter([6.4 / calls] * calls)
+
+        def slowly(*args):
+            time.sleep(next(delays, 0))
+            return real(*args)
+
+        setattr(owner, name, slowly)
+
+    if os.environ["RANK"] == "0":
+        slow_down(ModelSource, "read", calls=16)
+        slow_down(Decoder, "logits", calls=8)
+        slow_down(Network, "_head_input", calls=6)
+
+
+def test_a_phase_may_outlast_the_timeout_while_any_rank_makes_progress(live):
+    config = live(parallel={"data": 2}, train={"timeout": 5, "steps": 1, "micro_batch_tokens": 1})
+    (metrics,) = train(config, _dawdle_on_first_rank).metrics
+    assert min(metrics["time/generate"], metrics["time/train"]) > 6
 
 
 @pytest.mark.parametrize(

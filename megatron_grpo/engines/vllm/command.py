@@ -10,6 +10,7 @@ import torch
 from megatron_grpo.config.vllm import VllmConfig
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION
 from megatron_grpo.errors import InputError
+from megatron_grpo.parallel.environment import users_environment
 
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 _CPU_CACHE_BYTES = 2**30
@@ -56,7 +57,7 @@ class ServerSpec:
     def environment(self) -> dict[str, str]:
         inherited = {
             name: value
-            for name, value in os.environ.items()
+            for name, value in users_environment().items()
             if name not in _RANK_VARIABLES and not name.startswith(_RANK_PREFIXES)
         }
         defaults = {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
