@@ -57,7 +57,7 @@ test-python312: $(VENV)/transformer-engine-2.21.0
 
 # The one target that installs nothing, as a GPU host may have no network. It uses .venv if that exists.
 gpu-check:
-	@$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py $(STAGES)
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

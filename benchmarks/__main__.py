@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import head, whole_run, workload
+from benchmarks import head, training, whole_run, workload
 from megatron_grpo.kernels.choice import choose_kernels
 
-NAMES = ("head", "gsm8k", "long", "scaling")
+NAMES = ("head", "experts", "dense", "gsm8k", "long", "scaling")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")
 PACKAGES = ("torch", "megatron-core", "transformers", "trl", "triton", "liger_kernel", "transformer_engine")
 
@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmarks.json"), help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, help="turns for each contender; 5 for the head, otherwise 1")
+    parser.add_argument("--rounds", type=int, help="turns for each contender; 1 for whole processes, otherwise 5")
     parser.add_argument("--steps", type=int, choices=(1, 2), default=2, help="for gsm8k and long")
     parser.add_argument("--gsm8k", type=Path, help="its training split as JSONL; from the hub by default")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for the head")
@@ -54,6 +54,8 @@ def _run(name: str, options: argparse.Namespace) -> Iterable[dict[str, Any]]:
     if name == "head":
         settings = options.device, getattr(torch, options.dtype), options.rounds or 5
         return (row for shape in options.shape or SHAPES for row in head.compare(shape, *settings))
+    if name in ("experts", "dense"):  # as a run does, these take a GPU wherever there is one
+        return getattr(training, name)(options.rounds or 5)
     if name == "scaling":
         return whole_run.at_ten_times(workload.gsm8k_questions(options.gsm8k), options.rounds or 1)
     job = workload.stories() if name == "long" else workload.Workload(workload.gsm8k_questions(options.gsm8k))

@@ -1,4 +1,4 @@
-"""`make gpu-check`: run tests/gpu on one GPU, then time the head. It installs nothing and needs no network."""
+"""`make gpu-check`: run tests/gpu on the GPUs, then the benchmarks. It installs nothing and needs no network."""
 
 import contextlib
 import importlib.util
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 LIMIT_SECONDS = 470
-TIMING = ["benchmarks", "head", "--device", "cuda", "--dtype", "bfloat16", "--shape", "16384x4096x151936"]
+BENCHMARK = ["benchmarks", "--device", "cuda", "--dtype", "bfloat16", "--rounds", "3"]
 # Asked in another process, so that this one holds no memory on the GPU.
 PROBE = """
 import sys, torch
@@ -20,7 +20,7 @@ from megatron_grpo.kernels.nvidia import status
 print(torch.cuda.get_device_name(), "with torch", torch.__version__, file=sys.stderr)
 for package in ("transformer_engine", "apex"):
     print(package, status(package).problem or "works", file=sys.stderr)
-print(status("transformer_engine").installed)
+print(torch.cuda.device_count(), status("transformer_engine").installed)
 """
 ENVIRONMENT = {
     "TEST_DEVICE": "cuda",
@@ -59,20 +59,26 @@ def main() -> int:
 
     # One process each: after an illegal memory access, all later CUDA calls of a process fail.
     stages = {
-        "Triton kernels": tests("triton"),
+        "kernels": tests("triton layer_kernels"),
         "attention": tests("attention"),
         "training": tests("training"),
-        "IPC transport": tests("shared_buffer"),
+        "offload": tests("offload"),
+        "ipc": tests("shared_buffer"),
     }
     if probe.stdout.split()[-1] == "True":
-        stages["Transformer Engine"] = tests("transformer_engine", "te")
-    stages["timing of the head"] = TIMING
+        stages["transformer-engine"] = tests("transformer_engine", "te")
+    if int(probe.stdout.split()[-2]) > 1:
+        stages["layouts"] = tests("layouts")
+    for name, options in (("dense", []), ("experts", []), ("head", ["--shape", "16384x4096x151936"])):
+        stages[f"time-{name}"] = [*BENCHMARK, name, *options, "--json", f"runs/gpu-check/{name}.json"]
+    if unknown := set(sys.argv[1:]) - set(stages):
+        sys.exit(f"this host has no stage {', '.join(sorted(unknown))}; it has {', '.join(stages)}")
 
     results = []
-    for name, module in stages.items():
+    for name in sys.argv[1:] or stages:
         print(f"\n== {name}", flush=True)
         start = time.monotonic()
-        results.append((name, run(module, deadline - start), time.monotonic() - start))
+        results.append((name, run(stages[name], deadline - start), time.monotonic() - start))
     print("", *(f"{name:20} {seconds:4.0f} s  {outcome}" for name, outcome, seconds in results), sep="\n")
     return int(any(outcome != "passed" for _, outcome, _ in results))
 

@@ -47,7 +47,7 @@ class Network:
             kernels=config.train.kernels,
             float32_logits=config.model.float32_logits,
         )
-        self._load(source)
+        self.load(source)
 
     @torch.no_grad()
     def logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
@@ -121,7 +121,7 @@ class Network:
         return upload(tensor, self.ranks.device)
 
     @torch.no_grad()
-    def _load(self, source: ModelSource) -> None:
+    def load(self, source: ModelSource) -> None:
         for name, parameter in self.parameters.items():
             workarounds.mark_tensor_parallel(parameter, self.shards[name].dim)
             parameter.zero_()  # vocabulary padding stays 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
 
 from megatron_grpo.backend import workarounds
+from megatron_grpo.backend.accumulation import gradient_buffer
+from megatron_grpo.backend.host_adam import HostAdam, Slice
 from megatron_grpo.config.training import OptimizerConfig
 
 _NORM_BLOCK = 1 << 22  # elements that are widened to float64 at a time
@@ -24,6 +26,10 @@ class Owned:
     elements: range
     master: torch.Tensor  # float32; the parameter's own memory in a float32 run
     state: dict[str, torch.Tensor]  # the optimizer's, for `master`
+
+    def slice_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """Of the parameter, or of its gradient."""
+        return whole.detach().view(-1)[self.elements.start : self.elements.stop]
 
 
 def shards_state(config: OptimizerConfig) -> bool:
@@ -59,6 +65,8 @@ class Optimizer:
                 workarounds.apply_weight_decay(group, config.weight_decay)
                 if isinstance(part.optimizer, torch.optim.AdamW):
                     group["fused"] = True  # one pass, and no temporaries
+        self._gather_after_step = [] if overlap_gather else modules
+        self._host = HostAdam(list(self._slices())) if config.offload else None
 
     def zero_grad(self) -> None:
         self._chain.zero_grad()
@@ -89,9 +97,26 @@ class Optimizer:
                 group["lr"] = lr
                 if scale < 1 and group["params"]:
                     torch._foreach_mul_([master.grad for master in group["params"]], scale)
-        self._chain.step_with_ready_grads()
+        if self._host is None:
+            self._chain.step_with_ready_grads()
+            return
+        self._host.step()
+        for module in self._gather_after_step:
+            module.start_param_sync()
 
     def owned(self) -> Iterator[Owned]:
+        if self._host is None:
+            yield from self._owned_on_device()
+            return
+        for owned, master, state in zip(self._owned_on_device(), self._host.masters, self._host.states, strict=True):
+            yield replace(owned, master=master, state=state)
+
+    def device_tensors(self) -> Iterator[torch.Tensor]:
+        if self._host is None:
+            for owned in self.owned():
+                yield from (owned.master, *owned.state.values())
+
+    def _owned_on_device(self) -> Iterator[Owned]:
         for part in self._active:
             masters = set(part.get_parameters())
             for name, parameter in self._parameters.items():
@@ -103,8 +128,19 @@ class Optimizer:
                 if found:
                     yield Owned(name, *found, part.optimizer.state[found[1]])
 
+    def _slices(self) -> Iterator[Slice]:
+        groups = (group for part in self._active for group in part.optimizer.param_groups)
+        group_of = {master: group for group in groups for master in group["params"]}
+        for owned in self._owned_on_device():
+            parameter = self._parameters[owned.name]
+            weights, gradient = owned.slice_of(parameter), owned.slice_of(gradient_buffer(parameter))
+            yield Slice(weights, gradient, owned.master, group_of[owned.master])
+
     def create_state(self, updates: int) -> None:
         """Allocate Adam's moments, for a checkpoint to fill, as they are after `updates` optimizer steps."""
+        if self._host:  # it has them from the start
+            self._host.updates = updates
+            return
         for part in self._active if self._config.name == "adamw" else ():
             for group in part.optimizer.param_groups:
                 for master in group["params"]:
@@ -119,5 +155,4 @@ class Optimizer:
     def publish_masters(self) -> None:
         """Copy the master weights that this rank owns into the model."""
         for owned in self.owned():
-            flat = self._parameters[owned.name].data.view(-1)
-            flat[owned.elements.start : owned.elements.stop] = owned.master.view(-1)
+            owned.slice_of(self._parameters[owned.name]).copy_(owned.master.view(-1))

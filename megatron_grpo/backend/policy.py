@@ -70,13 +70,18 @@ class Policy(Network):
 
     def gradients(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
         """After `backward`: the gradients that the optimizer would use, before clipping, streamed like weights."""
-        gradients = {name: torch.zeros_like(p, dtype=torch.float32) for name, p in self.parameters.items()}
-        for owned in self.optimizer.owned():
-            assert owned.master.grad is not None
-            gradients[owned.name].view(-1)[owned.elements.start : owned.elements.stop] = owned.master.grad.view(-1)
-        for name, gradient in gradients.items() if self._reduction.use_distributed_optimizer else ():
-            dist.all_reduce(gradient, group=self._replicas_of(name))
-        return self._gatherer.stream(gradients.__getitem__, destinations, bucket_bytes)
+        return self._gatherer.stream(self.complete_gradients().__getitem__, destinations, bucket_bytes)
+
+    def complete_gradients(self) -> dict[str, torch.Tensor]:
+        """After `backward`: in this rank's buffers, fill in the elements whose sums went to other DP ranks."""
+        gradients = {name: gradient_buffer(parameter) for name, parameter in self.parameters.items()}
+        if self._reduction.use_distributed_optimizer:
+            owned = {each.name: each.elements for each in self.optimizer.owned()}
+            for name, gradient in gradients.items():
+                kept = owned.get(name, range(0))
+                gradient.view(-1)[: kept.start] = gradient.view(-1)[kept.stop :] = 0
+                dist.all_reduce(gradient, group=self._replicas_of(name))
+        return gradients
 
     def gather_parameters(self) -> None:
         """Bring the weights that other DP ranks own up to date."""
@@ -101,13 +106,6 @@ class Policy(Network):
         if getattr(self.parameters[name], "allreduce", True):
             return parallel_state.get_data_parallel_group(with_context_parallel=True)
         return parallel_state.get_expert_data_parallel_group()
-
-    def device_tensors(self) -> Iterator[torch.Tensor]:
-        """All that training keeps on the device between steps."""
-        for parameter in self.parameters.values():
-            yield from (parameter, vars(parameter)["main_grad"])
-        for owned in self.optimizer.owned():
-            yield from (owned.master, *owned.state.values())
 
 
 def _finalize_without_dividing(modules: list[Any], token_count: torch.Tensor, **options: Any) -> None:

@@ -21,6 +21,7 @@ class MicroBatch:
     key_order: torch.Tensor | None  # under CP: the gathered rows, in the order that `spans` address
     sequences: list[int]  # of the whole forest, as numbered in the update
     lengths: list[int]  # their loss tokens
+    paths: list[tuple[range, range]]  # their rows in the whole forest: the prompt's, and then their own
     own: torch.Tensor  # which of those loss tokens this rank predicts
     rows: torch.Tensor  # [own], the row that predicts each
     targets: torch.Tensor  # [own]
@@ -53,6 +54,7 @@ def pack(trees: Sequence[Tree], groups: Sequence[Group], samples: Sequence[Sampl
     nothing: np.ndarray = np.zeros(0, np.int64)
     tokens, positions, rows, targets = [nothing], [nothing], [nothing], [nothing]
     segments: list[tuple[range, range]] = []  # (own rows, parent's rows)
+    paths = []
 
     def append(ids: np.ndarray, parent: range) -> range:
         start = segments[-1][0].stop if segments else 0
@@ -66,6 +68,7 @@ def pack(trees: Sequence[Tree], groups: Sequence[Group], samples: Sequence[Sampl
         for branch in tree.branches:
             sample = samples[branch.sequence]
             fed = append(sample.completion_ids[: branch.tokens], prompt)
+            paths.append((prompt, fed))
             predictors = np.concatenate([[prompt[-1]], np.arange(fed.start, fed.stop)])
             rows.append(predictors[np.flatnonzero(sample.loss_mask)])
             targets.append(sample.completion_ids[sample.loss_mask])
@@ -88,6 +91,7 @@ def pack(trees: Sequence[Tree], groups: Sequence[Group], samples: Sequence[Sampl
         key_order=torch.from_numpy(key_order) if split.context_size > 1 else None,
         sequences=[branch.sequence for tree in trees for branch in tree.branches],
         lengths=[len(part) for part in targets[1:]],
+        paths=paths,
         own=torch.from_numpy(own),
         rows=torch.from_numpy(local[all_rows[own]]),
         targets=torch.from_numpy(np.concatenate(targets)[own]),

@@ -1,5 +1,6 @@
 """The part of `check` about the layout: whether it fits, what each rank holds, and what else would fit."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import astuple, fields
 from itertools import product
@@ -58,7 +59,11 @@ def _fitting_layouts(
     pipelines = [size for size in range(1, model.layers + 1) if world_size % size == 0]
     for tensor, pipeline, context, expert in product(tensors, pipelines, (1, 2, 4, 8), expert_sizes(model)):
         sizes = {"tensor": tensor, "pipeline": pipeline, "context": context, "expert": expert, "sequence": tensor > 1}
-        parallel = config.parallel.model_copy(update=sizes | {"data": None, "virtual_pipeline": 1})
+        # Whole experts make the widest GEMMs, and no rank gathers its peers' rows for them.
+        expert_tensor = 1 if model.experts and tensor > 1 else None
+        parallel = config.parallel.model_copy(
+            update=sizes | {"data": None, "virtual_pipeline": 1, "expert_tensor": expert_tensor}
+        )
         try:
             layout = Layout.resolve(parallel, world_size)
         except InputError:
@@ -70,7 +75,7 @@ def _fitting_layouts(
             )
             if (peak := max(stage.total for stage in stages) / _GIB) <= usable_gib:
                 changes = [
-                    f"parallel.{key}={str(value).lower()}"
+                    f"parallel.{key}={json.dumps(value)}"
                     for key, value in parallel
                     if value != getattr(config.parallel, key) and key != "data"
                 ]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--full", action="store_true", help="use the real weights; a float32 copy must fit on rank 0")
+    parser.add_argument("--full", action="store_true", help="use the real weights, instead of a shrunken random model")
     parser.add_argument("--tolerance", type=float, help="the largest relative error that passes; default: by dtype")
 
 

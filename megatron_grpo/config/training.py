@@ -215,6 +215,14 @@ class OptimizerConfig(Section):
     """Steps of linear warm-up."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
     """The decay ends at this share of `lr`."""
+    offload: bool = False
+    """Keep adamw's master weights and moments in the host's memory. Each update passes them through the GPU."""
+
+    @model_validator(mode="after")
+    def _check_offload(self) -> Self:
+        if self.offload and self.name != "adamw":
+            raise ValueError("offload needs name: adamw")
+        return self
 
 
 class CheckpointConfig(Section):

@@ -54,6 +54,17 @@ class VllmConfig(Section):
     start_timeout: float = Field(1200.0, gt=0)
     """Seconds that a server may take to start."""
 
+    @property
+    def started_share(self) -> float:
+        """Of each GPU, for a server that we start."""
+        return self.memory_share or (0.5 if self.colocate else 0.85)
+
+    @property
+    def expected_share(self) -> float:
+        """Of each GPU, the most that a server takes. It is all of it where the config does not tell."""
+        resized = any(word in argument for argument in self.extra_args for word in ("memory", "blocks", "config"))
+        return 1.0 if resized or (self.urls and not self.memory_share) else self.started_share
+
     @field_validator("urls")
     @classmethod
     def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:

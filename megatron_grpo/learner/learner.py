@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from megatron_grpo.algorithm.objectives import HeadInput, Objective
 from megatron_grpo.algorithm.schedule import learning_rate
 from megatron_grpo.backend.balance import balancing_loss
 from megatron_grpo.backend.network import Network
+from megatron_grpo.backend.offload import Offloader, has_room
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.config import Config
 from megatron_grpo.errors import RunError
@@ -40,6 +41,7 @@ class Learner:
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
         self.reference = Network(source, config, ranks, dtype) if config.algorithm.kl_coef else None
+        self.offloader = Offloader(self.policy, self.reference)
         self.nonfinite_in_a_row = 0
 
     def learn(self, step: int, groups: Sequence[Group]) -> StepResult:
@@ -87,9 +89,9 @@ class Learner:
         totals["loss"] += coef * (aux_loss or 0.0)
         return Update(part.loss_tokens, totals, grad_norm, router_aux_loss=aux_loss)
 
-    def device_tensors(self) -> Iterator[torch.Tensor]:
-        yield from self.policy.device_tensors()
-        yield from self.reference.parameters.values() if self.reference else ()
+    def making_room(self) -> AbstractContextManager[None]:
+        """Inside, a colocated engine has its share of the device. This one is not collective."""
+        return self.offloader.making_room(lambda: has_room(self._ranks.device, self._config.vllm.expected_share))
 
     def _update(self, step: int, part: Part, lr: float) -> Update:
         if not part.loss_tokens:

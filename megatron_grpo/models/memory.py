@@ -18,11 +18,11 @@ class StageMemory:
 
     weights: int
     gradients: int
-    optimizer: int  # master weights and moments
+    optimizer: int  # master weights and moments, unless they are on the host
     reference: int
     engine: int  # the embedded engine's weights and KV cache, on a DP leader
     activations: int  # kept for backward
-    head: int  # its chunk of logits and its weight gradient
+    head: int  # its chunk of logits, and the gradients that pass through it and the embedding
 
     @property
     def total(self) -> int:
@@ -46,21 +46,25 @@ def estimate_memory(model: Architecture, config: Config, layout: Layout, on_gpu:
         embeddings = int(first or last) if model.tied else first + last
         own_dense = layers * dense + (embeddings * vocabulary + last) * model.hidden_size
         parameters = own_dense + layers * experts
-        replicas = layout.data * layout.context if config.optimizer.name == "adamw" else 1
-        updated = (own_dense + layers * experts * min(layout.expert, replicas)) / replicas
+        replicas = layout.data * layout.context
+        expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
+        sharded = config.optimizer.name == "adamw"
+        updated = own_dense / replicas + layers * experts / expert_replicas if sharded else parameters
+        state = 0 if config.optimizer.offload and on_gpu else 8 * sharded + 4 * (size == 2)
         # 1F1B holds one micro-batch for each stage from here on. Interleaving warms up on more, smaller chunks.
         later = layout.pipeline - stage
         in_flight = later if chunks == 1 else (2 * later - 1 + (chunks - 1) * layout.pipeline) / chunks
-        logits = min(tokens, 2048 if on_gpu else 256) * vocabulary * size
+        logit_size = 4 + size if config.model.float32_logits and size == 2 else size
+        head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
         stages.append(
             StageMemory(
                 weights=parameters * size,
                 gradients=parameters * 4,
-                optimizer=int(updated * (8 * (config.optimizer.name == "adamw") + 4 * (size == 2))),
+                optimizer=int(updated * state),
                 reference=parameters * size if config.algorithm.kl_coef else 0,
                 engine=_engine(model, config, layout, size, longest) if first else 0,
                 activations=int(tokens * (in_flight * layers * kept + working - kept)),
-                head=logits + 2 * vocabulary * model.hidden_size * 4 if last else 0,
+                head=last * head + (first or last) * vocabulary * model.hidden_size * size,
             )
         )
     return stages
@@ -71,9 +75,11 @@ def _layer_parameters(model: Architecture, layout: Layout) -> tuple[int, int]:
     dense = experts = 0
     for name, shape in model.layer_shapes().items():
         whole = "norm" in name or name.endswith(("gate.weight", "o_proj.bias", "down_proj.bias"))
-        count = math.prod(shape) // (1 if whole else layout.tensor)
-        dense, experts = (dense, experts + count) if ".experts." in name else (dense + count, experts)
-    return dense, experts // layout.expert
+        if ".experts." in name:
+            experts += math.prod(shape)
+        else:
+            dense += math.prod(shape) // (1 if whole else layout.tensor)
+    return dense, experts // (layout.expert * layout.expert_tensor)
 
 
 def _layer_activations(
@@ -85,13 +91,15 @@ def _layer_activations(
     keys = max(model.kv_heads / layout.tensor, 1) * model.head_dim
     norm = size if on_gpu else 8  # the fused kernel keeps its input; on CPU two float32 steps are kept
     inputs = 2 * hidden * (norm + size)
-    attention = size * (3 * queries + 3 * keys + 4 * model.head_dim) + model.qk_norm * norm * (queries + keys)
-    attention += size * 2 * keys * (layout.context - 1)
+    attention = 2 * size * (queries + keys) + model.qk_norm * norm * (queries + keys)
+    gathered_keys = 2 * size * keys * (layout.context - 1)
     if model.experts:
-        mlp = size * model.experts.per_token * (6 * model.experts.width / layout.tensor + model.hidden_size)
+        routed = model.experts.per_token * layout.expert_tensor / layout.tensor  # rows for each token, if evenly spread
+        inputs += 4 * model.experts.count / layout.tensor  # the router's probabilities
+        mlp = size * routed * (model.hidden_size + 3 * model.experts.width / layout.expert_tensor)
     else:
-        mlp = size * 5 * model.mlp_width / layout.tensor
-    everything = inputs + attention + mlp
+        mlp = size * 3 * model.mlp_width / layout.tensor
+    everything = inputs + attention + gathered_keys + mlp
     kept = {"none": everything, "selective": inputs + attention, "full": hidden * size}[config.train.recompute]
     return kept, everything
 

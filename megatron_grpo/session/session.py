@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from megatron_grpo.backend.groups import megatron_groups
-from megatron_grpo.backend.offload import offloaded
 from megatron_grpo.checkpoint import durable
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.kernels.choice import choose_kernels
@@ -146,7 +145,7 @@ def _build(checkpoints: Checkpoints, start: int, stops: Stops, stack: ExitStack)
     position = checkpoints.restore(learner)
     rollouts: RolloutSource
     if generator:
-        generator.connect(learner.policy.weights, lambda: offloaded(learner.device_tensors()))
+        generator.connect(learner.policy.weights, learner.making_room)
         rollouts = stack.enter_context(closing(LiveRollouts(config, ranks, generator, position)))
     else:
         rollouts = Replay(inputs.recorded, config, ranks, position)

@@ -21,10 +21,13 @@ class Finding:
         return self.error <= self.limit  # NaN fails
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor, least_norm: float = 0.0) -> float:
+    return share_of((actual.to(expected) - expected).norm().item(), max(expected.norm().item(), least_norm))
+
+
+def share_of(difference: float, size: float) -> float:
     """NaN counts as infinite, so that it sorts as the worst."""
-    difference = (actual.to(expected) - expected).norm().item()
-    error = difference / expected.norm().item() if expected.any() else math.inf if difference else 0.0
+    error = difference / size if size else math.inf if difference else 0.0
     return math.inf if math.isnan(error) else error
 
 

@@ -3,96 +3,138 @@
 It shares no code with the trainer's packing, reducer, kernels or Megatron.
 """
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
-import transformers
 
 from megatron_grpo.algorithm.advantages import compute_advantages, whiten
 from megatron_grpo.config import Config
 from megatron_grpo.import_path import load_function
 from megatron_grpo.records import Group, Sample
+from megatron_grpo.verify.findings import relative_error
+from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 
 # Policy and KL reference start equal, where the KL term has no gradient. So both sides shift the reference.
 REFERENCE_SHIFT = 0.3
 
 
-class Reference:
-    def __init__(self, folder: Path, weights_dtype: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
-        transformers.logging.disable_progress_bar()
-        network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
-        self._network, self._weights_dtype, self._device = network.to(device).eval(), weights_dtype, device
-        self.scale_weights(1.0)
+class ReferenceUpdate:
+    """`routing` is the trainer's, for each sequence that has loss tokens. It is empty without experts."""
 
-    @torch.no_grad()
-    def scale_weights(self, factor: float) -> None:
-        """Rounded as the trainer's are."""
-        for parameter in self._network.parameters():
-            parameter.copy_(parameter.to(self._weights_dtype) * factor)
-
-    def tensors(self, gradients: bool) -> dict[str, torch.Tensor]:
-        """By the hub's names. Transformers stacks a layer's experts, where the hub stores each apart."""
-        tensors = {}
-        for name, parameter in self._network.named_parameters():
-            tensor = parameter.grad if gradients else parameter.data
-            prefix, _, stacked = name.partition(".experts.")
-            for expert, matrix in enumerate(tensor) if stacked else ():
-                parts = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else (stacked,)
-                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                    tensors[f"{prefix}.experts.{expert}.{part}.weight"] = rows
-            if not stacked:
-                tensors[name] = tensor
-        return tensors
-
-    def forward(self, prompt: Sequence[int], completion: Sequence[int], temperature: float) -> tuple[torch.Tensor, ...]:
-        """For each completion token: its log-prob, the entropy, and any routers' probabilities [token, layer, e]."""
-        ids = torch.tensor([[*prompt, *completion]], device=self._device)
-        options = {"output_router_logits": True} if hasattr(self._network.config, "num_experts_per_tok") else {}
-        output: Any = self._network(ids, use_cache=False, **options)
-        rows = slice(len(prompt) - 1, -1)
-        logprobs = (output.logits[0, rows] / temperature).log_softmax(-1)
-        routers = torch.stack(output.router_logits, 1)[rows].softmax(-1) if options else logprobs[:, :0]
-        return logprobs.gather(1, ids[0, len(prompt) :, None])[:, 0], -(logprobs.exp() * logprobs).sum(1), routers
-
-    def backward(self, groups: Sequence[Group], config: Config) -> float:
-        """Leaves the gradients in the model, and returns the loss."""
-        algorithm = config.algorithm
-        samples = [sample for group in groups for sample in group.samples]
-        advantages = compute_advantages([[s.score.reward for s in group.samples] for group in groups], algorithm)
-        if algorithm.whiten_advantages != "none":
-            advantages = whiten(advantages, torch.tensor([sample.loss_tokens for sample in samples]))
-        weights = _token_weights(groups, config)
-        slopes = self._router_slopes(groups, config) if algorithm.router_aux_coef else None
-        total = 0.0
-        for index, (logprobs, entropy, routers) in self._loss_tokens(groups, config):
-            losses = _policy_term(logprobs, advantages[index].item(), algorithm.objective)
-            gap = logprobs.detach() + REFERENCE_SHIFT - logprobs
-            kl = {"k1": -gap, "k2": gap**2 / 2, "k3": gap.exp() - gap - 1}[algorithm.kl_estimator]
-            losses = losses + algorithm.kl_coef * kl - algorithm.entropy_coef * entropy
-            if slopes is not None:
-                losses = losses + algorithm.router_aux_coef * (routers * slopes).sum((1, 2))
-            loss = weights[index] * losses.sum()
-            loss.backward()
-            total += loss.item()
-        return total
-
-    def _loss_tokens(self, groups: Sequence[Group], config: Config) -> Iterator[tuple[int, list[torch.Tensor]]]:
+    def __init__(
+        self, model: LayerwiseModel, groups: Sequence[Group], config: Config, routing: Mapping[int, torch.Tensor]
+    ) -> None:
+        self._model = model
+        self._traces: dict[int, Trace] = {}
+        self._predictors: dict[int, torch.Tensor] = {}  # the rows that predict a sequence's loss tokens
         members = [(group, sample) for group in groups for sample in group.samples]
         for index, (group, sample) in enumerate(members):
             if sample.loss_tokens:
-                ids = group.prompt_ids.tolist(), sample.completion_ids.tolist()
-                mask = torch.from_numpy(sample.loss_mask).to(self._device)
-                yield index, [values[mask] for values in self.forward(*ids, config.rollout.temperature)]
+                ids = torch.tensor([*group.prompt_ids.tolist(), *sample.completion_ids.tolist()])
+                self._traces[index] = Trace(ids, routing.get(index))
+                self._predictors[index] = torch.from_numpy(sample.loss_mask).nonzero()[:, 0] + len(group.prompt_ids) - 1
+        model.forward(list(self._traces.values()))
+        self.loss = self._differentiate_loss(groups, config)
+        self._end_gradients = model.backward(list(self._traces.values()))
+        self._layer_gradients: dict[str, torch.Tensor] = {}
+        self._typical_norms: dict[str, float] = {}
+        self._squares: dict[str, float] = {}
 
-    @torch.no_grad()
-    def _router_slopes(self, groups: Sequence[Group], config: Config) -> torch.Tensor:
-        routers = torch.cat([routers for _, (_, _, routers) in self._loss_tokens(groups, config)])
-        choices = routers.topk(self._network.config.num_experts_per_tok).indices
-        layers, experts = routers.shape[1:]
-        return torch.zeros_like(routers).scatter_(2, choices, 1.0).mean(0) * experts / layers
+    def gradient_error(self, name: str, actual: torch.Tensor) -> float:
+        """An expert that few tokens chose is measured against its layer's typical one: its rounding is no fault."""
+        if name not in self._end_gradients and name not in self._layer_gradients:
+            self._compute_layer(int(name.split(".")[2]))
+        expected = self._end_gradients[name] if name in self._end_gradients else self._layer_gradients[name]
+        self._squares[name] = expected.norm().item() ** 2
+        return relative_error(actual, expected, self._typical_norms.get(_kind(name), 0.0))
+
+    @property
+    def gradient_norm(self) -> float:
+        """Over the tensors that `gradient_error` has seen."""
+        return sum(self._squares.values()) ** 0.5
+
+    def routing_error(self) -> float:
+        """In the worst layer, the share of the best experts' probability that the trainer's choices give up."""
+        chosen = torch.cat([trace.routing for trace in self._traces.values() if trace.routing is not None])
+        probabilities = torch.cat([_routers(trace) for trace in self._traces.values()])
+        best = probabilities.topk(chosen.shape[2]).values.sum(2)
+        return (1 - probabilities.gather(2, chosen).sum(2) / best).abs().mean(0).max().item()
+
+    def _compute_layer(self, index: int) -> None:
+        self._layer_gradients.clear()
+        self._layer_gradients = self._model.layer_gradients(index, list(self._traces.values()))
+        norms: dict[str, list[torch.Tensor]] = {}
+        for name, gradient in self._layer_gradients.items():
+            norms.setdefault(_kind(name), []).append(gradient.norm())
+        self._typical_norms = {kind: torch.stack(values).mean().item() for kind, values in norms.items()}
+
+    def _differentiate_loss(self, groups: Sequence[Group], config: Config) -> float:
+        """Leaves its gradient in the head and in the traces, and returns the loss."""
+        algorithm = config.algorithm
+        advantages = compute_advantages([[s.score.reward for s in group.samples] for group in groups], algorithm)
+        if algorithm.whiten_advantages != "none":
+            advantages = whiten(advantages, torch.tensor([s.loss_tokens for group in groups for s in group.samples]))
+        weights = _token_weights(groups, config)
+        slopes = self._router_slopes() if algorithm.router_aux_coef else None
+        total = 0.0
+        for index, trace in self._traces.items():
+            rows, states = self._predictors[index], trace.states[-1].requires_grad_()
+            logprobs, entropy = _predict(self._model, states[rows], trace.ids[rows + 1], config.rollout.temperature)
+            losses = _policy_term(logprobs, advantages[index].item(), algorithm.objective)
+            gap = logprobs.detach() + REFERENCE_SHIFT - logprobs
+            kl = {"k1": -gap, "k2": gap**2 / 2, "k3": gap.exp() - gap - 1}[algorithm.kl_estimator]
+            loss = (losses + algorithm.kl_coef * kl - algorithm.entropy_coef * entropy).sum().cpu()
+            if slopes is not None:
+                routers = torch.stack(trace.routers).requires_grad_()
+                loss = loss + algorithm.router_aux_coef * (routers[:, rows] * slopes[:, None]).sum()
+            (weights[index] * loss).backward()
+            assert states.grad is not None
+            trace.state_gradients[len(trace.states) - 1] = states.grad
+            trace.router_gradients = None if slopes is None else routers.grad
+            total += weights[index] * loss.item()
+        return total
+
+    def _router_slopes(self) -> torch.Tensor:
+        """[layers, experts]."""
+        loads = []
+        for index, trace in self._traces.items():
+            assert trace.routing is not None
+            loads.append(torch.zeros_like(_routers(trace)).scatter_(2, trace.routing, 1.0)[self._predictors[index]])
+        layers, experts = loads[0].shape[1:]
+        return torch.cat(loads).mean(0) * experts / layers
+
+
+@torch.no_grad()
+def completion_logprobs(
+    model: LayerwiseModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], temperature: float
+) -> torch.Tensor:
+    """Of each (prompt, completion), end to end."""
+    traces = [Trace(torch.tensor([*prompt, *completion])) for prompt, completion in pairs]
+    model.forward(traces)
+    states = torch.cat([trace.states[-1][len(pair[0]) - 1 : -1] for trace, pair in zip(traces, pairs, strict=True)])
+    targets = torch.tensor([token for _, completion in pairs for token in completion])
+    chunks = zip(states.split(256), targets.split(256), strict=True)
+    return torch.cat([_predict(model, *chunk, temperature)[0].cpu() for chunk in chunks])
+
+
+def _predict(
+    model: LayerwiseModel, states: torch.Tensor, targets: torch.Tensor, temperature: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's log-prob, and the entropy."""
+    logprobs = (model.logits(states) / temperature).log_softmax(1)
+    return logprobs.gather(1, targets[:, None].to(logprobs.device))[:, 0], -(logprobs.exp() * logprobs).sum(1)
+
+
+def _routers(trace: Trace) -> torch.Tensor:
+    """[the tokens that the trainer routed, layers, experts]."""
+    assert trace.routing is not None
+    return torch.stack(trace.routers, 1)[: len(trace.routing)]
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.experts\.\d+", ".experts", name)
 
 
 def _policy_term(logprobs: torch.Tensor, advantage: float, objective: str) -> torch.Tensor:

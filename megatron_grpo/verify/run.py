@@ -1,14 +1,14 @@
 """Run the checks on every rank. The first rank also runs the reference, and compares."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from megatron_grpo.backend.groups import megatron_groups
-from megatron_grpo.backend.offload import offloaded
+from megatron_grpo.backend.policy import Policy
 from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine
 from megatron_grpo.errors import RunError
@@ -24,8 +24,11 @@ from megatron_grpo.rollout.generation import Generator, create_engine
 from megatron_grpo.session.inputs import check_settings, open_shared_model
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import subject
-from megatron_grpo.verify.findings import Finding, format_table, relative_error, worst_of
-from megatron_grpo.verify.reference import REFERENCE_SHIFT, Reference
+from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
+from megatron_grpo.verify.layerwise import LayerwiseModel
+from megatron_grpo.verify.optimizer_step import step_errors
+from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate, completion_logprobs
+from megatron_grpo.verify.routing import record_routing
 
 # By (dtype, full model). docs/normalisation.md has the errors measured without a fault, and with planted ones.
 _LIMITS = {
@@ -61,14 +64,14 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         learner = Learner(config, source, ranks, dtype)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
         precision = torch.float32 if full else torch.float64
-        reference = Reference(source.folder, dtype, precision, ranks.device) if ranks.is_first else None
+        reference = LayerwiseModel(source, dtype, precision, ranks.device) if ranks.is_first else None
 
         with world.monitor.phase("train"):
             findings, gradient_errors = _check_update(learner, reference, groups, config, limit)
         with world.monitor.phase("sync"):
-            findings += _check_weights(learner, reference)
+            findings += _check_weights(learner, reference, source)
         if generator:
-            generator.connect(learner.policy.weights, lambda: offloaded(learner.device_tensors()))
+            generator.connect(learner.policy.weights, learner.making_room)
             findings += _check_engine(generator, engine, reference, groups, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:
@@ -107,38 +110,47 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
 
 
 def _check_update(
-    learner: Learner, reference: Reference | None, groups: Sequence[Group], config: Config, limit: float
+    learner: Learner, reference: LayerwiseModel | None, groups: Sequence[Group], config: Config, limit: float
 ) -> tuple[list[Finding], dict[str, float]]:
     (part,) = learner.prepare(groups)
     for tokens in part.tokens:
         tokens.ref = None if tokens.ref is None else tokens.ref + REFERENCE_SHIFT
+    policy = learner.policy
+    routing = record_routing(policy, part.batches) if policy.model.experts else {}
     update: Update = learner.backward(part)
-    loss = reference.backward(groups, config) if reference else 0.0
-    expected = reference.tensors(gradients=True) if reference else {}
-    errors = _compare(learner.policy.gradients([0], _BUCKET_BYTES), expected)
-    if not reference:
+    expected = ReferenceUpdate(reference, groups, config, routing) if reference else None
+    errors = _compare(policy, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None)
+    stepped = step_errors(policy, config.optimizer, update.grad_norm, part.batches)
+    if not expected:
         return [], {}
-    norm = torch.stack([gradient.norm() for gradient in expected.values()]).norm().item()
+    loss, norm = expected.loss, expected.gradient_norm
     total_limit = limit / 4  # rounding errors average out in a total, and a wrong factor does not
     return [
         # Advantages cancel, so the loss can lie near 0, where a relative error means nothing.
         Finding(
             "loss", abs(update.sums["loss"] - loss) / max(abs(loss), 0.1), total_limit, f"{update.sums['loss']:.6g}"
         ),
-        Finding("gradient norm", abs(update.grad_norm - norm) / norm, total_limit, f"{update.grad_norm:.6g}"),
+        Finding("gradient norm", share_of(abs(update.grad_norm - norm), norm), total_limit, f"{update.grad_norm:.6g}"),
         worst_of("gradients", errors, limit),
+        *([Finding("routing", expected.routing_error(), total_limit)] if routing else []),
+        worst_of("optimizer step", stepped, total_limit),
     ], errors
 
 
 @torch.no_grad()
-def _check_weights(learner: Learner, reference: Reference | None) -> list[Finding]:
-    for parameter in learner.policy.parameters.values():
+def _check_weights(learner: Learner, reference: LayerwiseModel | None, source: ModelSource) -> list[Finding]:
+    policy = learner.policy
+    policy.load(source)  # undo the step
+    for parameter in policy.parameters.values():
         parameter.mul_(_WEIGHT_CHANGE)
+
+    def error_of(name: str, tensor: torch.Tensor) -> float:
+        assert reference
+        return relative_error(tensor, reference.weight(name).float())
+
     if reference:
         reference.scale_weights(_WEIGHT_CHANGE)
-    errors = _compare(
-        learner.policy.weights([0], _BUCKET_BYTES), reference.tensors(gradients=False) if reference else {}
-    )
+    errors = _compare(policy, policy.weights([0], _BUCKET_BYTES), error_of)
     return [worst_of("weight stream", errors, 0.0)] if reference else []
 
 
@@ -146,7 +158,7 @@ def _check_weights(learner: Learner, reference: Reference | None) -> list[Findin
 def _check_engine(
     generator: Generator,
     engine: Engine | None,
-    reference: Reference | None,
+    reference: LayerwiseModel | None,
     groups: Sequence[Group],
     config: Config,
     ranks: Ranks,
@@ -162,17 +174,23 @@ def _check_engine(
         )
     if not reference:
         return []
-    gaps = [
-        reference.forward(request.prompt_ids, done.ids, sampling.temperature)[0].cpu() - torch.tensor(done.logprobs)
+    sampled = [
+        (request.prompt_ids, done)
         for leader in answers
         for request, completions in zip(requests, leader, strict=True)
         for done in completions
     ]
-    return [Finding("engine log-probs", torch.cat(gaps).abs().mean().item(), limit, config.rollout.engine)]
+    expected = completion_logprobs(reference, [(prompt, done.ids) for prompt, done in sampled], sampling.temperature)
+    gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
+    return [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine)]
 
 
-def _compare(buckets: Iterable[Bucket], expected: dict[str, torch.Tensor]) -> dict[str, float]:
-    errors = dict.fromkeys(expected, float("inf"))  # stays so for a tensor that never arrives
+def _compare(
+    policy: Policy, buckets: Iterable[Bucket], error_of: Callable[[str, torch.Tensor], float] | None
+) -> dict[str, float]:
+    """Only the first rank gets buckets, and needs `error_of`."""
+    errors = dict.fromkeys(policy.model.shapes(), float("inf"))  # stays so for a tensor that never arrives
     for bucket in buckets:
-        errors |= {name: relative_error(tensor, expected[name]) for name, tensor in bucket.tensors().items()}
+        assert error_of
+        errors |= {name: error_of(name, tensor) for name, tensor in bucket.tensors().items()}
     return errors

@@ -33,8 +33,7 @@ def write_shrunken_model(source: ModelSource, parallel: ParallelConfig, dtype: t
     if model.experts:
         config.num_experts = parallel.expert * -(-4 // parallel.expert)
         config.moe_intermediate_size = 16 * parallel.tensor
-        # In bfloat16, rounding alone sends some tokens to other experts, which would read as a fault.
-        config.num_experts_per_tok = 2 if dtype == torch.float32 else config.num_experts
+        config.num_experts_per_tok = 2
     write_description(source.folder, folder, dtype)
     (folder / "generation_config.json").unlink(missing_ok=True)  # its token ids are of the real vocabulary
     config.dtype = dtype

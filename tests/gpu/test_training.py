@@ -5,18 +5,20 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_grpo
 from megatron_grpo.backend import layers
+from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.attention_cuda import varlen_attention
 from tests.gpu import DEVICE
 from tests.gpu.host_reads import no_host_reads
-from tests.gpu.training import assert_gradients_match, one_gpu_is_too_few
+from tests.gpu.training import assert_gradients_match, gradients_of, one_gpu_is_too_few
 from tests.gpu.varlen_stand_in import VarlenStandIn
 from tests.layouts.driver import as_groups, learners
 from tests.recorded import merged, replay_config, skewed_records, write_jsonl
-from tests.runs.outputs import Run
+from tests.runs.outputs import Run, write_config
 
 # By name, so that Triton kernels that cannot launch are a failure and not a fall-back.
 KERNELS = {"train": {"kernels": "triton" if DEVICE == "cuda" else "torch", "micro_batch_tokens": 60}}
@@ -38,7 +40,7 @@ def cuda_attention():
         ("qwen2", "float32", {"algorithm": {"entropy_coef": 0.01}}),
         ("qwen3", "float32", {"algorithm": {"objective": "gspo"}, "train": {"recompute": "full"}}),
         ("qwen3_moe", "float32", {}),
-        ("llama", "bfloat16", {}),
+        ("llama", "bfloat16", {"model": {"float32_logits": True}}),
         pytest.param("qwen3", "float32", {"parallel": {"context": 2}}, marks=one_gpu_is_too_few),
         pytest.param("qwen2", "float32", {"parallel": {"tensor": 2, "pipeline": 2}}, marks=one_gpu_is_too_few),
         pytest.param("qwen3_moe", "float32", {"parallel": OVERLAPPED_EXPERTS}, marks=one_gpu_is_too_few),
@@ -49,10 +51,61 @@ def test_gradients_match_float64(tiny_model, family, dtype, sections):
     assert_gradients_match(config, 1e-4 if dtype == "float32" else 0.15, cuda_attention)
 
 
-@pytest.mark.parametrize("objective", ["clip", "gspo"])
-def test_the_host_never_waits_inside_a_micro_batch(tiny_model, objective):
-    algorithm = {"objective": objective, "kl_coef": 0.1, "entropy_coef": 0.01}
-    config = merged(replay_config(tiny_model("qwen3"), algorithm=algorithm), KERNELS)
+@pytest.mark.skipif(DEVICE == "cuda", reason="there the test above runs them")
+@pytest.mark.triton
+def test_a_whole_model_on_the_triton_kernels(tiny_model):
+    config = replay_config(tiny_model("qwen3_moe", num_hidden_layers=1), train={"kernels": "triton"})
+    assert_gradients_match(config)
+
+
+def test_bfloat16_experts_pass_verify(tiny_model, tmp_path):
+    """Its reference follows the trainer's routing, which rounding changes."""
+    folder = tiny_model("qwen3_moe", num_experts=32, num_experts_per_tok=4)
+    config = replay_config(folder, tmp_path, tmp_path / "run", model={"path": folder, "dtype": "bfloat16"})
+    assert main(["verify", write_config(merged(config, KERNELS)), "--full"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "sections"),
+    [("llama", {}), ("qwen3_moe", {"algorithm": {"objective": "gspo"}, "parallel": {"overlap_grad_reduce": True}})],
+)
+def test_no_product_is_rounded_to_bfloat16_on_its_way_into_a_gradient(tiny_model, family, sections):
+    """With one micro-batch, a gradient that had been rounded would still be a bfloat16 number."""
+    config = merged(replay_config(tiny_model(family, tie_word_embeddings=False)), KERNELS, sections)
+    config = merged(config, {"model": {"dtype": "bfloat16"}, "train": {"micro_batch_tokens": 1000}})
+    for name, gradient in gradients_of(config).items():
+        if gradient.ndim == 2 and "embed" not in name:
+            assert (gradient != gradient.bfloat16()).float().mean() > 0.9, name
+
+
+class CountOperators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_operators_of_a_step_do_not_grow_with_the_experts(tiny_model):
+    counts = set()
+    for experts in (8, 64):
+        config = merged(replay_config(tiny_model("qwen3_moe", num_experts=experts)), KERNELS)
+        with learners(parse_config(config).parallel) as build:
+            learner = build(config)
+            learner.learn(1, as_groups(skewed_records()))
+            with CountOperators() as operators:
+                learner.learn(2, as_groups(skewed_records()))
+        counts.add(operators.count)
+    assert len(counts) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm"),
+    [("qwen3", {}), ("qwen3", {"objective": "gspo"}), ("qwen3_moe", {"router_aux_coef": 0.1})],
+)
+def test_the_host_never_waits_inside_a_micro_batch(tiny_model, family, algorithm):
+    algorithm = algorithm | {"kl_coef": 0.1, "entropy_coef": 0.01}
+    config = merged(replay_config(tiny_model(family), algorithm=algorithm), KERNELS)
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
         learner.learn(1, as_groups(skewed_records()))  # kernels load and compile

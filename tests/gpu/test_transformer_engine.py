@@ -17,7 +17,7 @@ from megatron_grpo.kernels.head import Softmax, fused_linear_logprobs
 from megatron_grpo.parallel.world import join_world
 from tests import oracle
 from tests.gpu import DEVICE
-from tests.gpu.training import assert_gradients_match, launch, one_gpu_is_too_few
+from tests.gpu.training import assert_gradients_match, gradients_of, launch, one_gpu_is_too_few
 from tests.layouts.driver import learners
 from tests.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.runs.outputs import Run, write_config
@@ -55,6 +55,13 @@ def test_the_layers_are_a_choice_and_the_fused_optimizer_is_not(tiny_model, laye
         policy = build(config).policy
         assert type(policy.chunks[0].decoder.layers[0].self_attention.linear_qkv).__name__ == linear
         assert [type(part.optimizer).__name__ for part in policy.optimizer._active] == ["FusedAdam"]
+
+
+def test_its_layers_add_weight_gradients_in_float32(tiny_model):
+    config = merged(replay_config(tiny_model("qwen3")), TE, ON_TORCH, {"model": {"dtype": "bfloat16"}})
+    for name, gradient in gradients_of(config).items():
+        if name.endswith("proj.weight"):
+            assert (gradient != gradient.bfloat16()).float().mean() > 0.9, name
 
 
 @pytest.fixture

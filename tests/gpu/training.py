@@ -1,12 +1,9 @@
 """What the tests of whole models share."""
 
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 
-from megatron_grpo.backend import network
-from megatron_grpo.backend.build import megatron_config
 from megatron_grpo.config import parse_config
 from megatron_grpo.parallel.layout import Layout
 from tests import oracle
@@ -28,19 +25,12 @@ def assert_gradients_match(config, limit=1e-4, context=nullcontext):
     ranks = Layout.resolve(parse_config(config).parallel).world_size
     model = oracle.load(config["model"]["path"])
     ((_, expected),) = oracle.train_step(model, None, skewed_records(), config.get("algorithm", {}))
-    error, name = oracle.worst_error(launch(ranks, _gradients, config, context)[0], expected)
+    error, name = oracle.worst_error(launch(ranks, gradients_of, config, context)[0], expected)
     assert error < limit, name
 
 
-def _as_on_a_gpu(*args):
-    """There, autograd delivers a linear layer's weight gradient. On CPU the layer adds it in place."""
-    settings = megatron_config(*args)
-    settings.gradient_accumulation_fusion = False
-    return settings
-
-
-def _gradients(config, context):
-    with learners(parse_config(config).parallel) as build, mock.patch.object(network, "megatron_config", _as_on_a_gpu):
+def gradients_of(config, context=nullcontext):
+    with learners(parse_config(config).parallel) as build:
         learner = build(config)
         assert learner.policy.ranks.device.type == DEVICE
         (part,) = learner.prepare(as_groups(skewed_records()))

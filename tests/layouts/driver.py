@@ -25,6 +25,11 @@ def collect(buckets):
     return {name: tensor.clone() for bucket in buckets for name, tensor in bucket.tensors().items()}
 
 
+def on_device(learner):
+    """The storages that training keeps between steps."""
+    return [*learner.offloader.gradient_storages(), *learner.offloader.state_storages()]
+
+
 @contextmanager
 def learners(parallel):
     """Yields a function that builds a learner from a config with this layout."""

@@ -12,7 +12,7 @@ from megatron_grpo.config import load_config, parse_config
 from megatron_grpo.models import open_model
 from megatron_grpo.models.memory import estimate_memory
 from megatron_grpo.parallel.layout import Layout
-from tests.layouts.driver import as_groups, on_layout
+from tests.layouts.driver import as_groups, on_device, on_layout
 from tests.layouts.test_gradients import named
 from tests.recorded import merged, replay_config
 
@@ -59,12 +59,10 @@ class Release:
 
 def _measure(build, config, sequences=8):
     learner = build(config)
-    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in learner.device_tensors()}
-    held = Held(set(storages))
+    held = Held({storage.data_ptr() for storage in on_device(learner)})
     with torch.autograd.graph.saved_tensors_hooks(held.pack, lambda packed: packed[0]):
         learner.learn(1, as_groups(records(sequences)))
-    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in learner.device_tensors()}
-    return learner.policy.ranks.place.pipeline, sum(storages.values()), held.peak
+    return learner.policy.ranks.place.pipeline, sum(storage.nbytes() for storage in on_device(learner)), held.peak
 
 
 @pytest.mark.parametrize(
@@ -77,11 +75,14 @@ def _measure(build, config, sequences=8):
         ("qwen3", {"parallel": {"context": 2}, "train": {"recompute": "selective"}}),
         ("llama", {"train": {"recompute": "full"}, "optimizer": {"name": "sgd"}}),
         ("qwen3_moe", {"parallel": {"expert": 2}}),
+        ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}}),
+        ("qwen3_moe", {"train": {"recompute": "selective"}, "algorithm": {"router_aux_coef": 0.1}}),
     ],
     ids=named,
 )
 def test_the_estimate_matches_real_ranks(tiny_model, family, sections):
-    folder = tiny_model(family, hidden_size=128, intermediate_size=384, num_hidden_layers=8, head_dim=32)
+    widths = {"moe_intermediate_size": 192} if family == "qwen3_moe" else {"intermediate_size": 384}
+    folder = tiny_model(family, hidden_size=128, num_hidden_layers=8, head_dim=32, **widths)
     values = merged(replay_config(folder), SIZES, sections)
     config = parse_config(values)
     stages = estimate_memory(open_model(folder).architecture, config, Layout.resolve(config.parallel), on_gpu=False)

@@ -5,11 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_grpo.backend.network import Network
-from megatron_grpo.backend.offload import offloaded
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import ModelSource
 from tests import oracle
-from tests.layouts.driver import BUCKET_BYTES, as_groups, collect, on_layout, train_steps
+from tests.layouts.driver import as_groups, on_layout, train_steps
 from tests.layouts.test_gradients import OVERLAPPED, named
 from tests.recorded import merged, replay_config, skewed_records
 from tests.tiny import save_tiny_model
@@ -32,6 +31,7 @@ ADAM = {
         ("qwen2", {"data": 2, **OVERLAPPED}),  # fault 32
         ("qwen3", {"data": 2, "pipeline": 2, "virtual_pipeline": 2, **OVERLAPPED}),
         ("qwen3_moe", {"expert": 2, **OVERLAPPED}),
+        ("qwen3_moe", {"tensor": 2, "sequence": True, "expert_tensor": 1}),
     ],
     ids=named,
 )
@@ -217,26 +217,3 @@ def test_no_forward_pass_is_spent_on_a_known_old(tiny_model):
     algorithms = [{}, {"epochs": 3}, {"updates_per_step": 4}, {"kl_coef": 0.1, "epochs": 2}]
     configs = [replay_config(tiny_model(), algorithm=algorithm) for algorithm in algorithms]
     assert on_layout(configs[0], _count_forward_only_passes, configs) == [[0, 0, 3, 1]]
-
-
-def _train_with_and_without_offload(build, config):
-    weights, held = [], []
-    for offload in (False, True):
-        learner = build(config)
-        for step, records in enumerate(STEPS, 1):
-            if offload:
-                tensors = list(learner.device_tensors())
-                with offloaded(tensors):
-                    held.append(sum(tensor.untyped_storage().nbytes() for tensor in tensors))
-            learner.learn(step, as_groups(records))
-        weights.append(collect(learner.policy.weights([0], BUCKET_BYTES)))
-    return weights, held
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_offloading_frees_everything_and_changes_nothing(tiny_model, dtype):
-    config = replay_config(tiny_model("qwen3"), parallel={"data": 2}, optimizer=ADAM, algorithm={"kl_coef": 0.1})
-    config["model"]["dtype"] = dtype
-    (plain, parked), held = on_layout(config, _train_with_and_without_offload, config)[0]
-    assert held == [0, 0, 0]
-    assert oracle.worst_error(parked, plain)[0] == 0

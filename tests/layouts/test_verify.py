@@ -7,6 +7,7 @@ import torch
 import yaml
 
 from megatron_grpo.cli.main import main
+from tests.layouts.test_gradients import OVERLAPPED
 from tests.ranks import Job
 from tests.recorded import merged
 
@@ -72,6 +73,55 @@ def tensor_dropped_from_the_stream():
     )
 
 
+def weights_not_gathered():
+    from megatron.core.distributed import DistributedDataParallel
+
+    DistributedDataParallel.start_param_sync = lambda *args, **kwargs: None
+
+
+def one_rank_does_not_step():
+    from megatron_grpo.backend.policy import Policy
+
+    step = Policy.step
+    Policy.step = lambda policy, lr, norm: step(policy, lr * policy.ranks.is_first, norm)
+
+
+def worst_experts_chosen():
+    from megatron_grpo.backend.experts import Router, Routing
+
+    route = Router.forward
+
+    def route_badly(router, hidden):
+        probabilities = route(router, hidden).probabilities
+        gates, chosen = probabilities.topk(2, 1, largest=False)
+        return Routing(probabilities, chosen, gates / gates.sum(1, keepdim=True))
+
+    Router.forward = route_badly
+
+
+def one_expert_without_gradient():
+    from megatron_grpo.kernels.choice import choose_kernels
+
+    def add_all_but_one(add):
+        return lambda totals, *args: (add(totals, *args), totals[1].zero_())
+
+    for dtype in (torch.float32, torch.bfloat16):
+        kernels = choose_kernels("auto", "cpu", dtype)
+        vars(kernels)["add_grouped_product_"] = add_all_but_one(kernels.add_grouped_product_)
+
+
+def at_most_one_layer_loaded():
+    from megatron_grpo.verify.layerwise import LayerwiseModel
+
+    run = LayerwiseModel._run
+
+    def check_and_run(model, *args):
+        assert sum(any(not p.is_meta for p in layer.parameters()) for layer in model._layers) == 1
+        return run(model, *args)
+
+    LayerwiseModel._run = check_and_run
+
+
 def _verify(path, fault, flags):
     torch.manual_seed(torch.seed())  # the ranks' shrunken models must agree without a shared global seed
     if fault:
@@ -110,12 +160,29 @@ def test_a_sound_run_passes(tmp_path, tiny_model, family, parallel, algorithm, d
     sections = {"parallel": parallel, "algorithm": algorithm, "model": {"dtype": dtype}}
     code, output = verify(tmp_path, tiny_model(family), 4, sections)
     assert code == 0
-    assert len(re.findall(r"  ok\b", output)) == 5
+    assert len(re.findall(r"  ok\b", output)) == (7 if family == "qwen3_moe" else 6)
     assert "worst gradients" in output
 
 
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"parallel": LAYOUT | {"expert": 4, "expert_tensor": 1}, "optimizer": {"offload": True, "weight_decay": 0.1}},
+        {"parallel": {"pipeline": 2, "virtual_pipeline": 2, **OVERLAPPED}, "train": {"share_prompts": False}},
+    ],
+    ids=["tp-cp-ep", "pp-dp"],
+)
+def test_a_full_model_of_many_experts_passes_in_bfloat16_a_layer_at_a_time(tmp_path, tiny_model, sections):
+    """Rounding sends some of its tokens to other experts than in float32, and some experts get hardly any."""
+    folder = tiny_model("qwen3_moe", num_experts=32, num_experts_per_tok=4)
+    sections = merged(sections, {"model": {"dtype": "bfloat16", "float32_logits": True}})
+    code, output = verify(tmp_path, folder, 4, sections, at_most_one_layer_loaded, ["--full"])
+    assert code == 0
+    assert float(re.search(r"routing +(\S+)", output)[1]) > 1e-6
+
+
 def test_the_full_model_passes_and_a_tight_tolerance_fails(tmp_path, tiny_model):
-    assert verify(tmp_path, tiny_model("mistral"), 1, {}, flags=["--full"])[0] == 0
+    assert verify(tmp_path, tiny_model("mistral"), 1, {"optimizer": {"name": "sgd"}}, flags=["--full"])[0] == 0
     assert verify(tmp_path, tiny_model("mistral"), 1, {}, flags=["--full", "--tolerance", "1e-12"])[0] == 1
 
 
@@ -127,12 +194,17 @@ def test_the_full_model_passes_and_a_tight_tolerance_fails(tmp_path, tiny_model)
         (missing_norm_reduction, {"tensor": 2}, r"gradients .*MISMATCH +4 of .*[qk]_norm"),
         (doubled_cp_factor, {"context": 2}, r"gradient norm .*MISMATCH"),
         (mean_of_micro_batch_means, {}, r"gradients .*MISMATCH"),
+        (weights_not_gathered, {}, r"mismatch in: optimizer step\n"),
+        (one_rank_does_not_step, {"tensor": 2}, r"optimizer step .*MISMATCH .* on rank 1"),
+        (worst_experts_chosen, {"expert": 2}, r"routing .*MISMATCH"),
+        (one_expert_without_gradient, {"expert": 2}, r"gradients .*MISMATCH .*experts\.[13]"),
         (tensor_dropped_by_the_engine, {}, r"engine log-probs .*MISMATCH"),
         (tensor_dropped_from_the_stream, {}, r"without model.layers.0.self_attn.k_proj.weight"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_planted_fault_is_caught(tmp_path, tiny_model, fault, parallel, sign, dtype):
-    code, output = verify(tmp_path, tiny_model("qwen3"), 2, {"parallel": parallel, "model": {"dtype": dtype}}, fault)
+    folder = tiny_model("qwen3_moe" if "expert" in parallel else "qwen3")
+    code, output = verify(tmp_path, folder, 2, {"parallel": parallel, "model": {"dtype": dtype}}, fault)
     assert code == 1
     assert re.search(sign, output)

@@ -3,9 +3,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from megatron_grpo.engines.base import EngineContext
 from megatron_grpo.engines.embedded import EmbeddedEngine
+from megatron_grpo.engines.embedded.cache import Cache
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.sampling import sample_tokens
 from megatron_grpo.errors import RunError
@@ -58,6 +60,31 @@ def assert_logprobs_match_transformers(folder, sampling=SAMPLING):
 )
 def test_logprobs_match_transformers(tiny_model, family, overrides):
     assert_logprobs_match_transformers(tiny_model(family, **overrides))
+
+
+def test_bfloat16_attention_survives_a_large_key_bias(tiny_model):
+    """Qwen2.5's keys reach several hundred, so its scores do too, while only their differences count."""
+    model = open_model(tiny_model("qwen2")).architecture
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(31, heads, 16, generator=generator).bfloat16() for heads in (4, 2, 2))
+    key[..., :2] += 300
+    cache = Cache(model, [20], [1], like=query)
+    cache.prefill(range(1), 0, query[:20], key[:20], value[:20])
+    decoded = []
+    for row in range(20, 31):
+        cache.advance()
+        decoded.append(cache.decode(0, query[row, None], key[row, None], value[row, None]))
+    wide = (tensor.double().transpose(0, 1) for tensor in (query, key, value))
+    expected = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True).transpose(0, 1)[20:]
+    assert (torch.cat(decoded) - expected).norm() < 0.005 * expected.norm()
+
+
+def test_float32_logits_are_not_rounded(tiny_model):
+    model, hidden = open_model(tiny_model()).architecture, torch.ones(3, 32, dtype=torch.bfloat16)
+    decoder = Decoder(model, torch.bfloat16, CPU, float32_logits=True)
+    decoder.tensors["model.norm.weight"].fill_(1)
+    head = decoder.tensors[model.head_name].normal_()
+    torch.testing.assert_close(decoder.logits(hidden).double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
 
 
 def test_completions_end_at_any_stop_id_and_keep_it(tiny_model):

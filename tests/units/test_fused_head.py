@@ -205,3 +205,16 @@ def test_the_weights_gradient_can_be_summed_into_a_buffer(dtype, limit):
     assert_gradients_close([hidden], leaves[:1], limit)
     with pytest.raises(ValueError, match=r"weight_grad must be torch.float32, of shape \[90, 16\]"):
         fused_linear_policy_loss(hidden, weight, targets, advantages, weights, weight_grad=buffer.bfloat16())
+
+
+def test_float32_logits_give_exact_logprobs_from_bfloat16_factors():
+    hidden, weight, targets, advantages, weights = inputs(40, 32, 200, dtype=torch.bfloat16)
+    weight = (weight.detach() * 8).requires_grad_()  # logits of the size that trained models have
+    leaves, logprobs, _ = exact(hidden, weight, targets)
+    (weights * -advantages * logprobs).sum().backward()
+    rounded = fused_linear_policy_loss(hidden, weight, targets, advantages, weights)
+    output = fused_linear_policy_loss(hidden, weight, targets, advantages, weights, float32_logits=True)
+    output.loss.backward()
+    assert (rounded.logprobs - logprobs).abs().max() > 1e-2
+    assert (output.logprobs - logprobs).abs().max() < 1e-5
+    assert_gradients_close((hidden, weight), leaves, 5e-3)

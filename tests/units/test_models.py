@@ -135,6 +135,7 @@ def test_buckets_keep_the_order_and_the_size():
         ("llama", {"pipeline": 5}, "sizes that work: 1 to 4"),
         ("llama", {"pipeline": 3, "virtual_pipeline": 2}, "more stages than the model's 4 layers"),
         ("llama", {"expert": 2}, "no experts; sizes that work: 1$"),
+        ("llama", {"tensor": 2, "expert_tensor": 1}, "expert_tensor is set, but the model has no experts"),
         ("qwen3_moe", {"expert": 3}, "sizes that work: 1, 2, 4"),
         ("qwen3_moe", {"tensor": 2}, "needs parallel.sequence=true"),
     ],
@@ -157,3 +158,13 @@ def test_world_sizes():
 
 def test_spare_layers_avoid_the_ends():
     assert [layers_per_stage(layers, 4) for layers in (8, 9, 11)] == [[2, 2, 2, 2], [2, 3, 2, 2], [3, 3, 3, 2]]
+
+
+def test_experts_have_a_tensor_size_of_their_own(tiny_model):
+    model = open_model(tiny_model("qwen3_moe", moe_intermediate_size=6)).architecture
+    with pytest.raises(InputError, match=r"values of parallel\.expert_tensor that work: 1, 2$"):
+        check_fit(model, ParallelConfig(tensor=4, sequence=True))
+    check_fit(model, parallel := ParallelConfig(tensor=4, sequence=True, expert_tensor=2, expert=4))
+    assert Layout.resolve(parallel).world_size == 8
+    with pytest.raises(ValueError, match=r"expert_tensor \(4\) must divide tensor \(2\)"):
+        ParallelConfig(tensor=2, expert_tensor=4)

@@ -49,7 +49,7 @@ class ServerSpec:
         elif settings.colocate:
             flags.append("--enable-sleep-mode")
         if self.gpus or settings.memory_share:
-            flags.append(f"--gpu-memory-utilization={settings.memory_share or (0.5 if settings.colocate else 0.85)}")
+            flags.append(f"--gpu-memory-utilization={settings.started_share}")
         else:
             flags.append(f"--kv-cache-memory-bytes={_CPU_CACHE_BYTES}")
         return [self._executable(), "serve", self.model, *flags, *settings.extra_args]

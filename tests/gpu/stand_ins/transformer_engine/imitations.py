@@ -22,10 +22,28 @@ class RMSNorm(torch.nn.Module):
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
+class _AccumulatingLinear(torch.autograd.Function):
+    """With `fuse_wgrad_accumulation`, the weight's gradient goes to `main_grad`, and autograd gets a dummy."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,), weight = ctx.saved_tensors, ctx.weight
+        weight.main_grad.addmm_(grad.flatten(0, -2).T.float(), x.flatten(0, -2).float())
+        weight.grad_added_to_main_grad = True
+        return grad @ weight, torch.full_like(weight, torch.nan)
+
+
 class Linear(torch.nn.Module):
     def __init__(self, in_features, out_features, *, bias, return_bias, parallel_mode, params_dtype, **options):
         super().__init__()
         self.tp_group, self.tp_size = options["tp_group"], options["tp_size"]
+        self.fuse_wgrad_accumulation = options["fuse_wgrad_accumulation"]
         self.use_bias, self.return_bias, self.parallel_mode = bias, return_bias, parallel_mode
         self.sequence_parallel = options["sequence_parallel"] and self.tp_size > 1
         self.in_features = in_features // (self.tp_size if parallel_mode == "row" else 1)
@@ -45,7 +63,7 @@ class Linear(torch.nn.Module):
             x = (tp.gather_from_sequence_parallel_region if split else tp.copy_to_tensor_model_parallel_region)(
                 x, group=group
             )
-        x = F.linear(x, self.weight)
+        x = (_AccumulatingLinear.apply if self.fuse_wgrad_accumulation else F.linear)(x, self.weight)
         if self.parallel_mode == "row":
             x = (
                 tp.reduce_scatter_to_sequence_parallel_region if split else tp.reduce_from_tensor_model_parallel_region

@@ -1,0 +1,39 @@
+"""A checkpoint knows nothing of how experts are stacked or split, nor of where the optimizer's state lives."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megatron_grpo.config import load_config
+from tests import oracle
+from tests.runs.outputs import Run, train
+
+
+def resume(*overrides):
+    return train(load_config("config.yaml", overrides).model_dump(mode="json"))
+
+
+@pytest.fixture
+def unbroken(tmp_path, monkeypatch):
+    """The stored run was saved after step 2 at TP 2 × EP 2, when each expert was a module of its own."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1-experts", tmp_path / "copy"))
+    return Run({"output_dir": "expected"})
+
+
+@pytest.mark.parametrize(
+    "overrides", [[], ["parallel={tensor: 2, sequence: true, expert: 2, expert_tensor: 1}", "optimizer.offload=true"]]
+)
+def test_a_stored_run_with_experts_resumes_with_its_moments(unbroken, overrides):
+    run = resume(*overrides)
+    assert "resuming from" in run.output
+    assert run.column("grad_norm") == pytest.approx(unbroken.column("grad_norm"), rel=1e-5)
+    assert oracle.worst_error(run.weights, unbroken.weights)[0] < 1e-6
+
+
+def test_a_bfloat16_optimizer_moves_between_host_and_device_at_a_resume(unbroken):
+    shared = "model.dtype=bfloat16", "parallel.expert=2"
+    expected = resume("output_dir=whole", *shared)
+    for steps, on_host in enumerate(("true", "false", "true"), 1):
+        run = resume("output_dir=moved", *shared, f"train.steps={steps}", f"optimizer.offload={on_host}")
+    assert oracle.worst_error(run.weights, expected.weights)[0] == 0
