@@ -25,7 +25,7 @@ def _loop(run: Session, config: Config) -> None:
             run.evaluate(step)
         stop = run.stops.agreed()
         if step == last or stop or _is_due(step, config.checkpoint.every):
-            run.save(step)
+            run.save(step, wait=step == last or stop is not None)
     if stop and step < last:
         run.stop(step, stop)
     else:

@@ -5,25 +5,96 @@ shapes. So a checkpoint knows nothing of the layout, of vocabulary padding or of
 rank writes and reads the rectangles that its optimizer owns, and nothing is gathered.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedTensor
 
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.optimizer import Owned
 from megatron_grpo.backend.policy import Policy
+from megatron_grpo.models.sharding import Piece
+from megatron_grpo.parallel import heartbeat
+from megatron_grpo.sync.buckets import Shapes
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save_state(policy: Policy, folder: Path, moments: bool) -> None:
+@dataclass(frozen=True)
+class _Stretch:
+    """The weights, or a moment, of some consecutive elements of a flattened parameter."""
+
+    kind: str
+    values: torch.Tensor
+    elements: range
+    parameter_shape: torch.Size
+    pieces: Sequence[Piece]
+
+    def rectangles(self) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
+        """Views of `values`, each with its Hugging Face tensor and its offset in that."""
+        width, dims = self.parameter_shape[1:].numel(), len(self.parameter_shape)
+        position = self.elements.start
+        while position < self.elements.stop:  # the end of a row, whole rows, the start of a row
+            row, column = divmod(position, width)
+            left = self.elements.stop - position
+            size = (left // width, width) if column == 0 and left >= width else (1, min(left, width - column))
+            block = self.values.narrow(0, position - self.elements.start, size[0] * size[1]).view(size)
+            position += block.numel()
+            for piece in self.pieces:
+                corner = [row, column]
+                low = max(corner[piece.dim], piece.offset)
+                high = min(corner[piece.dim] + size[piece.dim], piece.offset + piece.length)
+                if low < high:
+                    data = block.narrow(piece.dim, low - corner[piece.dim], high - low)
+                    corner[piece.dim] = piece.start + low - piece.offset
+                    yield piece.name, tuple(corner[:dims]), data if dims == 2 else data[:, 0]
+
+
+@dataclass(frozen=True)
+class State:
+    """A rank's share of a checkpoint's tensors. It refers to nothing else that training changes."""
+
+    stretches: list[_Stretch]
+    shapes: Shapes
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [stretch.values for stretch in self.stretches]
+
+    def held_in(self, copies: Sequence[torch.Tensor]) -> "State":
+        pairs = zip(self.stretches, copies, strict=True)
+        return State([replace(stretch, values=copy) for stretch, copy in pairs], self.shapes)
+
+    def write(self, folder: Path, group: dist.ProcessGroup, on_tensor: Callable[[], None]) -> None:
+        """Collective over `group`, which holds all ranks. It uses no other, so it may run on any thread."""
+        workarounds.save_sharded(self.sharded(), folder, group, on_tensor)
+
+    def sharded(self) -> dict[str, ShardedTensor]:
+        tensors = (
+            ShardedTensor(
+                key=f"{stretch.kind}.{name}",
+                data=data,
+                dtype=data.dtype,
+                local_shape=tuple(data.shape),
+                global_shape=self.shapes[name],
+                global_offset=offset,
+                axis_fragmentations=None,
+            )
+            for stretch in self.stretches
+            for name, offset, data in stretch.rectangles()
+        )
+        return {str(index): tensor for index, tensor in enumerate(tensors)}
+
+
+def state_to_save(policy: Policy, moments: bool) -> State:
+    """In the optimizer's own memory. Of elements that several ranks update, only one saves them."""
     if moments and not policy.updates:
         policy.optimizer.create_state(updates=0)
-    state = _sharded_state(policy, moments)
-    dist_checkpointing.save(state, str(folder), workarounds.InProcessSave(), validate_access_integrity=False)
+    return _state(policy, (owned for owned in policy.optimizer.owned() if policy.holds_first_copy(owned.name)), moments)
 
 
 def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int | None) -> None:
@@ -31,49 +102,17 @@ def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int 
     if moments_after is not None:
         policy.optimizer.create_state(moments_after)
         policy.updates = moments_after
-    workarounds.load_sharded(_sharded_state(policy, moments_after is not None), reader)
+    state = _state(policy, policy.optimizer.owned(), moments_after is not None)
+    workarounds.load_sharded(state.sharded(), reader, heartbeat.beat)
     policy.optimizer.publish_masters()
     policy.gather_parameters()
 
 
-def _sharded_state(policy: Policy, moments: bool) -> dict[str, dist_checkpointing.ShardedTensor]:
-    shapes = policy.model.shapes()
-    state: dict[str, dist_checkpointing.ShardedTensor] = {}
-    for owned in policy.optimizer.owned():
+def _state(policy: Policy, parts: Iterable[Owned], moments: bool) -> State:
+    stretches = []
+    for owned in parts:
+        shape, pieces = policy.parameters[owned.name].shape, policy.shards[owned.name].pieces
         tensors = {"weights": owned.master} | {kind: owned.state[kind] for kind in MOMENTS if moments}
         for kind, tensor in tensors.items():
-            for name, offset, data in _rectangles(policy, owned, tensor.detach().view(-1)):
-                state[str(len(state))] = dist_checkpointing.ShardedTensor(
-                    key=f"{kind}.{name}",
-                    data=data,
-                    dtype=data.dtype,
-                    local_shape=tuple(data.shape),
-                    global_shape=shapes[name],
-                    global_offset=offset,
-                    axis_fragmentations=None,
-                    replica_id=int(not policy.holds_first_copy(owned.name)),
-                )
-    return state
-
-
-def _rectangles(
-    policy: Policy, owned: Owned, flat: torch.Tensor
-) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
-    """Views of `flat`, each with its Hugging Face tensor and its offset in that."""
-    parameter = policy.parameters[owned.name]
-    width = parameter.numel() // len(parameter)
-    position = owned.elements.start
-    while position < owned.elements.stop:  # the end of a row, whole rows, the start of a row
-        row, column = divmod(position, width)
-        left = owned.elements.stop - position
-        size = (left // width, width) if column == 0 and left >= width else (1, min(left, width - column))
-        block = flat.narrow(0, position - owned.elements.start, size[0] * size[1]).view(size)
-        position += block.numel()
-        for piece in policy.shards[owned.name].pieces:
-            corner = [row, column]
-            low = max(corner[piece.dim], piece.offset)
-            high = min(corner[piece.dim] + size[piece.dim], piece.offset + piece.length)
-            if low < high:
-                data = block.narrow(piece.dim, low - corner[piece.dim], high - low)
-                corner[piece.dim] = piece.start + low - piece.offset
-                yield piece.name, tuple(corner[: parameter.ndim]), data if parameter.ndim == 2 else data[:, 0]
+            stretches.append(_Stretch(kind, tensor.detach().view(-1), owned.elements, shape, pieces))
+    return State(stretches, policy.model.shapes())

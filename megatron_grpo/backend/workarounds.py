@@ -5,11 +5,13 @@ Importing this module imports megatron, so import it first.
 
 import contextlib
 import importlib.machinery
+import io
 import logging
 import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -169,6 +171,7 @@ _install()
 
 with warnings.catch_warnings(action="ignore"):
     import torch.distributed.checkpoint as dcp
+    from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
     from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
@@ -243,23 +246,35 @@ def _as_torch_state(sharded_state: dict[str, Any], loading: bool) -> dict[str, A
     return torch_strategy.mcore_to_pyt_state_dict(by_key, loading)
 
 
-class InProcessSave(torch_strategy.TorchDistSaveShardedStrategy):
-    """0.16.1 saves through forked writers and a multiprocessing manager.
+def save_sharded(sharded_state: dict[str, Any], folder: Path, group: Any, on_tensor: Callable[[], None]) -> None:
+    """Megatron's own `save` talks over the default group, which training uses meanwhile.
 
-    The manager runs the user's script again if it has no `__main__` guard, and outlives a killed rank.
+    0.16.1 also forks writers, and a manager that runs the user's script again and outlives a killed rank.
     """
 
-    def __init__(self) -> None:
-        super().__init__("torch_dist", 1)
+    class Planner(torch_strategy.MCoreSavePlanner):
+        def resolve_data(self, item: Any) -> Any:
+            on_tensor()
+            return super().resolve_data(item)
 
-    def save(self, sharded_state: dict[str, Any], folder: str) -> None:
-        planner = torch_strategy.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        dcp.save(_as_torch_state(sharded_state, False), storage_writer=dcp.FileSystemWriter(folder), planner=planner)
+    planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # to copy ahead, a new thread would open GPU 0
+    dcp.save(_as_torch_state(sharded_state, False), storage_writer=writer, planner=planner, process_group=group)
+    if group.rank() == 0:  # Megatron's tools look for these two
+        torch.save({}, common := io.BytesIO())
+        (folder / "common.pt").write_bytes(common.getvalue())
+        save_config(CheckpointingConfig("torch_dist", 1), str(folder))
 
 
-def load_sharded(sharded_state: dict[str, Any], reader: dcp.FileSystemReader) -> None:
+def load_sharded(sharded_state: dict[str, Any], reader: dcp.FileSystemReader, on_tensor: Callable[[], None]) -> None:
     """Megatron's own `load` unpickles files of the folder, and neither version reads the other's common state."""
-    planner = torch_strategy.MCoreLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+
+    class Planner(torch_strategy.MCoreLoadPlanner):
+        def commit_tensor(self, item: Any, tensor: torch.Tensor) -> None:
+            on_tensor()
+            super().commit_tensor(item, tensor)
+
+    planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
     dcp.load(_as_torch_state(sharded_state, True), storage_reader=reader, planner=planner)
 
 

@@ -3,7 +3,8 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch.distributed.checkpoint import CheckpointException
@@ -20,13 +21,13 @@ from megatron_grpo.checkpoint.manifest import (
     read_manifest,
 )
 from megatron_grpo.errors import InputError, RunError
-from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.parallel.ranks import Channel
 
 logger = logging.getLogger(__name__)
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
+    def __init__(self, folder: Path, ranks: Channel) -> None:
         self._folder, self._ranks = folder, ranks
 
     def newest_whole(self) -> tuple[Path, Manifest] | None:
@@ -56,26 +57,38 @@ class CheckpointStore:
         ranks = self._ranks
         final = self._folder / folder_name(manifest.step)
         folder = durable.partial(final)
-        try:
+        with self._all_or_none(final):
             if ranks.is_first:
                 self._folder.mkdir(exist_ok=True)
                 durable.clear_leftovers(self._folder)
                 folder.mkdir()
-            ranks.barrier()
+        with self._all_or_none(final):
             write(folder)
-            ranks.barrier()
-            names = ranks.from_first(_file_names(folder) if ranks.is_first else None)
-            sums = ranks.gather({name: measure(folder / name) for name in self._own(names)})
+        with self._all_or_none(final):
+            names = _file_names(folder) if ranks.is_first else None
+        own_names = self._own(ranks.from_first(names))
+        with self._all_or_none(final):
+            sums = {name: measure(folder / name) for name in own_names}
+        files = {name: value for share in ranks.gather(sums) for name, value in share.items()}
+        with self._all_or_none(final):
             if ranks.is_first:
-                files = {name: value for share in sums for name, value in share.items()}
                 (folder / MANIFEST).write_text(manifest.model_copy(update={"files": files}).to_json())
                 durable.publish_folder(final)
+        if ranks.is_first:
+            for old in newest_first(self._folder)[keep:]:
+                durable.remove_folder(old)
+
+    @contextmanager
+    def _all_or_none(self, final: Path) -> Iterator[None]:
+        """One stage of a save. All ranks end it together, and if it failed on any, all raise."""
+        cause = None
+        try:
+            yield
         except (OSError, CheckpointException) as error:
-            shutil.rmtree(folder, ignore_errors=True)  # the disk may be full
-            raise RunError(f"cannot save {final}: {_cause(error)}. Earlier checkpoints are untouched") from error
-        for old in newest_first(self._folder)[keep:] if ranks.is_first else ():
-            durable.remove_folder(old)
-        ranks.barrier()
+            cause = _cause(error)
+        if causes := [cause for cause in self._ranks.gather(cause) if cause]:
+            shutil.rmtree(durable.partial(final), ignore_errors=True)  # the disk may be full
+            raise RunError(f"cannot save {final}: {causes[0]}. Earlier checkpoints are untouched")
 
     def _verify(self, folder: Path) -> Manifest:
         try:
@@ -88,7 +101,7 @@ class CheckpointStore:
         return manifest
 
     def _own(self, names: list[str]) -> list[str]:
-        return names[self._ranks.rank :: self._ranks.layout.world_size]
+        return names[self._ranks.rank :: self._ranks.size]
 
 
 def _file_names(folder: Path) -> list[str]:
@@ -99,7 +112,7 @@ def _cause(error: BaseException) -> str:
     """Torch wraps each rank's exception, and its zip writer reports a full disk as an unexpected position."""
     if isinstance(error, CheckpointException):
         rank, (inner, _) = min(error.failures.items())
-        text = str(inner)
+        text = str(inner) or type(inner).__name__
         full = re.search(r"unexpected pos|write failed", text)
         return f"{'the write was cut short; is the disk full?' if full else text} (rank {rank})"
     return str(error)

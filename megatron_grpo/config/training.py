@@ -232,3 +232,5 @@ class CheckpointConfig(Section):
     """Steps between saves. null saves none, not even at the end or on a stop."""
     keep: int = Field(2, ge=1)
     """How many of the newest to keep."""
+    background: bool = True
+    """Write while training goes on, from a copy in host memory: 12 bytes for each parameter with adamw."""

@@ -69,6 +69,24 @@ class Ranks:
         return dist.new_subgroups_by_enumeration(partition, timeout=PATIENCE, backend="gloo")[0]
 
 
+class Channel:
+    """All ranks on a group of their own, for a thread whose exchanges must not cross the main thread's."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        """Collective, on the main thread."""
+        self.rank, self.size, self.is_first = ranks.rank, ranks.layout.world_size, ranks.is_first
+        self.group = dist.new_group(timeout=PATIENCE, backend="gloo")
+
+    def close(self) -> None:
+        dist.destroy_process_group(self.group)
+
+    def gather(self, value: T) -> list[T]:
+        return _gather(value, self.group)
+
+    def from_first(self, value: T | None) -> T:
+        return cast(T, _broadcast(value, 0, self.group))
+
+
 def _gather(value: T, group: dist.ProcessGroup) -> list[T]:
     values = [value] * group.size()
     if group.size() > 1:

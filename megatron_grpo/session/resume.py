@@ -1,19 +1,25 @@
 """Decide where a run starts, and move its state into and out of checkpoints."""
 
 import logging
+import threading
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 
-from megatron_grpo.backend.state import load_state, save_state
+from megatron_grpo.backend.state import State, load_state, state_to_save
+from megatron_grpo.checkpoint.background import Background
 from megatron_grpo.checkpoint.manifest import AHEAD, MODEL_FILES, TENSORS, Manifest
 from megatron_grpo.checkpoint.reader import SafeReader
+from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 from megatron_grpo.learner import Learner
-from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.parallel import heartbeat
+from megatron_grpo.parallel.ranks import Channel, Ranks
 from megatron_grpo.rollout.files import format_lines, parse_line, to_groups
 from megatron_grpo.rollout.source import Position
 from megatron_grpo.session.folder import RunFolder
@@ -26,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Checkpoints:
-    """Every method is collective."""
+    """Every method but `raise_if_failed` is collective. Leaving its block waits for a save that is under way."""
 
     config: Config
     ranks: Ranks
@@ -34,8 +40,25 @@ class Checkpoints:
     inputs: Inputs
 
     def __post_init__(self) -> None:
-        self._store = CheckpointStore(self.folder.checkpoints, self.ranks)
+        self._channel = Channel(self.ranks)
+        self._store = CheckpointStore(self.folder.checkpoints, self._channel)
+        self._staging, self._background = Staging(self.ranks), Background()
+        self._abandoned = threading.Event()
         self._found: tuple[Path, Manifest] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """An error in a later step does not cost the checkpoint. A second Ctrl-C does."""
+        if isinstance(error, KeyboardInterrupt):
+            self._abandoned.set()
+            if self._channel.size > 1:  # its peers may be gone, and the process is about to end
+                return
+        self._background.join()
+        if error is None:
+            self.raise_if_failed()
+            self._channel.close()
 
     def find_start(self) -> int | None:
         """The steps already trained, or None if the run is finished."""
@@ -77,15 +100,9 @@ class Checkpoints:
         lines = (path / AHEAD).read_bytes().splitlines()
         return Position(manifest.next_draw, to_groups(parse_line(line, str(path / AHEAD)) for line in lines))
 
-    def save(self, step: int, learner: Learner, position: Position, dtype: torch.dtype) -> None:
-        def write(folder: Path) -> None:
-            if self.ranks.is_first:
-                (folder / TENSORS).mkdir()
-                (folder / AHEAD).write_text("".join(format_lines(step + 1, position.ahead)))
-                write_description(self.inputs.source.folder, folder / MODEL_FILES, dtype)
-            self.ranks.barrier()
-            save_state(learner.policy, folder / TENSORS, moments=self.config.optimizer.name == "adamw")
-
+    def save(self, step: int, learner: Learner, position: Position, dtype: torch.dtype, wait: bool) -> None:
+        """Returns once this rank's state is copied. With `wait`, it copies nothing and returns once all is on disk."""
+        self._background.wait()
         manifest = Manifest(
             step=step,
             next_draw=position.next_draw,
@@ -97,7 +114,29 @@ class Checkpoints:
             identity=self.inputs.identity(step),
             config=self._settings(),
         )
-        self._store.save(manifest, write, self.config.checkpoint.keep)
+        state = state_to_save(learner.policy, moments=self.config.optimizer.name == "adamw")
+        copies = self._staging.copy(state.tensors) if self.config.checkpoint.background and not wait else None
+        if copies is None:
+            self._write(manifest, state, position, dtype)
+        else:
+            self._background.start(partial(self._write, manifest, state.held_in(copies), position, dtype))
+
+    def raise_if_failed(self) -> None:
+        self._background.raise_if_failed()
+
+    def _write(self, manifest: Manifest, state: State, position: Position, dtype: torch.dtype) -> None:
+        def on_tensor() -> None:
+            heartbeat.beat()
+            if self._abandoned.is_set():
+                raise InterruptedError
+
+        def fill(folder: Path) -> None:
+            state.write(folder / TENSORS, self._channel.group, on_tensor)
+            if self.ranks.is_first:
+                (folder / AHEAD).write_text("".join(format_lines(manifest.step + 1, position.ahead)))
+                write_description(self.inputs.source.folder, folder / MODEL_FILES, dtype)
+
+        self._store.save(manifest, fill, self.config.checkpoint.keep)
 
     def _require_same(self, identity: dict[str, str], step: int) -> None:
         if self.ranks.is_first:

@@ -50,6 +50,7 @@ class Session:
     recorder: Recorder
 
     def learn(self, step: int, groups: Sequence[Group]) -> StepResult:
+        self.checkpoints.raise_if_failed()
         with self.ranks.monitor.phase("train"):
             result = self.learner.learn(step, groups)
             if self.ranks.device.type == "cuda":  # or the optimizer's queued step would count in the next phase
@@ -69,11 +70,12 @@ class Session:
     def was_evaluated(self, step: int) -> bool:
         return self.ranks.from_first(self.ranks.is_first and self.folder.has_evaluation(step))
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, wait: bool) -> None:
+        """Without `wait`, the checkpoint is written while training goes on."""
         if self.config.checkpoint.every is not None:
             position = self.rollouts.position()
             with self.ranks.monitor.phase("checkpoint"):
-                self.checkpoints.save(step, self.learner, position, self.dtype)
+                self.checkpoints.save(step, self.learner, position, self.dtype, wait)
 
     def stop(self, step: int, reason: str) -> None:
         self.recorder.close()
@@ -112,7 +114,7 @@ def open_session(config: Config, world: World, started: float) -> Iterator[Sessi
             inputs = open_inputs(config, ranks, stack)
             if ranks.is_first:
                 stack.enter_context(folder.locked())
-            checkpoints = Checkpoints(config, ranks, folder, inputs)
+            checkpoints = stack.enter_context(Checkpoints(config, ranks, folder, inputs))
             start = checkpoints.find_start()
         if start is None:
             if ranks.is_first:

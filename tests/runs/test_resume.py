@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import BytesStorageMetadata
 
 import megatron_grpo
+from megatron_grpo.backend.state import State
 from megatron_grpo.checkpoint import durable, store
 from megatron_grpo.checkpoint.manifest import measure, read_manifest
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
-from megatron_grpo.session import resume
 from tests import oracle
 from tests.recorded import merged, read_jsonl, replay_config, skewed_records, write_jsonl
 from tests.runs.outputs import Run, start, train, wait_for
@@ -132,7 +132,7 @@ def test_twenty_kills_change_nothing(live, lag):
 
 
 SAVE_PHASES = {
-    "before the tensors": (resume, "save_state"),
+    "before the tensors": (State, "write"),
     "before the checksums": (store, "measure"),
     "before it is published": (durable, "publish_folder"),
     "before the old one goes": (durable, "remove_folder"),

@@ -1,0 +1,61 @@
+"""A copy of a rank's state in host memory, from which a checkpoint is written while training changes the original."""
+
+import logging
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from megatron_grpo.kernels.host_memory import host_buffers
+from megatron_grpo.parallel.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+_USABLE_SHARE = 0.5  # of a node's free memory; a later step may need more than the ones so far
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class Staging:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._buffers: list[torch.Tensor] | None = None
+        self._decided = False
+
+    def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        """Collective. Each call overwrites the last one's copies. None, on all ranks, if a node has no room."""
+        if not self._decided:
+            self._buffers = host_buffers(tensors) if self._fits(sum(tensor.nbytes for tensor in tensors)) else None
+            self._decided = True
+        if self._buffers is not None:
+            for buffer, tensor in zip(self._buffers, tensors, strict=True):
+                buffer.copy_(tensor, non_blocking=True)
+            if self._ranks.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+        return self._buffers
+
+    def _fits(self, size: int) -> bool:
+        host = socket.gethostname()
+        everyone = self._ranks.gather((host, size, psutil.Process().memory_info().rss))
+        needed = sum(size for other, size, _ in everyone if other == host)
+        resident = sum(resident for other, _, resident in everyone if other == host)
+        free = min([psutil.virtual_memory().available, *(limit - resident for limit in _cgroup_limits())])
+        shortage = f"{host} has {max(free, 0) / 2**30:.1f} GiB free, and a copy of the state takes {needed / 2**30:.1f}"
+        shortages = [*filter(None, self._ranks.gather(shortage if needed > free * _USABLE_SHARE else None))]
+        if shortages and self._ranks.is_first:
+            logger.warning("training will wait for each checkpoint: %s", shortages[0])
+        return not shortages
+
+
+def _cgroup_limits() -> list[int]:
+    """A container or a SLURM job may be allowed far less than its machine has."""
+    limits = []
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
+            for folder in (own := Path(group.lstrip("/")), *own.parents):
+                with suppress(OSError, ValueError):  # not mounted here, or "max"
+                    limits.append(int((_CGROUPS / controller / folder / name).read_text()))
+    return limits
