@@ -20,7 +20,8 @@ warned=0
 trap 'warned=1' USR1
 
 # Settings. Load modules and export variables here.
-python=${PYTHON:-python}
+python=("${PYTHON:-python}")
+srun_options=() # such as --container-image=IMAGE
 run=("${1:?usage: sbatch slurm.sbatch CONFIG [KEY=VALUE ...]}" "${@:2}")
 # End of settings.
 
@@ -35,20 +36,39 @@ job_field() { squeue --noheader --jobs="$SLURM_JOB_ID" --Format="$1" | tr -d ' '
 
 is_preempted() { [[ $(job_field PreemptTime) == [0-9]* ]]; }
 
-run_field() { "$python" -m megatron_grpo.cli.slurm_job field "$output_dir" "$1"; }
+run_field() { sed -n "s/.*\"$1\": \"\?\([^\",}]*\).*/\1/p" "$output_dir/run.json" 2>/dev/null || true; }
 
-# Checks the config against this allocation, and writes it where all nodes read it.
-plan=$("$python" -m megatron_grpo.cli.slurm_job plan "${run[@]}")
+srun=(srun --whole --overlap --cpu-bind=none --export=ALL --kill-on-bad-exit ${srun_options[@]+"${srun_options[@]}"})
+
+# A step inherits the job's request for GPUs. That suits it only if the request was for each node.
+if [[ ${SLURM_GPUS_ON_NODE-} && ${SLURM_GPUS-}${SLURM_GPUS_PER_TASK-}${SLURM_GPUS_PER_SOCKET-} ]]; then
+  srun+=(--gpus-per-node="$SLURM_GPUS_ON_NODE")
+fi
+# srun would take these for options of its own.
+unset SLURM_GPUS SLURM_GPUS_PER_{SOCKET,TASK} SLURM_GPU_BIND SLURM_CPUS_PER_GPU SLURM_TRES_{BIND,PER_TASK} \
+  SLURM_NTASKS_PER_{CORE,GPU,NODE,SOCKET}
+
+# The interpreter may exist only in the container that srun starts.
+run_python() {
+  if ((${#srun_options[@]})); then
+    "${srun[@]}" --nodes=1 --ntasks=1 env SLURM_JOB_NUM_NODES="$SLURM_JOB_NUM_NODES" "${python[@]}" "$@"
+  else
+    "${python[@]}" "$@"
+  fi
+}
+
+# Checks the config against this allocation, and writes it where all nodes read it. A banner may come first.
+plan=$(run_python -m megatron_grpo.cli.slurm_job plan "${run[@]}" | tail -n 4)
 {
-  read -r trainer_nodes ranks_per_node servers_per_node gpus_per_server saves timeout
+  read -r trainer_nodes ranks_per_node servers_per_node gpus_per_server saves
   IFS= read -r output_dir
   IFS= read -r config
+  read -r timeout
 } <<<"$plan"
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 500 * 20))}
 step_before=$(run_field step)
 rm -f "$output_dir/STOP" # left by a job that ended before it could stop
-srun=(srun --whole --overlap --cpu-bind=none --export=ALL --kill-on-bad-exit)
 say "attempt $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST, in $output_dir"
 
 servers=()
@@ -58,7 +78,7 @@ for node in "${nodes[@]:trainer_nodes}"; do
   for ((i = 0; i < servers_per_node; i++)); do
     devices=$(seq -s , $((i * gpus_per_server)) $(((i + 1) * gpus_per_server - 1)))
     "${srun[@]}" --nodes=1 --ntasks=1 --nodelist="$node" \
-      "$python" -m megatron_grpo serve "$config" --port=$((port + 1 + i)) \
+      "${python[@]}" -m megatron_grpo serve "$config" --port=$((port + 1 + i)) \
       "vllm.host=$address" "vllm.devices=[$devices]" >>"${config%.yaml}-vllm-$node-$i.log" 2>&1 &
     servers+=($!)
     urls+="http://$address:$((port + 1 + i)),"
@@ -70,7 +90,7 @@ done
 "${srun[@]}" --nodes="$trainer_nodes" --ntasks="$trainer_nodes" --ntasks-per-node=1 \
   --nodelist="$(IFS=, && echo "${nodes[*]:0:trainer_nodes}")" \
   bash -c 'trap "" TERM; PET_NODE_RANK=$SLURM_PROCID exec "$@"' torchrun \
-  "$python" -m torch.distributed.run --signals-to-handle=SIGINT,SIGHUP,SIGQUIT \
+  "${python[@]}" -m torch.distributed.run --signals-to-handle=SIGINT,SIGHUP,SIGQUIT \
   --nnodes="$trainer_nodes" --nproc-per-node="$ranks_per_node" \
   --master-addr="$(address_of "${nodes[0]}")" --master-port="$port" --rdzv-conf="timeout=$timeout" \
   -m megatron_grpo train "$config" ${urls:+"vllm.urls=[${urls%,}]"} &
@@ -118,7 +138,7 @@ elif [[ $state != stopped ]]; then
 elif ((!out_of_time)); then
   say "not requeued: stopped by $(run_field reason)"
   exit 0
-elif [[ $(run_field step) == "$step_before" ]]; then
+elif [[ $(run_field step) == "${step_before:-0}" ]]; then
   say "not requeued: no step was trained before the warning; raise the time limit"
   exit 1
 else

@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": "evaluate a model on a config's evaluation sets",
     "export": "turn a checkpoint into a Hugging Face folder",
     "report": "write one HTML page about one or more runs",
+    "fetch": "download a config's model and data, for nodes with no network",
     "submit": "submit a run to SLURM",
     "serve": "start a vLLM server that a run can attach to",
 }

@@ -6,6 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from megatron_grpo.cli.fetch import offline_variables
 from megatron_grpo.cli.slurm_job import job_folder
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.errors import InputError
@@ -27,7 +28,7 @@ def _options(config: Config) -> list[str]:
     given = {option.partition("=")[0] for option in slurm.options}
     options = [f"--job-name={config.output_dir.name}", f"--nodes={slurm.nodes}", "--ntasks-per-node=1"]
     # Some sites want GPUs asked for by type, or through --gres.
-    if slurm.gpus_per_node and not given & {"--gres", "--gpus", "--gpus-per-node"}:
+    if slurm.gpus_per_node and not given & {"--gres", "--gpus", "--gpus-per-node", "--gpus-per-task"}:
         options.append(f"--gpus-per-node={slurm.gpus_per_node}")
     options.append(f"--cpus-per-task={slurm.cpus_per_node}" if slurm.cpus_per_node else "--exclusive")
     if not slurm.cpus_per_node and not given & {"--mem", "--mem-per-cpu", "--mem-per-gpu"}:
@@ -57,12 +58,18 @@ def _settings(config: Config) -> list[str]:
     folder = str(config.output_dir)
     if os.path.expandvars(folder) != folder:
         raise InputError(f"output_dir: the job would read part of {folder} as an environment variable")
-    setup = ["set -e", config.slurm.setup.rstrip()] if config.slurm.setup.strip() else []
+    slurm, jobs = config.slurm, shlex.quote(str(job_folder(config)))
+    python = [slurm.python] if isinstance(slurm.python, str) else slurm.python or [sys.executable]
+    variables = offline_variables() if slurm.offline else {}
     return [
-        f"python={shlex.quote(sys.executable)}",
-        *setup,
-        "run=(/dev/fd/3)",
-        f"exec 3<<'{_END}'",
+        "set -e",
+        f"python=({shlex.join(python)})",
+        f"srun_options=({shlex.join(slurm.srun_options)})",
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        *filter(None, [slurm.setup.rstrip()]),
+        f"mkdir -p {jobs}",
+        f'run=({jobs}/"$SLURM_JOB_ID.yaml")',
+        f"cat >\"${{run[0]}}\" <<'{_END}'",
         dump_config(config).rstrip("\n"),
         _END,
     ]

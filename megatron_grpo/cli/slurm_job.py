@@ -1,7 +1,7 @@
-"""What launch/slurm.sbatch cannot read by itself: the config, and the run's state. Only that script calls this.
+"""What launch/slurm.sbatch cannot read by itself: the config. Only that script calls this.
 
 python -m megatron_grpo.cli.slurm_job plan CONFIG [KEY=VALUE ...]
-python -m megatron_grpo.cli.slurm_job field OUTPUT_DIR state|step|reason
+python -m megatron_grpo.cli.slurm_job field OUTPUT_DIR state|step|reason    (only users' copies of version 0.1's script)
 """
 
 import json
@@ -21,7 +21,7 @@ def job_folder(config: Config) -> Path:
 
 
 def plan(source: str, *overrides: str) -> str:
-    """Write the resolved config for the job's nodes, and return the three lines that the script reads."""
+    """Write the resolved config for the job's nodes, and return the four lines that the script reads."""
     if "SLURM_JOB_ID" not in os.environ:
         raise InputError("this script runs inside a SLURM job; start it with sbatch")
     config = load_config(source, overrides)
@@ -34,8 +34,7 @@ def plan(source: str, *overrides: str) -> str:
     path.write_text(dump_config(config), encoding="utf-8")
     saves = int(config.checkpoint.every is not None)
     counts = f"{at.trainer_nodes} {at.ranks_per_node} {at.servers_per_node} {at.gpus_per_server} {saves}"
-    counts += f" {rendezvous_seconds(config)}"
-    return f"{counts}\n{config.output_dir}\n{path}"
+    return f"{counts}\n{config.output_dir}\n{path}\n{rendezvous_seconds(config)}"
 
 
 def field(output_dir: str, name: str) -> str:

@@ -1,9 +1,9 @@
 """The section for `megatron-grpo submit`."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from megatron_grpo.config.base import Section
 
@@ -19,6 +19,13 @@ _RESERVED_OPTIONS = {
     "--ntasks-per-node": _ONE_TASK,
     "--array": "its jobs would share one output_dir",
 }
+_RESERVED_SRUN_OPTIONS = {
+    **dict.fromkeys(("--nodes", "--nodelist", "--ntasks", "--ntasks-per-node"), "the job places its own steps"),
+    **dict.fromkeys(("--gpus", "--gpus-per-task", "--gpu-bind"), "each step takes all the GPUs of its nodes"),
+    **dict.fromkeys(("--output", "--label"), "the job reads what its steps print"),
+    "--export": "export variables in slurm.setup",
+}
+_Word = Annotated[str, Field(min_length=1)]
 
 
 class SlurmConfig(Section):
@@ -44,6 +51,13 @@ class SlurmConfig(Section):
     """null: the user's default."""
     options: tuple[str, ...] = ()
     """More options for sbatch, such as [--qos=high, --constraint=h100]."""
+    srun_options: tuple[str, ...] = ()
+    """More options for every srun in the job, such as pyxis's [--container-image=IMAGE, --container-mounts=/a:/a]."""
+    python: _Word | Annotated[tuple[_Word, ...], Field(min_length=1)] | None = None
+    """The job's interpreter, or a command that ends in one, such as [apptainer, exec, --nv, IMAGE, python]. null: the
+    one that submits."""
+    offline: bool = False
+    """The nodes have no network: `submit` fetches the model and data first, and the job reads only that cache."""
     setup: str = ""
     """Shell lines that run first in the job, such as `module load cuda`."""
 
@@ -54,15 +68,16 @@ class SlurmConfig(Section):
             raise ValueError(f"{time!r} is not hours:minutes:seconds, such as 12:00:00, or with days, 2-00:00:00")
         return time
 
-    @field_validator("options")
+    @field_validator("options", "srun_options")
     @classmethod
-    def _check_options(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_options(cls, options: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        reserved = _RESERVED_OPTIONS if info.field_name == "options" else _RESERVED_SRUN_OPTIONS
         for option in options:
             name = option.partition("=")[0]
             if not re.fullmatch(r"--[a-z][a-z-]*", name):
                 raise ValueError(f"{option!r} is not one long option; write --name or --name=value")
-            if name in _RESERVED_OPTIONS:
-                raise ValueError(f"cannot hold {name}: {_RESERVED_OPTIONS[name]}")
+            if name in reserved:
+                raise ValueError(f"cannot hold {name}: {reserved[name]}")
         return options
 
     @model_validator(mode="after")

@@ -22,12 +22,16 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def start(slurm, run):
+def python(run):
     python = run.folder / "stand in"
     stand_in = shlex.join([sys.executable, str(Path(__file__).with_name("stand_in.py"))])
     python.write_text(f'#!/bin/sh\nexec {stand_in} "$@"\n')
     python.chmod(0o755)
+    return python
 
+
+@pytest.fixture
+def start(slurm, run, python):
     def start(behaviour, *overrides, script="slurm.sbatch"):
         arguments = ("--nodes=2", "--gpus-per-node=4", LAUNCH / script, run.config, *overrides)
         return slurm.sbatch(run.folder / "job.log", *arguments, PYTHON=python, STAND_IN=behaviour)
@@ -53,13 +57,15 @@ def calls(run, pattern):
 
 def test_each_node_gets_one_torchrun_and_the_overrides_as_text(start, run):
     text = """a "b" 'c' $HOME `id` %j *\nd"""
-    job = start("finish", f"data.system_prompt={text}")
+    job = start("finish", f"data.system_prompt={text}", "train.timeout=9000.5")
     assert_ends(job, "COMPLETED", "the run is finished")
     assert load_config(run.output_dir / "slurm" / f"{job.id}.yaml").data.system_prompt == text
     first, second = calls(run, "torchrun-*")
     assert (first["node"], second["node"], first["gpus"]) == ("n1", "n2", "0,1,2,3")
     assert first["arguments"] == second["arguments"]
-    assert {"--nnodes=2", "--nproc-per-node=4", "--master-addr=127.0.0.1"} <= set(first["arguments"])
+    assert {"--nnodes=2", "--nproc-per-node=4", "--master-addr=127.0.0.1", "--rdzv-conf=timeout=9001"} <= set(
+        first["arguments"]
+    )
 
 
 def test_a_job_uses_no_more_gpus_than_its_config_asks_for(start, run):
@@ -146,6 +152,39 @@ def test_servers_share_out_the_gpus_of_their_own_node(start, run):
     assert sorted(config_of(trainer, "train").urls) == sorted(f"http://127.0.0.1:{port}" for port in ports)
     job.warn()
     assert job.outcome() == "PENDING", job.log()
+
+
+@pytest.mark.parametrize("option", ["--gpus=8", "--gpus=4", "--gpus-per-task=4", "--gres=gpu:4"])
+def test_each_step_gets_the_gpus_of_its_node_however_they_were_asked_for(slurm, run, python, option, monkeypatch):
+    for name in ("SLURM_GPUS_PER_TASK", "SLURM_MEM_PER_CPU"):  # as in a shell inside another job
+        monkeypatch.setitem(slurm.machine.environment, name, "1")
+    servers = ("rollout.engine=vllm", "slurm.vllm_nodes=1", "vllm.tensor=4")
+    job = slurm.submit(run.config, run.output_dir, *servers, f"slurm.python={python}", f"slurm.options=[{option}]")
+    job.wait_for(lambda: len(calls(run, "*")) == 2)
+    assert [(call["node"], call["gpus"]) for call in calls(run, "*")] == [("n2", "0,1,2,3"), ("n1", "0,1,2,3")]
+
+
+def test_gpus_for_each_task_are_pooled_for_the_nodes_torchrun(slurm, run, python):
+    resources = ("--nodes=2", "--gpus-per-node=4", "--ntasks-per-node=4", "--gpus-per-task=1")
+    job = slurm.sbatch(
+        run.folder / "job.log", *resources, LAUNCH / "slurm.sbatch", run.config, PYTHON=python, STAND_IN="finish"
+    )
+    assert_ends(job, "COMPLETED", "the run is finished")
+    assert [call["gpus"] for call in calls(run, "*")] == ["0,1,2,3"] * 2
+
+
+def test_the_interpreter_may_exist_only_inside_what_srun_starts(slurm, run, python):
+    """As in a container. Here a task prolog prints a banner, and puts the interpreter on the steps' PATH."""
+    (prolog := run.folder / "enter $(it)").write_text(
+        f"#!/bin/sh\necho 'print Welcome'\necho 'export PATH={run.folder}:/usr/bin:/bin'\n"
+    )
+    prolog.chmod(0o755)
+    settings = (f"slurm.srun_options=['--task-prolog={prolog}']", f"slurm.python=[env, STAND_IN=train, {python.name}]")
+    job = training(slurm.submit(run.config, run.output_dir, *settings), run)
+    job.warn()
+    assert job.outcome() == "PENDING", job.log()
+    assert "requeueing: out of time" in job.log()
+    assert [{"--nnodes=2", "--nproc-per-node=4"} <= set(call["arguments"]) for call in calls(run, "*")] == [True] * 2
 
 
 def test_a_server_that_cannot_start_fails_the_job(start, run):

@@ -1,5 +1,9 @@
 """The real trainer under real SLURM."""
 
+import shlex
+import shutil
+import sys
+
 import pytest
 
 from tests.cluster.namespace import wait_for
@@ -37,3 +41,22 @@ def test_a_job_outlives_a_warning_and_a_preemption_and_equals_an_unbroken_run(sl
     assert (run.status()["state"], run.status()["step"]) == ("finished", STEPS)
     assert run.results() == one_node_results
     assert not (run.output_dir / "superseded" / "1" / "metrics.jsonl").exists()  # no step was trained twice
+
+
+def test_an_offline_job_trains_from_what_submit_fetched(slurm, run, tiny_model, one_node_results, monkeypatch):
+    hub, log = run.folder / "hub", run.folder / "hub.log"
+    shutil.copytree(tiny_model(), hub / "models" / "lab" / "tiny")
+    (hub / "datasets" / "lab" / "sums").mkdir(parents=True)
+    (run.folder / "prompts.jsonl").rename(hub / "datasets" / "lab" / "sums" / "train.jsonl")
+    slurm.machine.start(log, sys.executable, "-m", "tests.cluster.hub", hub, 8080)
+    wait_for(lambda: "ready" in log.read_text(), log.read_text)
+    inherited = {name: value for name, value in slurm.machine.environment.items() if not name.startswith("HF_")}
+    login_node = {"HF_ENDPOINT": "http://127.0.0.1:8080", "HF_HOME": str(run.folder / "cache")}
+    monkeypatch.setattr(slurm.machine, "environment", inherited | login_node)
+    another_home = shlex.join(["export", f"HF_HOME={run.folder / 'container'}"])
+    names = ("model.path=lab/tiny", "data.train=hub:lab/sums", "slurm.offline=true", f"slurm.setup={another_home}")
+    job = slurm.submit(run.config, run.output_dir, *names)
+    requests = log.read_text()
+    assert job.outcome() == "COMPLETED", job.log()
+    assert log.read_text() == requests
+    assert run.results() == one_node_results

@@ -104,6 +104,9 @@ def test_paths_and_overrides_reach_the_job_as_text(dry_run, config, tmp_path, te
         (["slurm.time=00:10:00"], "leaves none to train"),
         (["slurm.options=[--qos high]"], "write --name or --name=value"),
         (["slurm.options=[--nodes=3]"], "set slurm.nodes"),
+        (["slurm.srun_options=[--container-image IMAGE]"], "write --name or --name=value"),
+        (["slurm.srun_options=[--ntasks=8]"], "the job places its own steps"),
+        (["slurm.python=[]"], "slurm.python"),
         (["slurm.ranks_per_node=9"], "needs a GPU for each rank"),
         (["parallel.tensor=3"], "2 node(s) with 8 rank(s) each: TP 3"),
         (["slurm.vllm_nodes=1"], "needs rollout.engine: vllm"),
@@ -145,7 +148,7 @@ def test_multi_node_names_the_variable_that_is_wrong(variables, cause):
 
 @pytest.mark.cluster
 def test_shellcheck_passes_the_scripts_and_a_filled_one(dry_run, tmp_path):
-    (filled := tmp_path / "filled.sbatch").write_text(dry_run("slurm.setup=module load cuda"))
-    scripts = [*LAUNCH.iterdir(), ROOT / "scripts" / "install_cluster_tools.sh", filled]
+    (filled := tmp_path / "filled.sbatch").write_text(dry_run("slurm.setup=module load cuda", "slurm.offline=true"))
+    scripts = [*LAUNCH.iterdir(), *ROOT.glob("scripts/install_[cp]*.sh"), ROOT / ".ci" / "run", filled]
     result = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
