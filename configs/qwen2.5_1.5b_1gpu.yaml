@@ -7,4 +7,4 @@ rollout:
 vllm:
   colocate: true
 train:
-  micro_batch_tokens: 8192
+  micro_batch_tokens: 16384

@@ -15,8 +15,7 @@ rollout:
 vllm:
   tensor: 2
 train:
-  micro_batch_tokens: 8192
-  recompute: full
+  micro_batch_tokens: 4608  # with no recomputation, and room for a rank whose experts are popular
 slurm:
   nodes: 3
   vllm_nodes: 1

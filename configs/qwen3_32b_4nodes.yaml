@@ -18,7 +18,6 @@ vllm:
   tensor: 2
 train:
   micro_batch_tokens: 8192
-  recompute: selective
 slurm:
   nodes: 4
   vllm_nodes: 1

@@ -15,5 +15,4 @@ rollout:
   prompts_per_step: 64
   max_new_tokens: 4096
 train:
-  micro_batch_tokens: 8192
-  recompute: selective
+  micro_batch_tokens: 6144

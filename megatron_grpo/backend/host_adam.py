@@ -43,21 +43,15 @@ class HostAdam:
             tensors = each.weights, each.gradient, master, state["exp_avg"], state["exp_avg_sq"]
             for weights, gradient, *kept in zip(*(tensor.split(_BLOCK) for tensor in tensors), strict=True):
                 borrowed = [tensor.to(weights.device, non_blocking=True, copy=True) for tensor in kept]
-                self._update(*borrowed, gradient, each.settings)
+                self._update(borrowed, gradient, each.settings)
                 weights.copy_(borrowed[0])
                 for tensor, result in zip(kept, borrowed, strict=True):
                     tensor.copy_(result, non_blocking=True)
         if self._slices and self._slices[0].weights.is_cuda:
             torch.cuda.synchronize()  # a checkpoint may read the host's tensors next
 
-    def _update(
-        self,
-        master: torch.Tensor,
-        mean: torch.Tensor,
-        square: torch.Tensor,
-        gradient: torch.Tensor,
-        settings: dict[str, Any],
-    ) -> None:
+    def _update(self, state: list[torch.Tensor], gradient: torch.Tensor, settings: dict[str, Any]) -> None:
+        master, mean, square = state
         earlier_updates = master.new_full((), self.updates - 1)
         adamw(
             *([master], [gradient], [mean], [square], [], [earlier_updates]),

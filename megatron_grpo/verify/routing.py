@@ -13,8 +13,8 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[int, tor
     """For each sequence, [the tokens that were computed, layers, experts for each token]. Collective."""
     seen: dict[tuple[int, int], torch.Tensor] = {}
 
-    def keep(layer: int, batch: int, routing: Routing) -> Routing:
-        seen[batch, layer] = routing.chosen.cpu()
+    def keep(layer: int, index: int, routing: Routing) -> Routing:
+        seen[index, layer] = routing.chosen.cpu()
         return routing
 
     with watching_routers(network.chunks, keep):
@@ -22,8 +22,8 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[int, tor
     ranks = network.ranks
     shares = defaultdict(list)  # the ranks count through TP and then CP, as a micro-batch's rows do
     for data, theirs in ranks.gather((ranks.place.data, seen)):
-        for (batch, layer), chosen in theirs.items():
-            shares[data, batch, layer].append(chosen)
+        for (index, layer), chosen in theirs.items():
+            shares[data, index, layer].append(chosen)
     routing = {}
     for index, batch in enumerate(batches):
         rows = torch.stack([torch.cat(shares[ranks.place.data, index, i]) for i in range(network.model.layers)], 1)
