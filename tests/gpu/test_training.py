@@ -61,7 +61,7 @@ def test_a_whole_model_on_the_triton_kernels(tiny_model):
 def test_bfloat16_experts_pass_verify(tiny_model, tmp_path):
     """Its reference follows the trainer's routing, which rounding changes."""
     folder = tiny_model("qwen3_moe", num_experts=32, num_experts_per_tok=4)
-    config = replay_config(folder, tmp_path, tmp_path / "run", model={"path": folder, "dtype": "bfloat16"})
+    config = merged(replay_config(folder, tmp_path, tmp_path / "run"), {"model": {"dtype": "bfloat16"}})
     assert main(["verify", write_config(merged(config, KERNELS)), "--full"]) == 0
 
 
