@@ -19,7 +19,7 @@ from pathlib import Path
 import transformers
 import yaml
 
-EVERY, SAVES = 5, 2
+EVERY, SAVES = 4, 2
 STEPS = EVERY * (SAVES + 1)  # the last step's own save is always waited for, and is in no step's time
 SHAPE = {
     "vocab_size": 49152,

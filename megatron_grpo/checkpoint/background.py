@@ -1,4 +1,4 @@
-"""Run one save at a time on a thread of its own, and hand its failure to the main thread."""
+"""Run a save, or what prepares for one, on a thread of its own, and hand its failure to the main thread."""
 
 import threading
 from collections.abc import Callable
@@ -9,10 +9,10 @@ class Background:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
-    def start(self, save: Callable[[], None]) -> None:
+    def start(self, work: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                save()
+                work()
             except BaseException as error:
                 self._error = error
 

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -22,13 +22,15 @@ class Staging:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._buffers: list[torch.Tensor] | None = None
-        self._decided = False
+
+    def allocate(self, tensors: Sequence[torch.Tensor]) -> None:
+        """On any thread. Pinning pages, or touching them for the first time, takes far longer than a copy does."""
+        device = self._ranks.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread starts on GPU 0
+            self._buffers = [buffer.zero_() for buffer in host_buffers(tensors)]
 
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        """Collective. Each call overwrites the last one's copies. None, on all ranks, if a node has no room."""
-        if not self._decided:
-            self._buffers = host_buffers(tensors) if self._fits(sum(tensor.nbytes for tensor in tensors)) else None
-            self._decided = True
+        """Each call overwrites the last one's copies. None if nothing was allocated."""
         if self._buffers is not None:
             for buffer, tensor in zip(self._buffers, tensors, strict=True):
                 buffer.copy_(tensor, non_blocking=True)
@@ -36,8 +38,9 @@ class Staging:
                 torch.cuda.current_stream().synchronize()
         return self._buffers
 
-    def _fits(self, size: int) -> bool:
-        host = socket.gethostname()
+    def has_room(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Collective. Whether every node does."""
+        host, size = socket.gethostname(), sum(tensor.nbytes for tensor in tensors)
         everyone = self._ranks.gather((host, size, psutil.Process().memory_info().rss))
         needed = sum(size for other, size, _ in everyone if other == host)
         resident = sum(resident for other, _, resident in everyone if other == host)

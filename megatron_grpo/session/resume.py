@@ -100,6 +100,15 @@ class Checkpoints:
         lines = (path / AHEAD).read_bytes().splitlines()
         return Position(manifest.next_draw, to_groups(parse_line(line, str(path / AHEAD)) for line in lines))
 
+    def prepare(self, step: int, learner: Learner) -> None:
+        """After a launch's first step, once the optimizer has state: get host memory ready, if a save will use it."""
+        settings = self.config.checkpoint
+        steps_before_last = range(step, self.config.train.steps)
+        if settings.background and settings.every and any(s % settings.every == 0 for s in steps_before_last):
+            tensors = self._state(learner).tensors
+            if self._staging.has_room(tensors):
+                self._background.start(partial(self._staging.allocate, tensors))
+
     def save(self, step: int, learner: Learner, position: Position, dtype: torch.dtype, wait: bool) -> None:
         """Returns once this rank's state is copied. With `wait`, it copies nothing and returns once all is on disk."""
         self._background.wait()
@@ -114,8 +123,8 @@ class Checkpoints:
             identity=self.inputs.identity(step),
             config=self._settings(),
         )
-        state = state_to_save(learner.policy, moments=self.config.optimizer.name == "adamw")
-        copies = self._staging.copy(state.tensors) if self.config.checkpoint.background and not wait else None
+        state = self._state(learner)
+        copies = None if wait else self._staging.copy(state.tensors)
         if copies is None:
             self._write(manifest, state, position, dtype)
         else:
@@ -123,6 +132,9 @@ class Checkpoints:
 
     def raise_if_failed(self) -> None:
         self._background.raise_if_failed()
+
+    def _state(self, learner: Learner) -> State:
+        return state_to_save(learner.policy, moments=self.config.optimizer.name == "adamw")
 
     def _write(self, manifest: Manifest, state: State, position: Position, dtype: torch.dtype) -> None:
         def on_tensor() -> None:

@@ -59,6 +59,8 @@ class Session:
 
     def record(self, step: int, groups: Sequence[Group], result: StepResult) -> None:
         self.recorder.step(step, groups, result, self.rollouts.metrics())
+        if step == self.start + 1:
+            self.checkpoints.prepare(step, self.learner)
 
     def evaluate(self, step: int) -> None:
         if self.generator:
