@@ -62,11 +62,11 @@ class Policy(Network):
         self.optimizer.step(lr, gradient_norm)
         self.updates += 1
 
-    def weights(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
-        """The weight stream. Every rank must exhaust it, and `destinations` get the buckets."""
+    def weights(self, destinations: Sequence[int], bucket_bytes: int, by_stage: bool = False) -> Iterator[Bucket]:
+        """The weight stream. Every rank must exhaust it. `destinations` get the buckets, or only their stage's."""
         if self._reduction.overlap_param_gather:  # or it would wait for the next forward pass
             self.gather_parameters()
-        return self._gatherer.stream(self.parameters.__getitem__, destinations, bucket_bytes)
+        return self._gatherer.stream(self.parameters.__getitem__, destinations, bucket_bytes, by_stage)
 
     def gradients(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
         """After `backward`: the gradients that the optimizer would use, before clipping, streamed like weights."""

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         ):
             generator = Generator(config, ranks, task, engine)
             generator.connect(
-                lambda wanted, size: (
+                lambda wanted, size, by_stage: (
                     read_buckets(source, dtype, world.device, size) if world.rank in wanted else iter(())
                 )
             )

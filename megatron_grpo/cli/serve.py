@@ -31,7 +31,8 @@ def run(options: argparse.Namespace) -> None:
         raise InputError(f"serve starts one server, so vllm.devices must list vllm.tensor ({settings.tensor}) GPUs")
     gpus = assign_gpus(settings.model_copy(update={"servers": 1}), torch.cuda.device_count(), trainer=0)[0]
     dtype = ("bfloat16" if gpus else "float32") if config.model.dtype == "auto" else config.model.dtype
-    spec = ServerSpec(settings, str(open_model(config.model.path).folder), getattr(torch, dtype), None, gpus)
+    model = str(open_model(config.model.path).folder)
+    spec = ServerSpec(settings, model, getattr(torch, dtype), None, gpus, config.model.float32_logits)
     process = ServerProcess(spec, log=None, port=options.port)
     try:
         asyncio.run(_serve(process, Server(process.url, settings.timeout, process=process), settings.start_timeout))

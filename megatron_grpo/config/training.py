@@ -84,8 +84,9 @@ class RolloutConfig(Section):
     """1: generate the next step while this one trains."""
     max_sequences: int = Field(256, ge=1)
     """Completions that the embedded engine decodes at once."""
-    bucket_mib: float = Field(128, gt=0)
-    """Size of a bucket in the weight stream. A larger tensor travels alone."""
+    bucket_mib: float | None = Field(None, gt=0)
+    """Size of a bucket in the weight stream. A larger tensor travels alone. null: 1/64 of a GPU's memory, and 128 on
+    CPU."""
     max_refills: int = Field(0, ge=0)
     """DAPO's dynamic sampling: up to this many extra rounds of prompts replace groups whose rewards are all equal."""
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,39 @@ class EngineContext:
     gather: Callable[[Any], list[Any]] = lambda value: [value]
 
 
+@dataclass(frozen=True)
+class Probe:
+    """What one copy of the weights has sampled, for the trainer to compare with its own."""
+
+    sampler: str  # names it in an error
+    prompt_ids: list[int]
+    completions: list[Completion]
+    max_gap: float  # the mean difference in log-probs that its arithmetic can explain
+
+
+class Sender(ABC):
+    """Sends a share of the weights from one rank."""
+
+    @abstractmethod
+    def send(self, buckets: Iterable[Bucket], version: int) -> None:
+        """Consume the stream, on this thread, while the engine is `receiving`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds in this process."""
+
+
+class Inlet(ABC):
+    """The way to an engine's weights from ranks that have no engine. It can be pickled."""
+
+    @abstractmethod
+    def admits(self, device: torch.device) -> bool:
+        """Whether this process can send from the device."""
+
+    @abstractmethod
+    def open(self, index: int, device: torch.device) -> Sender:
+        """Each of a run's senders has an index of its own."""
+
+
 class Engine(ABC):
     """Token ids in, token ids out.
 
@@ -35,14 +69,23 @@ class Engine(ABC):
     """
 
     receives_weights: bool = True  # False on a leader whose servers another leader feeds
+    inlet: Inlet | None = None  # on the first leader, if several ranks can send the weights between them
 
     @abstractmethod
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         """Consume the whole stream, on this thread. It is empty unless `receives_weights`."""
 
+    def receiving(self, version: int) -> AbstractContextManager[None]:
+        """In place of `load_weights`, where the first leader has an `inlet`: its senders send everything inside."""
+        raise NotImplementedError
+
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """One finished completion for each seed of each request, from the last weights loaded."""
+
+    def probe(self, request: Request, sampling: Sampling) -> list[Probe]:
+        """On the first leader: the request's completions from each copy of the weights in another process."""
+        return []
 
     def resume(self) -> None:  # noqa: B027
         """Colocated only: the trainer has offloaded, so take the memory that generation needs."""

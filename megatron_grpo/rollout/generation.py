@@ -8,16 +8,15 @@ import torch
 
 from megatron_grpo.config import Config
 from megatron_grpo.data import sample_seed
-from megatron_grpo.engines.base import Engine, EngineContext
+from megatron_grpo.engines.base import Engine, EngineContext, Probe
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Completion, Group, Prompt, Request, Sample, Sampling
+from megatron_grpo.rollout.probe import TokenScorer, check_probes, take_probes
 from megatron_grpo.rollout.task import Task
-from megatron_grpo.sync.buckets import Bucket
-
-WeightStream = Callable[[Sequence[int], int], Iterator[Bucket]]  # (destination ranks, bucket bytes)
+from megatron_grpo.rollout.weights import WeightStream, WeightSync
 
 
 class Generator:
@@ -25,11 +24,11 @@ class Generator:
 
     def __init__(self, config: Config, ranks: Ranks, task: Task | None, engine: Engine | None) -> None:
         self._config, self._ranks, self._task, self._engine = config, ranks, task, engine
-        wanted = ranks.gather(engine is not None and engine.receives_weights)
-        self._destinations = [rank for rank, wants in enumerate(wanted) if wants]
+        self._weight_sync = WeightSync(ranks, engine, config.rollout.bucket_mib)
         self._version: int | None = None
         self._weights: WeightStream | None = None
         self._offload: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._score_tokens: TokenScorer | None = None
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
 
@@ -38,22 +37,31 @@ class Generator:
         assert self._task, "only leaders have one"
         return self._task
 
-    def connect(self, weights: WeightStream, offload: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+    def connect(
+        self,
+        weights: WeightStream,
+        offload: Callable[[], AbstractContextManager[None]] = nullcontext,
+        score_tokens: TokenScorer | None = None,
+    ) -> None:
         """The trainer is built after the engine, because a colocated server needs an empty device to start."""
-        self._weights, self._offload = weights, offload
+        self._weights, self._offload, self._score_tokens = weights, offload, score_tokens
 
     @contextmanager
     def serving(self, version: int) -> Iterator[None]:
         """Inside, engines generate with the trainer's weights, which are those after `version` steps."""
+        is_new, colocated = version != self._version, self._config.colocated
         self._update(version)
-        if not self._config.colocated:
+        with self._offload() if colocated else nullcontext():
+            if colocated:
+                self._on_leaders(lambda engine: engine.resume())
+            probes = self._take_probes(version) if is_new else []
             yield
-            return
-        with self._offload():
-            self._on_leaders(lambda engine: engine.resume())
-            yield
-            self._on_leaders(lambda engine: engine.release())
-            self._version = None  # a sleeping server drops its weights
+            if colocated:
+                self._on_leaders(lambda engine: engine.release())
+                self._version = None  # a sleeping server drops its weights
+        if probes and self._score_tokens:  # only now, as a colocated trainer was off its device
+            with self._ranks.monitor.phase("sync"):
+                check_probes(probes, self._score_tokens, version)
 
     def hand_over(self, version: int) -> None:
         """Leave the engines awake with the trainer's weights. A colocated trainer cannot be used afterwards."""
@@ -103,22 +111,27 @@ class Generator:
             for i, (request, (_, prompt)) in enumerate(zip(requests, prompts, strict=True))
         ]
 
+    def close(self) -> None:
+        self._weight_sync.close()
+
     def _update(self, version: int) -> None:
         with self._ranks.monitor.phase("sync"):
             if version != self._version:
                 self._sync(version)
+
+    def _take_probes(self, version: int) -> list[Probe]:
+        if not self._score_tokens:
+            return []
+        with self._ranks.monitor.phase("sync"):
+            engine = self._engine if self._ranks.is_first else None
+            return self._ranks.from_first(take_probes(engine, self.task, self._config, version) if engine else None)
 
     def _sync(self, version: int) -> None:
         assert self._weights
         if self._config.colocated:  # the server wakes into the memory that torch kept from training's activations
             torch.cuda.empty_cache()
             self._ranks.barrier()
-        buckets = self._weights(self._destinations, int(self._config.rollout.bucket_mib * 2**20))
-        if self._ranks.rank not in self._destinations:
-            next(buckets, None)  # yields nothing here, but sends this rank's shards
-        if self._engine:
-            self._engine.load_weights(buckets, version)
-        self._ranks.barrier()
+        self._weight_sync.run(self._weights, version)
         self._version = version
 
     def _on_leaders(self, action: Callable[[Engine], None]) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -12,6 +13,7 @@ from megatron_grpo.checkpoint import durable
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner import Learner, StepResult
+from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
@@ -143,13 +145,13 @@ def _build(checkpoints: Checkpoints, start: int, stops: Stops, stack: ExitStack)
         if inputs.task:
             engine = create_engine(config, inputs.source, dtype, inputs.task.max_tokens, ranks)
             stack.callback(engine.close)
-        generator = Generator(config, ranks, inputs.task, engine)
+        generator = stack.enter_context(closing(Generator(config, ranks, inputs.task, engine)))
     stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
     learner = Learner(config, inputs.source, ranks, dtype)
     position = checkpoints.restore(learner)
     rollouts: RolloutSource
     if generator:
-        generator.connect(learner.policy.weights, learner.making_room)
+        generator.connect(learner.policy.weights, learner.making_room, partial(score_tokens, learner.policy, config))
         rollouts = stack.enter_context(closing(LiveRollouts(config, ranks, generator, position)))
     else:
         rollouts = Replay(inputs.recorded, config, ranks, position)

@@ -44,12 +44,28 @@ def checked(buckets: Iterable[Bucket], expected: Shapes) -> Iterator[Bucket]:
     """Pass buckets on, and raise unless they hold each expected tensor exactly once."""
     missing = dict(expected)
     for bucket in buckets:
-        for name, shape in bucket.shapes.items():
-            if name not in missing:
-                raise RunError(f"the weight stream holds {name} {'twice' if name in expected else 'unexpectedly'}")
-            if shape != missing.pop(name):
-                raise RunError(f"the weight stream holds {name} with shape {shape}, not {expected[name]}")
+        _strike_off(bucket.shapes, missing, expected)
         yield bucket
+    _require_none(missing)
+
+
+def check_complete(sent: Iterable[Shapes], expected: Shapes) -> None:
+    """The same check, of buckets that have already gone."""
+    missing = dict(expected)
+    for shapes in sent:
+        _strike_off(shapes, missing, expected)
+    _require_none(missing)
+
+
+def _strike_off(shapes: Shapes, missing: dict[str, tuple[int, ...]], expected: Shapes) -> None:
+    for name, shape in shapes.items():
+        if name not in missing:
+            raise RunError(f"the weight stream holds {name} {'twice' if name in expected else 'unexpectedly'}")
+        if shape != missing.pop(name):
+            raise RunError(f"the weight stream holds {name} with shape {shape}, not {expected[name]}")
+
+
+def _require_none(missing: Shapes) -> None:
     if missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise RunError(f"the weight stream ended without {next(iter(missing))}{more}")

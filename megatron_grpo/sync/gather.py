@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -29,14 +30,25 @@ class WeightGatherer:
         self._routes: dict[int, _Route] = {}
 
     def stream(
-        self, tensor_of: Callable[[str], torch.Tensor], destinations: Sequence[int], bucket_bytes: int
+        self,
+        tensor_of: Callable[[str], torch.Tensor],
+        destinations: Sequence[int],
+        bucket_bytes: int,
+        by_stage: bool = False,
     ) -> Iterator[Bucket]:
-        """Every rank must exhaust this, though only `destinations` get buckets. It holds one bucket at a time."""
-        rank, layout = self.ranks.rank, self.ranks.layout
+        """Every rank must exhaust this, though only `destinations` get buckets. It holds one bucket at a time.
+
+        With `by_stage`, a destination gets only the tensors of its own pipeline stage, and no stage waits for another.
+        """
+        rank, layout, wanted = self.ranks.rank, self.ranks.layout, self.model.shapes()
         served = [destination for destination in destinations if rank in layout.model_copy(destination)]
+        if by_stage:
+            stage = self.ranks.place.pipeline
+            served = [destination for destination in served if layout.place(destination).pipeline == stage]
+            wanted = {name: shape for name, shape in wanted.items() if self._stages[name] == stage}
         example = tensor_of(self.parameter_names[0])
         # All ranks walk buckets, destinations and sources in one order, so blocking sends cannot deadlock.
-        for shapes in plan_buckets(self.model.shapes(), example.dtype, bucket_bytes):
+        for shapes in plan_buckets(wanted, example.dtype, bucket_bytes):
             heartbeat.beat()
             bucket = Bucket.empty(shapes, example.dtype, example.device) if rank in served else None
             for destination in served:
@@ -50,6 +62,11 @@ class WeightGatherer:
                         torch.cuda.current_stream().synchronize()
             if bucket is not None:
                 yield bucket
+
+    @cached_property
+    def _stages(self) -> dict[str, int]:
+        """The pipeline stage of each tensor. A tied embedding counts for the first, which is nearest to rank 0."""
+        return {name: self.ranks.layout.place(held[0][0]).pipeline for name, held in self._route(0).items()}
 
     def _receive(
         self,

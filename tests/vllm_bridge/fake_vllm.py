@@ -28,7 +28,9 @@ class FakeVllm(ThreadingHTTPServer):
                 "max_model_len": 512,
                 "logprobs_mode": "processed_logprobs",
                 "enable_sleep_mode": False,
+                "quantization": None,
             },
+            "cache_config": {"cache_dtype": "auto"},
             "parallel_config": {"worker_extension_cls": "", "data_parallel_size": 1, "is_moe_model": False},
             "device_config": {"device": "cpu"},
         }

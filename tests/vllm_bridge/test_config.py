@@ -1,7 +1,9 @@
 """The `vllm` section, and the devices, flags and environment that follow from it."""
 
 import os
+import subprocess
 import sys
+import venv
 
 import pytest
 import torch
@@ -87,15 +89,52 @@ def test_a_colocated_gpu_server_can_sleep_and_sees_only_its_gpus(monkeypatch):
     assert not {"PYTORCH_CUDA_ALLOC_CONF", "VLLM_TARGET_DEVICE"} & environment.keys()
 
 
-def test_a_server_gets_the_plugin_and_not_the_trainers_rank(monkeypatch):
+def environment_of(program):
+    return ServerSpec(VllmConfig(executable=str(program)), "model", torch.float32, 100, ()).environment()
+
+
+def write_program(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+def test_a_server_in_our_environment_gets_the_plugin_and_our_path_but_not_the_trainers_rank(monkeypatch, tmp_path):
     inherited = {"RANK": "1", "MASTER_PORT": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     for name, value in (inherited | {"PYTHONPATH": "/mine"}).items():
         monkeypatch.setenv(name, value)
-    environment = ServerSpec(VllmConfig(executable=sys.executable), "model", torch.float32, 100, ()).environment()
-    assert not inherited.keys() & environment.keys()
-    plugin, mine = environment["PYTHONPATH"].split(os.pathsep)
-    assert mine == "/mine"
-    assert set(os.listdir(plugin)) - {"__pycache__"} == {"__init__.py", "megatron_grpo_vllm"}
+    for program in (sys.executable, write_program(tmp_path / "vllm", f"#!{sys.executable}\n")):
+        environment = environment_of(program)
+        assert not inherited.keys() & environment.keys()
+        plugin, mine = environment["PYTHONPATH"].split(os.pathsep)
+        assert mine == "/mine"
+        assert set(os.listdir(plugin)) - {"__pycache__"} == {"__init__.py", "megatron_grpo_vllm"}
+
+
+def test_a_server_in_another_environment_finds_the_plugin_and_nothing_of_ours(monkeypatch, tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    report = "import importlib.util as u; print([n for n in ('torch', 'megatron_grpo_vllm') if u.find_spec(n)])"
+    program = write_program(tmp_path / "other/bin/vllm", f"#!{tmp_path}/other/bin/python\n{report}")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # as our launcher sets it
+    monkeypatch.setenv("PYTHONHOME", str(tmp_path / "ours"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{torch.__path__[0]}/lib:/usr/local/cuda/lib64")
+    environment = environment_of(program)
+    assert subprocess.check_output([program], env=environment, text=True) == "['megatron_grpo_vllm']\n"
+    assert environment["LD_LIBRARY_PATH"] == "/usr/local/cuda/lib64"
+
+
+@pytest.mark.parametrize(
+    ("extra_args", "expected"),
+    [
+        (["--hf-overrides.a=1"], ["--hf-overrides.head_dtype=float32", "--hf-overrides.a=1"]),
+        (['--hf-overrides={"a":1}', "-x"], ['--hf-overrides={"head_dtype": "float32", "a": 1}', "-x"]),
+        (["-x", "--hf_overrides", '{"a": 1}'], ["-x", '--hf-overrides={"head_dtype": "float32", "a": 1}']),
+    ],
+)
+def test_float32_logits_join_the_users_overrides(extra_args, expected):
+    values = VllmConfig(executable=sys.executable, extra_args=extra_args)
+    plain, wide = (ServerSpec(values, "model", torch.bfloat16, 100, (), on).command(8000) for on in (False, True))
+    assert wide == plain[: -len(extra_args)] + expected
 
 
 @pytest.mark.parametrize(

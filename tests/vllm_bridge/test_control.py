@@ -4,9 +4,13 @@ import itertools
 import queue
 import socket
 import threading
+from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError, RunError
@@ -74,12 +78,61 @@ def test_a_url_where_nothing_listens_is_named(make_engine):
             make_engine(urls=[url], start_timeout=0.1)
 
 
-def test_a_sync_happens_in_a_pause_and_leaves_no_folder(make_engine, fake, weights, tmp_path):
+def test_a_sync_happens_in_a_pause_and_the_run_leaves_no_folder(make_engine, fake, weights, tmp_path):
     engine = make_engine(urls=[fake.url])
     fake.calls.clear()
     engine.load_weights(stream(weights), 0)
     assert fake.calls == ["/pause?mode=abort", *LOAD, "/resume"]
-    assert not list(tmp_path.rglob("*.safetensors"))
+    engine.close()
+    assert not (tmp_path / "vllm" / "weights").exists()
+
+
+def test_the_folder_holds_just_the_last_sync_and_a_tensor_of_an_earlier_one_does_not_count(
+    make_engine, fake, weights, tmp_path
+):
+    engine = make_engine(urls=[fake.url])
+    for version, bucket_bytes in enumerate([20_000, 90_000, 30_000]):  # files grow, shrink and become spare
+        sent = {name: torch.randn_like(tensor) for name, tensor in weights.items()}
+        engine.load_weights(stream(sent, bucket_bytes), version)
+        files = [load_file(path) for path in (tmp_path / "vllm" / "weights").glob("*.safetensors")]
+        assert sum(map(len, files)) == len(sent)
+        torch.testing.assert_close(dict(ChainMap(*files)), sent, rtol=0, atol=0)
+    with pytest.raises(RunError, match="ended without"):
+        engine.load_weights(list(stream(sent, 30_000))[:-1], 3)
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_a_server_that_loaded_a_quantized_checkpoint_is_refused(make_engine, fake, model_folder, tmp_path, is_readable):
+    config = AutoConfig.from_pretrained(model_folder)
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    fake.config["model_config"] |= {"model": str(tmp_path / "fp8"), "quantization": "fp8"}
+    if is_readable:
+        config.save_pretrained(tmp_path / "fp8")
+    with pytest.raises(InputError, match=r"loaded a quantized checkpoint \(.*fp8\)"):
+        make_engine(urls=[fake.url])
+    assert fake.calls == []
+
+    # One that quantizes as it loads is welcome.
+    fake.config["model_config"] |= {"quantization": "fp8_per_block", "quantization_config": {"linear": {}}}
+    if is_readable:
+        fake.config["model_config"]["model"] = str(model_folder)
+    assert make_engine(urls=[fake.url]).urls == [fake.url]
+
+
+def test_a_call_may_outlast_the_timeout_only_while_it_makes_progress(make_engine, fake):
+    engine, steps, done = make_engine(urls=[fake.url]), itertools.count(), threading.Event()
+    [server] = engine._servers
+    server.timeout = 1
+
+    def progress():  # asked four times in each timeout
+        if (step := next(steps)) == 6:
+            done.set()
+        return step
+
+    fake.routes |= {"/slow": lambda body: (200, done.wait(60)), "/stuck": fake.hang}
+    assert engine._loop.run(server.call("/slow", progress=progress)) is True
+    with pytest.raises(RunError, match="did not answer /stuck within 1 s"):
+        engine._loop.run(server.call("/stuck", progress=lambda: 7))
 
 
 def test_fault_30_a_colocated_server_wakes_in_two_parts_around_the_sync(make_engine, fake, weights):
@@ -178,7 +231,7 @@ def test_a_finished_run_leaves_attached_servers_awake_with_its_last_weights(
     fake, model_folder, tmp_path, colocate, first, last
 ):
     fake.routes[GENERATE] = lambda body: fake.completion(body, token_ids=[5, 2]) if body else (405, {})
-    config = settings(model_folder, tmp_path / "run", urls=[fake.url], colocate=colocate) | {
+    config = settings(model_folder, tmp_path / "run", urls=[fake.url], colocate=colocate, max_logprob_gap=100) | {
         "data": {"train": write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "a"}])},
         "rewards": [{"function": "tests.custom:high_tokens"}],
         "rollout": {"engine": "vllm", "prompts_per_step": 1, "group_size": 2, "max_new_tokens": 4},

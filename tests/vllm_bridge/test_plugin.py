@@ -36,3 +36,18 @@ def test_a_shared_buffer_shows_later_writes():
 def test_a_handle_to_an_ordinary_file_is_refused(tmp_path):
     with (tmp_path / "file").open("wb") as file, pytest.raises(ValueError, match="not a weight buffer"):
         channels.open_shared({"pid": os.getpid(), "descriptor": file.fileno()}, CPU)
+
+
+@pytest.mark.parametrize("settings", ["max_split_size_mb:64, expandable_segments: True", "max_split_size_mb:64"])
+def test_expandable_segments_are_off_only_while_a_buffer_is_made(settings, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", settings)
+    write, written = torch._C._accelerator_setAllocatorSettings, [settings]
+    write(settings)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda new: written.append(new) or write(new))
+    try:
+        with channels.plain_segments():
+            assert "True" not in written[-1]
+            assert "max_split_size_mb:64" in written[-1]
+        assert written[-1] == settings
+    finally:
+        write("expandable_segments:False")

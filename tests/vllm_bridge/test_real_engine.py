@@ -1,9 +1,11 @@
 """The engine against real vLLM, with transformers as the reference."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import httpx
@@ -13,9 +15,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from megatron_grpo.engines.vllm import supervisor
+from megatron_grpo.config import parse_config
+from megatron_grpo.engines.base import EngineContext
+from megatron_grpo.engines.vllm import VllmEngine, supervisor
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
+from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board
+from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.errors import InputError, RunError
+from tests.ranks import Job
 from tests.tiny import save_tiny_model
 from tests.vllm_bridge.support import (
     LONG_PROMPT,
@@ -23,6 +30,7 @@ from tests.vllm_bridge.support import (
     gap,
     real_executable,
     requests,
+    settings,
     stream,
     wait_until_gone,
 )
@@ -59,12 +67,12 @@ def test_fault_29_a_cached_prompt_follows_each_sync_on_both_servers(make_engine,
         assert_follows(engine, model, version)
 
 
-def test_one_sync_can_share_with_some_workers_and_broadcast_to_others(make_engine, urls, draw, monkeypatch):
+def test_one_sync_can_share_with_some_workers_and_broadcast_to_others(make_engine, urls, draw):
     # As with colocation on several GPUs, where only the first is the sender's.
-    identities = iter([channels.device_identity(torch.device("cpu")), "elsewhere"] * 2)
-    monkeypatch.setattr(channels, "device_identity", lambda device: next(identities))
     engine = make_engine(urls=urls)
-    assert engine._transport._shares == [[True], [False, True]]
+    here, *others = engine.inlet.workers
+    engine.inlet = replace(engine.inlet, workers=(here, replace(others[0], device="elsewhere"), others[1]))
+    assert engine.inlet.shares(torch.device("cpu")) == [True, False, True]
     model, tensors = draw(1)
     engine.load_weights(stream(tensors), 1)
     assert_follows(engine, model, 1)
@@ -95,6 +103,52 @@ def test_faults_14_and_31_nan_is_reported_then_replaced_and_a_dropped_tensor_is_
     assert httpx.get(f"{urls[0]}/is_paused", trust_env=False).json()["is_paused"]
 
     engine = make_engine(urls=urls, transport=transport)  # the next run finds an update that was never finished
+    engine.load_weights(stream(tensors), 0)
+    assert_follows(engine, model, 0)
+
+
+def test_a_sync_is_one_request_however_many_buckets_it_has(make_engine, urls, draw, monkeypatch):
+    engine, paths, send = make_engine(urls=urls[:1], transport="broadcast"), [], Server.send
+    monkeypatch.setattr(Server, "send", lambda *arguments: paths.append(arguments[2]) or send(*arguments))
+    buckets = list(stream(draw(1)[1]))
+    engine.load_weights(buckets, 0)
+    assert paths.count("/collective_rpc") == 1 < len(buckets)
+
+
+@pytest.mark.parametrize("transport", ["broadcast", "shared"])
+def test_a_worker_that_fails_frees_the_sender_and_the_other_workers(make_engine, urls, draw, transport):
+    model, tensors = draw(1)
+    with pytest.raises(RunError, match=r"(?s)server at http.* failed in the weight sync.*no_such_layer"):
+        make_engine(urls=urls, transport=transport).load_weights(stream({"no_such_layer": torch.ones(3)} | tensors), 0)
+    engine = make_engine(urls=urls, transport=transport, timeout=60)
+    engine.load_weights(stream(tensors), 0)
+    assert_follows(engine, model, 0)
+
+
+def _die_in_a_sync(values, model_folder, tensors):
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    context = EngineContext(model_folder, shapes, torch.float32, torch.device("cpu"), max_tokens=400)
+    post = Board.post
+
+    def post_and_die(board, message):  # the workers are left waiting in this bucket's broadcast
+        post(board, message)
+        if "model.layers.2.mlp.up_proj.weight" in message.get("shapes", ()):
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Board.post = post_and_die
+    VllmEngine(parse_config(values), context).load_weights(stream(tensors), 0)
+
+
+@pytest.mark.parametrize("transport", ["broadcast", "shared"])
+def test_a_trainer_killed_in_mid_sync_leaves_the_servers_to_the_next(
+    make_engine, urls, draw, model_folder, tmp_path, transport
+):
+    model, tensors = draw(1)
+    values = settings(model_folder, tmp_path, urls=urls, transport=transport)
+    outcome = Job(1, _die_in_a_sync, values, model_folder, draw(2)[1]).wait()
+    assert outcome.codes == [-signal.SIGKILL], outcome.output
+    engine = make_engine(urls=urls, transport=transport, timeout=60)  # the dead run's own timeout is far longer
     engine.load_weights(stream(tensors), 0)
     assert_follows(engine, model, 0)
 
@@ -199,6 +253,8 @@ def test_a_started_server_with_experts_follows_and_a_hang_ends_the_run(make_engi
     sizes = {"family": "qwen3_moe", "hidden_size": 64, "moe_intermediate_size": 32}
     draw(0, **sizes)
     engine = make_engine(tmp_path / "qwen3_moe-0", executable=real_executable(), transport="broadcast")
+    with pytest.raises(RunError, match="ended without"):  # this leaves layers half built
+        make_engine(tmp_path / "qwen3_moe-0", urls=engine.urls).load_weights(list(stream(draw(0, **sizes)[1]))[:5], 0)
     for version in (1, 2):
         model, tensors = draw(version, **sizes)
         engine.load_weights(stream(dict(reversed(tensors.items()))), version)

@@ -80,6 +80,7 @@ def assert_serves_the_export(urls, config, model_folder):
 def test_both_servers_follow_a_sharded_trainer(config, urls, model_folder, layout, transport):
     steps = train(config, attach(urls), layout, f"vllm.transport={transport}")
     assert len(steps) == STEPS
+    assert ("sent by each pipeline stage" in config.with_suffix(".log").read_text()) == ("pipeline" in layout)
     assert max(step["logprob_gap"] for step in steps) < 1e-4
     assert_serves_the_export(urls, config, model_folder)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
@@ -17,7 +18,7 @@ from megatron_grpo.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_SUPPORTED_RELEASES = ("0.32", "0.33")
+_SUPPORTED_RELEASES = ("0.32", "0.33", "0.34", "0.35")
 # A sync replaces the weights, so any checkpoint will do that computes the same function of them.
 _ARCHITECTURE = (
     "model_type",
@@ -39,14 +40,21 @@ _ARCHITECTURE = (
     "moe_intermediate_size",
     "norm_topk_prob",
 )
+_PLAIN_CACHES = ("auto", "bfloat16", "float16")
 _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
 
 
-async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> bool:
-    """Raise if the server does not fit. Return whether it has our plug-in."""
+@dataclass(frozen=True)
+class Traits:
+    has_plugin: bool
+    max_gap: float  # from the trainer's log-probs, with the same weights
+
+
+async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> Traits:
+    """Raise if the server does not fit."""
     version = (await _get(server, "/version", "it does not look like vLLM")).get("version", "")
     if ".".join(version.split(".")[:2]) not in _SUPPORTED_RELEASES:
-        logger.warning("%s is vLLM %s; supported are %s", server, version, " and ".join(_SUPPORTED_RELEASES))
+        logger.warning("%s is vLLM %s; supported are %s", server, version, ", ".join(_SUPPORTED_RELEASES))
     info = await _get(server, "/server_info?config_format=json", "start it with VLLM_SERVER_DEV_MODE=1")
     try:
         config = info["vllm_config"]
@@ -54,6 +62,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
         experts_on_cpu = config["parallel_config"]["is_moe_model"] and config["device_config"]["device"] == "cpu"
         problems = await _model_problems(server, config["model_config"], has_plugin, context)
         problems += _setting_problems(config, settings, context)
+        traits = Traits(has_plugin, _max_gap(config))
     except (LookupError, TypeError) as error:
         raise InputError(f"{server} (vLLM {version}) describes itself in an unknown way: {error!r}") from None
     if settings.transport in ("broadcast", "shared") and not has_plugin:
@@ -70,7 +79,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
     if problems:
         advice = f"\n{_ADVICE}" if settings.urls else ""
         raise InputError(f"{server} does not fit this run:" + "".join(f"\n  {line}" for line in problems) + advice)
-    return has_plugin
+    return traits
 
 
 async def _get(server: Server, path: str, remedy: str) -> dict[str, Any]:
@@ -100,13 +109,27 @@ async def _model_problems(
             theirs = await asyncio.to_thread(_read_config, served["model"]) | served["hf_overrides"]
         except (OSError, ValueError):
             logger.warning("Cannot read %s, so cannot check that %s has the run's model", served["model"], server)
-            return []
+            theirs = {}
+    if _has_quantized_checkpoint(served, theirs):
+        return [
+            f"it {'loaded' if theirs else 'seems to have loaded'} a quantized checkpoint ({served['model']}), whose "
+            "scales a sync cannot set; start it from the unquantized model. With --quantization=fp8_per_block or the "
+            "like, vLLM then quantizes each update"
+        ]
     differences = [
         f"{key} is {theirs[key]}, not {model[key]}"
         for key in _ARCHITECTURE
         if key in theirs and key in model and theirs[key] != model[key]
     ]
     return [f"it serves another model ({served['model']}): {'; '.join(differences)}"] if differences else []
+
+
+def _has_quantized_checkpoint(served: dict[str, Any], checkpoint: dict[str, Any]) -> bool:
+    """`checkpoint` is its config.json, or empty if that cannot be read."""
+    method = served.get("quantization") or ""
+    if checkpoint:
+        return bool(checkpoint.get("quantization_config")) or method.startswith("modelopt")  # it has a file of its own
+    return bool(method) and not served.get("quantization_config")  # vLLM fills that in if it quantizes as it loads
 
 
 def _read_config(model: str) -> dict[str, Any]:
@@ -126,3 +149,13 @@ def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: Eng
     if settings.colocate and context.device.type == "cuda" and not served["enable_sleep_mode"]:
         problems.append("vllm.colocate needs it started with --enable-sleep-mode")
     return problems
+
+
+def _max_gap(config: dict[str, Any]) -> float:
+    """Well above what the server's arithmetic gives in a healthy run, and well below the gap of a corrupted model."""
+    served = config["model_config"]
+    if served.get("quantization") or config.get("cache_config", {}).get("cache_dtype", "auto") not in _PLAIN_CACHES:
+        return 1.5
+    # A GPU's float32 kernels may round to TF32, and rounding can send a token to another expert.
+    is_exact = served["dtype"] == "torch.float32" and config["device_config"]["device"] == "cpu"
+    return 0.02 if is_exact and not config["parallel_config"]["is_moe_model"] else 0.4

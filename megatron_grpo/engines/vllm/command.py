@@ -1,7 +1,12 @@
 """The devices, flags and environment of a server that we start."""
 
+import json
 import os
 import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +22,17 @@ _CPU_CACHE_BYTES = 2**30
 # With torchrun's variables, a server would try to join the trainer's process group.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _RANK_PREFIXES = ("TORCHELASTIC_", "GROUP_", "ROLE_")
+# These would hand the trainer's packages, such as another torch, to a vLLM that has an environment of its own.
+_PYTHON_VARIABLES = (
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "PYTHONUSERBASE",
+    "PYTHONPLATLIBDIR",
+    "PYTHONEXECUTABLE",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+)
+_LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class ServerSpec:
     dtype: torch.dtype
     max_tokens: int | None  # None: as many as the model and the memory allow
     gpus: tuple[int, ...]  # none: on CPU
+    float32_logits: bool = False
 
     def command(self, port: int) -> list[str]:
         settings = self.settings
@@ -52,7 +69,8 @@ class ServerSpec:
             flags.append(f"--gpu-memory-utilization={settings.started_share}")
         else:
             flags.append(f"--kv-cache-memory-bytes={_CPU_CACHE_BYTES}")
-        return [self._executable(), "serve", self.model, *flags, *settings.extra_args]
+        extra_args = _with_float32_head(settings.extra_args) if self.float32_logits else settings.extra_args
+        return [self._executable(), "serve", self.model, *flags, *extra_args]
 
     def environment(self) -> dict[str, str]:
         inherited = {
@@ -60,14 +78,17 @@ class ServerSpec:
             for name, value in users_environment().items()
             if name not in _RANK_VARIABLES and not name.startswith(_RANK_PREFIXES)
         }
+        executable = Path(self._executable())
+        if not _runs_our_python(executable):
+            inherited = _without_our_python(inherited)
         defaults = {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
         required = {
             "VLLM_SERVER_DEV_MODE": "1",  # the routes for pausing, sleeping and loading weights
             # A server's own processes are all on this machine.
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": _prepend(_PLUGIN_FOLDER, "PYTHONPATH"),
-            "PATH": _prepend(Path(self._executable()).parent, "PATH"),  # vLLM compiles with its environment's tools
+            "PYTHONPATH": _prepend(_PLUGIN_FOLDER, inherited.get("PYTHONPATH")),
+            "PATH": _prepend(executable.parent, inherited.get("PATH")),  # vLLM compiles with its environment's tools
         }
         if self.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -115,5 +136,43 @@ def assign_gpus(settings: VllmConfig, visible: int, trainer: int) -> list[tuple[
     return [gpus[index * settings.tensor : (index + 1) * settings.tensor] for index in range(count)]
 
 
-def _prepend(folder: Path, variable: str) -> str:
-    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+def _with_float32_head(arguments: Sequence[str]) -> list[str]:
+    """vLLM keeps only one --hf-overrides, so ours joins the user's, in whichever of its three forms that comes."""
+    arguments = list(arguments)
+    for index, argument in enumerate(arguments):
+        flag, equals, value = argument.partition("=")
+        if flag.replace("_", "-") == "--hf-overrides":
+            end = index + (1 if equals else 2)
+            text = value if equals else "".join(arguments[index + 1 : end])
+            try:
+                overrides = {"head_dtype": "float32"} | json.loads(text)
+            except (ValueError, TypeError):
+                raise InputError(f"vllm.extra_args: --hf-overrides takes a JSON object, not {text!r}") from None
+            return [*arguments[:index], f"--hf-overrides={json.dumps(overrides)}", *arguments[end:]]
+    return ["--hf-overrides.head_dtype=float32", *arguments]
+
+
+def _runs_our_python(program: Path) -> bool:
+    """By its folder, or by its first line. Links to interpreters are not followed: environments share their targets."""
+    ours = Path(sys.executable).parent.resolve()
+    first_line = ""
+    with suppress(OSError), program.open("rb") as file:
+        first_line = os.fsdecode(file.readline(4096)).strip()
+    interpreter = Path(first_line.removeprefix("#!").strip())
+    if first_line.startswith("#!") and interpreter.name.startswith("python"):
+        return interpreter.parent.resolve() == ours
+    return program.parent.resolve() == ours
+
+
+def _without_our_python(environment: dict[str, str]) -> dict[str, str]:
+    """Libraries of the system stay, such as a cluster's CUDA. Those among our packages, such as torch's, go."""
+    packages = Path(sysconfig.get_path("platlib")).resolve()
+    kept = {name: value for name, value in environment.items() if name not in _PYTHON_VARIABLES}
+    for name in kept.keys() & _LIBRARY_VARIABLES:
+        paths = kept[name].split(os.pathsep)
+        kept[name] = os.pathsep.join(path for path in paths if not Path(path).resolve().is_relative_to(packages))
+    return kept
+
+
+def _prepend(folder: Path, search_path: str | None) -> str:
+    return os.pathsep.join(filter(None, [str(folder), search_path]))

@@ -4,14 +4,15 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
 from megatron_grpo.config import Config
-from megatron_grpo.engines.base import Engine, EngineContext
-from megatron_grpo.engines.vllm.checks import check_server
+from megatron_grpo.engines.base import Engine, EngineContext, Probe, Sender
+from megatron_grpo.engines.vllm.checks import Traits, check_server
 from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus
 from megatron_grpo.engines.vllm.generation import Generation, Weights, allow_connections, check_temperature
 from megatron_grpo.engines.vllm.loop import BackgroundLoop, together
@@ -20,7 +21,7 @@ from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.engines.vllm.transports import FolderTransport, StreamTransport, Transport
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Completion, Request, Sampling
-from megatron_grpo.sync.buckets import Bucket, checked
+from megatron_grpo.sync.buckets import Bucket
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +33,14 @@ _HOST_ADVICE = (
 class VllmEngine(Engine):
     def __init__(self, config: Config, context: EngineContext) -> None:
         self._settings, self._context = config.vllm, context
+        self._float32_logits = config.model.float32_logits
         self._folder = config.output_dir / "vllm"
         self.receives_weights = context.leader_index == 0
         self._processes: list[ServerProcess] = []
         self._servers: list[Server] = []
+        self._traits: list[Traits] = []  # of each server, on the first leader
         self._transport: Transport | None = None
+        self._sender: Sender | None = None
         self._weights: Weights | None = None  # None while the servers hold nothing to sample from
         self._asleep = False
         self._limit = max(1, self._settings.max_requests // context.leader_count)
@@ -54,11 +58,19 @@ class VllmEngine(Engine):
         return [server.url for server in self._servers]
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        with self.receiving(version):
+            if self.inlet:
+                self._sender = self._sender or self.inlet.open(0, self._context.device)
+                self._sender.send(buckets, version)
+
+    @contextmanager
+    def receiving(self, version: int) -> Iterator[None]:
         weights, self._weights = Weights(version, self._run), None
+        # A failure leaves the servers paused, so that nobody samples from half an update.
+        self._call_all("/wake_up?tags=weights" if self._asleep else "/pause?mode=abort")
+        with self._transport.receiving(version) if self._transport else nullcontext():
+            yield
         if self._transport:
-            # A failure leaves the servers paused, so that nobody samples from half an update.
-            self._call_all("/wake_up?tags=weights" if self._asleep else "/pause?mode=abort")
-            self._transport.send(checked(buckets, self._context.shapes))
             self._loop.run(together(self._publish(server, weights) for server in self._servers))
         self._weights = weights
 
@@ -69,6 +81,16 @@ class VllmEngine(Engine):
         first = self._context.leader_index * max(1, len(requests)) % len(self._servers)
         servers = self._servers[first:] + self._servers[:first]
         return self._loop.run(Generation(servers, self._limit, sampling, self._weights).run(requests))
+
+    def probe(self, request: Request, sampling: Sampling) -> list[Probe]:
+        assert self._weights
+        runs = (Generation([server], self._limit, sampling, self._weights).run([request]) for server in self._servers)
+        return [
+            Probe(str(server), request.prompt_ids, completions, self._settings.max_logprob_gap or traits.max_gap)
+            for server, traits, [completions] in zip(
+                self._servers, self._traits, self._loop.run(together(runs)), strict=True
+            )
+        ]
 
     def release(self) -> None:
         # Level 2 drops the weights too. The next ones come from the trainer, so a copy in host memory is of no use.
@@ -89,6 +111,8 @@ class VllmEngine(Engine):
                 process.ask_to_stop()
             for process in self._processes:
                 process.stop()
+            if self._sender:
+                self._sender.close()
             if self._transport:
                 self._transport.close()
 
@@ -97,8 +121,8 @@ class VllmEngine(Engine):
         nodes = set(gather(socket.gethostname()))
         if len(nodes) > 1 and not settings.urls and is_loopback(settings.host):
             raise InputError(f"the run spans {len(nodes)} nodes; {_HOST_ADVICE}")
-        places = self._prepare_servers() if self.receives_weights else None
-        self._run, places = gather((secrets.token_hex(4), places))[0]
+        self._run = gather(secrets.token_hex(4))[0]
+        places = gather(self._prepare_servers() if self.receives_weights else None)[0]
         if not self.receives_weights:
             self._servers = [Server(url, settings.timeout, log) for url, log in places]
             self._loop.run(together(map(self._check_reachable, self._servers)))
@@ -112,26 +136,30 @@ class VllmEngine(Engine):
         else:
             self._start_servers()
         self._loop.run(together(server.wait_until_healthy(settings.start_timeout) for server in self._servers))
-        plugins = self._loop.run(together(check_server(server, settings, context) for server in self._servers))
+        self._traits = self._loop.run(together(check_server(server, settings, context) for server in self._servers))
         if settings.urls:  # an earlier run may have left them asleep
             self._call_all("/wake_up?tags=weights")
             if not settings.colocate:
                 self._call_all("/wake_up?tags=kv_cache")
-        if settings.transport == "folder" or not all(plugins):
-            self._transport = FolderTransport(self._loop, self._servers, self._folder / "weights")
-        else:
-            self._transport = StreamTransport(self._loop, self._servers, context.device, settings.transport)
-        logger.info("vLLM is ready; weight transport: %s", self._transport.name)
         # This is the first rank, which the others have already reached at that address. Node names may not resolve.
         machine = os.environ.get("MASTER_ADDR") or socket.gethostname()
         urls = settings.urls or [process.url_from_elsewhere(machine) for process in self._processes]
+        loop, servers = self._loop, self._servers
+        if settings.transport == "folder" or not all(traits.has_plugin for traits in self._traits):
+            self._transport = FolderTransport(loop, servers, context.shapes, self._folder / "weights", self._run)
+        else:
+            self._transport = StreamTransport(loop, servers, urls, context, settings.transport, self._run)
+        self.inlet = self._transport.inlet
+        logger.info("vLLM is ready; weight transport: %s", self._transport.name)
         return [(url, server.log) for url, server in zip(urls, self._servers, strict=True)]
 
     def _start_servers(self) -> None:
         settings, context = self._settings, self._context
         visible = torch.cuda.device_count() if context.device.type == "cuda" else 0
         for index, gpus in enumerate(assign_gpus(settings, visible, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))):
-            spec = ServerSpec(settings, str(context.model_folder), context.dtype, context.max_tokens, gpus)
+            spec = ServerSpec(
+                settings, str(context.model_folder), context.dtype, context.max_tokens, gpus, self._float32_logits
+            )
             log = self._folder / f"server-{index}.log"
             process = ServerProcess(spec, log)
             self._processes.append(process)
@@ -152,7 +180,7 @@ class VllmEngine(Engine):
             await server.call("/resume")
 
     async def _disconnect(self) -> None:
-        if isinstance(self._transport, StreamTransport) and self._settings.urls:
+        if self._transport and self._settings.urls:
             await self._transport.leave()
         await together(server.close() for server in self._servers)
 

@@ -74,21 +74,6 @@ async def first(works: Iterable[Awaitable[T]]) -> T:
         await _cancel(tasks)
 
 
-async def on_daemon_thread(function: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns does not keep the process alive."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(future)
-
-
 async def _cancel(tasks: Iterable[Any]) -> None:
     pending = {task for task in tasks if not task.done()}
     while pending:  # httpx can swallow a cancellation that comes while it connects

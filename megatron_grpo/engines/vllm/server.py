@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from megatron_grpo.parallel import heartbeat
 
 logger = logging.getLogger(__name__)
 
+Progress = Callable[[], int]
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 _PROBE_SECONDS = 1.0
 _PROBES_TO_BE_DOWN = 5  # in a row
@@ -40,11 +41,12 @@ class Server:
         async with self._client() as client:
             return await client.request(method, path, json=body)
 
-    async def ask(self, method: str, path: str, body: Any = None) -> httpx.Response:
-        """One try, within the timeout. The response may have any status."""
+    async def ask(self, method: str, path: str, body: Any = None, progress: Progress = lambda: 0) -> httpx.Response:
+        """One try. The timeout starts anew whenever `progress` changes. The response may have any status."""
         try:
-            async with asyncio.timeout(self.timeout):
-                response = await first([self.send(method, path, body), self._wait_until_down()])
+            async with asyncio.timeout(self.timeout) as limit:
+                watchers = (self._wait_until_down(), self._extend(limit, progress))
+                response = await first([self.send(method, path, body), *watchers])
         except TimeoutError:
             raise await self.failure(f"did not answer {path} within {self.timeout:g} s (vllm.timeout)") from None
         except httpx.RequestError as error:
@@ -53,18 +55,18 @@ class Server:
             raise await self.failure(f"went down before it answered {path}")
         return response
 
-    async def call(self, path: str, body: Any = None) -> Any:
+    async def call(self, path: str, body: Any = None, progress: Progress = lambda: 0) -> Any:
         """A POST that must succeed."""
-        response = await self.ask("POST", path, body)
+        response = await self.ask("POST", path, body, progress)
         if response.is_success:
             with suppress(ValueError):
                 return response.json() if response.content else None
         raise await self.failure(f"answered {path} with {describe(response)}")
 
-    async def call_plugin(self, call: str, **arguments: Any) -> list[dict[str, Any]]:
+    async def call_plugin(self, call: str, progress: Progress = lambda: 0, **arguments: Any) -> list[dict[str, Any]]:
         """Call the plug-in on each worker, and return their replies."""
         body = {"method": "megatron_grpo", "args": [call, json.dumps(arguments)]}
-        replies = (await self.call("/collective_rpc", body))["results"]
+        replies = (await self.call("/collective_rpc", body, progress))["results"]
         for reply in replies:
             if "error" in reply:
                 raise await self.failure(f"failed in the weight sync ({call}): {reply['error']}")
@@ -117,6 +119,14 @@ class Server:
             await asyncio.sleep(_PROBE_SECONDS)
             response = await self._probe("/health", self.timeout)
             refusals = refusals + 1 if response is None or response.is_server_error else 0
+
+    async def _extend(self, limit: asyncio.Timeout, progress: Progress) -> None:
+        seen = progress()
+        while True:
+            await asyncio.sleep(min(_PROBE_SECONDS, self.timeout / 4))
+            if (now := progress()) != seen and not limit.expired():
+                limit.reschedule(asyncio.get_running_loop().time() + self.timeout)
+            seen = now
 
     async def _probe(self, path: str, timeout: float) -> httpx.Response | None:
         with suppress(TimeoutError, httpx.RequestError):

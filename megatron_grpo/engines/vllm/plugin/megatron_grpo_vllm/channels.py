@@ -3,6 +3,8 @@
 import mmap
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _MEMORY_NAME = "megatron-grpo-weights"
+# NCCL hangs if the ranks of a group differ in these. A batch-invariant server sets them all.
+_NCCL_SETTINGS = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_NTHREADS")
 
 
 def local_address(peer: str) -> str:
@@ -30,7 +35,9 @@ def join_group(store: dist.Store, rank: int, size: int, address: str, device: to
         torch.cuda.set_device(device)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=timeout)
-        group = dist.ProcessGroupNCCL(store, rank, size, options)
+        # Otherwise torch starts a watchdog, which ends this whole process when a peer dies in a broadcast.
+        with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
+            group = dist.ProcessGroupNCCL(store, rank, size, options)
     else:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = timedelta(seconds=timeout)
@@ -47,10 +54,22 @@ def broadcast(group: Any, data: torch.Tensor) -> dist.Work:
     return group.broadcast([data], options)
 
 
+def nccl_settings() -> dict[str, str]:
+    return {name: os.environ[name] for name in _NCCL_SETTINGS if name in os.environ}
+
+
+def network_identity() -> str:
+    """Equal in two processes that have the same loopback interface."""
+    try:
+        return f"{_BOOT_ID.read_text().strip()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
+
+
 def device_identity(device: torch.device) -> str | None:
     """Equal in two processes exactly when one can open the other's `SharedBuffer` on this device."""
     try:
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        machine = _BOOT_ID.read_text().strip()
         if device.type == "cuda":
             return f"{machine} {torch.cuda.get_device_properties(device).uuid}"
         return f"{machine} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
@@ -67,7 +86,8 @@ class SharedBuffer:
     def __init__(self, size: int, device: torch.device) -> None:
         self._file = None
         if device.type == "cuda":
-            self.data = torch.empty(size, dtype=torch.uint8, device=device)
+            with plain_segments():
+                self.data = torch.empty(size, dtype=torch.uint8, device=device)
         else:
             self._file = os.fdopen(os.memfd_create(_MEMORY_NAME), "r+b")
             self._file.truncate(size)
@@ -88,6 +108,25 @@ class SharedBuffer:
             torch.cuda.ipc_collect()
 
 
+@contextmanager
+def plain_segments() -> Iterator[None]:
+    """Turn torch's expandable segments off. Opening one elsewhere takes a right to trace us, which few have."""
+    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
+        settings = read()
+    else:
+        settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    compact = settings.replace(" ", "")
+    if "expandable_segments:True" not in compact:
+        yield
+        return
+    # Torch resets the settings that a string leaves out.
+    torch._C._accelerator_setAllocatorSettings(compact.replace("expandable_segments:True", "expandable_segments:False"))
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def open_shared(handle: dict[str, Any], device: torch.device) -> torch.Tensor:
     """The bytes behind `SharedBuffer.export`."""
     if device.type == "cuda":
@@ -105,3 +144,15 @@ def open_shared(handle: dict[str, Any], device: torch.device) -> torch.Tensor:
 def _map(descriptor: int) -> torch.Tensor:
     # Mapping all pages at once is several times faster than faulting them in one by one.
     return torch.frombuffer(mmap.mmap(descriptor, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE), dtype=torch.uint8)
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

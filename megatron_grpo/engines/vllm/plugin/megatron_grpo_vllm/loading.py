@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
 
 _PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
+_HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # as in 0.35, where a server may reload other than layerwise
 
 
 class Update:
@@ -16,14 +17,14 @@ class Update:
     (quantization, experts, oneDNN), its layerwise reload builds each layer anew, which costs two more copies.
     """
 
-    def __init__(self, model: torch.nn.Module, model_config: Any) -> None:
-        self._model, self._model_config = model, model_config
+    def __init__(self, model: torch.nn.Module, model_config: Any, device: torch.device) -> None:
+        self._model, self._model_config, self._device = model, model_config, device
         # A quantized model has parameters, such as scales, that no checkpoint tensor fills.
         self._missing = set() if model_config.quantization else {name for name, _ in model.named_parameters()}
         self._in_place = _keeps_checkpoint_layout(model)
         if not self._in_place:
             _repack_cpu_experts(model)
-            initialize_layerwise_reload(model)
+            (reload.start_reload if _HAS_RELOAD_MODES else reload.initialize_layerwise_reload)(model)
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         """The tensors' memory is free for reuse when this returns."""
@@ -34,8 +35,10 @@ class Update:
 
     def finish(self) -> list[str]:
         """Return the model's parameters that got nothing."""
-        if not self._in_place:
-            finalize_layerwise_reload(self._model, self._model_config)
+        if not self._in_place and _HAS_RELOAD_MODES:
+            reload.finish_reload(self._model, self._model_config, self._device)
+        elif not self._in_place:
+            reload.finalize_layerwise_reload(self._model, self._model_config)
         return sorted(self._missing)
 
 

@@ -1,0 +1,21 @@
+"""What the first rank does for a sync, apart from sending."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+
+from megatron_grpo.engines.base import Inlet
+
+
+class Transport(ABC):
+    name: str
+    inlet: Inlet
+
+    @abstractmethod
+    def receiving(self, version: int) -> AbstractContextManager[None]:
+        """Senders send inside. Leaving checks that each tensor came once, and waits until the servers have loaded."""
+
+    async def leave(self) -> None:  # noqa: B027
+        """Have servers that outlive the run free what they hold for it, if they still answer."""
+
+    def close(self) -> None:  # noqa: B027
+        """The run is over."""

@@ -1,0 +1,124 @@
+"""For servers with our plug-in: a sync is one request to each, during which its workers follow the notice board."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+
+from megatron_grpo.engines.base import EngineContext
+from megatron_grpo.engines.vllm.loop import BackgroundLoop, together
+from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
+from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board
+from megatron_grpo.engines.vllm.process import is_loopback
+from megatron_grpo.engines.vllm.server import Server
+from megatron_grpo.engines.vllm.transports.base import Transport
+from megatron_grpo.engines.vllm.transports.stream_sender import StreamInlet, Worker
+from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.sync.buckets import check_complete
+
+logger = logging.getLogger(__name__)
+
+_LEAVING_SECONDS = 2.0
+
+
+class StreamTransport(Transport):
+    inlet: StreamInlet
+
+    def __init__(
+        self,
+        loop: BackgroundLoop,
+        servers: Sequence[Server],
+        urls: Sequence[str],  # of the servers, for other nodes
+        context: EngineContext,
+        mode: str,
+        run: str,
+    ) -> None:
+        self._loop, self._servers, self._shapes, self._run = loop, servers, context.shapes, run
+        workers: list[Worker] = []
+        self._first_workers = []
+        for server, replies in zip(servers, self._call_all("describe"), strict=True):
+            self._first_workers.append(len(workers))
+            workers += [_read_worker(server, reply) for reply in sorted(replies, key=lambda reply: reply["rank"])]
+        self._call_all("reset")
+
+        # Listen only where the servers are reached: on loopback if that is all that they listen on.
+        address = min((channels.local_address(urlsplit(url).hostname or "") for url in urls), key=is_loopback)
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port = listener.getsockname()[1]
+        timeout = servers[0].timeout + 5  # the limit on the request comes first, as its error names the server
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        self._board = Board(store, timeout)
+        self.inlet = StreamInlet(address, port, timeout, mode, tuple(workers), channels.network_identity())
+        if obstacle := self.inlet.obstacle(context.device):
+            raise InputError(obstacle)
+        shares = self.inlet.shares(context.device)
+        self.name = " and ".join(name for name, shared in (("shared", True), ("broadcast", False)) if shared in shares)
+
+    @contextmanager
+    def receiving(self, version: int) -> Iterator[None]:
+        board, start = self._board, self._board.count_messages()
+        updates = self._loop.start(self._update_all(start))
+        try:
+            yield
+            messages = map(board.read, range(start, board.count_messages()))
+            sent = (message["shapes"] for message in messages if message["kind"] == "bucket")
+            check_complete(({name: tuple(shape) for name, shape in each.items()} for each in sent), self._shapes)
+        except BaseException as error:
+            board.report_failure(f"the trainer gave the sync up: {error}")
+            wait([updates], _LEAVING_SECONDS)
+            raise
+        board.post({"kind": "end"})
+        updates.result()
+        for number in range(start, board.count_messages()):
+            board.remove(number)
+
+    async def leave(self) -> None:
+        with suppress(RunError, TimeoutError):
+            async with asyncio.timeout(_LEAVING_SECONDS):
+                await together(server.call_plugin("reset") for server in self._servers)
+
+    def close(self) -> None:
+        vars(self).pop("_board", None)  # the store stops listening when its last reference goes
+
+    async def _update_all(self, start: int) -> None:
+        inlet = self.inlet
+        common = {"run": self._run, "host": inlet.host, "port": inlet.port, "timeout": inlet.timeout, "start": start}
+        try:
+            await together(
+                server.call_plugin(
+                    "update", self._board.count_messages, server=str(server), first_worker=first, **common
+                )
+                for server, first in zip(self._servers, self._first_workers, strict=True)
+            )
+        except RunError as error:
+            self._board.report_failure(str(error))  # to the senders, and to the other servers
+            raise
+
+    def _call_all(self, call: str) -> list[list[dict[str, Any]]]:
+        return self._loop.run(together(server.call_plugin(call) for server in self._servers))
+
+
+def _read_worker(server: Server, reply: dict[str, Any]) -> Worker:
+    if reply["rank"] == 0 and reply["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
+        logger.warning(
+            "%s has torch %s and the trainer %s; if the sync fails, set vllm.transport=folder",
+            server,
+            reply["torch"],
+            torch.__version__,
+        )
+    return Worker(str(server), reply["device_type"], reply["device"], reply["nccl"])

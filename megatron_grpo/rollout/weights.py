@@ -1,0 +1,73 @@
+"""Move the trainer's weights into the leaders' engines."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+
+import torch
+
+from megatron_grpo.engines.base import Engine, Sender
+from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.sync.buckets import Bucket
+
+logger = logging.getLogger(__name__)
+
+# (destination ranks, bucket bytes, whether each gets only its own pipeline stage)
+WeightStream = Callable[[Sequence[int], int, bool], Iterator[Bucket]]
+
+_CPU_BUCKET_BYTES = 1 << 27
+_BUCKETS_IN_A_GPU = 64  # 1.25 GiB of 80. A sync holds up to four on the trainer's side, and two on a worker's
+
+
+class WeightSync:
+    """On every rank, and collective. Each pipeline stage sends its own weights, if they all can reach the engine."""
+
+    def __init__(self, ranks: Ranks, engine: Engine | None, bucket_mib: float | None) -> None:
+        self._ranks, self._engine = ranks, engine
+        self._bucket_bytes = int(bucket_mib * 2**20) if bucket_mib else ranks.from_first(_bucket_bytes(ranks.device))
+        self._sender: Sender | None = None
+        layout = ranks.layout
+        stage_firsts = range(0, layout.world_size, layout.world_size // layout.pipeline)
+        inlet = ranks.from_first(engine.inlet if engine else None) if layout.pipeline > 1 else None
+        self._by_stage = bool(inlet and all(ranks.gather(ranks.rank not in stage_firsts or inlet.admits(ranks.device))))
+        if inlet and ranks.is_first:
+            logger.info("weights are sent by %s", "each pipeline stage" if self._by_stage else "the first rank alone")
+        if inlet and self._by_stage:
+            self._destinations = list(stage_firsts)
+            if ranks.rank in stage_firsts:
+                self._sender = inlet.open(ranks.place.pipeline, ranks.device)
+        else:
+            wanted = ranks.gather(engine is not None and engine.receives_weights)
+            self._destinations = [rank for rank, wants in enumerate(wanted) if wants]
+
+    def run(self, weights: WeightStream, version: int) -> None:
+        buckets = weights(self._destinations, self._bucket_bytes, self._by_stage)
+        if self._by_stage:
+            with self._engine.receiving(version) if self._engine else nullcontext():
+                self._ranks.barrier()  # the engine is ready
+                if self._sender:
+                    self._sender.send(buckets, version)
+                else:
+                    _send_shards(buckets)
+                self._ranks.barrier()  # all is sent
+        else:
+            if self._ranks.rank not in self._destinations:
+                _send_shards(buckets)
+            if self._engine:
+                self._engine.load_weights(buckets, version)
+        self._ranks.barrier()
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
+
+
+def _send_shards(buckets: Iterator[Bucket]) -> None:
+    """On a rank that is no destination, the stream yields nothing, and passes the rank's shards to those that are."""
+    next(buckets, None)
+
+
+def _bucket_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // _BUCKETS_IN_A_GPU
+    return _CPU_BUCKET_BYTES
