@@ -19,6 +19,8 @@
 warned=0
 trap 'warned=1' USR1
 
+task=(train) # or (verify --full), which leaves the run's files alone and is never requeued
+
 # Settings. Load modules and export variables here.
 python=("${PYTHON:-python}")
 srun_options=() # such as --container-image=IMAGE
@@ -68,7 +70,7 @@ plan=$(run_python -m megatron_grpo.cli.slurm_job plan "${run[@]}" | tail -n 4)
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 500 * 20))}
 step_before=$(run_field step)
-rm -f "$output_dir/STOP" # left by a job that ended before it could stop
+[[ ${task[0]} == verify ]] || rm -f "$output_dir/STOP" # left by a job that ended before it could stop
 say "attempt $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST, in $output_dir"
 
 servers=()
@@ -93,12 +95,12 @@ done
   "${python[@]}" -m torch.distributed.run --signals-to-handle=SIGINT,SIGHUP,SIGQUIT \
   --nnodes="$trainer_nodes" --nproc-per-node="$ranks_per_node" \
   --master-addr="$(address_of "${nodes[0]}")" --master-port="$port" --rdzv-conf="timeout=$timeout" \
-  -m megatron_grpo train "$config" ${urls:+"vllm.urls=[${urls%,}]"} &
+  -m megatron_grpo "${task[@]}" "$config" ${urls:+"vllm.urls=[${urls%,}]"} &
 trainer=$!
 
 out_of_time=0
 while kill -0 "$trainer" 2>/dev/null; do
-  if ((warned)); then
+  if ((warned)) && [[ ${task[0]} == train ]]; then
     warned=0
     say "the time limit is near"
     # A stop file that is already there is the user's, who wants the job to end.
@@ -112,7 +114,7 @@ while kill -0 "$trainer" 2>/dev/null; do
       say "a vLLM server has ended; see ${config%.yaml}-vllm-*.log"
       servers=()
       # The ranks would wait for a server that never comes up. Once they run, they may still be able to save.
-      [[ $config -ot $output_dir/run.json ]] || is_preempted || exit 1
+      [[ ${task[0]} == train && $config -ot $output_dir/run.json ]] || is_preempted || exit 1
       break
     fi
   done
@@ -120,6 +122,7 @@ while kill -0 "$trainer" 2>/dev/null; do
 done
 code=0
 wait "$trainer" || code=$?
+[[ ${task[0]} == train ]] || exit "$code"
 
 # Exit codes cannot tell a stop from the end; run.json can. After a failure, it may be an earlier job's.
 state=failed

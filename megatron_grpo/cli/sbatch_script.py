@@ -15,11 +15,11 @@ _TEMPLATE = Path(__file__).parent.parent / "launch" / "slurm.sbatch"
 _END = "END_OF_CONFIG"  # no line of dumped YAML is one bare word
 
 
-def fill_script(config: Config) -> str:
+def fill_script(config: Config, verify: bool = False) -> str:
     shebang, *lines = _TEMPLATE.read_text(encoding="utf-8").splitlines()
     lines = [line for line in lines if not line.startswith("#SBATCH")]
     start = next(index for index, line in enumerate(lines) if line.startswith("# Settings."))
-    lines[start + 1 : lines.index("# End of settings.")] = _settings(config)
+    lines[start + 1 : lines.index("# End of settings.")] = ["task=(verify --full)"] * verify + _settings(config)
     return "\n".join([shebang, *map(_directive, _options(config)), *lines, ""])
 
 

@@ -24,13 +24,14 @@ _RESOURCE_VARIABLES = ("SLURM_CPU", "SLURM_GPU", "SLURM_MEM", "SLURM_NTASKS", "S
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--dry-run", action="store_true", help="print the batch script, and submit nothing")
+    parser.add_argument("--verify", action="store_true", help="run `verify --full` on the job's nodes, and not `train`")
 
 
 def run(options: argparse.Namespace) -> None:
     config = load_config(options.config, options.overrides)
     layout = place(config, config.slurm.nodes, config.slurm.gpus_per_node).layout
-    script, folder = fill_script(config), job_folder(config)
-    if config.checkpoint.every is None:
+    script, folder = fill_script(config, options.verify), job_folder(config)
+    if config.checkpoint.every is None and not options.verify:
         logger.warning("checkpoint.every is null, so a time limit or a preemption ends this job and loses its work")
     if options.dry_run:
         print(script, end="")

@@ -43,6 +43,15 @@ def test_a_job_outlives_a_warning_and_a_preemption_and_equals_an_unbroken_run(sl
     assert not (run.output_dir / "superseded" / "1" / "metrics.jsonl").exists()  # no step was trained twice
 
 
+def test_a_job_verifies_on_its_nodes_and_leaves_the_run_alone(slurm, run):
+    run.output_dir.mkdir()
+    (run.output_dir / "STOP").touch()
+    job = slurm.submit(run.config, run.output_dir, "--verify", "parallel.pipeline=2")
+    assert job.outcome() == "COMPLETED", job.log()
+    assert "PP 2 × CP 1 × DP 1; torch.float32 on cpu; model full" in job.log()
+    assert sorted(path.name for path in run.output_dir.iterdir()) == ["STOP", "slurm"]
+
+
 def test_an_offline_job_trains_from_what_submit_fetched(slurm, run, tiny_model, one_node_results, monkeypatch):
     hub, log = run.folder / "hub", run.folder / "hub.log"
     shutil.copytree(tiny_model(), hub / "models" / "lab" / "tiny")
