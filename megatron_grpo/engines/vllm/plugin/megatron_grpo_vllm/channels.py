@@ -1,5 +1,6 @@
 """Both ends of the two ways in which a bucket's bytes reach a worker: a process group and a shared buffer."""
 
+import ctypes
 import mmap
 import os
 import socket
@@ -89,7 +90,7 @@ class SharedBuffer:
             with plain_segments():
                 self.data = torch.empty(size, dtype=torch.uint8, device=device)
         else:
-            self._file = os.fdopen(os.memfd_create(_MEMORY_NAME), "r+b")
+            self._file = os.fdopen(_create_memory_file(), "r+b")
             self._file.truncate(size)
             self.data = _map(self._file.fileno())
 
@@ -139,6 +140,14 @@ def open_shared(handle: dict[str, Any], device: torch.device) -> torch.Tensor:
         raise ValueError(f"{path} is not a weight buffer")
     with open(path, "r+b") as file:
         return _map(file.fileno())
+
+
+def _create_memory_file() -> int:
+    """Through libc, because conda's builds of Python lack `os.memfd_create`."""
+    close_on_exec = 1
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(_MEMORY_NAME.encode(), close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(descriptor: int) -> torch.Tensor:
