@@ -35,7 +35,8 @@ from megatron_grpo.sync.buckets import Bucket, plan_buckets
 
 CPU = torch.device("cpu")
 BARE = "bare broadcast"
-TRANSPORTS = ("broadcast", "shared", "folder")
+STOCK = "folder, stock server"
+TRANSPORTS = ("broadcast", "shared", "folder", STOCK)
 
 
 def read_buckets(source: ModelSource, bucket_mib: float) -> list[Bucket]:
@@ -107,7 +108,9 @@ def measure_sync(options: argparse.Namespace, folder: Path) -> None:
         worker = next(child for child in psutil.Process().children(recursive=True) if "EngineCor" in child.name())
         for _ in range(options.rounds):
             for transport in TRANSPORTS:
-                with engine(f"vllm.urls=[{owner.urls[0]}]", f"vllm.transport={transport}") as sender:
+                with engine(f"vllm.urls=[{owner.urls[0]}]", f"vllm.transport={transport.partition(',')[0]}") as sender:
+                    if transport == STOCK:  # the same server, reloading as it would without our plug-in
+                        sender._transport._servers = dict.fromkeys(sender._servers, False)
                     memory[transport].append(extra_mib(sender, buckets, [os.getpid(), worker.pid]))
                     times[BARE].append(seconds(bare))
                     times[transport].append(seconds(sender.load_weights, buckets, 1))
@@ -120,7 +123,7 @@ def measure_sync(options: argparse.Namespace, folder: Path) -> None:
         median = statistics.median(values)
         peaks = [f"{max(side):.0f}" for side in zip(*memory[name], strict=True)] or ["", ""]
         ratio = median / statistics.median(times[BARE])
-        print(f"| {name} | {median:.2f} | {min(values):.2f}–{max(values):.2f} | {ratio:.1f}× | {' | '.join(peaks)} |")
+        print(f"| {name} | {median:.2f} | {min(values):.2f}–{max(values):.2f} | {ratio:.2f}× | {' | '.join(peaks)} |")
 
 
 def read_lines(path: Path) -> list[dict]:

@@ -233,7 +233,7 @@ def test_fault_27_a_stock_server_follows_and_its_sampling_defaults_do_not_apply(
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
-        "TORCH_COMPILE_DISABLE": "1",
+        "TORCHDYNAMO_DISABLE": "1",
     }
     line = [real_executable(), "serve", model_folder, *flags.split(), *needed]
     supervised = [sys.executable, "-I", supervisor.__file__, str(os.getpid()), *line]

@@ -101,7 +101,7 @@ class ServerSpec:
             # The trainer needs the same cores, so neither pin threads to them nor spin on them.
             defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_WAIT_POLICY": "PASSIVE"}
             # The sampler compiles despite --enforce-eager, which holds up the first request for many seconds.
-            defaults["TORCH_COMPILE_DISABLE"] = "1"
+            defaults["TORCHDYNAMO_DISABLE"] = "1"  # with TORCH_COMPILE_DISABLE, a whole-graph compile raises
             if self.settings.tensor == 1:
                 defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # one process fewer to start and to poll
         return defaults | inherited | required

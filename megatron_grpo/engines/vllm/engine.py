@@ -145,8 +145,9 @@ class VllmEngine(Engine):
         machine = os.environ.get("MASTER_ADDR") or socket.gethostname()
         urls = settings.urls or [process.url_from_elsewhere(machine) for process in self._processes]
         loop, servers = self._loop, self._servers
-        if settings.transport == "folder" or not all(traits.has_plugin for traits in self._traits):
-            self._transport = FolderTransport(loop, servers, context.shapes, self._folder / "weights", self._run)
+        plugins = {server: traits.has_plugin for server, traits in zip(servers, self._traits, strict=True)}
+        if settings.transport == "folder" or not all(plugins.values()):
+            self._transport = FolderTransport(loop, plugins, context.shapes, self._folder / "weights", self._run)
         else:
             self._transport = StreamTransport(loop, servers, urls, context, settings.transport, self._run)
         self.inlet = self._transport.inlet

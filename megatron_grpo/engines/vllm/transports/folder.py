@@ -1,12 +1,12 @@
-"""For stock servers: they reload from safetensors, in a folder that they must see at the same path.
+"""For any server, stock ones too: it reloads from safetensors, in a folder that it must see at the same path.
 
-The files stay until the run ends, and each sync overwrites them, which takes half as long as filling new ones.
+The files stay until the run ends, and each sync overwrites them, which is faster than filling new ones.
 """
 
 import json
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,10 @@ _STAGING_BYTES = 1 << 26
 class FolderTransport(Transport):
     name = "folder"
 
-    def __init__(self, loop: BackgroundLoop, servers: Sequence[Server], shapes: Shapes, folder: Path, run: str) -> None:
+    def __init__(
+        self, loop: BackgroundLoop, servers: Mapping[Server, bool], shapes: Shapes, folder: Path, run: str
+    ) -> None:
+        """Each server comes with whether it has our plug-in."""
         self._loop, self._servers, self._shapes, self._folder = loop, servers, shapes, folder.absolute()
         self.inlet = _FolderInlet(self._folder / f"{run}.run")
         with _writing():
@@ -63,6 +66,9 @@ class FolderTransport(Transport):
                 path.unlink()
 
     async def _reload(self, server: Server) -> None:
+        if self._servers[server]:
+            await server.call_plugin("load_folder", folder=str(self._folder))
+            return
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
         response = await server.ask("POST", "/collective_rpc", body)
         if not response.is_success:

@@ -1,5 +1,6 @@
 """Put tensors with Hugging Face names into a running vLLM model."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,6 +41,11 @@ class Update:
         elif not self._in_place:
             reload.finalize_layerwise_reload(self._model, self._model_config)
         return sorted(self._missing)
+
+    def abandon(self) -> None:
+        """Put the layers back together, so that the next update finds a whole model."""
+        with suppress(Exception):  # vLLM may object to the missing tensors
+            self.finish()
 
 
 def _keeps_checkpoint_layout(model: torch.nn.Module) -> bool:

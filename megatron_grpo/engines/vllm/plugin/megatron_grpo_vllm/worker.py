@@ -6,11 +6,13 @@ trainer killed in mid-update leaves them refusing the next one.
 
 import json
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 from vllm.utils import nccl
 
 from . import PROTOCOL, channels
@@ -18,7 +20,7 @@ from .board import Board
 from .loading import Update
 from .receiver import Receiver
 
-_CALLS = ("describe", "update", "reset")
+_CALLS = ("describe", "update", "load_folder", "reset")
 # Inside this, a batch-invariant server lifts the NCCL settings that it has pinned for its own groups.
 _unpinned_nccl = getattr(nccl, "unpinned_nccl_env", nullcontext)
 
@@ -78,14 +80,22 @@ class _Calls:
             traceback.clear_frames(error.__traceback__)  # they hold the groups, which must close to free their peers
             self.reset()  # first, or the device may wait for a broadcast that never ends
             if update:
-                with suppress(Exception):
-                    update.finish()  # so that the next update finds a whole model
+                update.abandon()
             raise
-        missing = update.finish()
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # sleeping would not free the buffers
-        if missing:
-            raise ValueError(f"the update left {len(missing)} of the server's parameters unset, first {missing[0]}")
+        self._finish(update)
+
+    def load_folder(self, folder: str) -> None:
+        """Faster than vLLM's own reload, which builds every layer anew."""
+        if not (files := sorted(map(str, Path(folder).glob("*.safetensors")))):
+            raise FileNotFoundError(f"there are no weights in {folder}, which the server must see at that path")
+        update = Update(self._worker.get_model(), self._worker.model_config, self._device)
+        try:
+            for file in files:
+                update.load(dict(safetensors_weights_iterator([file], use_tqdm_on_load=False)))
+        except Exception:
+            update.abandon()
+            raise
+        self._finish(update)
 
     def reset(self) -> None:
         """Drop whatever the last trainer left."""
@@ -94,3 +104,10 @@ class _Calls:
             receiver.close()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _finish(self, update: Update) -> None:
+        missing = update.finish()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # sleeping would not free the buffers
+        if missing:
+            raise ValueError(f"the update left {len(missing)} of the server's parameters unset, first {missing[0]}")
