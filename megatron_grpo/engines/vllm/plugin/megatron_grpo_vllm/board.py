@@ -19,7 +19,8 @@ import torch.distributed as dist
 from . import channels
 
 _CONNECT_SECONDS = 20  # torch keeps trying that long, even if the trainer has just been killed
-_POLL_SECONDS = (0.0002, 0.02)  # the least and the most; between them, a small share of the time waited so far
+_POLL_SECONDS = (0.0005, 0.02)  # the least and the most; between them, a small share of the time waited so far
+_FAILURE_SECONDS = 0.1  # between looks for a failure, which would otherwise compete with a broadcast for the CPU
 
 
 class SyncFailed(Exception):
@@ -82,13 +83,17 @@ class Board:
             self._store.compare_set("failure", "", reason)
 
     def wait(self, is_over: Callable[[], bool], timeout: float | None = None) -> None:
-        start, (least, most) = time.monotonic(), _POLL_SECONDS
+        start = checked = time.monotonic()
+        least, most = _POLL_SECONDS
         while not is_over():
-            if self._store.check(["failure"]):
-                raise SyncFailed(self._store.get("failure").decode())
-            if (waited := time.monotonic() - start) > (timeout or self.timeout):
-                raise TimeoutError(f"nothing moved for {waited:.0f} s")
-            time.sleep(min(max(waited / 50, least), most))
+            now = time.monotonic()
+            if now - checked > _FAILURE_SECONDS:
+                checked = now
+                if self._store.check(["failure"]):
+                    raise SyncFailed(self._store.get("failure").decode())
+            if now - start > (timeout or self.timeout):
+                raise TimeoutError(f"nothing moved for {now - start:.0f} s")
+            time.sleep(min(max((now - start) / 20, least), most))
 
     def wait_for_failure(self, timeout: float) -> str | None:
         """The reason, if someone gives one in time."""
