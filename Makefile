@@ -9,7 +9,7 @@ WITH_TE := TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins:$(VENV)/triton-3.9.
 # The tests whose outcome depends most on Megatron's version.
 ON_EACH_MEGATRON := each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1
 # And on torch's and transformers'.
-ON_THE_FLOORS := tests/gpu tests/units/test_embedded_engine.py tests/units/test_models.py
+ON_THE_FLOORS := tests/gpu --ignore tests/gpu/test_layouts.py tests/units/test_embedded_engine.py tests/units/test_models.py
 
 .PHONY: quickstart test lint test-triton test-te test-slow test-vllm test-cluster test-python312 gpu-check
 

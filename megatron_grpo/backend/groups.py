@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.kernels import nvidia
+from megatron_grpo.parallel.environment import PATIENCE
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.parallel.world import PATIENCE
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
-"""Choose a rank's device. A machine with GPUs trains on its CPU only when it is told to."""
+"""Choose a rank's device. A machine with GPUs never trains on its CPU without a word."""
 
+import logging
 import os
 import socket
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 import torch
 
 from megatron_grpo.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -29,8 +32,13 @@ def claim_device() -> torch.device:
 
 
 def require_usable_gpus() -> None:
+    """A CPU build of torch, or a container that was given no GPU, may well be meant. Those only get a warning."""
     if problem := _gpu_problem():
-        raise InputError(f'{problem}. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES=""')
+        message = f'{problem}. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES=""'
+        if torch.backends.cuda.is_built() and _driver_shows_gpu():
+            raise InputError(message)
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            logger.warning("using the CPU: %s", message)
 
 
 def _gpu_problem() -> str | None:
@@ -41,12 +49,17 @@ def _gpu_problem() -> str | None:
 
 
 def _has_gpu() -> bool:
-    """NVML answers whatever the driver's age, but only through a CUDA build. The bus needs no driver at all."""
+    """The bus needs no driver at all."""
     on_bus = (
         (card / "vendor").read_text().startswith(_NVIDIA) and (card / "class").read_text().startswith(_DISPLAY_CLASS)
         for card in _PCI_DEVICES.glob("*")
     )
-    return torch.cuda.device_count() > 0 or any(_DEVICE_FILES.glob("nvidia[0-9]*")) or any(on_bus)
+    return _driver_shows_gpu() or any(on_bus)
+
+
+def _driver_shows_gpu() -> bool:
+    """NVML answers whatever the driver's age, but only through a CUDA build."""
+    return torch.cuda.device_count() > 0 or any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _cause() -> str:

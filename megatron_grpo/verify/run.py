@@ -42,7 +42,6 @@ _BUCKET_BYTES = 1 << 27
 
 
 def verify(config: Config, world: World, full: bool, tolerance: float | None) -> None:
-    world.monitor.timeout = config.train.timeout
     ranks = Ranks(world, Layout.resolve(config.parallel, world.size))
     dtype = resolve_dtype(config.model.dtype, ranks.device)
     limit = tolerance or _LIMITS[dtype, full]

@@ -40,28 +40,42 @@ def add_card(tmp_path, monkeypatch):
 
 @without_a_gpu
 @pytest.mark.parametrize("command", ["train", "check", "verify", "eval"])
-def test_a_gpu_that_torch_cannot_use_is_an_error(add_card, live, prompts, capsys, command):
-    add_card()
+def test_a_gpu_that_a_cuda_build_cannot_use_is_an_error(
+    add_card, live, prompts, capsys, tmp_path, monkeypatch, command
+):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    (tmp_path / "nvidia0").touch()
     config = live(data={"eval": prompts})
     assert main([command, write_config(config)]) == 2
     output = capsys.readouterr()
-    assert ("needs a driver for CUDA" if torch.version.cuda else "it is a CPU build") in output.err
+    assert "too old. This build needs a driver for CUDA" in output.err
     assert REMEDY in output.err
     assert "ready to train" not in output.out
     assert not Run(config).folder.exists()
 
 
 @without_a_gpu
-def test_the_cpu_is_taken_where_there_is_no_gpu_or_on_purpose(add_card, tmp_path, monkeypatch):
+def test_the_cpu_is_taken_with_a_warning_where_that_may_be_meant(add_card, tmp_path, monkeypatch, caplog):
+    def warning():
+        caplog.clear()
+        assert device.claim_device().type == "cpu"
+        return caplog.text
+
     add_card(vendor="0x8086")
     add_card(kind="0x060400")  # a bridge
     (tmp_path / "nvidiactl").touch()
-    assert device.claim_device().type == "cpu"
+    assert not warning()
+    add_card()
+    assert "has an NVIDIA GPU" in warning()
     (tmp_path / "nvidia3").touch()
-    with pytest.raises(ValueError, match="has an NVIDIA GPU"):
-        device.claim_device()
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    assert "it is a CPU build" in warning()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert device.claim_device().type == "cpu"
+    assert not warning()
 
 
 OLD_DRIVER = """
