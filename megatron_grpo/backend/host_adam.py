@@ -18,8 +18,17 @@ class Slice:
 
     weights: torch.Tensor  # the model's own
     gradient: torch.Tensor
-    master: torch.Tensor  # Megatron's, on the device
+    master: torch.Tensor  # on the host; in a float32 run, the same memory as `weights`
     settings: dict[str, Any]  # its group in Megatron's optimizer
+
+
+def move_to_host(masters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The originals stay, with no memory, because Megatron hangs the gradients on them."""
+    copies = host_buffers(masters)
+    for copy, master in zip(copies, masters, strict=True):
+        copy.copy_(master)
+        master.untyped_storage().resize_(0)
+    return copies
 
 
 class HostAdam:
@@ -27,20 +36,14 @@ class HostAdam:
         self._slices = slices
         self.updates = 0
         self.masters = [each.master for each in slices]
-        # In float32, the master weights are the model's own memory, and stay where they are.
-        if slices and slices[0].weights.dtype != torch.float32:
-            self.masters = host_buffers(self.masters)
-            for copy, each in zip(self.masters, slices, strict=True):
-                copy.copy_(each.master)
-                each.master.untyped_storage().resize_(0)  # Megatron still hangs the gradient on this tensor
         means, squares = (host_buffers([each.gradient for each in slices]) for _ in range(2))
         self.states = [{"exp_avg": mean, "exp_avg_sq": square} for mean, square in zip(means, squares, strict=True)]
 
     def step(self) -> None:
         """Update this rank's slices of the model's weights."""
         self.updates += 1
-        for each, master, state in zip(self._slices, self.masters, self.states, strict=True):
-            tensors = each.weights, each.gradient, master, state["exp_avg"], state["exp_avg_sq"]
+        for each, state in zip(self._slices, self.states, strict=True):
+            tensors = each.weights, each.gradient, each.master, state["exp_avg"], state["exp_avg_sq"]
             for weights, gradient, *kept in zip(*(tensor.split(_BLOCK) for tensor in tensors), strict=True):
                 borrowed = [tensor.to(weights.device, non_blocking=True, copy=True) for tensor in kept]
                 self._update(borrowed, gradient, each.settings)

@@ -1,6 +1,6 @@
 """Make room on the device for a colocated engine, moving no more than it takes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -8,44 +8,45 @@ import torch
 from megatron_grpo.backend.accumulation import gradient_buffer
 from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.policy import Policy
+from megatron_grpo.backend.storages import freed, storages_of
 from megatron_grpo.kernels.host_memory import host_buffers
 
 
 class Offloader:
-    """Storages are emptied in place, so Megatron's views of them survive."""
-
     def __init__(self, policy: Policy, reference: Network | None) -> None:
         self._policy, self._reference = policy, reference
         self._buffers: list[torch.Tensor] = []
 
     def gradient_storages(self) -> list[torch.UntypedStorage]:
-        return _storages(map(gradient_buffer, self._policy.parameters.values()))
+        return storages_of(map(gradient_buffer, self._policy.parameters.values()))
 
     def state_storages(self) -> list[torch.UntypedStorage]:
         """All else that training keeps on the device between steps."""
         frozen = self._reference.parameters.values() if self._reference else ()
-        return _storages([*self._policy.parameters.values(), *self._policy.optimizer.device_tensors(), *frozen])
+        return storages_of([*self._policy.parameters.values(), *self._policy.optimizer.device_tensors(), *frozen])
 
     @contextmanager
     def making_room(self, enough: Callable[[], bool]) -> Iterator[None]:
         """Until there is `enough`, free the gradients, and then park the rest on the host."""
-        restore = ExitStack()
-        if not enough():
-            _free(self.gradient_storages(), restore)  # the next backward pass starts by zeroing them
+        with ExitStack() as room:
             if not enough():
-                self._park(self.state_storages(), restore)
-        yield  # after a failure the engine may still hold the memory, and the run is over anyway
-        restore.close()
+                room.enter_context(freed(self.gradient_storages()))  # the next backward pass starts by zeroing them
+                if not enough():
+                    room.enter_context(self._parked(self.state_storages()))
+            yield
 
-    def _park(self, storages: list[torch.UntypedStorage], restore: ExitStack) -> None:
+    @contextmanager
+    def _parked(self, storages: list[torch.UntypedStorage]) -> Iterator[None]:
         tensors = [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in storages]
         if list(map(len, self._buffers)) != list(map(len, tensors)):  # Adam's moments appear with the first update
             self._buffers.clear()
             self._buffers = host_buffers(tensors)
         for tensor, buffer in zip(tensors, self._buffers, strict=True):
             buffer.copy_(tensor)
-            restore.callback(tensor.copy_, buffer)
-        _free(storages, restore)
+        with freed(storages):
+            yield
+        for tensor, buffer in zip(tensors, self._buffers, strict=True):
+            tensor.copy_(buffer)
 
 
 def has_room(device: torch.device, share: float) -> bool:
@@ -55,14 +56,3 @@ def has_room(device: torch.device, share: float) -> bool:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return free >= share * total
-
-
-def _free(storages: list[torch.UntypedStorage], restore: ExitStack) -> None:
-    for storage in storages:
-        restore.callback(storage.resize_, storage.nbytes())
-        storage.resize_(0)
-    torch.cuda.empty_cache()
-
-
-def _storages(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
-    return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors))

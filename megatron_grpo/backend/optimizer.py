@@ -12,7 +12,8 @@ from megatron.core.optimizer import get_megatron_optimizer
 
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.accumulation import gradient_buffer
-from megatron_grpo.backend.host_adam import HostAdam, Slice
+from megatron_grpo.backend.host_adam import HostAdam, Slice, move_to_host
+from megatron_grpo.backend.storages import freed, storages_of
 from megatron_grpo.config.training import OptimizerConfig
 
 _NORM_BLOCK = 1 << 22  # elements that are widened to float64 at a time
@@ -58,15 +59,19 @@ class Optimizer:
             use_distributed_optimizer=shards_state(config),
             overlap_param_gather=overlap_gather,
         )
-        self._chain = get_megatron_optimizer(settings, modules, use_gloo_process_groups=False)
-        self._active = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
+        # Megatron makes the master weights on the device. Until they have left it, they take the gradients' room.
+        with freed(storages_of(map(gradient_buffer, parameters.values())) if config.offload else []):
+            self._chain = get_megatron_optimizer(settings, modules, use_gloo_process_groups=False)
+            self._active = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
+            masters = [owned.master for owned in self._owned_on_device()] if config.offload else []
+            masters = move_to_host(masters) if masters and dtype != torch.float32 else masters
         for part in self._active:
             for group in part.optimizer.param_groups:
                 workarounds.apply_weight_decay(group, config.weight_decay)
                 if isinstance(part.optimizer, torch.optim.AdamW):
                     group["fused"] = True  # one pass, and no temporaries
         self._gather_after_step = [] if overlap_gather else modules
-        self._host = HostAdam(list(self._slices())) if config.offload else None
+        self._host = HostAdam(list(self._slices(masters))) if config.offload else None
 
     def zero_grad(self) -> None:
         self._chain.zero_grad()
@@ -128,13 +133,13 @@ class Optimizer:
                 if found:
                     yield Owned(name, *found, part.optimizer.state[found[1]])
 
-    def _slices(self) -> Iterator[Slice]:
+    def _slices(self, masters: list[torch.Tensor]) -> Iterator[Slice]:
         groups = (group for part in self._active for group in part.optimizer.param_groups)
         group_of = {master: group for group in groups for master in group["params"]}
-        for owned in self._owned_on_device():
+        for owned, master in zip(self._owned_on_device(), masters, strict=True):
             parameter = self._parameters[owned.name]
             weights, gradient = owned.slice_of(parameter), owned.slice_of(gradient_buffer(parameter))
-            yield Slice(weights, gradient, owned.master, group_of[owned.master])
+            yield Slice(weights, gradient, master, group_of[owned.master])
 
     def create_state(self, updates: int) -> None:
         """Allocate Adam's moments, for a checkpoint to fill, as they are after `updates` optimizer steps."""

@@ -10,7 +10,9 @@ import logging
 import sys
 import types
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +135,8 @@ class _Adapter:
         if name == "tensor_parallel.layers":  # in place of apex's kernel, which adds a weight gradient in float32
             names["_grad_accum_fusion_available"] = True
             names["fused_weight_gradient_mlp_cuda"] = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+        if name == "fusions.fused_embedding_wgrad":  # 0.21 would launch it wherever Triton merely imports
+            names["HAVE_TRITON"] = False
         if self._torch is None:
             return
         if names.get("torch") is torch:
@@ -246,6 +250,25 @@ def _as_torch_state(sharded_state: dict[str, Any], loading: bool) -> dict[str, A
     return torch_strategy.mcore_to_pyt_state_dict(by_key, loading)
 
 
+class _SmallFilesWriter(dcp.FileSystemWriter):
+    """Torch keeps a host copy of each tensor until its file is closed. With one file, that doubles the state."""
+
+    file_bytes = 1 << 28
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        files, size = defaultdict(list), 0
+        for item in plan.items:
+            files[size // self.file_bytes].append(item)
+            size += item.tensor_storage_size() or 0
+        results = []
+        for number, items in files.items():
+            place = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number or ''}")
+            results += super().write_data(replace(plan, items=items, storage_data=place), planner).value()
+        written: Any = torch.futures.Future()
+        written.set_result(results)
+        return written
+
+
 def save_sharded(sharded_state: dict[str, Any], folder: Path, group: Any, on_tensor: Callable[[], None]) -> None:
     """Megatron's own `save` talks over the default group, which training uses meanwhile.
 
@@ -258,7 +281,7 @@ def save_sharded(sharded_state: dict[str, Any], folder: Path, group: Any, on_ten
             return super().resolve_data(item)
 
     planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # to copy ahead, a new thread would open GPU 0
+    writer = _SmallFilesWriter(folder, per_thread_copy_ahead=0)  # to copy ahead, a new thread would open GPU 0
     dcp.save(_as_torch_state(sharded_state, False), storage_writer=writer, planner=planner, process_group=group)
     if group.rank() == 0:  # Megatron's tools look for these two
         torch.save({}, common := io.BytesIO())

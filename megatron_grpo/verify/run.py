@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
@@ -58,7 +58,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         if ranks.is_leader and not skipped:
             engine = create_engine(config, source, dtype, subject.MAX_TOKENS, ranks)
             stack.callback(engine.close)
-        generator = None if skipped else Generator(config, ranks, None, engine)
+        generator = None if skipped else stack.enter_context(closing(Generator(config, ranks, None, engine)))
         stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
         learner = Learner(config, source, ranks, dtype)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron_grpo.backend import host_adam, offload
+from megatron_grpo.backend import host_adam, offload, optimizer
 from megatron_grpo.config.vllm import VllmConfig
 from tests import oracle
 from tests.layouts.driver import BUCKET_BYTES, as_groups, collect, on_device, on_layout
@@ -86,3 +86,25 @@ def test_an_optimizer_on_the_host_takes_the_same_steps(tiny_model, family, dtype
     ((plain, _), (moved, held)), parameters = on_layout(config, _train_with_the_optimizer_on_each_side, config)[0]
     assert oracle.worst_error(moved, plain)[0] == 0
     assert held / parameters == pytest.approx(8 if dtype == "float32" else 6, rel=0.05)  # weights and gradients
+
+
+def _gradient_bytes_while_masters_leave(build, config):
+    wrapped, seen = [], []
+
+    def remember(settings, modules, **options):
+        wrapped.extend(modules)
+        return build_optimizer(settings, modules, **options)
+
+    def measure(masters):
+        seen.extend(p.main_grad.untyped_storage().nbytes() for module in wrapped for p in module.parameters())
+        return host_adam.move_to_host(masters)
+
+    build_optimizer = optimizer.get_megatron_optimizer
+    with mock.patch.multiple(optimizer, get_megatron_optimizer=remember, move_to_host=measure):
+        build(config)
+    return set(seen)
+
+
+def test_master_weights_and_gradients_never_share_the_device(tiny_model):
+    config = merged(replay_config(tiny_model(), optimizer={"offload": True}), {"model": {"dtype": "bfloat16"}})
+    assert on_layout(config, _gradient_bytes_while_masters_leave, config) == [{0}]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from megatron_grpo.backend import workarounds
 from megatron_grpo.config import load_config
 from tests import oracle
 from tests.runs.outputs import Run, train
@@ -37,3 +38,15 @@ def test_a_bfloat16_optimizer_moves_between_host_and_device_at_a_resume(unbroken
     for steps, on_host in enumerate(("true", "false", "true"), 1):
         run = resume("output_dir=moved", *shared, f"train.steps={steps}", f"optimizer.offload={on_host}")
     assert oracle.worst_error(run.weights, expected.weights)[0] == 0
+
+
+def _small_files():
+    workarounds._SmallFilesWriter.file_bytes = 4000
+
+
+def test_a_rank_writes_many_small_files_and_they_resume(unbroken):
+    """A write holds a copy of one file's tensors at a time."""
+    overrides = ["output_dir=small", "parallel.expert=2"]
+    first = train(load_config("config.yaml", [*overrides, "train.steps=2"]).model_dump(mode="json"), _small_files)
+    assert len(list(first.folder.glob("checkpoints/*/tensors/__1_*.distcp"))) > 3
+    assert oracle.worst_error(resume(*overrides).weights, unbroken.weights)[0] < 1e-6

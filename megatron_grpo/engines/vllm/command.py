@@ -58,9 +58,8 @@ class ServerSpec:
             "--generation-config=vllm",  # not the model's generation_config.json
             "--enable-scale-out",  # the route for token ids
             "--disable-uvicorn-access-log",
+            f"--worker-extension-cls={EXTENSION}",
         ]
-        if settings.transport != "folder":
-            flags.append(f"--worker-extension-cls={EXTENSION}")
         if not self.gpus:
             flags.append("--enforce-eager")
         elif settings.colocate:
