@@ -74,9 +74,9 @@ def tensor_dropped_from_the_stream():
 
 
 def weights_not_gathered():
-    from megatron.core.distributed import DistributedDataParallel
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 
-    DistributedDataParallel.start_param_sync = lambda *args, **kwargs: None
+    _ParamAndGradBucketGroup.start_param_sync = lambda *args, **kwargs: None
 
 
 def one_rank_does_not_step():
