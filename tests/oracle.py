@@ -83,7 +83,7 @@ def forward(model, record, temperature=1.0):
         outputs = zip(*(forward(model, row, temperature) for row in record["rows"]), strict=True)
         return tuple(None if parts[0] is None else torch.cat(parts) for parts in outputs)
     prompt, completion, mask = record["prompt_ids"], record["completion_ids"], mask_of(record)
-    options = {"output_router_logits": True} if "moe" in model.config.model_type else {}
+    options = {"output_router_logits": True} if model.config.model_type.endswith("_moe") else {}
     output = model(torch.tensor([prompt + completion]), **options)
     rows = slice(len(prompt) - 1, -1)
     distribution = torch.distributions.Categorical(logits=output.logits[0, rows] / temperature)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+_FAMILIES = ["granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
 _CONTEXT.set_forkserver_preload(
     [
         "megatron_grpo.trainer",

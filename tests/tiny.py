@@ -25,7 +25,24 @@ SIZES = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.7,
+}
 FAMILY_SIZES = {
+    "granite": MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": {
+        **MULTIPLIERS,
+        "layer_types": ["attention"] * SIZES["num_hidden_layers"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 4,
+        "tie_word_embeddings": True,
+    },
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": None},
     "qwen2": {"head_dim": 16},

@@ -14,7 +14,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.experts import ExpertLayer
-from megatron_grpo.backend.layers import ForestAttention, GatedMLP, RMSNorm, Trunk
+from megatron_grpo.backend.layers import ForestAttention, GatedMLP, RMSNorm, ScaledResidual, Trunk
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.nvidia import require_transformer_engine
@@ -79,9 +79,12 @@ def build_chunks(
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",
             vp_stage=stage,
+            embedding_multiplier=model.multipliers.embedding,
         )
         for each in chunk.decoder.layers:
             each.mlp = ExpertLayer(settings, model.experts, kernels) if model.experts else GatedMLP(each.mlp, kernels)
+            if model.multipliers.residual != 1:
+                each.self_attn_bda = each.mlp_bda = ScaledResidual(model.multipliers.residual)
             if settings.add_bias_linear:
                 _drop_absent_biases(each, model)
         return chunk.to(device)

@@ -1,5 +1,6 @@
 """Our modules inside Megatron's GPT. They give its stock layers packing, shared prompts, CP, SP and fusions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,22 @@ class GatedMLP(torch.nn.Module):
         return output, workarounds.returnable(bias)
 
 
+@dataclass(frozen=True)
+class ScaledResidual:
+    """In the place of Megatron's bias-dropout-add, which has no multiplier."""
+
+    multiplier: float
+
+    def __call__(self, training: bool, fused: bool) -> Callable[..., torch.Tensor]:
+        return self._add
+
+    def _add(
+        self, branch: tuple[torch.Tensor, torch.Tensor | None], residual: torch.Tensor, dropout: float
+    ) -> torch.Tensor:
+        output, bias = branch
+        return residual.add(output if bias is None else output + bias, alpha=self.multiplier)
+
+
 class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
@@ -84,8 +101,9 @@ class RMSNorm(torch.nn.RMSNorm):
 class Trunk(GPTModel):
     """A pipeline chunk that leaves positions to its attention, and stops short of the logits."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, embedding_multiplier: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._embedding_multiplier = embedding_multiplier
         if self.post_process:
             # The fused head projects. The layer is still called, as an overlapped gather waits in its hook.
             self.output_layer.forward = lambda hidden: hidden
@@ -97,5 +115,7 @@ class Trunk(GPTModel):
 
     def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
         hidden = self.embedding(tokens[None], None) if self.pre_process else None
+        if hidden is not None and self._embedding_multiplier != 1:
+            hidden = hidden * self._embedding_multiplier
         hidden = self.decoder(hidden, None, packed_seq_params=forest)
         return self.output_layer(hidden) if self.post_process else hidden

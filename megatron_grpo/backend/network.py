@@ -41,7 +41,7 @@ class Network:
         }
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._softmax = Softmax(
-            config.rollout.temperature,
+            config.rollout.temperature * self.model.multipliers.logit_divisor,
             self.model.vocab_size,
             self._groups.tp,
             kernels=config.train.kernels,

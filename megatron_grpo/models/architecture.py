@@ -9,6 +9,8 @@ from megatron_grpo.models.rope import Rope, read_rope
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
+# In a layer with `fused_mlp`. The rows of the first are the gate's, then the up projection's.
+FUSED_GATE_UP, FUSED_DOWN = "shared_mlp.input_linear", "shared_mlp.output_linear"
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,14 @@ class Experts:
     per_token: int
     width: int
     renormalize: bool  # the chosen experts' probabilities are scaled to sum to 1
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    residual: float = 1.0  # of what attention and the MLP add to the hidden state
+    attention: float | None = None  # of the scores, in place of 1 / √head_dim
+    logit_divisor: float = 1.0  # the trainer's head takes it as a factor of the temperature
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    fused_mlp: bool = False  # its gate and up projections are stored as one tensor
+    multipliers: Multipliers = Multipliers()
     experts: Experts | None = None
     sliding_window: int | None = None  # never applied: sequences that it would affect are refused
 
@@ -72,7 +84,7 @@ class Architecture:
     @property
     def softmax_scale(self) -> float:
         # YaRN multiplies both queries and keys by its attention factor.
-        return float(self.head_dim**-0.5 * self.rope.attention_factor**2)
+        return float((self.multipliers.attention or self.head_dim**-0.5) * self.rope.attention_factor**2)
 
     @property
     def head_name(self) -> str:
@@ -137,7 +149,10 @@ class Architecture:
         linear("self_attn.o_proj", hidden, queries, self.output_bias)
         if self.qk_norm:
             shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (self.head_dim,)
-        if self.experts is None:
+        if self.fused_mlp:
+            linear(FUSED_GATE_UP, 2 * self.mlp_width, hidden, bias=False)
+            linear(FUSED_DOWN, hidden, self.mlp_width, bias=False)
+        elif self.experts is None:
             mlp("mlp", self.mlp_width)
         else:
             linear("mlp.gate", self.experts.count, hidden, bias=False)

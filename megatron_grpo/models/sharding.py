@@ -5,9 +5,9 @@ Loading, the weight stream, checkpoints and export all use this one mapping.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, Architecture
+from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, FUSED_DOWN, FUSED_GATE_UP, Architecture
 from megatron_grpo.parallel.layout import Layout
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores
@@ -94,10 +94,14 @@ def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> 
         return cut(runs, model.kv_heads * sum(sizes.values()))
     if local == "self_attention.linear_proj.weight":
         return split([f"{prefix}self_attn.o_proj.weight"], model.heads * model.head_dim, 1)
+    if model.fused_mlp and local == "mlp.linear_fc1.weight":
+        gate, up = split([f"{prefix}{FUSED_GATE_UP}.weight"] * 2, model.mlp_width, 0).pieces
+        return Shard((gate, replace(up, start=model.mlp_width + up.start)), 0)
     if local.startswith("mlp.linear_fc1."):
         return split([f"{prefix}mlp.gate_proj.{kind}", f"{prefix}mlp.up_proj.{kind}"], model.mlp_width, 0)
     if local == "mlp.linear_fc2.weight":
-        return split([f"{prefix}mlp.down_proj.weight"], model.mlp_width, 1)
+        down = FUSED_DOWN if model.fused_mlp else "mlp.down_proj"
+        return split([f"{prefix}{down}.weight"], model.mlp_width, 1)
     if model.experts and local in _STACKED:
         projections, dim = _STACKED[local]
         held = layout.experts_of(rank, model.experts.count)

@@ -41,6 +41,9 @@ class LayerwiseModel:
         self._ends = network.to_empty(device=device)
         self._ends.tie_weights()
         self._ends.model.rotary_emb = type(network.model.rotary_emb)(config).to(device)
+        # Granite applies these two outside its modules.
+        self._embedding_multiplier = getattr(self._ends.model, "embedding_multiplier", 1.0)
+        self._logits_scaling = config.logits_scaling if config.model_type.startswith("granite") else 1.0
         self.scale_weights(1.0)
 
     def scale_weights(self, factor: float) -> None:
@@ -56,7 +59,7 @@ class LayerwiseModel:
     @torch.no_grad()
     def forward(self, traces: Sequence[Trace]) -> None:
         for trace in traces:
-            trace.states = [self._ends.model.embed_tokens(trace.ids.to(self._device)).cpu()]
+            trace.states = [self._embed(trace.ids).cpu()]
         for index in range(len(self._layers)):
             with self._loaded(index):
                 for trace in traces:
@@ -65,13 +68,13 @@ class LayerwiseModel:
                     trace.routers += [probabilities.cpu() for probabilities in routers]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self._ends.lm_head(self._ends.model.norm(states.to(self._device)))
+        return self._ends.lm_head(self._ends.model.norm(states.to(self._device))) / self._logits_scaling
 
     def backward(self, traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
         """From the gradients of the last states, back to the embedding. Returns the gradients outside the layers."""
         for index in reversed(range(len(self._layers))):
             self.layer_gradients(index, traces)
-        embedded = self._ends.model.embed_tokens(torch.cat([trace.ids for trace in traces]).to(self._device))
+        embedded = self._embed(torch.cat([trace.ids for trace in traces]))
         embedded.backward(torch.cat([trace.state_gradients[0] for trace in traces]).to(self._device))
         return _gradients(self._ends, "")
 
@@ -89,6 +92,9 @@ class LayerwiseModel:
                 trace.state_gradients[index] = states.grad.cpu()
             return _gradients(layer, f"model.layers.{index}.")
 
+    def _embed(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._ends.model.embed_tokens(ids.to(self._device)) * self._embedding_multiplier
+
     def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The layer's output, and the probabilities of its router if it has one."""
         layer, routers = self._layers[index], []
@@ -102,7 +108,7 @@ class LayerwiseModel:
             return output[0], gates / gates.sum(1, keepdim=True) if router.norm_topk_prob else gates, chosen
 
         with ExitStack() as hooks:
-            if hasattr(layer.mlp, "gate"):
+            if self._source.architecture.experts:
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(follow_the_trace))
             rotation = self._ends.model.rotary_emb(states, torch.arange(len(states), device=self._device)[None])
             return layer(states[None], position_embeddings=rotation)[0], routers

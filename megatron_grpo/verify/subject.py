@@ -34,6 +34,10 @@ def write_shrunken_model(source: ModelSource, parallel: ParallelConfig, dtype: t
         config.num_experts = parallel.expert * -(-4 // parallel.expert)
         config.moe_intermediate_size = 16 * parallel.tensor
         config.num_experts_per_tok = 2
+    if config.model_type == "granitemoehybrid":
+        config.hidden_size = model.heads * model.head_dim  # vLLM does not read this family's head_dim
+        config.shared_intermediate_size = config.intermediate_size
+        config.mamba_n_heads, config.mamba_d_head = 1, "auto"  # unused, but they must fit the hidden size
     write_description(source.folder, folder, dtype)
     (folder / "generation_config.json").unlink(missing_ok=True)  # its token ids are of the real vocabulary
     config.dtype = dtype

@@ -35,6 +35,7 @@ ON_TORCH = {"train": {"kernels": "torch"}}
         ("qwen2", {}, {}),
         ("qwen3", {}, {"train": {"recompute": "full"}}),
         ("qwen3_moe", {}, {}),
+        ("granitemoehybrid", {"attention_bias": True}, {}),
         ("llama", {"attention_bias": True}, {"train": {"recompute": "selective"}}),
         ("llama", {"mlp_bias": True}, {"train": {"recompute": "selective"}}),
         pytest.param("qwen3", {}, {"parallel": {"tensor": 2, "sequence": True}}, marks=one_gpu_is_too_few),

@@ -5,9 +5,11 @@ import itertools
 import random
 
 import pytest
+import torch
 
+from megatron_grpo.learner.scoring import score_tokens
 from tests import oracle
-from tests.layouts.driver import train_steps
+from tests.layouts.driver import as_groups, on_layout, train_steps
 from tests.recorded import cut, dialogues, forgetful, merged, replay_config, skewed_records
 
 LIMIT = 1e-5
@@ -85,6 +87,8 @@ FEATURES = [
     ("qwen2", {"parallel": {"data": 2, **OVERLAPPED}}),
     ("llama", {"parallel": {"data": 2, "tensor": 2}, "optimizer": {"name": "sgd"}}),
     ("mistral", {"parallel": {"tensor": 2}}),
+    ("granite", {"parallel": {"tensor": 2, "sequence": True}, "train": {"recompute": "selective"}}),
+    ("granitemoehybrid", {"parallel": {"tensor": 2, "pipeline": 2}, "train": {"recompute": "full"}}),
     ("qwen3_moe", {}),
     ("qwen3_moe", {"parallel": {"expert": 2}}),
     ("qwen3_moe", {"parallel": {"expert": 2, "data": 4}}),
@@ -106,6 +110,18 @@ def test_each_feature(tiny_model, family, sections):
 def test_a_recomputed_mlp_with_a_bias(tiny_model):
     train = {"recompute": "selective", "micro_batch_tokens": SMALL}
     assert_matches([replay_config(tiny_model("llama", mlp_bias=True), train=train)])
+
+
+def _score_first_row(build, config):
+    learner = build(config)
+    return score_tokens(learner.policy, learner._config, as_groups(RECORDS)[1][0].rows)[0]
+
+
+def test_scoring_at_temperature_1_keeps_the_models_logit_scaling(tiny_model):
+    config = replay_config(tiny_model("granitemoehybrid"), rollout={"temperature": 0.7})
+    (actual,) = on_layout(config, _score_first_row, config)
+    expected = oracle.forward(oracle.load(tiny_model("granitemoehybrid")), RECORDS[3])[0]
+    torch.testing.assert_close(actual, expected.float())
 
 
 def random_combination(seed):

@@ -153,8 +153,9 @@ LAYOUT = {"tensor": 2, "context": 2, "sequence": True}
         ("qwen3", LAYOUT, {"kl_coef": 0.1, "entropy_coef": 0.01}),
         ("qwen2", {"pipeline": 2}, {"objective": "gspo", "reduction": "prompt_mean", "whiten_advantages": "step"}),
         ("qwen3_moe", {"expert": 2, "pipeline": 2}, {"router_aux_coef": 0.1, "reduction": "constant"}),
+        ("granitemoehybrid", LAYOUT, {"kl_coef": 0.1, "entropy_coef": 0.01}),
     ],
-    ids=["tp-cp", "pp-dp", "pp-ep"],
+    ids=["tp-cp", "pp-dp", "pp-ep", "granite"],
 )
 def test_a_sound_run_passes(tmp_path, tiny_model, family, parallel, algorithm, dtype):
     sections = {"parallel": parallel, "algorithm": algorithm, "model": {"dtype": dtype}}

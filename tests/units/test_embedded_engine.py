@@ -121,6 +121,8 @@ def assert_logprobs_match_transformers(folder):
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("qwen2", {}),  # fault 19: hidden 32, 4 heads, 2 KV heads, head_dim 16, QKV bias
         ("qwen3", {}),
+        ("granite", {}),
+        ("granitemoehybrid", {}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"norm_topk_prob": False}),
     ],

@@ -68,13 +68,18 @@ def test_rope_scaling(edited, changes):
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "'dynamic' is not supp",
         ),
-        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; these are: llama, mistral"),
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; these are: granite, .*llama, mistral"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("llama", {"tie_word_embeddings": False}, "lack lm_head.weight"),
         ("llama", {"vocab_size": 300}, r"shape \(261, 32\), but config.json implies \(300, 32\)"),
         ("llama", {"num_hidden_layers": 3}, r"model.layers.3\..* is no part of the model"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"] * 2}, "Mamba layers are not supported"),
+        ("granitemoehybrid", {"layer_types": ...}, "Mamba layers are not supported"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts is 4"),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}, "position_embedding_type 'nope'"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling must be a number above 0"),
     ],
 )
 def test_what_cannot_be_trained_exactly_is_refused_by_name(edited, family, changes, message):
@@ -109,7 +114,7 @@ def test_broken_folders_are_named(edited, tmp_path):
         open_model(str(tmp_path))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoehybrid"])
 def test_a_sharded_folder_loads_in_transformers_and_here(tiny_model, tmp_path, family):
     source = open_model(tiny_model(family))
     write_description(source.folder, tmp_path, torch.float32)

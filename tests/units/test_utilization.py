@@ -12,8 +12,9 @@ from megatron_grpo.telemetry.memory import peak_memory_bytes, peak_resident_byte
 from megatron_grpo.telemetry.peak_flops import peak_flops
 
 
-def test_flops_match_torchs_count_for_transformers(tiny_model):
-    folder, tokens = tiny_model("qwen3"), 100
+@pytest.mark.parametrize("family", ["qwen3", "granitemoehybrid"])
+def test_flops_match_torchs_count_for_transformers(tiny_model, family):
+    folder, tokens = tiny_model(family), 100
     model = open_model(folder).architecture
     with FlopCounterMode(display=False) as counter:
         AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")(torch.arange(tokens)[None])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron_grpo.engines.embedded.linear import Linears
 from megatron_grpo.kernels.elementwise import swiglu
 from megatron_grpo.kernels.products import product
-from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, Architecture
+from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, FUSED_DOWN, FUSED_GATE_UP, Architecture
 
 # (layer, query [tokens, heads, dim], entries [tokens, key or value, kv_heads, dim]) to the attention output
 Attend = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -36,7 +36,7 @@ class Decoder:
 
     def hidden_states(self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
         model, heads = self.model, [self.model.heads, self.model.kv_heads]
-        hidden = self.tensors[EMBEDDING][tokens]
+        hidden = self.tensors[EMBEDDING][tokens].mul_(model.multipliers.embedding)
         angles = model.rope.angles(positions)[:, None]
         cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], 2)
         for layer in range(model.layers):
@@ -50,16 +50,22 @@ class Decoder:
             # In place, so that keys and values stay together, and are stored by one copy.
             torch.addcmul(rotary * cos, rotary.roll(model.head_dim // 2, 2), sin, out=rotary)
             attended = attend(layer, qkv[:, : model.heads], qkv[:, model.heads :].unflatten(1, (2, -1)))
-            hidden += self.linear(attended.flatten(1), f"{prefix}self_attn.o_proj")
+            hidden.add_(self.linear(attended.flatten(1), f"{prefix}self_attn.o_proj"), alpha=model.multipliers.residual)
             normed = self._norm(hidden, f"{prefix}post_attention_layernorm.weight")
-            hidden += (self._experts if model.experts else self._mlp)(normed, f"{prefix}mlp")
+            hidden.add_(self._feed_forward(normed, prefix), alpha=model.multipliers.residual)
         return hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden, head = self._norm(hidden, FINAL_NORM), self.tensors[self.model.head_name]
+        hidden /= self.model.multipliers.logit_divisor  # far fewer values than the logits
         if self._widens_logits:
             return product(hidden, head.T, hidden.new_empty(len(hidden), len(head), dtype=torch.float32))
         return self.linear(hidden, self.model.head_name.removesuffix(".weight"))
+
+    def _feed_forward(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
+        if self.model.fused_mlp:
+            return self.linear(swiglu(self.linear(hidden, prefix + FUSED_GATE_UP), None), prefix + FUSED_DOWN)
+        return (self._experts if self.model.experts else self._mlp)(hidden, f"{prefix}mlp")
 
     def _mlp(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
         return self.linear(swiglu(self.linear(hidden, f"{prefix}.gate_up_proj"), None), f"{prefix}.down_proj")

@@ -39,6 +39,12 @@ _ARCHITECTURE = (
     "num_experts_per_tok",
     "moe_intermediate_size",
     "norm_topk_prob",
+    "shared_intermediate_size",
+    "position_embedding_type",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "attention_multiplier",
+    "logits_scaling",
 )
 _PLAIN_CACHES = ("auto", "bfloat16", "float16")
 _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
