@@ -16,7 +16,7 @@ import torch
 from benchmarks import head, planner, training, whole_run, workload
 from megatron_grpo.kernels.choice import choose_kernels
 
-NAMES = ("head", "experts", "dense", "gsm8k", "long", "scaling", "streaming", "trees", "traffic", "balance")
+NAMES = ("head", "experts", "dense", "gsm8k", "long", "tools", "scaling", "streaming", "trees", "traffic", "balance")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")
 PACKAGES = ("torch", "megatron-core", "transformers", "trl", "triton", "liger_kernel", "transformer_engine")
 
@@ -26,9 +26,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmarks.json"), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, help="turns for each contender; 1 for whole processes, otherwise 5")
-    parser.add_argument("--steps", type=int, choices=(1, 2), default=2, help="for gsm8k and long")
+    parser.add_argument("--steps", type=int, choices=(1, 2), default=2, help="for gsm8k, long and tools")
     parser.add_argument("--gsm8k", type=Path, help="its training split as JSONL; from the hub by default")
-    parser.add_argument("--baseline", type=Path, help="for gsm8k and long: another checkout, to take turns with")
+    parser.add_argument("--baseline", type=Path, help="for those three: another checkout, to take turns with")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for the head")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for the head")
     parser.add_argument("--shape", action="append", help="for the head: TOKENSxHIDDENxVOCABULARY; may repeat")
@@ -65,7 +65,8 @@ def _run(name: str, options: argparse.Namespace) -> Iterable[dict[str, Any]]:
         return whole_run.with_slow_rewards(options.rounds or 1)
     if name == "scaling":
         return whole_run.at_ten_times(workload.gsm8k_questions(options.gsm8k), options.rounds or 1)
-    job = workload.stories() if name == "long" else workload.Workload(workload.gsm8k_questions(options.gsm8k))
+    jobs = {"long": workload.stories, "tools": workload.products}
+    job = jobs[name]() if name in jobs else workload.Workload(workload.gsm8k_questions(options.gsm8k))
     return whole_run.beside_trl(replace(job, steps=options.steps), options.rounds or 1, options.baseline)
 
 

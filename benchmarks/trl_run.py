@@ -3,13 +3,17 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
+from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
+from trl.chat_template_utils import qwen3_template
 
-from benchmarks.workload import GROUP_SIZE, MODEL, Workload, varied_reward
+from benchmarks.workload import GROUP_SIZE, Workload, multiply, varied_episode_reward, varied_reward
 
 MICRO_BATCH = 8
+TOOL_RESULT_TOKENS = 64  # ample for a result and the template around it
 
 
 def main(job: Workload, output_dir: Path) -> None:
@@ -20,7 +24,6 @@ def main(job: Workload, output_dir: Path) -> None:
         num_generations=GROUP_SIZE,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=sequences // MICRO_BATCH,
-        max_completion_length=job.max_new_tokens,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
@@ -30,12 +33,37 @@ def main(job: Workload, output_dir: Path) -> None:
         save_strategy="no",
         logging_steps=1,
         report_to="none",
+        **_limits(job),
     )
-    trainer = GRPOTrainer(MODEL, reward_funcs=varied_reward, args=settings, train_dataset=Dataset.from_list(job.rows()))
+    trainer = GRPOTrainer(job.model, args=settings, train_dataset=Dataset.from_list(job.rows()), **_task(job))
     trainer.train()
     steps = [entry for entry in trainer.state.log_history if "completions/mean_length" in entry]
     lines = ({"loss_tokens": round(step["completions/mean_length"] * sequences)} for step in steps)
     (output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def _limits(job: Workload) -> dict[str, Any]:
+    if not job.max_turns:
+        return {"max_completion_length": job.max_new_tokens}
+    # TRL's own limit is on the whole episode, tool results included. It is set so that only those on turns apply.
+    return {
+        "max_completion_length": job.max_turns * (job.max_new_tokens + TOOL_RESULT_TOKENS),
+        "generation_kwargs": {"max_new_tokens": job.max_new_tokens},
+        "max_tool_calling_iterations": job.max_turns - 1,
+    }
+
+
+def _task(job: Workload) -> dict[str, Any]:
+    if not job.max_turns:
+        return {"reward_funcs": varied_reward}
+    # TRL has no parser for Granite's replies. Its calls are as Qwen3's, between other control tokens.
+    tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    fields = qwen3_template["fields"]
+    tokenizer.response_template = qwen3_template | {
+        "start_anchor": "<|start_of_role|>assistant<|end_of_role|>",
+        "fields": fields | {"content": fields["content"] | {"close_pattern": r"<\|end_of_text\|>\s*"}},
+    }
+    return {"reward_funcs": varied_episode_reward, "tools": [multiply], "processing_class": tokenizer}
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def beside_trl(job: Workload, rounds: int, baseline: Path | None) -> Iterator[di
         commands["TRL"] = partial(_trl, job)
     else:
         print("TRL is left out: pip install -e '.[bench]'", file=sys.stderr)
-    return _interleaved(commands, rounds, ("seconds", "peak GiB"))
+    return _interleaved(commands, rounds, ("seconds", "peak GiB"), job.model)
 
 
 def at_ten_times(prompts: list[str], rounds: int) -> Iterator[dict[str, Any]]:
@@ -57,8 +57,10 @@ def with_slow_rewards(rounds: int) -> Iterator[dict[str, Any]]:
         yield from _interleaved(commands, rounds, ("seconds", "time/step"))
 
 
-def _interleaved(commands: dict[str, Command], rounds: int, compared: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    open_model(MODEL)  # so that nobody's time includes the download
+def _interleaved(
+    commands: dict[str, Command], rounds: int, compared: tuple[str, ...], model: str = MODEL
+) -> Iterator[dict[str, Any]]:
+    open_model(model)  # so that nobody's time includes the download
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
@@ -74,13 +76,16 @@ def _ours(job: Workload, folder: Path, **changes: Any) -> list[str]:
     sizes = {"prompts_per_step": job.prompts_per_step, "group_size": GROUP_SIZE, "max_new_tokens": job.max_new_tokens}
     config = {
         "output_dir": "run",
-        "model": {"path": MODEL, "dtype": "float32"},
+        "model": {"path": job.model, "dtype": "float32"},
         "data": {"train": "prompts.jsonl", "shuffle": False},
         "rewards": [{"function": f"{workload.__file__}:varied_reward"}],
         "rollout": sizes,
         "train": {"steps": job.steps, "micro_batch_tokens": 1024},
         "checkpoint": {"every": None},
     }
+    if job.max_turns:
+        config["agent"] = {"tools": [f"{workload.__file__}:multiply"], "max_turns": job.max_turns}
+        config["rewards"] = [{"function": f"{workload.__file__}:varied_episode_reward"}]
     (folder / "config.yaml").write_text(yaml.safe_dump(merged(config, changes)))
     return [sys.executable, "-m", "megatron_grpo", "train", str(folder / "config.yaml")]
 

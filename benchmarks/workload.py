@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ class Workload:
     max_new_tokens: int = 64
     prompts_per_step: int = 4
     steps: int = 2
+    model: str = MODEL
+    max_turns: int | None = None  # with it, the model may call `multiply`, and `max_new_tokens` limits each turn
 
     def rows(self) -> list[dict]:
         used = self.prompts[: self.steps * self.prompts_per_step]
@@ -34,6 +37,29 @@ def stories() -> Workload:
     """Short prompts that the model answers at length."""
     topics = ("the sea", "a dragon", "Rome", "a robot", "winter", "a lost dog", "the Moon", "a long war")
     return Workload([f"Write a long story about {topic}." for topic in topics], max_new_tokens=256)
+
+
+def products() -> Workload:
+    """Questions that the model answers by calling a tool."""
+    draw = random.Random(0)
+    pairs = [(draw.randrange(100, 1000), draw.randrange(100, 1000)) for _ in range(8)]
+    prompts = [f"What is {a} * {b}? Reply with the number only." for a, b in pairs]
+    return Workload(prompts, max_new_tokens=40, model="ibm-granite/granite-4.0-350m", max_turns=2)
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiply two integers.
+
+    Args:
+        a: The first factor.
+        b: The second factor.
+    """
+    return a * b
+
+
+def varied_episode_reward(completions: list[list[dict]], **unused: object) -> list[float]:
+    """A hash that includes the episode's place, because a whole group may say the same."""
+    return [zlib.crc32(repr(each).encode()) / 2**32 for each in enumerate(completions)]
 
 
 def varied_reward(completion_ids: list[list[int]], **unused: object) -> list[float]:
