@@ -1,6 +1,6 @@
 """The records that pass between data, engines, rewards and the learner."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ FinishReason = Literal["stop", "length"]
 
 MAX_REWARD = 1e38  # in magnitude: beyond float32, means and variances overflow
 ENGINE = "the engine"  # in `Score.failures`, for an episode that could not be sampled
+AGENT = "the agent"  # and for one whose agent raised, crashed or hung
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ class Completion:
     versions: list[int]  # the steps that the weights had been trained for
 
 
+Sample = Callable[[Request], Awaitable[Completion]]
+
+
 @dataclass(frozen=True)
 class Score:
     reward: float | None  # None masks the episode
@@ -68,12 +72,20 @@ class Row:
     prompt_ids: NDArray[np.int32]
     completion_ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]
-    logprobs: NDArray[np.float32] | None = None  # the engine's
+    logprobs: NDArray[np.float32] | None = None  # the engine's; NaN where a token is context between two calls
     finish_reason: FinishReason | None = None  # replayed records may not say
     weight_version: int | None = None  # of its oldest sampled token
     weight_versions: NDArray[np.int32] | None = None  # only where they differ
     prompt_text: str | None = None
     text: str | None = None
+    sampled_spans: tuple[tuple[int, int], ...] | None = None  # the characters of `text` that each call of an agent gave
+
+    @property
+    def sampled_tokens(self) -> int:
+        """Whether or not they are trained on."""
+        if self.sampled_spans is None or self.logprobs is None:
+            return len(self.completion_ids)
+        return int(np.isfinite(self.logprobs).sum())
 
     @property
     def loss_tokens(self) -> int:
@@ -85,6 +97,26 @@ class Row:
         return np.concatenate([self.prompt_ids, self.completion_ids[:last]], dtype=np.int32)
 
 
+class AgentCounts(NamedTuple):
+    turns: int
+    tool_calls: int
+    tool_failures: int
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An episode before it is scored."""
+
+    rows: tuple[Row, ...]
+    text: str = ""  # of its last reply
+    failures: Mapping[str, str] = field(default_factory=dict)  # with any, it is not scored
+    # Only with an agent:
+    messages: list[Message] | None = None  # those after the prompt
+    counts: AgentCounts | None = None
+    reward: float | str | None = None  # its own, or what is wrong with that
+    environment: bytes | None = None  # a snapshot, for rewards
+
+
 class EpisodeHeader(NamedTuple):
     """What every rank knows of an episode."""
 
@@ -93,6 +125,7 @@ class EpisodeHeader(NamedTuple):
     loss_tokens: int
     finish_reason: FinishReason | None
     weight_version: int | None
+    counts: AgentCounts | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,14 +134,16 @@ class Episode:
 
     rows: tuple[Row, ...]
     score: Score
+    counts: AgentCounts | None = None
 
     def header(self) -> EpisodeHeader:
         return EpisodeHeader(
             self.score,
-            completion_tokens=sum(len(row.completion_ids) for row in self.rows),
+            completion_tokens=sum(row.sampled_tokens for row in self.rows),
             loss_tokens=sum(row.loss_tokens for row in self.rows),
             finish_reason=self.rows[-1].finish_reason,
             weight_version=min((r.weight_version for r in self.rows if r.weight_version is not None), default=None),
+            counts=self.counts,
         )
 
 

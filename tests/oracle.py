@@ -3,6 +3,7 @@
 import math
 import statistics
 
+import numpy as np
 import torch
 import transformers
 
@@ -185,7 +186,7 @@ def train_step(model, reference, records, algorithm, lr=0.0, max_new_tokens=40, 
         loss = 0
         for index, (logp, entropy, _), advantage, weight in zip(chosen, outputs, part_advantages, weights, strict=True):
             recorded = records[index].get("logprobs")
-            sampler = recorded and torch.tensor(recorded, dtype=torch.float64)[mask_of(records[index])]
+            sampler = recorded and torch.from_numpy(np.array(recorded, float))[mask_of(records[index])]  # null is NaN
             if weight:
                 loss += (
                     weight * token_losses(logp, entropy, advantage, olds[index], refs[index], sampler, settings).sum()

@@ -7,12 +7,16 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.config import Config, load_config
 from megatron_grpo.data import Codec, Data
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
+
+if TYPE_CHECKING:
+    from megatron_grpo.rollout.task import Task
 
 _MEASURED_PROMPTS = 2000  # of each set, those with the most characters
 
@@ -46,13 +50,16 @@ def run(options: argparse.Namespace) -> None:
         if task := inputs.task:
             longest = _longest_prompt(task.data, task.codec)
             _show("Data", *_describe_data(task.data, longest))
-            _show_first_prompt(task.data.train[0], task.codec)
-            lines, warnings = try_rewards(config, task)
-            _show("Rewards, tried on that prompt", *lines)
+            warnings, environment, first = _show_first_episode(task)
+            longest = max(longest, first)  # an agent may add to it
+            if config.rewards:
+                lines, more = try_rewards(config, task, environment)
+                _show("Rewards, tried on that prompt", *lines)
+                warnings += more
             _show("Each step", *_describe_batch(config, len(task.data.train)))
         else:
             prompt, tokens = replayed_sizes(inputs.recorded, config)
-            longest = max(prompt, tokens - config.rollout.max_new_tokens)
+            longest = max(prompt, tokens - config.episode_tokens)
             _show("Rollouts", f"The records in {config.rollout.replay_path} are valid. They set each step's size.")
         plan = Plan(config, inputs.source.architecture, target, longest)
         _show("Layout", *describe_layout(plan))
@@ -68,11 +75,25 @@ def _show(title: str, *lines: str) -> None:
     print(title, textwrap.indent("\n".join(lines), "  "), "", sep="\n", flush=True)
 
 
-def _show_first_prompt(prompt: Prompt, codec: Codec) -> None:
-    text = codec.render(prompt)
+def _show_first_episode(task: "Task") -> tuple[list[str], bytes | None, int]:
+    """Returns warnings, a snapshot of the agent's environment, and the prompt's tokens."""
+    from megatron_grpo.cli.agent_trial import try_agent
+
+    prompt = task.data.train[0]
+    if not task.agent:
+        _show_prompt(prompt, task.codec.render(prompt), tokens := len(task.codec.encode(prompt)))
+        return [], None, tokens
+    trial = try_agent(task.agent, prompt)
+    row = trial.attempt.rows[0]
+    _show_prompt(prompt, row.prompt_text or "", len(row.prompt_ids))
+    _show("Agent, tried on that prompt", *trial.lines)
+    return trial.warnings, trial.attempt.environment, len(row.prompt_ids)
+
+
+def _show_prompt(prompt: Prompt, text: str, tokens: int) -> None:
     text = text if len(text) <= 3000 else f"{text[:1500]}\n[{len(text) - 3000:,} characters]\n{text[-1500:]}"
     text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text).rstrip("\n")
-    _show(f"First prompt ({prompt.origin}, {len(codec.encode(prompt)):,} tokens)", text)
+    _show(f"First prompt ({prompt.origin}, {tokens:,} tokens)", text)
 
 
 def _check_output_dir(config: Config) -> None:
@@ -103,7 +124,7 @@ def _describe_batch(config: Config, rows: int) -> Iterator[str]:
     prompts, updates = rollout.prompts_per_step, algorithm.updates_per_step * algorithm.epochs
     yield (
         f"Draws {_count(prompts, 'prompt')} and samples {rollout.group_size} completions for each: "
-        f"{prompts * rollout.group_size:,} completions of up to {_count(rollout.max_new_tokens, 'token')}."
+        f"{prompts * rollout.group_size:,} completions of up to {_count(config.episode_tokens, 'token')}."
     )
     if rollout.max_refills:
         yield f"Replaces groups whose rewards are all equal, in up to {_count(rollout.max_refills, 'more round')}."

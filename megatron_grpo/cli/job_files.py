@@ -32,6 +32,7 @@ def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
         yield "rollout.replay_path", str(config.rollout.replay_path)
     else:
         functions |= {f"rewards.{i}": import_path_of(reward.function) for i, reward in enumerate(config.rewards)}
+        functions |= config.agent.import_paths
         sets = config.data.eval.values() if isinstance(config.data.eval, dict) else [config.data.eval]
         for sources in (config.data.train, *sets):
             names = [sources] if isinstance(sources, str) else sources or ()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.inputs import weighted_names
 from megatron_grpo.data import Codec
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Completion, Prompt, Score
+from megatron_grpo.records import Prompt, Score
 from megatron_grpo.rewards import Scorer
+from megatron_grpo.rewards.calling import GroupInput
 from megatron_grpo.rewards.gold import gold_answer
 from megatron_grpo.rewards.text import opens_thinking
 from megatron_grpo.rollout.task import Task
@@ -27,9 +27,12 @@ class _Trial:
     gold_wins: bool | None  # over a wrong answer in the same form; None if the row has no gold answer
 
 
-def try_rewards(config: Config, task: Task) -> tuple[list[str], list[str]]:
-    """What the first prompt got, and warnings. A function of some weight that fails on all of a set is an error."""
-    judge = _Judge(config, task.codec, task.scorer)
+def try_rewards(config: Config, task: Task, environment: bytes | None = None) -> tuple[list[str], list[str]]:
+    """What the first prompt got, and warnings. A function of some weight that fails on all of a set is an error.
+
+    With an agent it is a warning, as the completions tried have no tool calls, and all have the same `environment`.
+    """
+    judge = _Judge(config, task.codec, task.scorer, environment)
     sets = [[judge.try_on(row) for row in _spread(rows)] for rows in (task.data.train, *task.data.eval.values())]
     lines = [f"{_short(text)!r} gets {judge.describe(score)}" for text, score in sets[0][0].scores.items()]
     return lines, [warning for trials in sets for warning in judge.warnings(trials)]
@@ -40,6 +43,7 @@ class _Judge:
     config: Config
     codec: Codec
     scorer: Scorer
+    environment: bytes | None
 
     def try_on(self, prompt: Prompt) -> _Trial:
         prompt = replace(prompt, rendered=self.codec.render(prompt))
@@ -62,19 +66,23 @@ class _Judge:
         for text in texts:
             text = "</think>\n" * opens_thinking(prompt.rendered or "") + text
             ids = [*self.codec.tokenizer.encode(text, add_special_tokens=False), min(self.codec.stop_ids)]
-            groups.append((prompt, [text] * size, [Completion(ids, [0.0] * len(ids), "stop", [0] * len(ids))] * size))
-        return {text: scores[0] for text, scores in zip(texts, self.scorer.score(groups), strict=True)}
+            messages = [[{"role": "assistant", "content": text}] for _ in range(size) if self.config.agent.is_on]
+            environments = [self.environment] * size if self.environment else None
+            groups.append(GroupInput(prompt, [text] * size, [ids] * size, ["stop"] * size, messages, environments))
+        return {text: scores[0] for text, scores in zip(texts, self.scorer.score_inputs(groups), strict=True)}
 
     def warnings(self, trials: list[_Trial]) -> Iterator[str]:
-        weighted = weighted_names(self.config.rewards)
+        weighted = [name for name, weight in self.scorer.weights.items() if weight]
         for name in self.scorer.names:
             failed = [trial for trial in trials if all(name in score.failures for score in trial.scores.values())]
             if failed:
                 cause = next(iter(failed[0].scores.values())).failures[name]
                 message = f"{failed[0].prompt.origin}: the reward {name} failed: {cause}"
-                if name in weighted and len(failed) == len(trials):
+                if name in weighted and len(failed) == len(trials) and not self.config.agent.is_on:
                     raise InputError(message)
                 yield message
+        if len(self.scorer.weights) > len(self.scorer.names):  # the agent's own reward may tell them apart
+            return
         unscored = [trial for trial in trials if all(score.reward is None for score in trial.scores.values())]
         tied = [trial for trial in trials if trial.gold_wins is False and trial not in unscored]
         for found, problem in (
@@ -88,7 +96,8 @@ class _Judge:
 
     def describe(self, score: Score) -> str:
         parts = []
-        for (name, value), reward in zip(score.parts.items(), self.config.rewards, strict=True):
+        for name, reward in zip(self.scorer.names, self.config.rewards, strict=True):
+            value = score.parts[name]
             shown = "None" if value is None else f"{value:g}" + f" × {reward.weight:g}" * (reward.weight != 1)
             parts.append(f"{name} failed: {score.failures[name]}" if name in score.failures else f"{name} {shown}")
         total = "no score, so it would be masked" if score.reward is None else f"{score.reward:g}"

@@ -15,6 +15,8 @@ FOREIGN_KEYS = {
     "train_batch_size": "rollout.prompts_per_step",
     "max_completion_length": "rollout.max_new_tokens",
     "max_response_length": "rollout.max_new_tokens",
+    "environment_factory": "agent.environment",
+    "max_tool_calling_iterations": "agent.max_turns (it counts the model's calls, so it is one more)",
     "use_vllm": "rollout.engine",
     "steps_per_generation": "algorithm.updates_per_step",
     "num_iterations": "algorithm.epochs",

@@ -90,11 +90,6 @@ def reward_names(rewards: Sequence[RewardConfig]) -> list[str]:
     return names
 
 
-def weighted_names(rewards: Sequence[RewardConfig]) -> list[str]:
-    """Of those that are more than a metric."""
-    return [name for name, reward in zip(reward_names(rewards), rewards, strict=True) if reward.weight]
-
-
 class ScoringConfig(Section):
     """The worker processes that run reward functions."""
 

@@ -1,10 +1,12 @@
 """The root of the schema, and the rules that span its sections."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.config.base import Location, Section, did_you_mean
 from megatron_grpo.config.inputs import DataConfig, RewardConfig, ScoringConfig, reward_names
 from megatron_grpo.config.reporting import EvalConfig, LoggingConfig
@@ -32,6 +34,7 @@ class Config(Section):
     rewards: tuple[RewardConfig, ...] = ()
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
+    agent: AgentConfig = AgentConfig()
     vllm: VllmConfig = VllmConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
@@ -50,9 +53,16 @@ class Config(Section):
             return self
         if not self.data.train:
             raise ValueError("data.train is required, unless rollout.engine is replay")
-        if not self.rewards:
-            raise ValueError("rewards needs at least one function, unless rollout.engine is replay")
-        if (name := self.eval.pass_on) and name not in (names := reward_names(self.rewards)):
+        if not (names := list(self.reward_weights)):
+            raise ValueError(
+                "rewards needs at least one function, unless agent.function or agent.environment gives the reward, "
+                "or rollout.engine is replay"
+            )
+        if self.agent.is_on and self.data.assistant_prefix:
+            raise ValueError("data.assistant_prefix cannot be combined with an agent, whose replies are whole messages")
+        if self.agent.is_on and (self.agent.max_context_tokens or math.inf) <= self.longest_completion:
+            raise ValueError("agent.max_context_tokens leaves no room for a prompt beside max_new_tokens")
+        if (name := self.eval.pass_on) and name not in names:
             raise ValueError(
                 f"eval.pass_on is {name!r}, but the rewards are named {', '.join(names)}{did_you_mean(name, names)}"
             )
@@ -61,8 +71,9 @@ class Config(Section):
                 f"algorithm.updates_per_step ({algorithm.updates_per_step}) must divide "
                 f"rollout.prompts_per_step ({rollout.prompts_per_step}), so that updates are equal"
             )
-        if algorithm.overlong_buffer > rollout.max_new_tokens:
-            raise ValueError("algorithm.overlong_buffer cannot exceed rollout.max_new_tokens")
+        if algorithm.overlong_buffer > self.episode_tokens:
+            limit = "rollout.max_new_tokens" + " × agent.max_turns" * self.agent.is_on
+            raise ValueError(f"algorithm.overlong_buffer cannot exceed {limit}")
         if self.colocated and rollout.lag:
             raise ValueError(
                 f"rollout.lag: {rollout.lag} needs servers on devices of their own; set vllm.colocate=false"
@@ -79,6 +90,18 @@ class Config(Section):
     def colocated(self) -> bool:
         """Whether trainer and engine take turns on the same devices."""
         return self.rollout.engine == "vllm" and self.vllm.colocate
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        """By name. What an agent's function or environment may return is the last."""
+        own = self.agent.function or self.agent.environment
+        rewards = (*self.rewards, RewardConfig(function=own)) if own else self.rewards
+        return dict(zip(reward_names(rewards), (reward.weight for reward in rewards), strict=True))
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most that an episode can sample in training."""
+        return self.rollout.max_new_tokens * (self.agent.max_turns if self.agent.is_on else 1)
 
     @property
     def longest_completion(self) -> int:

@@ -75,7 +75,7 @@ class RolloutConfig(Section):
     group_size: int = Field(8, le=MAX_SAMPLES)
     """Completions for each prompt; at least 2."""
     max_new_tokens: int = Field(256, ge=1, le=MAX_NEW_TOKENS)
-    """The longest completion, EOS included."""
+    """The longest completion, EOS included. With an agent, the longest reply."""
     temperature: float = Field(1.0, gt=0)
     """For sampling, and for every log-prob and entropy in the loss."""
     replay_path: Annotated[Path | None, Location.PATH] = None
@@ -174,11 +174,13 @@ class AlgorithmConfig(Section):
     importance_cap: float = Field(2.0, ge=1)
     """The largest importance weight."""
     mask_truncated: bool = False
-    """Completions that hit `max_new_tokens` have no loss tokens. Their rewards still count in the baseline."""
+    """Episodes that are cut off, or run out of turns or context, have no loss tokens. Their rewards still count in the
+    baseline."""
     overlong_buffer: int = Field(0, ge=0)
-    """DAPO's soft penalty grows linearly over this many tokens before `max_new_tokens`."""
+    """DAPO's soft penalty grows linearly over this many tokens before `max_new_tokens`, times `max_turns` with an
+    agent."""
     overlong_penalty: float = Field(1.0, ge=0)
-    """That penalty at `max_new_tokens`."""
+    """That penalty at the limit."""
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

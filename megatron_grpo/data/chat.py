@@ -10,11 +10,11 @@ from typing import Any
 from megatron_grpo.config.inputs import DataConfig
 from megatron_grpo.data.prefill import join_prefill
 from megatron_grpo.data.template_clock import with_clock
-from megatron_grpo.data.tools import are_described, tools_of
+from megatron_grpo.data.tools import Tool, are_described
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message, Prompt
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _END_OF_THOUGHT = re.compile(r"(?<=\S)(?<!think[>\]])(?=\s*+[<\[]/[\w:]*think[>\]])", re.IGNORECASE)
 _PLAIN_CHAT = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
 
@@ -26,15 +26,17 @@ class ChatTemplate:
         self._checked: set[tuple[Any, ...]] = set()  # the shapes of conversation that are known to be shown whole
         self.warnings: dict[str, str] = {}  # by subject
 
-    def render(self, prompt: Prompt) -> str:
-        """The text that the model continues."""
-        content, config = prompt.content, self._config
+    def messages(self, content: str | list[Message]) -> list[Message]:
+        """With `data.system_prompt`, unless it has its own."""
         messages: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        if config.system_prompt is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": config.system_prompt}, *messages]
-        variables = config.chat_template_kwargs
-        if (tools := tools_of(prompt)) and not are_described(tools, messages):
-            variables = variables | {"tools": tools}
+        if self._config.system_prompt is not None and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self._config.system_prompt}, *messages]
+        return messages
+
+    def render(self, prompt: Prompt, tools: list[Tool] | None) -> str:
+        """The text that the model continues."""
+        messages = self.messages(prompt.content)
+        variables = self._variables(None if tools and are_described(tools, messages) else tools)
         try:
             text = self._apply(messages, variables)
             if (shape := (*variables, *map(_shape, messages))) not in self._checked:
@@ -52,15 +54,24 @@ class ChatTemplate:
         except ValueError:
             return ""
 
+    def write(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
+        """An agent's conversation, in which every message is whole. Raises ValueError if the template refuses it."""
+        return self._run(messages, self._variables(tools), add_generation_prompt=opens_reply)
+
+    def source(self, tools: list[Tool] | None) -> str:
+        return self._source(self._variables(tools))
+
+    def _variables(self, tools: list[Tool] | None) -> dict[str, Any]:
+        return self._config.chat_template_kwargs | ({"tools": tools} if tools else {})
+
     def _apply(self, messages: list[Message], variables: dict[str, Any]) -> str:
         prefilled = messages[-1]["role"] == "assistant"
+        return self._run(messages, variables, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+
+    def _run(self, messages: list[Message], variables: dict[str, Any], **ending: bool) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **variables | {"chat_template": self._source(variables)},
+                messages, tokenize=False, **ending, **variables | {"chat_template": self._source(variables)}
             )
         except Exception as error:  # a template is a program, and raises what it likes
             raise ValueError(f"the chat template refuses this prompt: {error!s:.500}") from error
@@ -75,7 +86,7 @@ class ChatTemplate:
 
     def _with_prefill(self, text: str, last: Message) -> str:
         prefix, is_prefilled = self._config.assistant_prefix or "", last["role"] == "assistant"
-        if is_prefilled and any(last.get(field) for field in _REASONING):
+        if is_prefilled and any(last.get(field) for field in REASONING_FIELDS):
             return text + prefix  # the template's think block holds the row's own text
         begun = last.get("content", "").strip() if is_prefilled else ""
         start = text.rindex(begun) if begun in text else len(text)
@@ -117,7 +128,7 @@ class ChatTemplate:
             is_earlier_turn = any(message["role"] == "user" for message in messages[index:])
             if field == "think block":
                 self.warnings.setdefault(field, f"{origin}: the chat template drops {subject}.")
-            elif field in _REASONING and is_earlier_turn and field in self._source(variables):
+            elif field in REASONING_FIELDS and is_earlier_turn and field in self._source(variables):
                 # Thinking models are trained to see earlier turns without their reasoning.
                 self.warnings.setdefault("reasoning", f"{origin}: the chat template drops {field} from earlier turns.")
             elif field != "content":
@@ -135,10 +146,10 @@ def has_thought(message: Message) -> bool:
 
 def _texts(message: Message) -> Iterator[tuple[str, dict[str, Any], str]]:
     """What a template has to show of a message: the field, and the mapping and key that hold its text."""
-    for field in ("content", *_REASONING):
+    for field in ("content", *REASONING_FIELDS):
         if isinstance(text := message.get(field), str) and text.strip():
             yield field, message, field
-            if field in _REASONING:  # the other names are copies, for other templates
+            if field in REASONING_FIELDS:  # the other names are copies, for other templates
                 break
     for field in ("tool_calls", "function_call"):
         calls = message.get(field) or []

@@ -1,6 +1,6 @@
 """Between prompts and token ids, with the model's own tokenizer and chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from megatron_grpo.config.inputs import DataConfig
 from megatron_grpo.data.chat import ChatTemplate
 from megatron_grpo.data.control_tokens import control_ids, is_closing_tag
 from megatron_grpo.data.tokenizer import load_tokenizer, read_stop_ids
-from megatron_grpo.data.tools import tools_of
+from megatron_grpo.data.tools import Tool, tools_of
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
 
@@ -16,18 +16,25 @@ from megatron_grpo.records import Prompt
 class Codec:
     """For one thread at a time."""
 
-    def __init__(self, model_folder: Path, config: DataConfig, now: datetime | None = None) -> None:
+    def __init__(
+        self,
+        model_folder: Path,
+        config: DataConfig,
+        now: datetime | None = None,
+        tools_for: Callable[[Prompt], list[Tool] | None] = tools_of,
+    ) -> None:
         """`now` is the time that the chat template sees, so that a prompt stays the same for a whole run."""
+        self.tools_for = tools_for
         self._folder, self._config = Path(model_folder), config
         self.tokenizer = load_tokenizer(self._folder)
         self.stop_ids = read_stop_ids(self._folder, self.tokenizer)
         self._bos: int | None = self.tokenizer.bos_token_id
         self._adds_bos = self.tokenizer("a")["input_ids"][:1] == [self._bos]
-        self._template = ChatTemplate(self.tokenizer, config, now or datetime.now())
-        self.warnings = self._template.warnings  # about the prompts rendered so far, by subject
+        self.template = ChatTemplate(self.tokenizer, config, now or datetime.now())
+        self.warnings = self.template.warnings  # about the prompts rendered so far, by subject
         vocabulary = {index: token for token, index in self.tokenizer.get_vocab().items()}
-        self._text_ids = vocabulary.keys() - control_ids(self.tokenizer, self.stop_ids, self._template.plain_chat())
-        self._silent_stops = {index for index in self.stop_ids if not is_closing_tag(vocabulary.get(index, ""))}
+        self._text_ids = vocabulary.keys() - control_ids(self.tokenizer, self.stop_ids, self.template.plain_chat())
+        self.silent_stops = {index for index in self.stop_ids if not is_closing_tag(vocabulary.get(index, ""))}
 
     def render(self, prompt: Prompt) -> str:
         """The text that the model continues."""
@@ -44,7 +51,7 @@ class Codec:
                 f"{prompt.origin}: the tokenizer in {self._folder} has no chat template, which message lists, "
                 "data.system_prompt and data.chat_template need; use string prompts and data.prompt_template"
             )
-        return self._template.render(prompt)
+        return self.template.render(prompt, self.tools_for(prompt))
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.encode_batch([prompt])[0]
@@ -57,10 +64,16 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         """With tags such as <think>, but without control tokens, or the ids that a model has beyond its tokenizer."""
-        if len(ids) and int(ids[-1]) in self._silent_stops:
+        return self.spell(self.without_control_tokens(ids))
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """With control tokens."""
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def without_control_tokens(self, ids: Sequence[int]) -> list[int]:
+        if len(ids) and int(ids[-1]) in self.silent_stops:
             ids = ids[:-1]  # a stop token is not always marked as special
-        shown = [token for token in map(int, ids) if token in self._text_ids]
-        return str(self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return [token for token in map(int, ids) if token in self._text_ids]
 
     def is_chat(self, prompt: Prompt) -> bool:
         config = self._config

@@ -23,12 +23,16 @@ def control_ids(tokenizer: Any, stop_ids: frozenset[int], plain_chat: str) -> fr
         if index in named or index in stop_ids:
             is_control = not is_closing_tag(text)
         else:
-            is_control = not _TAG.search(text) and bool(_CONTROL.search(text) or text in plain_chat)
+            is_control = not is_tag(text) and bool(_CONTROL.search(text) or text in plain_chat)
         if is_control:
             ids.add(index)
     return frozenset(ids)
 
 
+def is_tag(token: str) -> bool:
+    return bool(_TAG.search(token))
+
+
 def is_closing_tag(token: str) -> bool:
     """A model may be set to stop at `</answer>`, and a reward still has to see it."""
-    return token.startswith(("</", "[/")) and bool(_TAG.search(token))
+    return token.startswith(("</", "[/")) and is_tag(token)

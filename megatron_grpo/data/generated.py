@@ -20,10 +20,12 @@ def generate(source: str) -> Iterator[dict[str, Any]]:
     name, _, size = source.removeprefix("generated:").partition(":")
     if name == "addition" and not size:
         return addition()
+    if name == "multiplication" and not size:
+        return multiplication()
     if name == "countdown" and (not size or (size.isdecimal() and 1 <= float(size) <= _MAX_COUNTDOWN_ROWS)):
         return islice(countdown(), int(size or _COUNTDOWN_ROWS))
     raise InputError(
-        f"{source}: the generated sources are generated:addition, generated:countdown, "
+        f"{source}: the generated sources are generated:addition, generated:multiplication, generated:countdown, "
         f"and generated:countdown:ROWS with up to {_MAX_COUNTDOWN_ROWS} rows"
     )
 
@@ -32,6 +34,13 @@ def addition() -> Iterator[dict[str, Any]]:
     for a in range(30):
         for b in range(10):
             yield {"prompt": f"What is {a} + {b}?", "answer": f"{a} + {b} = {a + b}"}
+
+
+def multiplication() -> Iterator[dict[str, Any]]:
+    """Distinct products of two three-digit numbers, which a small model gets right only with a tool."""
+    for index in range(1000):
+        a, b = (100 + part for part in divmod((index + 1) * 500_609 % 900**2, 900))
+        yield {"prompt": f"What is {a} * {b}? Reply with the number only.", "answer": str(a * b)}
 
 
 def countdown() -> Iterator[dict[str, Any]]:

@@ -21,7 +21,7 @@ def tools_of(prompt: Prompt) -> list[Tool] | None:
 
 
 def read_tools(value: Any) -> list[Tool] | None:
-    """A list of schemas, perhaps written as text. Anything else, such as a list of names, is only for rewards."""
+    """A list of schemas, perhaps written as text. Anything else, such as a list of names, holds none."""
     if sum(map(len, filter(_is_written, value if isinstance(value, list) else [value]))) > MAX_PROMPT_BYTES:
         raise ValueError(
             f"the tools are over the limit of {MAX_PROMPT_BYTES >> 20} MiB; "
@@ -40,10 +40,16 @@ def read_tools(value: Any) -> list[Tool] | None:
     return schemas or None
 
 
+def read_tool_names(value: Any) -> list[str] | None:
+    """A list of names, perhaps written as text."""
+    names = _parsed(value)
+    return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
+
+
 def are_described(tools: list[Tool], messages: list[Message]) -> bool:
     """Many data sets write their tools into the system message, and keep the column as well."""
     text = "\n".join(message.get("content", "") for message in messages)
-    for tool in map(_function, tools):
+    for tool in map(function_of, tools):
         details = str(tool.get("description") or "parameters")
         spellings = (details, json.dumps(details), json.dumps(details, ensure_ascii=False), repr(details))
         if tool["name"] not in text or not any(spelling in text for spelling in spellings):
@@ -51,14 +57,14 @@ def are_described(tools: list[Tool], messages: list[Message]) -> bool:
     return True
 
 
-def _function(tool: Tool) -> Tool:
+def function_of(tool: Tool) -> Tool:
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
 def _is_schema(item: Any) -> bool:
-    if not isinstance(item, dict) or not isinstance(_function(item).get("name"), str):
+    if not isinstance(item, dict) or not isinstance(function_of(item).get("name"), str):
         return False
-    described = _function(item).keys() & {"description", "parameters", "input_schema", "inputSchema"}
+    described = function_of(item).keys() & {"description", "parameters", "input_schema", "inputSchema"}
     return bool(described) or item.get("type") == "function"
 
 

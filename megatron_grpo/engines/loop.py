@@ -36,7 +36,7 @@ class BackgroundLoop:
         finally:
             future.cancel()  # on KeyboardInterrupt
 
-    def close(self, last: Callable[[], Awaitable[Any]]) -> None:
+    def close(self, last: Callable[[], Awaitable[Any]] | None = None) -> None:
         """Cancel all work, which fails any `run` on another thread, and then await `last`."""
         with self._lock:
             if self._closed:
@@ -45,7 +45,8 @@ class BackgroundLoop:
 
         async def finish() -> None:
             await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
-            await last()
+            if last:
+                await last()
 
         try:
             asyncio.run_coroutine_threadsafe(finish(), self._loop).result()

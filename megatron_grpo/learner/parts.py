@@ -73,7 +73,7 @@ def _prepare(rollouts: Rollouts, advantages: torch.Tensor, config: Config, model
         packed_tokens[batch.episodes] += torch.tensor(batch.lengths, dtype=torch.int64)
         flops = model.forward_flops(batch.computed, batch.squares, sum(batch.lengths))
         work += work.new_tensor([batch.computed, flops * (3 if index < trained else 1)])
-    reducer = Reducer(algorithm.reduction, config.rollout.max_new_tokens, algorithm.baseline_micro_batch)
+    reducer = Reducer(algorithm.reduction, config.episode_tokens, algorithm.baseline_micro_batch)
     weights = reducer.weigh(packed_tokens, torch.tensor(_groups(rollouts)), ranks.sum_over_data)
     if not torch.equal(weights.loss_tokens, loss_tokens):
         raise AssertionError("the ranks' micro-batches do not hold each loss token exactly once")

@@ -36,7 +36,7 @@ def estimate_memory(
     chunk_layers = layers_per_stage(model.layers, layout.pipeline * chunks)
     dense, experts = _layer_parameters(model, layout)
     vocabulary = padded_vocab_size(model.vocab_size, layout.tensor) // layout.tensor
-    longest = prompt_tokens + config.rollout.max_new_tokens
+    longest = prompt_tokens + _row_growth(config, prompt_tokens)
     budget = capacity(config.train.micro_batch_tokens, prompt_tokens if config.train.share_prompts else 0)
     tokens = -(-max(budget, longest) // layout.context)
     kept, working = _layer_activations(model, config, layout, size, on_gpu)
@@ -76,7 +76,17 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
     size, tensor = _element_size(config, on_gpu=True), config.vllm.tensor
     per_token = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_dim
     weights = sum(map(math.prod, model.shapes().values())) // tensor
-    return size * weights, size * per_token * (prompt_tokens + config.longest_completion)
+    tokens = prompt_tokens + config.longest_completion
+    if config.agent.is_on:
+        tokens = config.agent.max_context_tokens or model.max_tokens
+    return size * weights, size * per_token * tokens
+
+
+def _row_growth(config: Config, prompt_tokens: int) -> int:
+    """The most tokens after a prompt. Without a stated context, what tools return is unknown and left out."""
+    if config.agent.is_on and config.agent.max_context_tokens:
+        return max(0, config.agent.max_context_tokens - prompt_tokens)
+    return config.episode_tokens
 
 
 def _element_size(config: Config, on_gpu: bool) -> int:
@@ -128,6 +138,7 @@ def _engine(model: Architecture, config: Config, layout: Layout, size: int, prom
     prompts = -(-min(2 * running, samples) // rollout.group_size)
     completions = running * rollout.max_new_tokens
     recomputed = completions if rollout.streaming else 0  # after a sync, what was sampled so far is a prefix too
-    tokens = completions + (prompts * prompt_tokens + completions + recomputed) * 5 // 4
+    kept = running * _row_growth(config, prompt_tokens)
+    tokens = completions + (prompts * prompt_tokens + kept + recomputed) * 5 // 4
     cache = tokens * 2 * model.layers * model.kv_heads * model.head_dim
     return size * (sum(map(math.prod, model.shapes().values())) + cache)

@@ -3,25 +3,23 @@
 import asyncio
 import inspect
 import math
-import os
 import pickle
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_grpo.config.base import did_you_mean
 from megatron_grpo.config.inputs import RewardConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import MAX_REWARD, Prompt
+from megatron_grpo.records import MAX_REWARD, Message, Prompt
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
 from megatron_grpo.rewards.registry import BUILT_INS, load_reward
+from megatron_grpo.rewards.snapshots import Environments
+from megatron_grpo.user_code import FAILURES, MisuseError, describe_error, ending_forked_children
 
 Outcome = float | str | None  # a score, the cause of a failure, or no opinion
 
-_FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
 _LARGE_BYTES = 16 << 10
 
@@ -32,19 +30,21 @@ class GroupInput:
     texts: list[str]
     completion_ids: list[list[int]]
     finish_reasons: list[str]
+    # Only with an agent:
+    messages: list[list[Message]] | None = None
+    environments: list[bytes] | None = None  # snapshots
 
 
 class Traits(NamedTuple):
     columns: frozenset[str] | None  # those that the function can read, in lower case; None for all
     is_async: bool
 
+    def reads(self, name: str) -> bool:
+        return self.columns is None or name.lower() in self.columns
+
 
 def timed_out(seconds: float) -> str:
     return f"timed out after {seconds:g} s (scoring.timeout)"
-
-
-class _MisuseError(Exception):
-    """The function was not run, or what it returned is no score."""
 
 
 class Reward:
@@ -98,17 +98,20 @@ class Reward:
 
     async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Outcome]:
         chat, size = not isinstance(group.prompt.content, str), len(group.texts)
-        arguments = lists | {
-            "completions": [[{"role": "assistant", "content": text}] if chat else text for text in group.texts],
+        replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
+        arguments: dict[str, Any] = lists | {
+            "completions": deepcopy(group.messages) or replies,
             "completion_ids": [list(ids) for ids in group.completion_ids],
             "finish_reasons": list(group.finish_reasons),
         }
         if "rendered_prompts" in self._named and group.prompt.rendered is not None:
             arguments["rendered_prompts"] = [group.prompt.rendered] * size
+        if group.environments:
+            arguments["environments"] = Environments(group.environments)
         try:
             return _outcomes(await self._call(arguments, group.prompt.columns), size)
-        except _FAILURES as error:
-            return [_describe(error)] * size
+        except FAILURES as error:
+            return [describe_error(error)] * size
 
     async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Outcome]:
         outcomes = []
@@ -120,9 +123,9 @@ class Reward:
             try:
                 result = await self._call(arguments, group.prompt.columns)
                 is_record = isinstance(result, Mapping) and "score" in result
-                outcomes.append(_outcome(result["score"] if is_record else result))
-            except _FAILURES as error:
-                outcomes.append(_describe(error))
+                outcomes.append(to_outcome(result["score"] if is_record else result))
+            except FAILURES as error:
+                outcomes.append(describe_error(error))
         return outcomes
 
     async def _call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Any:
@@ -131,13 +134,13 @@ class Reward:
             if name not in arguments and name.lower() in arguments:
                 arguments[name] = arguments[name.lower()]
             if name not in arguments and parameter.default is parameter.empty:
-                raise _MisuseError(
+                raise MisuseError(
                     f"needs the column {name!r}, or a value for it under kwargs; the data has "
                     f"{', '.join(columns) or 'only prompts'}{did_you_mean(name, columns)}"
                 )
         if self.is_async and (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError  # the group ran out of time at an earlier completion
-        with _ending_forked_children():
+        with ending_forked_children():
             result = self._function(**{k: v for k, v in arguments.items() if self._takes_any or k in self._named})
             if inspect.isawaitable(result):
                 result = await result if self.is_async else self._loop.run(_wait(result))
@@ -148,30 +151,16 @@ async def _wait(awaitable: Any) -> Any:
     return await awaitable
 
 
-@contextmanager
-def _ending_forked_children() -> Iterator[None]:
-    """A child of `os.fork()` that leaves the function ends as a script would, and never goes on as a second worker."""
-    worker, code = os.getpid(), 0
-    try:
-        yield
-    except BaseException as error:
-        code = error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1
-        raise
-    finally:
-        if os.getpid() != worker:
-            os._exit(code)
-
-
 def _outcomes(result: Any, size: int) -> list[Outcome]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
-        raise _MisuseError(f"returned {result!r:.60}, not a list with one score for each completion")
+        raise MisuseError(f"returned {result!r:.60}, not a list with one score for each completion")
     if len(values) != size:
-        raise _MisuseError(f"returned {len(values)} scores for {size} completions")
-    return [_outcome(value) for value in values]
+        raise MisuseError(f"returned {len(values)} scores for {size} completions")
+    return [to_outcome(value) for value in values]
 
 
-def _outcome(value: Any) -> Outcome:
+def to_outcome(value: Any) -> Outcome:
     if value is None:
         return None
     try:
@@ -179,10 +168,3 @@ def _outcome(value: Any) -> Outcome:
     except (TypeError, ValueError, OverflowError, RuntimeError):
         score = math.nan
     return score if abs(score) <= MAX_REWARD else f"returned {value!r:.60}, which is not a number within ±{MAX_REWARD}"
-
-
-def _describe(error: BaseException) -> str:
-    if isinstance(error, _MisuseError):
-        return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error!s:.300} ({Path(frame.filename).name}:{frame.lineno})"

@@ -41,9 +41,10 @@ def math_answer(
         names = ", ".join(name for name in columns if name != "finish_reasons") or "only prompts"
         raise ValueError(f"needs the column 'answer' (or 'solution', or 'ground_truth'); the data has {names}")
     contexts = rendered_prompts or prompts or [""] * len(completions)
+    texts = [text_of(completion, with_thinking=True) for completion in completions]
     return [
-        _score(without_thinking(text_of(completion), opens_thinking(context)), next(filter(None, map(_golds, row)), []))
-        for completion, context, *row in zip(completions, contexts, *present, strict=True)
+        _score(without_thinking(text, opens_thinking(context)), next(filter(None, map(_golds, row)), []))
+        for text, context, *row in zip(texts, contexts, *present, strict=True)
     ]
 
 

@@ -12,7 +12,7 @@ from megatron_grpo.config.inputs import RewardConfig, ScoringConfig, reward_name
 from megatron_grpo.errors import RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
-from megatron_grpo.rewards.calling import GroupInput, Outcome
+from megatron_grpo.rewards.calling import GroupInput, Outcome, Traits
 from megatron_grpo.rewards.gold import with_ground_truth
 from megatron_grpo.rewards.worker import Worker, WorkerLostError
 
@@ -23,9 +23,15 @@ class Scorer:
     A call of a plain function has a worker to itself. Calls of async functions share workers of their own.
     """
 
-    def __init__(self, rewards: Sequence[RewardConfig], scoring: ScoringConfig) -> None:
-        self._rewards, self._timeout = tuple(rewards), scoring.timeout
+    def __init__(
+        self, rewards: Sequence[RewardConfig], scoring: ScoringConfig, agent_reward: str | None = None
+    ) -> None:
+        """`agent_reward` names one more, of weight 1, which comes with each episode."""
+        self._rewards, self._timeout, self._agent_reward = tuple(rewards), scoring.timeout, agent_reward
         self.names = reward_names(rewards)
+        self.weights = dict(zip(self.names, (reward.weight for reward in rewards), strict=True))
+        self.weights |= {agent_reward: 1.0} if agent_reward else {}
+        self._traits: list[Traits] = []
         self._closed, self._starting, self._sharing = False, threading.Lock(), threading.Lock()
         self._workers: set[Worker] = set()
         self._idle: SimpleQueue[Worker | None] = SimpleQueue()  # None is a place for a worker, started when needed
@@ -34,7 +40,7 @@ class Scorer:
         self._threads = ThreadPoolExecutor(scoring.workers, "reward-workers")
         self._async_threads = ThreadPoolExecutor(scoring.concurrency, "reward-calls")
         try:
-            started = self._results([self._threads.submit(self._start) for _ in range(scoring.workers)])
+            started = self._results([self._threads.submit(self._start) for _ in range(scoring.workers) if rewards])
         except BaseException:
             self.close()
             raise
@@ -44,18 +50,26 @@ class Scorer:
         for worker in places if all_async else started:
             self._idle.put(worker)
 
+    def reads(self, name: str) -> bool:
+        """Whether any function can read the argument."""
+        return any(traits.reads(name) for traits in self._traits)
+
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str], Sequence[Completion]]]) -> list[list[Score]]:
         """A score for each completion of each (prompt, decoded texts, completions)."""
-        jobs = [
-            self._submit(
+        return self.score_inputs(
+            [
                 GroupInput(prompt, list(texts), [list(c.ids) for c in ones], [str(c.finish_reason) for c in ones])
-            )
-            for prompt, texts, ones in groups
-        ]
-        self._results([job for calls in jobs for job in calls])
-        return list(map(self._scores, jobs))
+                for prompt, texts, ones in groups
+            ]
+        )
 
-    async def score_group(self, group: GroupInput) -> list[Score]:
+    def score_inputs(self, groups: Sequence[GroupInput]) -> list[list[Score]]:
+        """From the functions alone, without an agent's own reward."""
+        jobs = list(map(self._submit, groups))
+        self._results([job for calls in jobs for job in calls])
+        return [self._scores(calls, [None] * len(group.texts)) for calls, group in zip(jobs, groups, strict=True)]
+
+    async def score_group(self, group: GroupInput, from_agent: Sequence[Outcome]) -> list[Score]:
         calls = self._submit(group)
         all_done = asyncio.gather(*map(asyncio.wrap_future, calls), return_exceptions=True)
         try:
@@ -66,7 +80,7 @@ class Scorer:
             for call in calls:
                 call.cancel()
         self._check_open()
-        return self._scores(calls)
+        return self._scores(calls, from_agent)
 
     def close(self) -> None:
         with self._starting:
@@ -95,12 +109,17 @@ class Scorer:
     def _submit(self, group: GroupInput) -> list[Future[list[Outcome]]]:
         self._check_open()
         calls, columns = [], with_ground_truth(group.prompt.columns)
-        for function, (wanted, is_async) in enumerate(self._traits):
+        for function, traits in enumerate(self._traits):
             # A column that the function cannot read travels as its name alone, for the message about a missing one.
-            sent = {key: value if wanted is None or key.lower() in wanted else None for key, value in columns.items()}
+            sent = {key: value if traits.reads(key) else None for key, value in columns.items()}
             prompt = Prompt(group.prompt.content, sent, group.prompt.origin, rendered=group.prompt.rendered)
-            threads, run = (self._async_threads, self._run_shared) if is_async else (self._threads, self._run_alone)
-            calls.append(threads.submit(run, function, replace(group, prompt=prompt)))
+            own = replace(
+                group, prompt=prompt, environments=group.environments if traits.reads("environments") else None
+            )
+            if traits.is_async:
+                calls.append(self._async_threads.submit(self._run_shared, function, own))
+            else:
+                calls.append(self._threads.submit(self._run_alone, function, own))
         return calls
 
     def _run_alone(self, function: int, group: GroupInput) -> list[Outcome]:
@@ -144,15 +163,16 @@ class Scorer:
         self._traits = worker.load()
         return worker
 
-    def _scores(self, calls: list[Future[list[Outcome]]]) -> list[Score]:
-        return list(map(self._combine, zip(*(call.result() for call in calls), strict=True)))
+    def _scores(self, calls: list[Future[list[Outcome]]], from_agent: Sequence[Outcome]) -> list[Score]:
+        outcomes = [call.result() for call in calls] + [list(from_agent)] * bool(self._agent_reward)
+        return list(map(self._combine, zip(*outcomes, strict=True)))
 
     def _combine(self, outcomes: Sequence[Outcome]) -> Score:
         """A function of weight 0 is only a metric: whatever it does, the reward is as without it."""
-        named = dict(zip(self.names, outcomes, strict=True))
+        named = dict(zip(self.weights, outcomes, strict=True))
         failures = {name: cause for name, cause in named.items() if isinstance(cause, str)}
         parts = {name: None if isinstance(value, str) else value for name, value in named.items()}
-        weights = {name: reward.weight for name, reward in zip(self.names, self._rewards, strict=True) if reward.weight}
+        weights = {name: weight for name, weight in self.weights.items() if weight}
         terms = [weight * value for name, weight in weights.items() if (value := parts[name]) is not None]
         if not abs(total := sum(terms, 0.0)) <= MAX_REWARD:
             failures[next(iter(weights))] = f"the weighted sum of the rewards is {total}, beyond ±{MAX_REWARD}"

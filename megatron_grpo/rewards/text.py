@@ -13,15 +13,20 @@ _OPENING = r"<(?:seed:)?think(?:ing)?>|\[THINK\]|◁think▷|<\|begin_of_thought
 _CLOSING = r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>"
 
 
-def text_of(completion: str | list[Message]) -> str:
-    return completion if isinstance(completion, str) else str(completion[-1]["content"])
+def text_of(completion: str | list[Message], with_thinking: bool = False) -> str:
+    """Of an agent's messages, the last reply: what a tool or an environment said is never the model's answer."""
+    if isinstance(completion, str):
+        return completion
+    reply = next((message for message in reversed(completion) if message.get("role") == "assistant"), completion[-1])
+    thought = reply.get("reasoning_content") if with_thinking else None
+    return str(reply["content"]) if thought is None else f"<think>{thought}</think>{reply['content']}"
 
 
 def opens_thinking(prompt: str | list[Message]) -> bool:
     """Whether a completion of this prompt starts inside thinking. A tag inside a line only mentions it."""
     if not isinstance(prompt, str) and not (prompt and prompt[-1]["role"] == "assistant"):
         return False
-    unclosed = re.split(_CLOSING, text_of(prompt))[-1]
+    unclosed = re.split(_CLOSING, prompt if isinstance(prompt, str) else str(prompt[-1]["content"]))[-1]
     return bool(re.search(rf"(?:^|[\n>])(?:{_OPENING})|(?:{_OPENING}) *(?:\n|$)", unclosed))
 
 
@@ -63,7 +68,7 @@ def think_answer_format(completions: Completions, **columns: Any) -> list[float]
     """
     scores = []
     for completion in completions:
-        text = "<think>" + text_of(completion).strip().removeprefix("<think>")
+        text = "<think>" + text_of(completion, with_thinking=True).strip().removeprefix("<think>")
         between = text.partition("</think>")[2].lstrip()
         once = all(text.count(tag) == 1 for tag in _THINK_TAGS)
         if once and between.startswith("<answer>") and text.endswith("</answer>"):

@@ -7,15 +7,11 @@ import pickle
 import re
 import resource
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import count
-from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
@@ -23,12 +19,10 @@ import psutil
 from megatron_grpo.config.inputs import RewardConfig, reward_names
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.calling import GroupInput, Outcome, Traits, timed_out
+from megatron_grpo.user_code import LOAD_SECONDS, describe_exit, start_process
 
 logger = logging.getLogger(__name__)
 
-# Not multiprocessing: fork is unsafe beside CUDA and threads, and spawn runs the user's script again.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from megatron_grpo.rewards.worker_main import serve; serve()"
-_LOAD_SECONDS = 600  # a reward file may load a model
 _LEAKED_BYTES, _LEAKED_FILES = 1 << 30, 512
 
 
@@ -44,15 +38,8 @@ class Worker:
     """The thread that starts it must outlive it. Threads may share it for calls of async functions only."""
 
     def __init__(self, rewards: Sequence[RewardConfig]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *sys.path, os.getcwd()],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that `kill` also reaches what a reward function started
-            )
-        self._connection, self._rewards = Connection(ours.detach()), list(rewards)
+        self._process, self._connection = start_process("megatron_grpo.rewards.worker_main")
+        self._rewards = list(rewards)
         self._jobs, self._killed, self._lock = count(), False, threading.RLock()
         self._replies: dict[int, Future[Any]] = {}
         self._heard, self._overran, self._is_retiring = 0.0, False, False
@@ -64,11 +51,11 @@ class Worker:
 
     def load(self) -> list[Traits]:
         try:
-            reply = self._ask(self._rewards, _LOAD_SECONDS)
+            reply = self._ask(self._rewards, LOAD_SECONDS)
         except WorkerLostError:
             reply = f"importing the reward functions ({', '.join(reward_names(self._rewards))}) ended the process"
             if self._overran:
-                reply = f"the reward functions did not load in {_LOAD_SECONDS} s"
+                reply = f"the reward functions did not load in {LOAD_SECONDS} s"
         if isinstance(reply, str):
             raise InputError(reply)
         return list(reply)
@@ -132,10 +119,9 @@ class Worker:
                             self._replies.pop(job).set_result(reply)
         finally:
             self.kill()
-            code = self._process.wait()
-            ending = f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
+            cause = describe_exit(self._process.wait())
             for waiting in self._replies.values():
-                waiting.set_exception(WorkerLostError(f"ended its process ({ending})", len(self._replies) == 1))
+                waiting.set_exception(WorkerLostError(cause, len(self._replies) == 1))
 
     def _leak(self, function: int, outcomes: list[Outcome]) -> str | None:
         process = psutil.Process(self._process.pid)

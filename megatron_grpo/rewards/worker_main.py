@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
-import sys
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -12,8 +10,8 @@ from multiprocessing.connection import Connection
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.lifetime import die_with_parent
 from megatron_grpo.rewards.calling import GroupInput, Outcome, Reward, Traits, timed_out
+from megatron_grpo.user_code import outlast_stop_signals
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _TICK_SECONDS = 0.02
 _SIGN_OF_LIFE = (None, None)
 
@@ -27,15 +25,10 @@ class _Call:
     spent: float = 0
 
 
-def serve() -> None:
-    connection = Connection(int(sys.argv[1]))
+def serve(connection: Connection, parent: int) -> None:
     os.set_inheritable(connection.fileno(), False)
-    die_with_parent(int(sys.argv[2]))
-    del sys.argv[1:]
-    # A scheduler signals every process of a job, and the trainer then finishes its step, which needs rewards.
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in _STOP_SIGNALS])
+    die_with_parent(parent)
+    outlast_stop_signals()
     os.register_at_fork(after_in_child=connection.close)
 
     loop = asyncio.Runner()  # one loop for all calls: async clients are bound to theirs

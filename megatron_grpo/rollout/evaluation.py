@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.inputs import reward_names
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import EpisodeHeader, Sampling
 from megatron_grpo.rollout.groups import GroupRunner
@@ -21,8 +20,6 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """One result for each set, from one version of the weights. Collective; only leaders have a `runner`."""
     names = ranks.from_first(list(runner.task.data.eval) if runner else None)
-    is_own_sum = [reward.weight for reward in config.rewards] == [1]
-    pass_on = config.eval.pass_on or (reward_names(config.rewards)[0] if is_own_sum else None)
     results = []
     for name in names:
         with serving.at(step), ranks.monitor.phase("eval"):
@@ -31,6 +28,7 @@ def evaluate(
         episodes = [episode for group in groups for episode in group]
         for subject, cause in first_failures(episodes).items() if ranks.is_first else ():
             logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
+        pass_on = config.eval.pass_on or _only_reward(config, episodes)
         sizes = {"prompts": len(groups), "samples": config.eval.samples}
         results.append(
             {
@@ -43,6 +41,15 @@ def evaluate(
             }
         )
     return results
+
+
+def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
+    """Its name, if it is the whole reward. An agent need not give one of its own."""
+    weights = config.reward_weights
+    for name in list(weights)[len(config.rewards) :]:
+        if all(episode.score.parts.get(name) is None for episode in episodes):
+            del weights[name]
+    return next(iter(weights)) if list(weights.values()) == [1] else None
 
 
 def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str) -> list[list[EpisodeHeader]]:

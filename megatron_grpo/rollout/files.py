@@ -3,14 +3,14 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import MAX_REWARD, Episode, FinishReason, Group, Row, Score
+from megatron_grpo.records import MAX_REWARD, AgentCounts, Episode, FinishReason, Group, Row, Score
 
 # Without `fail_fast`, a long list of wrong values would cost an error object for each.
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], Field(fail_fast=True)]
@@ -37,6 +37,17 @@ class Line(BaseModel):
     weight_version: int | None = None
     weight_versions: _TokenIds | None = None
     thinned: bool | None = None
+    sampled_spans: tuple[tuple[int, int], ...] | None = None
+    counts: AgentCounts | None = None
+
+    @field_validator("sampled_spans", "counts", mode="wrap")
+    @classmethod
+    def _ignore_another_form(cls, value: Any, read: Callable[[Any], Any]) -> Any:
+        """A user's file may have fields of its own by these names."""
+        try:
+            return read(value)
+        except ValidationError:
+            return None
 
     @model_validator(mode="after")
     def _check_per_token_fields(self) -> Self:
@@ -102,6 +113,8 @@ def format_group(
                 "finish_reason": row.finish_reason,
                 "prompt": row.prompt_text,
                 "completion": row.text,
+                **({"sampled_spans": row.sampled_spans} if row.sampled_spans else {}),
+                **({"counts": episode.counts._asdict()} if episode.counts else {}),
                 "rewards": dict(episode.score.parts),
                 "failures": dict(episode.score.failures),
                 "weight_version": row.weight_version,
@@ -128,9 +141,10 @@ def _to_group(episodes: Sequence[Sequence[Line]]) -> Group:
             weight_versions=None if line.weight_versions is None else np.array(line.weight_versions, np.int32),
             prompt_text=_text(line.prompt),
             text=_text(line.completion),
+            sampled_spans=line.sampled_spans,
         )
 
-    return tuple(Episode(tuple(map(to_row, lines)), _score(lines)) for lines in episodes)
+    return tuple(Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts) for lines in episodes)
 
 
 def _score(lines: Sequence[Line]) -> Score:

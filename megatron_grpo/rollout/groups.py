@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,9 +12,9 @@ from megatron_grpo.data import sample_seed
 from megatron_grpo.engines.base import Engine, SampleError
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
-from megatron_grpo.records import ENGINE, Completion, Episode, Group, Prompt, Request, Row, Sampling, Score
+from megatron_grpo.records import ENGINE, Attempt, Completion, Episode, Group, Prompt, Request, Sampling, Score
 from megatron_grpo.rewards.calling import GroupInput
-from megatron_grpo.rollout.episode import SingleTurn
+from megatron_grpo.rollout.episode import single_turn, unanswered
 from megatron_grpo.rollout.shaping import masked
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.telemetry.stopwatch import Stopwatch
@@ -37,15 +38,18 @@ class GroupRunner:
         return self._engine.loop.run(launch())
 
     async def _run(self, number: int, prompt: Prompt, size: int, sampling: Sampling, stream: str) -> Group:
-        kind = SingleTurn.of(prompt, self.task.codec)
+        codec, agent = self.task.codec, self.task.agent
+        prompt, ids = replace(prompt, rendered=codec.render(prompt)), codec.encode(prompt)
+        array = np.array(ids, np.int32)
+        run = partial(agent.run, prompt) if agent else partial(single_turn, codec, prompt, array)
 
-        async def attempt(index: int) -> tuple[Row, ...] | SampleError:
+        async def attempt(index: int) -> Attempt:
             label = f"sample {index} of {stream} draw {number} ({prompt.origin})"
-            seed = sample_seed(self._seed, number, index, stream)
+            request = Request(label, ids, sampling, sample_seed(self._seed, number, index, stream))
             try:
-                return await kind.run(partial(self._sample, label, sampling, seed))
+                return await run(request, self._sample)
             except SampleError as error:
-                return error
+                return Attempt((), failures={ENGINE: str(error)})
 
         try:
             with self.sampling_time.running():
@@ -54,19 +58,36 @@ class GroupRunner:
             if not self.sampling_time.is_running:
                 self._engine.rest()
         with self.reward_time.running():
-            answered = [rows for rows in attempts if not isinstance(rows, SampleError)]
-            scores = iter(await self.task.scorer.score_group(_for_rewards(kind.prompt, answered)) if answered else ())
+            scores = iter(await self._score(prompt, [each for each in attempts if not each.failures]))
         episodes = [
-            Episode(kind.unanswered(), Score(None, failures={ENGINE: str(rows)}))
-            if isinstance(rows, SampleError)
-            else Episode(rows, next(scores))
-            for rows in attempts
+            Episode(
+                each.rows or unanswered(prompt, array),
+                Score(None, failures=each.failures) if each.failures else next(scores),
+                each.counts,
+            )
+            for each in attempts
         ]
         return tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
 
-    async def _sample(self, label: str, sampling: Sampling, seed: int, prompt_ids: list[int]) -> Completion:
-        completion = await self._engine.sample(Request(label, prompt_ids, sampling, seed))
-        check_completion(completion, label)
+    async def _score(self, prompt: Prompt, attempts: Sequence[Attempt]) -> list[Score]:
+        if not attempts:
+            return []
+        group = GroupInput(
+            prompt,
+            texts=[each.text for each in attempts],
+            completion_ids=[
+                [token for row in each.rows for token in row.completion_ids[row.loss_mask].tolist()]
+                for each in attempts
+            ],
+            finish_reasons=[str(each.rows[-1].finish_reason) for each in attempts],
+            messages=[each.messages for each in attempts if each.messages] or None,
+            environments=[each.environment for each in attempts if each.environment] or None,
+        )
+        return await self.task.scorer.score_group(group, [each.reward for each in attempts])
+
+    async def _sample(self, request: Request) -> Completion:
+        completion = await self._engine.sample(request)
+        check_completion(completion, request.label)
         return completion
 
 
@@ -79,9 +100,3 @@ def check_completion(completion: Completion, label: str) -> None:
         raise RunError(
             f"the engine gave the log-prob {completion.logprobs[broken[0]]} for token {broken[0]} of {label}"
         )
-
-
-def _for_rewards(prompt: Prompt, episodes: Sequence[tuple[Row, ...]]) -> GroupInput:
-    last = [rows[-1] for rows in episodes]
-    texts, reasons = [row.text or "" for row in last], [str(row.finish_reason) for row in last]
-    return GroupInput(prompt, texts, [row.completion_ids.tolist() for row in last], reasons)

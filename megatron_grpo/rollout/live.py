@@ -184,7 +184,7 @@ class LiveRollouts:
 
     def _shape(self, group: Group) -> Group:
         algorithm = self._config.algorithm
-        return mask_truncated(penalize_overlong(group, algorithm, self._config.rollout.max_new_tokens), algorithm)
+        return mask_truncated(penalize_overlong(group, algorithm, self._config.episode_tokens), algorithm)
 
 
 def _lost_its_engine(ended: Future[Group]) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from megatron_grpo.batching.headers import GroupHeader
 from megatron_grpo.config import Config
-from megatron_grpo.config.inputs import weighted_names
 from megatron_grpo.errors import RunError
+from megatron_grpo.records import AGENT
 from megatron_grpo.rollout.summary import first_failures
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,11 @@ class RewardWatch:
     """The same on every rank, so all stop together."""
 
     def __init__(self, config: Config, speaks: bool) -> None:
-        self._weighted, self._last_step, self._speaks = weighted_names(config.rewards), config.train.steps, speaks
+        self._weighted = [name for name, weight in config.reward_weights.items() if weight]
+        self._last_step, self._speaks = config.train.steps, speaks
+        self._hint = "A built-in does so for a row with no gold answer" + (
+            ", and agent.function if it raises on running out of turns or context" if config.agent.function else ""
+        )
         self._reported: set[str] = set()
         self._unscored: list[int] = []  # the groups of each step since the last score
 
@@ -34,6 +38,10 @@ class RewardWatch:
         if any(score.reward is not None for score in scores):
             self._unscored.clear()
             return
+        if all(AGENT in score.failures for score in scores):
+            raise RunError(
+                f"step {step}: the agent failed in all {len(scores)} episodes; the first: {scores[0].failures[AGENT]}"
+            )
         causes = [[f"{name}: {s.failures[name]}" for name in self._weighted if name in s.failures] for s in scores]
         if all(causes):
             raise RunError(
@@ -44,5 +52,5 @@ class RewardWatch:
         if (steps >= _UNSCORED_STEPS and sum(self._unscored) >= _UNSCORED_GROUPS) or 1 < steps == self._last_step:
             raise RunError(
                 f"step {step}: no sample has had a reward for {steps} steps, so nothing is being learned: "
-                f"{', '.join(self._weighted)} returned None. A built-in does so for a row with no gold answer"
+                f"{', '.join(self._weighted)} returned None. {self._hint}"
             )

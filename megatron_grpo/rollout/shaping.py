@@ -8,11 +8,11 @@ from megatron_grpo.config.training import AlgorithmConfig
 from megatron_grpo.records import Episode, Group
 
 
-def penalize_overlong(group: Group, config: AlgorithmConfig, max_new_tokens: int) -> Group:
+def penalize_overlong(group: Group, config: AlgorithmConfig, episode_tokens: int) -> Group:
     def penalize(episode: Episode) -> Episode:
         if not config.overlong_buffer or (score := episode.score).reward is None:
             return episode
-        excess = max(0, episode.header().completion_tokens - (max_new_tokens - config.overlong_buffer))
+        excess = max(0, episode.header().completion_tokens - (episode_tokens - config.overlong_buffer))
         penalty = -excess / config.overlong_buffer * config.overlong_penalty
         parts = {**score.parts, "overlong_penalty": penalty}
         return replace(episode, score=replace(score, reward=score.reward + penalty, parts=parts))

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_grpo.algorithm.advantages import has_signal
 from megatron_grpo.batching.headers import Rollouts
-from megatron_grpo.records import ENGINE, EpisodeHeader
+from megatron_grpo.records import AGENT, ENGINE, EpisodeHeader
 
 
 def summarize_episodes(episodes: Sequence[EpisodeHeader]) -> dict[str, Any]:
@@ -26,15 +26,29 @@ def summarize_episodes(episodes: Sequence[EpisodeHeader]) -> dict[str, Any]:
         "completion_length": _mean(lengths),
         "completion_length_max": max(lengths),
         "truncated": _mean(episode.finish_reason == "length" for episode in episodes if episode.finish_reason),
+        **_summarize_agents(episodes),
+    }
+
+
+def _summarize_agents(episodes: Sequence[EpisodeHeader]) -> dict[str, float]:
+    if not (counts := [episode.counts for episode in episodes if episode.counts]):
+        return {}
+    return {
+        "turns": fmean(each.turns for each in counts),
+        "tool_calls": fmean(each.tool_calls for each in counts),
+        "tool_failures": sum(each.tool_failures for each in counts),
     }
 
 
 def count_unscored(episodes: Sequence[EpisodeHeader]) -> dict[str, int]:
-    return {
-        "reward_failures": sum(bool(episode.score.failures.keys() - {ENGINE}) for episode in episodes),
+    counts = {
+        "reward_failures": sum(bool(episode.score.failures.keys() - {ENGINE, AGENT}) for episode in episodes),
         "engine_failures": sum(ENGINE in episode.score.failures for episode in episodes),
         "unscored": sum(episode.score.reward is None for episode in episodes),
     }
+    if any(episode.counts for episode in episodes):
+        counts["agent_failures"] = sum(AGENT in episode.score.failures for episode in episodes)
+    return counts
 
 
 def summarize_step(step: int, rollouts: Rollouts, replayed: bool) -> dict[str, Any]:
@@ -48,9 +62,9 @@ def summarize_step(step: int, rollouts: Rollouts, replayed: bool) -> dict[str, A
 
 
 def first_failures(episodes: Sequence[EpisodeHeader]) -> dict[str, str]:
-    """The first cause for each reward function that failed, and for the engine, by the name that a message uses."""
+    """The first cause for each reward function, engine or agent that failed, by the name that a message uses."""
     failures = [item for episode in reversed(episodes) for item in episode.score.failures.items()]
-    return {name if name == ENGINE else f"reward {name}": cause for name, cause in failures}
+    return {name if name in (ENGINE, AGENT) else f"reward {name}": cause for name, cause in failures}
 
 
 def pass_at_k(

@@ -1,18 +1,30 @@
-"""A leader's prompts, tokenizer and reward functions, checked before any weights load."""
+"""A leader's prompts, tokenizer, reward functions and agent, checked before any weights load."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from megatron_grpo.agents.agent import Agent, describe
+from megatron_grpo.agents.dialogue import Chat
+from megatron_grpo.agents.endpoint import Endpoint
+from megatron_grpo.agents.host import Host
+from megatron_grpo.agents.toolbox import Toolbox
 from megatron_grpo.config import Config
+from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.data import Codec, Data, check_lengths, load_data
 from megatron_grpo.data.loading import check_template_is_used, warn_of_overlap
+from megatron_grpo.data.tools import Tool, tools_of
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.records import Prompt
 from megatron_grpo.rewards import Scorer
+
+logger = logging.getLogger(__name__)
 
 MAX_EVAL_SAMPLES = 4_194_304  # of one set; every rank holds them all
 
@@ -23,15 +35,45 @@ class Task:
     data: Data
     scorer: Scorer
     max_tokens: int  # of any prompt with its completion
+    agent: Agent | None = None
 
 
 @contextmanager
 def open_task(config: Config, source: ModelSource, ranks: Ranks | None, now: datetime | None = None) -> Iterator[Task]:
     """Collective among the leaders, if there are `ranks`. `now` is the time that a chat template sees."""
-    with closing(Scorer(config.rewards, config.scoring)) as scorer:
-        sharing = ((ranks.place.data, ranks.layout.data), ranks.gather_among_leaders) if ranks else ()
-        codec, data, longest = load_prompts(config, source, now, *sharing)
-        yield Task(codec, data, scorer, longest + config.longest_completion)
+    shard = (ranks.place.data, ranks.layout.data) if ranks else (0, 1)
+    load = partial(load_prompts, config, source, now, shard, ranks.gather_among_leaders if ranks else _alone)
+    with ExitStack() as stack:
+        if config.agent.is_on:
+            yield _with_agent(config, source.architecture, load, stack, speaks=shard[0] == 0)
+        else:
+            if config.agent != AgentConfig() and shard[0] == 0:
+                logger.warning("the agent section has no effect without tools, environment or function")
+            scorer = stack.enter_context(Scorer(config.rewards, config.scoring))
+            codec, data, longest = load()
+            yield Task(codec, data, scorer, longest + config.longest_completion)
+
+
+def _with_agent(
+    config: Config, model: Architecture, load: Callable[..., tuple[Codec, Data, int]], stack: ExitStack, speaks: bool
+) -> Task:
+    host = stack.enter_context(closing(Host(config.agent)))
+    description = describe(host, speaks)
+    if not description.gives_reward and not config.rewards:
+        raise InputError("rewards needs at least one function, as agent.environment has no get_reward")
+    own_reward = list(config.reward_weights)[-1] if description.gives_reward else None
+    scorer = stack.enter_context(Scorer(config.rewards, config.scoring, own_reward))
+    toolbox = Toolbox(config, description)
+    codec, data, _ = load(toolbox.tools_for)
+    chat = Chat(codec, config.agent.max_turns, context_limit(config, model))
+    toolbox.check(data, chat)
+    endpoint = stack.enter_context(closing(Endpoint(config.model.path, speaks))) if config.agent.function else None
+    agent = Agent(config, host, description, chat, endpoint, scorer.reads("environments"), speaks)
+    return Task(codec, data, scorer, chat.max_tokens, agent)
+
+
+def _alone(value: Any) -> list[Any]:
+    return [value]
 
 
 def load_prompts(
@@ -39,7 +81,8 @@ def load_prompts(
     source: ModelSource,
     now: datetime | None = None,
     shard: tuple[int, int] = (0, 1),
-    gather: Callable[[Any], list[Any]] = lambda value: [value],
+    gather: Callable[[Any], list[Any]] = _alone,
+    tools_for: Callable[[Prompt], list[Tool] | None] = tools_of,
 ) -> tuple[Codec, Data, int]:
     """The codec, the prompts that are kept, and a bound on the tokens of the longest.
 
@@ -47,9 +90,10 @@ def load_prompts(
     `shard` is (this leader, leaders), and `gather` collects one value from each.
     """
     limit = prompt_limit(config, source.architecture)
-    codec = Codec(source.folder, config.data, now)
+    settings = config.data.model_copy(update={"chat_template": True}) if config.agent.is_on else config.data
+    codec = Codec(source.folder, settings, now, tools_for)
     data = load_data(config.data, config.seed)
-    check_template_is_used(data, config.data)
+    check_template_is_used(data, settings)
     data, longest = check_lengths(data, codec, config.data, limit, shard, gather, source.architecture.vocab_size)
     for name, prompts in data.eval.items():
         if len(prompts) * config.eval.samples > MAX_EVAL_SAMPLES:
@@ -64,4 +108,11 @@ def load_prompts(
 
 def prompt_limit(config: Config, model: Architecture) -> int:
     model.check_length(config.longest_completion + 1, "a one-token prompt with max_new_tokens")
-    return model.max_tokens - config.longest_completion
+    return context_limit(config, model) - config.longest_completion
+
+
+def context_limit(config: Config, model: Architecture) -> int:
+    if config.agent.is_on and (limit := config.agent.max_context_tokens):
+        model.check_length(limit, "agent.max_context_tokens")
+        return limit
+    return model.max_tokens

@@ -10,11 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.agent import AgentConfig
 
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
     "data": {"train", "eval", "eval_split", "max_prompt_tokens", "drop_overlong"},
     "rollout": {"max_sequences", "bucket_mib", "max_refills", "replay_path"},
+    "agent": {"concurrency", "tools", "environment", "function"},  # these three are compared without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
 }
 _NEW_DEFAULTS = [("rollout.bucket_mib", 128, None)]  # from version 0.1 to now, which is no change of the user's
@@ -36,18 +38,20 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
         return dict(stored)
 
 
-def reward_sources(config: Config) -> dict[str, str]:
-    """A digest of the file that defines each of the user's rewards. What that file imports is not followed."""
-    files = {index: source_file(reward.function) for index, reward in enumerate(config.rewards)}
+def code_sources(config: Config) -> dict[str, str]:
+    """A digest of the file that defines each reward, tool or agent. What that file imports is not followed."""
+    rewards = {f"rewards[{index}]": reward.function for index, reward in enumerate(config.rewards)}
+    files = {key: source_file(function) for key, function in (rewards | config.agent.import_paths).items()}
     return {
-        f"the code of rewards[{index}]": hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-        for index, path in files.items()
+        f"the code of {key}": hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+        for key, path in files.items()
         if path and path.is_file()
     }
 
 
 def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[str, Any]:
     """Those of `settings` on which saved groups depend."""
+    settings = {"agent": AgentConfig().model_dump(mode="json"), **settings}  # version 0.1 had none
     shaping: dict[str, Any] = {
         section: {key: value for key, value in settings[section].items() if key not in irrelevant}
         for section, irrelevant in _IRRELEVANT.items()
@@ -55,6 +59,9 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
     shaping["seed"] = settings["seed"]
     # A reward's file may move with the run.
     shaping["rewards"] = [reward | {"function": Path(reward["function"]).name} for reward in settings["rewards"]]
+    agent = settings["agent"]
+    shaping["agent"] |= {key: agent[key] and Path(agent[key]).name for key in ("environment", "function")}
+    shaping["agent"]["tools"] = [Path(tool).name for tool in agent["tools"]]
     if settings["rollout"]["engine"] == "vllm":
         shaping["vllm.extra_args"] = settings["vllm"]["extra_args"]
     if has_failures:
@@ -63,7 +70,7 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
 
 
 def source_file(function: str) -> Path | None:
-    """Found without importing it: a reward's code runs only in the workers."""
+    """Found without importing it: the user's code runs only in the workers."""
     source = function.rpartition(":")[0]
     if source.endswith(".py"):
         return Path(source)

@@ -19,7 +19,7 @@ from megatron_grpo.models.source import audit_model
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task
-from megatron_grpo.session.changes import reward_sources, source_file
+from megatron_grpo.session.changes import code_sources, source_file
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.identity import model_identity
 from megatron_grpo.telemetry.loggers import require_loggers
@@ -106,6 +106,7 @@ def require_untouched_inputs(config: Config, source: ModelSource) -> None:
     if replay := config.rollout.replay_path:
         folder.require_untouched("rollout.replay_path", [replay])
     folder.require_untouched("rewards", filter(None, (source_file(reward.function) for reward in config.rewards)))
+    folder.require_untouched("agent", filter(None, map(source_file, config.agent.import_paths.values())))
     folder.require_untouched("model.path", [source.folder])
 
 
@@ -129,7 +130,7 @@ def _files(name: str) -> list[Path]:
 
 def _fingerprinted(inputs: Inputs, config: Config) -> Inputs:
     identity = model_identity(inputs.source)
-    sources = {"the files at model.path": ", ".join(sorted(identity))} | (reward_sources(config) if inputs.task else {})
+    sources = {"the files at model.path": ", ".join(sorted(identity))} | (code_sources(config) if inputs.task else {})
     return replace(inputs, model_identity=identity, sources=sources)
 
 

@@ -169,5 +169,6 @@ def _token_weights(loss_tokens: Sequence[Sequence[int]], config: Config) -> list
         for i, (g, _) in enumerate(members)
     ]
     tokens = Counter(unit for unit, (_, count) in zip(units, members, strict=True) for _ in range(count))
-    sizes = [config.rollout.max_new_tokens if reduction == "constant" else tokens[unit] for unit in units]
+    limit = config.rollout.max_new_tokens * (config.agent.max_turns if config.agent.is_on else 1)
+    sizes = [limit if reduction == "constant" else tokens[unit] for unit in units]
     return [1 / (len(tokens) * size) if size else 0.0 for size in sizes]

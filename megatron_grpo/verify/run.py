@@ -25,7 +25,7 @@ from megatron_grpo.records import Completion, Group, Request, Sampling
 from megatron_grpo.rollout.serving import Serving, create_engine
 from megatron_grpo.session.inputs import check_settings, open_shared_model
 from megatron_grpo.sync.buckets import Bucket
-from megatron_grpo.verify import subject
+from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
 from megatron_grpo.verify.layerwise import LayerwiseModel
 from megatron_grpo.verify.optimizer_step import step_errors
@@ -49,7 +49,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     limit = tolerance or _LIMITS[dtype, full]
     source = open_shared_model(config, ranks, weights=full)
     check_settings(config, source)
-    skipped = _why_no_engine(config, full)
+    real_folder, skipped = source.folder, _why_no_engine(config, full)
     with ExitStack() as stack:
         if not full:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
@@ -59,7 +59,8 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         config = _for_one_update(config, source)
         engine = None
         if ranks.is_leader and not skipped:
-            engine = create_engine(config, source, dtype, subject.MAX_TOKENS, ranks)
+            longest = agent.MAX_TOKENS if config.agent.is_on else subject.MAX_TOKENS
+            engine = create_engine(config, source, dtype, min(longest, source.architecture.max_tokens), ranks)
             stack.callback(engine.close)
         serving = None if skipped else stack.enter_context(closing(Serving(config, ranks, engine)))
         stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
@@ -75,6 +76,8 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         if serving:
             serving.connect(learner.policy.weights, learner.making_room)
             findings += _check_engine(serving, engine, reference, groups, config, ranks, limit)
+            if config.agent.is_on:
+                findings += _check_agent(serving, engine, reference, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:
                 size = "full" if full else f"shrunken to {source.architecture.layers} layers"
@@ -189,6 +192,24 @@ def _check_engine(
     expected = completion_logprobs(reference, [(prompt, done.ids) for prompt, done in sampled], sampling.temperature)
     gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
     return [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine)]
+
+
+@torch.no_grad()
+def _check_agent(
+    serving: Serving,
+    engine: Engine | None,
+    reference: LayerwiseModel | None,
+    real_folder: Path,
+    source: ModelSource,
+    config: Config,
+    ranks: Ranks,
+    limit: float,
+) -> list[Finding]:
+    sampling = Sampling(8, config.rollout.temperature, frozenset())
+    with serving.at(version=1), ranks.monitor.phase("generate"):
+        own = agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
+        conversations = [each for leader in ranks.from_leaders(own) for each in leader]
+    return agent.check_conversations(conversations, reference, sampling.temperature, limit) if reference else []
 
 
 def _compare(

@@ -12,7 +12,7 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.session import inputs
-from megatron_grpo.session.changes import changed_settings, reward_sources, rollout_settings, with_defaults
+from megatron_grpo.session.changes import changed_settings, code_sources, rollout_settings, with_defaults
 from megatron_grpo.session.identity import require_same
 from tests.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.runs.outputs import Run
@@ -62,7 +62,7 @@ def test_a_run_whose_rows_an_earlier_version_misread_is_told_how_to_go_on(is_old
 
 def test_a_reward_in_a_module_has_a_digest_and_a_built_in_has_none(live):
     rewards = [{"function": name} for name in ("math_answer", "tests.custom:high_tokens", "absent.module:grade")]
-    assert list(reward_sources(parse_config(live(rewards=rewards)))) == ["the code of rewards[1]"]
+    assert list(code_sources(parse_config(live(rewards=rewards)))) == ["the code of rewards[1]"]
 
 
 def test_saved_rollouts_are_drawn_again_after_an_edit_of_the_reward_and_a_finished_run_names_changes(

@@ -1,4 +1,4 @@
-"""SmolLM2-135M, which the first run downloads, and the installed package."""
+"""SmolLM2-135M and granite-4.0-350m, which the first run downloads, and the installed package."""
 
 import shutil
 import site
@@ -50,6 +50,19 @@ def test_logprobs_match_transformers():
         error = max((torch.tensor(actual[index]) - row).abs().max().item() for index, row in enumerate(expected))
         print(parallel, f"largest error {error:.1e}")
         assert error < 1e-4
+
+
+@pytest.mark.slow
+def test_the_tool_quick_start_calls_its_tool_and_trains_what_it_sampled(tmp_path):
+    shorter = ["train.steps=1", "rollout.prompts_per_step=1", "rollout.group_size=4", "data.eval_split=1"]
+    command = [sys.executable, "-m", "megatron_grpo", "train", "tools_quickstart", *shorter]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (step,) = read_jsonl(tmp_path / "runs/tools_quickstart/metrics.jsonl")
+    assert (step["turns"], step["tool_calls"], step["tool_failures"]) == (2, 1, 0)
+    assert step["reward"] > 0
+    assert step["logprob_gap"] < 1e-4
+    assert len(read_jsonl(tmp_path / "runs/tools_quickstart/rollouts/step-000001.jsonl")) == 4  # a row for each episode
+    shutil.rmtree(tmp_path / "runs")
 
 
 def install(source, folder):

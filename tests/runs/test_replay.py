@@ -9,7 +9,7 @@ from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
 from megatron_grpo.rollout import replay
-from megatron_grpo.rollout.files import format_group, to_groups
+from megatron_grpo.rollout.files import format_group, parse_line, to_groups
 from megatron_grpo.rollout.replay import index_replay
 from tests import oracle
 from tests.recorded import replay_config, skewed_records, write_jsonl
@@ -43,6 +43,12 @@ def test_five_fields_train_as_the_maths_says(tiny_model, tmp_path):
     assert len({path.stat().st_mode for path in (run.folder / "model").iterdir()}) == 1  # all as the umask says
 
 
+def test_masked_tokens_without_log_probs_count_in_the_length_unless_an_agent_wrote_them():
+    record = RECORDS[0] | {"completion_ids": [1, 2, 3], "loss_mask": [1, 0, 1], "logprobs": [-1, None, -1]}
+    lines = [parse_line(json.dumps(record | more), "a line") for more in ({}, {"sampled_spans": [[0, 1], [2, 3]]})]
+    assert [episode.header().completion_tokens for episode in to_groups(lines)[record["group"]]] == [3, 2]
+
+
 def test_other_spellings_read_the_same(read, tmp_path):
     expected = read(write_jsonl(tmp_path / "clean.jsonl", RECORDS))
     lines = [json.dumps(record | {"note": "a\u2028b"}, ensure_ascii=False) for record in RECORDS]
@@ -50,6 +56,8 @@ def test_other_spellings_read_the_same(read, tmp_path):
     assert read(tmp_path / "windows.jsonl") == expected
     nulls = dict.fromkeys(("finish_reason", "logprobs", "loss_mask", "rewards", "failures"))  # as a table exports gaps
     assert read(write_jsonl(tmp_path / "nulls.jsonl", [nulls | record for record in RECORDS])) == expected
+    own = {"counts": {"words": 3}, "sampled_spans": "all"}  # a user's fields, by the names of an agent's
+    assert read(write_jsonl(tmp_path / "own.jsonl", [record | own for record in RECORDS])) == expected
     interleaved = sorted(RECORDS, key=lambda record: -record["group"])
     assert read(write_jsonl(tmp_path / "interleaved.jsonl", interleaved)) == expected
     (tmp_path / "folder").mkdir()

@@ -103,6 +103,15 @@ def test_a_streamed_run_changes_weights_under_its_requests_and_replays(config, u
     assert (again / "model" / "model.safetensors").read_bytes() == (run / "model" / "model.safetensors").read_bytes()
 
 
+def test_a_streamed_agent_trains_the_tokens_that_the_servers_sampled(config, urls, model_folder):
+    agent = ["agent.function=tests.agents.clients:summarises", "agent.max_turns=3", "agent.max_context_tokens=128"]
+    streamed = ["parallel.data=2", "rollout.streaming=true", "rollout.lag=1", "rollout.max_new_tokens=8"]
+    steps = train(config, attach(urls), *agent, *streamed)
+    assert all(step["turns"] > 2 and not step["agent_failures"] for step in steps)
+    assert steps[0]["logprob_gap"] < 1e-4
+    assert_serves_the_export(urls, config, model_folder)
+
+
 def test_a_colocated_run_is_killed_with_its_server_and_resumed_until_the_next_one_dies(config):
     """One test, because each start of a server costs half a minute."""
     log, overrides = config.with_suffix(".log"), ["vllm.colocate=true", "checkpoint.every=1", "optimizer.lr=0.001"]

@@ -149,7 +149,10 @@ def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: Eng
     if served["dtype"] != str(context.dtype):
         problems.append(f"its dtype is {served['dtype']}, and the trainer's {context.dtype}".replace("torch.", ""))
     if served["max_model_len"] < context.max_tokens:
-        problems.append(f"its --max-model-len is {served['max_model_len']}, and the run needs {context.max_tokens}")
+        problems.append(
+            f"its --max-model-len is {served['max_model_len']}, and the run needs {context.max_tokens} "
+            "(with an agent, agent.max_context_tokens sets that)"
+        )
     if config["parallel_config"]["data_parallel_size"] > 1:
         problems.append("it is data-parallel; start one server for each replica, and list them all in vllm.urls")
     if settings.colocate and context.device.type == "cuda" and not served["enable_sleep_mode"]:

@@ -20,10 +20,11 @@ from megatron_grpo.engines.vllm.generation import Generation
 from megatron_grpo.engines.vllm.process import ServerProcess, is_loopback
 from megatron_grpo.engines.vllm.protocol import Weights, check_temperature
 from megatron_grpo.engines.vllm.server import Server
-from megatron_grpo.engines.vllm.slots import Slots, allow_connections
+from megatron_grpo.engines.vllm.slots import Slots
 from megatron_grpo.engines.vllm.transports import FolderTransport, StreamTransport, Transport
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.models import open_model
+from megatron_grpo.open_files import reserve_open_files
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket
 
@@ -153,7 +154,7 @@ class VllmEngine(Engine):
         self._slots = Slots(
             self._servers, settings.max_requests, self._context.leader_index, self._context.leader_count
         )
-        allow_connections(self._slots.share + _SPARE_CONNECTIONS * len(self._servers))
+        reserve_open_files("vllm.max_requests", self._slots.share + _SPARE_CONNECTIONS * len(self._servers))
         self._generation = Generation(self._fleet, self._slots)
         self.loop.start(self._generation.watch())
 

@@ -8,7 +8,6 @@
 """
 
 import asyncio
-import resource
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -16,7 +15,6 @@ from dataclasses import dataclass, field
 
 from megatron_grpo.engines.vllm.prefixes import RecentPrompts, hash_prefixes
 from megatron_grpo.engines.vllm.server import Server
-from megatron_grpo.errors import InputError
 
 # With so many more requests than the idlest server, one attracts no more: a prefix is then cheaper to compute again.
 MAX_LEAD = 128
@@ -103,16 +101,3 @@ class Slots:
             lane = idlest
         self._recent.add(hashes, lane)
         return lane
-
-
-def allow_connections(count: int) -> None:
-    """Each request in flight holds a socket, and the usual soft limit on open files is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = count + 512  # the rest of the process has files too
-    if soft == resource.RLIM_INFINITY or needed <= soft:
-        return
-    if hard != resource.RLIM_INFINITY and needed > hard:
-        raise InputError(
-            f"{count} requests in flight need more than the {hard} open files allowed; lower vllm.max_requests"
-        )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

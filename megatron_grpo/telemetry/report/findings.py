@@ -21,11 +21,14 @@ def findings(run: Run) -> Iterator[str]:
             "too hard or too easy for this model, or the reward does not recognise its answers: read the samples."
         )
     if (share := recent("truncated")) > 0.3:
-        yield f"In recent steps {share:.0%} of completions were cut off at rollout.max_new_tokens."
-    explained = {*steps_with("reward_failures"), *steps_with("engine_failures")}
+        limits = "rollout.max_new_tokens" + ", or ran out of turns or context" * bool(recent("turns"))
+        yield f"In recent steps {share:.0%} of completions were cut off at {limits}."
+    explained = {*steps_with("reward_failures"), *steps_with("engine_failures"), *steps_with("agent_failures")}
     for key, what in (
         ("reward_failures", "A reward function failed, which masks its samples unless its weight is 0,"),
         ("engine_failures", "A server died or hung, which masks the samples that it held,"),
+        ("agent_failures", "An agent raised, crashed or hung, which masks its episode,"),
+        ("tool_failures", "A tool call was malformed, raised or timed out, which the model is told,"),
         ("unscored", "Some samples got no score, and were masked,"),
         ("skipped_updates", "Updates were skipped, for a non-finite gradient or for want of loss tokens,"),
     ):

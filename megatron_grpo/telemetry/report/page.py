@@ -7,6 +7,7 @@ import jinja2
 
 from megatron_grpo.telemetry.report import charts
 from megatron_grpo.telemetry.report.charts import Chart, build_chart, show
+from megatron_grpo.telemetry.report.conversation import passages, sampled_tokens
 from megatron_grpo.telemetry.report.findings import findings
 from megatron_grpo.telemetry.report.runs import Points, Run, number, read_runs, series
 
@@ -20,12 +21,16 @@ _SECTIONS = {
         "discarded_groups": "Groups replaced by dynamic sampling",
         "reward_failures": "Reward failures",
         "engine_failures": "Samples lost to a server",
+        "agent_failures": "Episodes lost to the agent",
         "unscored": "Samples with no score",
     },
     "Completions": {
         "completion_length": "Mean length in tokens",
         "completion_length_max": "Longest completion",
         "truncated": "Share cut off",
+        "turns": "Calls of the model in an episode",
+        "tool_calls": "Tool calls in an episode",
+        "tool_failures": "Tool calls that failed",
         "entropy": "Entropy",
     },
     "Update": {
@@ -47,7 +52,15 @@ _SECTIONS = {
         "time/": "Seconds: ",
     },
 }
-_QUIET_AT_ZERO = ("reward_failures", "engine_failures", "unscored", "staleness", "skipped_updates", "kl")
+_QUIET_AT_ZERO = (
+    "reward_failures",
+    "engine_failures",
+    "agent_failures",
+    "unscored",
+    "staleness",
+    "skipped_updates",
+    "kl",
+)
 _NOT_CURVES = ("step", "set", "prompts", "samples")
 _MAX_CHARACTERS = 6000  # of one text
 
@@ -58,6 +71,7 @@ def render_report(folders: Sequence[Path]) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"show": lambda value: show(number(value)), "clip": _clip}
+    environment.filters |= {"passages": passages, "sampled_tokens": sampled_tokens}
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     settings = {key: [run.settings.get(key, "–") for run in runs] for key in keys}
     return environment.get_template("report.html").render(

@@ -134,13 +134,8 @@ def _read_samples(folder: Path) -> dict[int, list[list[Episode]]]:
 
 
 def _episodes(group: list[Record]) -> list[Episode]:
-    """Each later row gets `context`: what its prompt adds to the row before, or all of it if that was rewritten."""
     episodes: dict[str, Episode] = {}
     for line, record in enumerate(group):
         number = record.get("episode")
-        rows = episodes.setdefault(f"line {line}" if number is None else str(number), [])
-        context = record.get("prompt") if rows else None
-        if isinstance(context, str):
-            context = context.removeprefix(f"{rows[-1].get('prompt')}{rows[-1].get('completion')}")
-        rows.append(record | {"context": context})
+        episodes.setdefault(f"line {line}" if number is None else str(number), []).append(record)
     return list(episodes.values())

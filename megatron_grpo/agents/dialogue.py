@@ -1,0 +1,197 @@
+"""One episode's calls of the model, as messages in and messages out, within its limits."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import NamedTuple
+
+from megatron_grpo.agents.history import EpisodeTexts, History, Reply, TooLongError
+from megatron_grpo.agents.parsing import Parsed, ReplyParser
+from megatron_grpo.agents.rows import Call, to_rows
+from megatron_grpo.agents.transcript import Transcript
+from megatron_grpo.data import Codec
+from megatron_grpo.data.chat import REASONING_FIELDS
+from megatron_grpo.data.tools import Tool
+from megatron_grpo.engines.loop import together
+from megatron_grpo.records import AgentCounts, Attempt, Completion, FinishReason, Message, Request, Sample
+
+
+class LimitError(Exception):
+    """The episode is out of turns or context."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @staticmethod
+    def is_quoted_in(text: str) -> bool:
+        """Clients wrap the error in their own, and keep its message."""
+        return "(agent.max_turns)" in text or "(agent.max_context_tokens)" in text
+
+
+class ConversationError(Exception):
+    """The chat template cannot show the model all of it."""
+
+
+class Turn(NamedTuple):
+    message: Message
+    finish_reason: FinishReason
+    malformed: str | None  # what is wrong with its tool call
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclass
+class Chat:
+    """What all of a run's dialogues share."""
+
+    codec: Codec
+    max_turns: int
+    max_tokens: int  # of a conversation with its reply
+
+    def __post_init__(self) -> None:
+        self.history, self.parser = History(self.codec), ReplyParser(self.codec)
+
+    def check_tool_use(self, tools: list[Tool]) -> None:
+        if not self.history.shows_results:
+            raise ConversationError("the model's chat template does not show a tool's result")
+        if not self.parser.knows_calls(tools):
+            raise ConversationError(
+                "the model's chat template has no known format for tool calls; "
+                "describe it as response_template in tokenizer_config.json"
+            )
+
+
+class Dialogue:
+    """Calls may overlap. One that is cancelled leaves no trace, so that its retry is as if it were the first."""
+
+    def __init__(self, chat: Chat, opening: Request, sample: Sample) -> None:
+        """`opening` is the request that a run without an agent would make."""
+        self.chat, self.opening, self._sample = chat, opening, sample
+        self.ran_out: LimitError | None = None  # unless a later call succeeded
+        self.tool_calls = self.tool_failures = 0
+        self._transcript, self._texts = Transcript(), EpisodeTexts(chat.history.escaper)
+        self._calls: list[Call] = []
+        self._seeds: set[int] = set()  # of the calls that were made, or are running
+        self._settled = asyncio.Event()
+
+    async def call(
+        self,
+        messages: Sequence[Message],
+        tools: list[Tool] | None,
+        *,
+        callable_tools: list[Tool] | None,
+        as_text: bool = False,
+        samples: int = 1,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> list[Turn]:
+        """`tools` are shown, and `callable_tools` are looked for. `stop` strings are left out of the message."""
+        await self._wait_for_turns(samples)
+        earlier_refusal = self.ran_out
+        if not self._calls:
+            self._texts.trust(messages)
+        conversation = self._transcript.recognize(messages)
+        ids = self._encode(conversation, tools)
+        usual = self.opening.sampling
+        most = min(usual.max_new_tokens, max_new_tokens or usual.max_new_tokens, self.chat.max_tokens - len(ids))
+        sampling = replace(usual, max_new_tokens=most, stop_texts=(*usual.stop_texts, *stop))
+        seeds = self._take_seeds(ids, samples)
+        try:
+            requests = (Request(self.opening.label, ids, sampling, seed) for seed in seeds)
+            completions = await together(map(self._sample, requests))
+        except BaseException:
+            self._seeds -= set(seeds)
+            raise
+        finally:
+            self._settled.set()
+
+        turns, replies = [], []
+        for seed, completion in zip(seeds, completions, strict=True):
+            message, malformed = self._read(completion, ids, callable_tools, as_text)
+            message = _without_stop(_with_call_ids(message, seed), stop)
+            turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids)))
+            replies.append(self.chat.history.reply(message, completion.ids, tools))
+            self._calls.append((ids, completion))
+            self.tool_calls += len(message.get("tool_calls", ())) + bool(malformed)
+            self.tool_failures += bool(malformed)
+        self._transcript.add(conversation, replies)
+        if self.ran_out is earlier_refusal:
+            self.ran_out = None
+        return turns
+
+    def attempt(self) -> Attempt:
+        return Attempt(
+            rows=to_rows(self._calls, self.chat.codec, bool(self.ran_out)),
+            text=self.chat.codec.decode(self._calls[-1][1].ids) if self._calls else "",
+            messages=self._transcript.messages,
+            counts=AgentCounts(len(self._calls), self.tool_calls, self.tool_failures),
+        )
+
+    def require_turns(self, wanted: int = 1) -> None:
+        if (left := self.chat.max_turns - len(self._calls)) < wanted:
+            message = f"the episode has {left} of its {self.chat.max_turns} calls of the model left (agent.max_turns)"
+            self.ran_out = LimitError("max_turns_exceeded", message)
+            raise self.ran_out
+
+    async def _wait_for_turns(self, wanted: int) -> None:
+        """A running call may yet be abandoned, and give its turn back."""
+        while True:
+            self.require_turns(wanted)
+            if len(self._seeds) + wanted <= self.chat.max_turns:
+                return
+            self._settled.clear()
+            await self._settled.wait()
+
+    def _encode(self, conversation: Sequence[Message | Reply], tools: list[Tool] | None) -> list[int]:
+        size = "far more"
+        try:
+            ids = self.chat.history.encode(conversation, tools, self._texts, self.chat.max_tokens)
+            if ids and len(ids) < self.chat.max_tokens:
+                return ids
+            size = str(len(ids))
+        except ValueError as error:
+            raise ConversationError(str(error)) from error
+        except TooLongError:
+            pass
+        message = f"This model's maximum context length is {self.chat.max_tokens} tokens, and the messages have {size}"
+        self.ran_out = LimitError("context_length_exceeded", f"{message} (agent.max_context_tokens)")
+        raise self.ran_out
+
+    def _take_seeds(self, ids: list[int], samples: int) -> list[int]:
+        """A call is known by its ids, and by how many equal ones came first: the order of overlapping calls varies."""
+
+        def seed(repeat: int) -> int:
+            if not repeat and ids == self.opening.prompt_ids:
+                return self.opening.seed
+            return int(_digest(self.opening.seed, repeat, ids), 16) >> 1
+
+        seeds = list(islice((each for each in map(seed, count()) if each not in self._seeds), samples))
+        self._seeds.update(seeds)
+        return seeds
+
+    def _read(self, completion: Completion, ids: list[int], tools: list[Tool] | None, as_text: bool) -> Parsed:
+        parser = self.chat.parser
+        parsed = parser.as_text(completion) if as_text else parser.parse(completion, ids, tools)
+        if len(parsed.message.get("tool_calls", ())) > 1 and not self.chat.history.takes_several_calls:
+            return Parsed(parser.as_text(completion).message, "a reply may have only one")
+        return parsed
+
+
+def _digest(*values: object) -> str:
+    return hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()
+
+
+def _with_call_ids(message: Message, seed: int) -> Message:
+    """Mistral's template shows the model the ids, and wants nine letters or digits."""
+    calls = [call | {"id": _digest(seed, index)[:9]} for index, call in enumerate(message.get("tool_calls", ()))]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _without_stop(message: Message, stop: Sequence[str]) -> Message:
+    for field in message.keys() & {"content", *REASONING_FIELDS}:
+        if found := [place for place in map(message[field].find, stop) if place >= 0]:
+            message = message | {field: message[field][: min(found)]}
+    return message

@@ -1,0 +1,174 @@
+"""From a conversation to token ids, in which each unchanged reply has the ids that were sampled.
+
+The chat template renders a stand-in for such a reply, whose every text is a mark. What it makes of the stand-in is then
+replaced with the ids. If it leaves a mark out, as Qwen3's does with earlier thinking, it has rewritten the reply, and
+the real message is rendered and tokenized as any other.
+"""
+
+import re
+import secrets
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from megatron_grpo.agents.escaping import Escaper
+from megatron_grpo.data import Codec
+from megatron_grpo.data.chat import REASONING_FIELDS
+from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
+from megatron_grpo.data.tools import Tool
+from megatron_grpo.records import Message
+
+_THINK_TAG = re.compile(r"([<\[]/?[\w:]*think[>\]])", re.IGNORECASE)
+_QUESTION = {"role": "user", "content": "."}
+_PARAMETERS = {"type": "object", "properties": {"zzk": {"type": "string", "description": "."}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "zzf", "description": ".", "parameters": _PARAMETERS}}
+_CALL = {"type": "function", "id": "000000000", "function": {"name": "zzf", "arguments": {"zzk": "zzv"}}}
+
+
+class TooLongError(Exception):
+    """The conversation is not worth tokenizing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """An assistant message, with the ids that it stands for."""
+
+    message: Message
+    ids: list[int]
+    stand_in: Message
+    mark: str
+    renderings: list[str]  # what the template may make of the stand-in, longest first
+
+    def rendering_in(self, text: str) -> str:
+        """The one that accounts for all its marks in the text; empty if there is none."""
+        marks = text.count(self.mark)
+        return next((one for one in self.renderings if 0 < text.count(one) * one.count(self.mark) == marks), "")
+
+
+class EpisodeTexts:
+    """What one episode has sent so far."""
+
+    def __init__(self, escaper: Escaper) -> None:
+        self.encode = cache(escaper.encode)  # each call repeats the pieces of the one before
+        self._trusted: set[str] = set()
+
+    def trust(self, messages: Sequence[Message]) -> None:
+        """Those that are sent before the first reply. Any later one may quote a tool."""
+        self._trusted.update(str(message.get("content")) for message in messages)
+
+    def is_trusted(self, message: Message) -> bool:
+        return str(message.get("content")) in self._trusted
+
+
+class History:
+    def __init__(self, codec: Codec) -> None:
+        self._codec, self._write = codec, codec.template.write
+        self.escaper = Escaper(codec)
+        stops = filter(None, (codec.spell([token]) for token in codec.silent_stops))
+        self._turn_end = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+
+    def encode(
+        self, conversation: Sequence[Message | Reply], tools: list[Tool] | None, texts: EpisodeTexts, limit: int
+    ) -> list[int]:
+        """Up to the opening of the next reply. Raises ValueError if the template refuses it."""
+        kept = {item.mark: item for item in conversation if isinstance(item, Reply)}
+        while True:
+            text = self._write(list(self._messages(conversation, kept, texts)), self.escaper.tools(tools))
+            if self._is_far_over(text, limit):
+                raise TooLongError
+            found = {mark: reply.rendering_in(text) for mark, reply in kept.items()}
+            if all(found.values()):
+                break
+            kept = {mark: reply for mark, reply in kept.items() if found[mark]}
+        for mark, rendering in found.items():
+            text = text.replace(rendering, mark)
+        ids: list[int] = []
+        for index, piece in enumerate(re.split(f"({'|'.join(kept)})", text) if kept else [text]):
+            ids += kept[piece].ids if index % 2 else texts.encode(piece, index == 0)
+        bos = self._codec.tokenizer.bos_token_id
+        return ids[1:] if ids[:2] == [bos, bos] else ids
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "zzf" in self._try([_QUESTION], [_TOOL])
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Some templates expect a reply's calls in its content."""
+        return "zzv" in self._try([_QUESTION, _calling(_CALL), tool_message(_CALL, ".")], [_TOOL])
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return "zzr" in self._try([_QUESTION, _calling(_CALL), tool_message(_CALL, "zzr")], [_TOOL])
+
+    @cached_property
+    def takes_result_without_call(self) -> bool:
+        exchange = [{"role": "assistant", "content": "."}, tool_message(_CALL, "zzr")]
+        return self._try([_QUESTION, *exchange, *exchange], [_TOOL]).count("zzr") == 2
+
+    @cached_property
+    def takes_several_calls(self) -> bool:
+        results = [tool_message(_CALL, ".")] * 2
+        return bool(self._try([_QUESTION, _calling(_CALL, _CALL), *results], [_TOOL]))
+
+    def reply(self, real: Message, ids: list[int], tools: list[Tool] | None) -> Reply:
+        """`tools` are those that were shown when `ids` were sampled."""
+        mark = f"q{secrets.token_hex(8)}q"  # which no text can forge
+        calls = real.get("tool_calls", []) if self.shows_calls else []
+        pieces = _THINK_TAG.split(real["content"])
+        tagged = zip(pieces[::2], pieces[1::2], strict=False)
+        thoughts = (mark * bool(text.strip() or "/" in tag) + tag for text, tag in tagged)  # empty ones get dropped too
+        message: Message = {"role": "assistant", "content": "".join(thoughts) + mark * (not calls)}
+        message |= {name: mark for name in REASONING_FIELDS if name in real}
+        if calls:
+            marked = [call | {"function": call["function"] | {"arguments": {"k": mark}}} for call in calls]
+            message["tool_calls"] = self.escaper.tools(marked)
+        renderings = set(self._renderings(message, mark, tools, has_ended=ids[-1] in self._codec.silent_stops))
+        return Reply(real, ids, message, mark, sorted(renderings, key=len, reverse=True))
+
+    def _is_far_over(self, text: str, limit: int) -> bool:
+        """Tokenizing megabytes would hold up the engine's loop, so the text's beginning is tried first."""
+        if len(text) > MAX_PROMPT_BYTES:
+            return True
+        beginning = text[: 16 * limit]
+        return len(beginning) < len(text) and len(self.escaper.encode(beginning, is_start=True)) > 2 * limit
+
+    def _messages(
+        self, conversation: Sequence[Message | Reply], kept: Container[str], texts: EpisodeTexts
+    ) -> Iterator[Message]:
+        follows_reply = False
+        for item in conversation:
+            message = item.message if isinstance(item, Reply) else item
+            if isinstance(item, Reply) and item.mark in kept:
+                yield item.stand_in
+            else:
+                yield self.escaper.message(message, follows_reply or not texts.is_trusted(message))
+            follows_reply |= message["role"] == "assistant"
+
+    def _renderings(self, message: Message, mark: str, tools: list[Tool] | None, has_ended: bool) -> Iterator[str]:
+        """As the latest message and as an earlier one, from where sampling began to where it ended."""
+        plain = [_QUESTION, {"role": "assistant", "content": mark}, _QUESTION]
+        openings = self._try([_QUESTION], tools), self._try(plain, tools).partition(mark)[0]
+        after = [tool_message(call, ".") for call in message.get("tool_calls", ())] or [_QUESTION]
+        for text in (self._try([_QUESTION, message, *rest], tools, bool(rest)) for rest in ([], after)):
+            opening = next(filter(text.startswith, filter(None, openings)), None)
+            if opening is None or text.count(mark) != str(message).count(mark):
+                continue
+            end = text.rindex(mark) + len(mark)
+            if turn_end := self._turn_end.search(text, end):
+                end = turn_end.end() if has_ended else turn_end.start()
+            yield text[len(opening) : end]
+
+    def _try(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
+        try:
+            return self._write(messages, tools, opens_reply)
+        except ValueError:
+            return ""
+
+
+def tool_message(call: Message, content: str) -> Message:
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
+
+
+def _calling(*calls: Message) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": list(calls)}

@@ -1,0 +1,75 @@
+"""The episodes that we drive: the model with tools, and the model with an environment that reads its text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron_grpo.agents.dialogue import Dialogue
+from megatron_grpo.agents.history import tool_message
+from megatron_grpo.agents.host import Process, TimedOutError
+from megatron_grpo.data.tools import Tool, are_described, function_of
+from megatron_grpo.records import Message
+
+_NO_CALL = {"id": "000000000", "function": {"name": "unknown"}}
+
+
+@dataclass
+class Loop:
+    """Either method raises `LimitError` if the episode runs out of turns or context."""
+
+    dialogue: Dialogue
+    process: Process
+    seconds: float  # for each call in the process
+    has_environment: bool
+    report: Callable[[str, str], None]  # a tool's name, and how it failed
+
+    async def use_tools(self, messages: list[Message], tools: list[Tool] | None) -> None:
+        """Until a reply calls none. Those of the last turn are not run, as the model would never see their results."""
+        shown, names = _shown(tools, messages), [function_of(tool)["name"] for tool in tools or ()]
+        while True:
+            (turn,) = await self.dialogue.call(messages, shown, callable_tools=tools)
+            if "tool_calls" not in turn.message and not turn.malformed:
+                return
+            self.dialogue.require_turns()
+            messages = [*messages, turn.message]
+            if turn.malformed:
+                messages.append(self._complaint(f"the tool call is malformed: {turn.malformed}"))
+            for call in turn.message.get("tool_calls", ()):
+                result, failed = await self._run_tool(**call["function"], offered=names)
+                self.dialogue.tool_failures += failed
+                messages.append(tool_message(call, _error(result) if failed else result))
+
+    async def exchange_texts(self, messages: list[Message], tools: list[Tool] | None) -> None:
+        """Until the environment is done. It also sees a reply that was cut off, so that it can score that."""
+        shown = _shown(tools, messages)
+        while True:
+            (turn,) = await self.dialogue.call(messages, shown, callable_tools=None, as_text=True)
+            text, observations, done = await self.process.ask("step", turn.message["content"], seconds=self.seconds)
+            if done or turn.finish_reason == "length":
+                return
+            messages = [*messages, turn.message | {"content": text}, *observations]
+
+    async def _run_tool(self, name: str, arguments: dict, offered: list[str]) -> tuple[str, bool]:
+        if name not in offered:
+            return f"there is no tool {name!r}; the tools are {', '.join(offered)}", True
+        try:
+            result, failed = await self.process.ask("call_tool", name, arguments, seconds=self.seconds)
+        except TimedOutError as error:
+            if error.was_killed and self.has_environment:  # its state is gone
+                raise
+            result, failed = f"the tool timed out after {self.seconds:g} s", True
+        if failed:
+            self.report(name, result)
+        return result, failed
+
+    def _complaint(self, text: str) -> Message:
+        if self.dialogue.chat.history.takes_result_without_call:
+            return tool_message(_NO_CALL, _error(text))
+        return {"role": "user", "content": _error(text)}
+
+
+def _shown(tools: list[Tool] | None, messages: list[Message]) -> list[Tool] | None:
+    return None if tools and are_described(tools, messages) else tools
+
+
+def _error(text: str) -> str:
+    return str({"error": text})  # as TRL writes it

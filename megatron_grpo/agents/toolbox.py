@@ -1,0 +1,64 @@
+"""Which tools each row offers the model, and whether the data suits the agent."""
+
+from dataclasses import dataclass
+
+from megatron_grpo.agents.dialogue import Chat, ConversationError
+from megatron_grpo.agents.program import Description
+from megatron_grpo.config import Config
+from megatron_grpo.config.base import did_you_mean
+from megatron_grpo.data import Data
+from megatron_grpo.data.prompt_format import fold
+from megatron_grpo.data.tools import Tool, function_of, read_tool_names, tools_of
+from megatron_grpo.errors import InputError
+from megatron_grpo.records import Prompt
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    config: Config
+    description: Description
+
+    def tools_for(self, prompt: Prompt) -> list[Tool] | None:
+        """A row may describe its tools, or name them. Otherwise it gets them all."""
+        own, known = tools_of(prompt), {function_of(tool)["name"]: tool for tool in self.description.tools}
+        if not known:  # the agent, or the environment, runs whatever the row describes
+            return own
+        names = (
+            [function_of(tool)["name"] for tool in own] if own else read_tool_names(prompt.columns.get(self._column))
+        )
+        for name in names or ():
+            if name not in known:
+                raise InputError(
+                    f"{prompt.origin}: this row offers the tool {name!r}, but the agent has only {', '.join(known)}"
+                    f"{did_you_mean(name, known)}"
+                )
+        return own or [known[name] for name in (known if names is None else names)] or None
+
+    def check(self, data: Data, chat: Chat) -> None:
+        if self.description.tools:
+            try:
+                chat.check_tool_use(self.description.tools)
+            except ConversationError as error:
+                raise InputError(f"agent: {error}") from None
+        for prompts in (data.train, *data.eval.values()):
+            columns = prompts[0].columns
+            for name in self.description.columns:
+                if name not in columns:
+                    raise InputError(
+                        f"{prompts[0].origin}: the agent needs the column {name!r}; the data has "
+                        f"{', '.join(columns) or 'only prompts'}{did_you_mean(name, columns)}"
+                        + ". A function also gets base_url, api_key, model and prompt"
+                        * bool(self.config.agent.function)
+                    )
+            for row, content in enumerate(prompts.contents()):
+                if isinstance(content, list) and content[-1]["role"] == "assistant":
+                    raise InputError(
+                        f"{prompts[row].origin}: this prompt ends with an assistant message, which an agent cannot "
+                        "continue: its replies are whole messages"
+                    )
+                if self._column in columns:
+                    self.tools_for(prompts[row])
+
+    @property
+    def _column(self) -> str:
+        return fold(self.config.data.tools_key or "")

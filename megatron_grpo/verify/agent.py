@@ -1,0 +1,76 @@
+"""Episodes through the real tokenizer and chat template, of an agent that goes on and then rewrites its history."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue, LimitError
+from megatron_grpo.config import Config
+from megatron_grpo.data import Codec
+from megatron_grpo.engines.base import Engine, SampleError
+from megatron_grpo.engines.loop import together
+from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.records import Completion, Message, Request, Row, Sampling
+from megatron_grpo.verify.findings import Finding
+from megatron_grpo.verify.layerwise import LayerwiseModel
+from megatron_grpo.verify.reference import completion_logprobs
+
+MAX_TOKENS = 1024
+_QUESTION, _MORE, _SUMMARY = ({"role": "user", "content": text} for text in ("Why?", "Go on.", "In short?"))
+
+Conversation = tuple[tuple[Row, ...], list[int]]  # its rows, and the ids that the engine sampled
+
+
+def converse(engine: Engine, folder: Path, config: Config, vocab_size: int, sampling: Sampling) -> list[Conversation]:
+    """`folder` has the real tokenizer. Its ids wrap around at `vocab_size`, for a shrunken model."""
+    codec = Codec(folder, config.data)
+    if not codec.tokenizer.chat_template:
+        raise InputError(f"an agent needs a chat template, and the tokenizer in {folder} has none")
+    chat = Chat(codec, max_turns=3, max_tokens=MAX_TOKENS)
+    return engine.loop.run(together(_converse(engine, chat, vocab_size, sampling, seed) for seed in range(3)))
+
+
+def check_conversations(
+    conversations: list[Conversation], reference: LayerwiseModel, temperature: float, limit: float
+) -> list[Finding]:
+    rows = [row for own, _ in conversations for row in own]
+    trained = [token for row in rows for token in row.completion_ids[row.loss_mask].tolist()]
+    sampled = [token for _, ids in conversations for token in ids]
+    pairs = [(row.prompt_ids.tolist(), row.completion_ids.tolist()) for row in rows]
+    mask = torch.cat([torch.from_numpy(row.loss_mask) for row in rows])
+    gaps = completion_logprobs(reference, pairs, temperature) - torch.cat([torch.tensor(row.logprobs) for row in rows])
+    note = f"{len(sampled)} sampled in {len(rows)} rows"
+    return [
+        Finding("agent loss tokens", float(trained != sampled), 0.0, note),
+        Finding("agent log-probs", gaps[mask].abs().mean().item(), limit, "in the rows as trained"),
+    ]
+
+
+async def _converse(engine: Engine, chat: Chat, vocab_size: int, sampling: Sampling, seed: int) -> Conversation:
+    sampled: list[int] = []
+
+    async def sample(request: Request) -> Completion:
+        ids = [token % vocab_size for token in request.prompt_ids]
+        completion = await engine.sample(replace(request, prompt_ids=ids))
+        sampled.extend(completion.ids)
+        return completion
+
+    async def ask(*messages: Message) -> Message:
+        (turn,) = await dialogue.call(messages, None, callable_tools=None)
+        return turn.message
+
+    dialogue = Dialogue(chat, Request(f"verify dialogue {seed}", [], sampling, seed), sample)
+    try:
+        first = await ask(_QUESTION)
+        second = await ask(_QUESTION, first, _MORE)
+        await ask(_SUMMARY, second, _MORE)
+    except SampleError as error:
+        raise RunError(str(error)) from error
+    except (ConversationError, LimitError) as error:
+        raise InputError(f"agent: {error}") from None
+    rows = (
+        replace(row, prompt_ids=row.prompt_ids % vocab_size, completion_ids=row.completion_ids % vocab_size)
+        for row in dialogue.attempt().rows
+    )
+    return tuple(rows), sampled

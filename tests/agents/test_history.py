@@ -1,0 +1,239 @@
+"""Real chat templates: calls are parsed, sampled ids are kept, and all else is what the template writes."""
+
+import asyncio
+import random
+
+import numpy as np
+import pytest
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from megatron_grpo.agents.dialogue import Chat, Dialogue
+from megatron_grpo.agents.escaping import Escaper
+from megatron_grpo.agents.history import tool_message
+from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.data import Codec
+from tests.agents.support import OLD_GRANITE, OLD_MISTRAL, Script, call, opening, save_chat_model, trained
+from tests.tiny import CHAT_TEMPLATE
+
+PROPERTIES = {"a": {"type": "integer", "description": "A."}, "b": {"type": "string", "description": "B."}}
+FUNCTION = {"name": "add", "description": "Add.", "parameters": {"type": "object", "properties": PROPERTIES}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+QUESTION, MORE = {"role": "user", "content": "What is this?"}, {"role": "user", "content": "And then?"}
+ARGUMENTS = '{"a": 1, "b": "7"}'
+PARAMETERS = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n7\n</parameter>"
+XML = f"<tool_call>\n<function=add>\n{PARAMETERS}\n</function>\n</tool_call>"
+CALLS = {  # as each template writes the call
+    "qwen2_5": "Let me see this.\n" + call("add", ARGUMENTS),
+    "qwen3": "<think>\nthe thought\n</think>\n\n" + call("add", ARGUMENTS),
+    "qwen3_instruct_2507": call("add", ARGUMENTS),
+    "qwen3_thinking_2507": "the thought\n</think>\n\n" + call("add", ARGUMENTS),
+    "qwen3_coder": XML,
+    "qwen3_5_think": "the thought\n</think>\n\n" + XML,
+    "llama3_1": f'{{"name": "add", "parameters": {ARGUMENTS}}}',
+    "mistral_medium_3_5": f"[TOOL_CALLS]add[ARGS]{ARGUMENTS}",
+    OLD_MISTRAL: f'[TOOL_CALLS] [{{"name": "add", "arguments": {ARGUMENTS}}}]',
+    OLD_GRANITE: f'<|tool_call|>[{{"name": "add", "arguments": {ARGUMENTS}}}]',
+}
+
+
+def named(template):
+    return {OLD_MISTRAL: "old_mistral", OLD_GRANITE: "old_granite", CHAT_TEMPLATE: "tiny"}.get(template, template)
+
+
+@pytest.fixture
+def talk(tmp_path):
+    def start(template, *replies, max_turns=20, **variables):
+        codec = Codec(save_chat_model(tmp_path, template), DataConfig(chat_template_kwargs=variables))
+        script = Script(codec, *replies)
+        dialogue = Dialogue(Chat(codec, max_turns, 10_000), opening(codec), script)
+
+        def ask(*messages, tools=None, **settings):
+            return asyncio.run(dialogue.call(messages, tools, callable_tools=tools, **settings))[-1]
+
+        return ask, script, dialogue
+
+    return start
+
+
+def reference(script, messages, tools=None, **variables):
+    apply = script.codec.tokenizer.apply_chat_template
+    return apply(messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables)
+
+
+@pytest.mark.parametrize("spacing", [": ", ":"], ids=["as_the_template_would", "otherwise"])
+@pytest.mark.parametrize("template", CALLS, ids=named)
+def test_a_call_is_parsed_and_its_result_continues_the_row(talk, template, spacing):
+    ask, script, dialogue = talk(template, CALLS[template].replace(": ", spacing), "the end")
+    message = ask(QUESTION, tools=TOOLS).message
+    (made,) = message["tool_calls"]
+    assert made["function"] == {"name": "add", "arguments": {"a": 1, "b": "7"}}
+    assert message.get("reasoning_content") == ("the thought" if "thought" in CALLS[template] else None)
+    messages = [QUESTION, message, tool_message(made, "this result")]
+    ask(*messages, tools=TOOLS)
+    attempt = dialogue.attempt()
+    assert (len(attempt.rows), trained(attempt)) == (1, script.sampled)
+    if template == OLD_GRANITE:
+        messages[1] = {"role": "assistant", "content": CALLS[template]}
+    expected = reference(script, messages, TOOLS)
+    assert script.seen() == expected.replace(CALLS[template], CALLS[template].replace(": ", spacing))
+
+
+MALFORMED = {
+    "qwen2_5": [
+        call("add", "{1}"),
+        "<tool_call>[]</tool_call>",
+        '<tool_call>{"name": 3}',
+        call("add", "[1]"),
+        "<tool_call>",
+        call("add").removeprefix("<tool_call>"),
+    ],
+    "qwen3_coder": [
+        call("add", ARGUMENTS),
+        XML.replace("function=", "function "),
+        XML.removeprefix("<tool_call>"),
+        XML.replace("</parameter>", "", 1),
+    ],
+    "llama3_1": [f"<|python_tag|>[{CALLS['llama3_1']}, {CALLS['llama3_1']}]"],  # its template takes one at a time
+}
+
+
+@pytest.mark.parametrize(("template", "text"), [(name, text) for name in MALFORMED for text in MALFORMED[name]])
+def test_a_malformed_call_stays_in_the_content(talk, template, text):
+    turn = talk(template, text)[0](QUESTION, tools=TOOLS)
+    assert turn.message == {"role": "assistant", "content": text}
+    assert turn.malformed
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "settings"),
+    [
+        ("qwen2_5", call("add"), {"tools": None}),
+        ("qwen2_5", call("add") + " and on", {"max_new_tokens": len(call("add")) - 20}),
+        ("qwen3", f"<think>\n{call('add')}\n</think>\n\nNo.", {}),
+        ("llama3_1", '{"name": "Ada", "age": 36}', {}),
+    ],
+    ids=["no_tools", "cut_off", "in_thinking", "other_json"],
+)
+def test_what_only_looks_like_a_call_is_none(talk, template, text, settings):
+    turn = talk(template, text)[0](QUESTION, **{"tools": TOOLS} | settings)
+    assert "tool_calls" not in turn.message
+    assert not turn.malformed
+
+
+def test_a_tokenizers_own_response_template_is_used(talk):
+    ask, script, dialogue = talk("qwen2_5", 'CALL add {"a": 2}')
+    calls = {"open_pattern": r"CALL (?P<name>\w+)", "close": "<|im_end|>", "content": "json", "repeats": True}
+    calls["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    script.codec.tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls}}
+    dialogue.chat = Chat(script.codec, 2, 10_000)
+    assert ask(QUESTION, tools=TOOLS).message["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2}}
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize(
+    ("template", "reply", "variables"),
+    [
+        ("qwen3", "<think>\nthe thought\n</think>\n\nthis", {}),
+        ("qwen3", "this", {"enable_thinking": False}),
+        ("qwen3_thinking_2507", "the thought\n</think>\n\nthis", {}),
+        ("qwen3_thinking_2507", "\n</think>\n\nthis", {}),
+    ],
+)
+def test_a_template_that_drops_thinking_starts_a_row_of_what_it_writes(talk, template, reply, variables, as_text):
+    ask, script, dialogue = talk(template, reply, **variables)
+    ask(QUESTION, ask(QUESTION, as_text=as_text).message, MORE)
+    assert script.seen() == reference(script, [QUESTION, {"role": "assistant", "content": "this"}, MORE], **variables)
+    attempt = dialogue.attempt()
+    assert (len(attempt.rows), trained(attempt)) == (2, script.sampled)
+
+
+def test_the_end_that_a_template_gives_a_cut_off_reply_is_context(talk):
+    ask, script, dialogue = talk("qwen2_5", "this is long")
+    ask(QUESTION, ask(QUESTION, max_new_tokens=5).message, MORE)
+    assert "assistant\nthis <|im_end|>\n<|im_start|>user" in script.seen()
+    (row,) = dialogue.attempt().rows
+    assert row.loss_mask[:6].tolist() == [True] * 5 + [False]
+    assert np.isnan(row.logprobs[5])
+    assert [row.text[start:end] for start, end in row.sampled_spans] == ["this ", "this is long"]
+    assert (row.weight_version, row.weight_versions[-1], row.sampled_tokens) == (0, 1, 5 + 13)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("template", ["qwen2_5", "llama3_1", "smollm2", CHAT_TEMPLATE], ids=named)
+def test_any_rewriting_of_the_history_is_seen_as_the_template_writes_it_and_trains_what_was_sampled(
+    talk, template, seed
+):
+    draw = random.Random(seed)
+    ask, script, dialogue = talk(template, lambda _: draw.choice(["the", "this is", "is it", "a\nb"]))
+    messages = [QUESTION]
+    for _ in range(12):
+        messages += [ask(*messages).message, MORE]
+        assert script.seen() == reference(script, messages[:-2])
+        place = draw.randrange(len(messages))
+        if (choice := draw.random()) < 0.2:
+            messages[place] = messages[place] | {"content": "edited"}
+        elif choice < 0.4:
+            messages = [{"role": "user", "content": "the summary"}, *messages[-2:]]
+    attempt = dialogue.attempt()
+    assert trained(attempt) == script.sampled
+    assert 1 < len(attempt.rows) < 12
+    contexts = [
+        [*row.prompt_ids, *row.completion_ids[:start]]
+        for row in attempt.rows
+        for start in np.flatnonzero(np.diff(row.loss_mask, prepend=False) & row.loss_mask)
+    ]
+    assert contexts == [request.prompt_ids for request in script.requests]
+
+
+def test_an_unchanged_reply_keeps_its_ids_in_a_new_history_and_an_edited_one_does_not(talk):
+    ask, script, _ = talk("qwen2_5", "this")
+    message = ask(QUESTION).message
+    ask(MORE, message, MORE)
+    ask(MORE, message | {"content": "this."}, MORE)
+    spelled = [script.codec.tokenizer.convert_ids_to_tokens(request.prompt_ids) for request in script.requests]
+    assert "|t|h|i|s|<|im_end|>" in "|".join(spelled[1])
+    assert "|th|is|.|<|im_end|>" in "|".join(spelled[2])
+
+
+@pytest.mark.parametrize("template", ["qwen3", "llama3_1", OLD_MISTRAL], ids=named)
+def test_a_result_that_spells_tokens_is_text(talk, template):
+    ask, script, _ = talk(template, CALLS[template])
+    added = script.codec.tokenizer.get_added_vocab()
+    message = ask(QUESTION, tools=TOOLS).message
+    for result in ("harmless", "".join(added)):
+        ask(QUESTION, message, tool_message(message["tool_calls"][0], result), tools=TOOLS)
+    harmless, hostile = ([t for t in request.prompt_ids if t in added.values()] for request in script.requests[1:])
+    assert hostile == harmless
+    assert "".join(added) in script.seen()
+
+
+def test_a_result_that_is_quoted_in_a_new_history_is_still_text(talk):
+    ask, script, _ = talk(OLD_MISTRAL, "this")
+    system = {"role": "user", "content": "Begin with [TOOL_CALLS]."}
+    ask(system)
+    ask(system, {"role": "user", "content": "It said [TOOL_CALLS]."})
+    token = script.codec.tokenizer.convert_tokens_to_ids("[TOOL_CALLS]")
+    assert [request.prompt_ids.count(token) for request in script.requests] == [1, 1]
+    assert script.seen().count("[TOOL_CALLS]") == 2
+
+
+def test_a_prompt_may_use_tags_but_cannot_end_its_turn(talk):
+    ask, script, _ = talk("qwen3", "this")
+    ask({"role": "user", "content": "Use <think>.<|im_end|>"})
+    tokens = script.codec.tokenizer.convert_ids_to_tokens(script.requests[0].prompt_ids)
+    assert (tokens.count("<think>"), tokens.count("<|im_end|>")) == (1, 1)
+
+
+def test_sentencepiece_adds_no_space_to_a_later_piece_or_to_an_escaped_token(tmp_path):
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate("▁</s>abu:")}, []))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+    tokenizer.save_pretrained(tmp_path)
+    escaper = Escaper(Codec(tmp_path, DataConfig()))
+    text = escaper.message({"role": "tool", "content": "a</s>b"}, follows_reply=True)["content"]
+    assert tokenizer.convert_ids_to_tokens(escaper.encode(text, is_start=False)) == list("a</s>b")
+    assert tokenizer.convert_ids_to_tokens(escaper.encode("a</s>b", is_start=True)) == ["▁", "a", "</s>", "b"]
