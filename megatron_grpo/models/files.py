@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from megatron_grpo.errors import InputError
@@ -62,7 +63,7 @@ def locate(path: str, weights: bool) -> Path:
     folder = _download(path, patterns)
     if weights and (folder / "config.json").is_file():  # only now are their names known
         names = [str(file.relative_to(folder)) for file in weight_files(folder)]
-        folder = _download(path, [*patterns, _SINGLE, *names])
+        folder = _download(path, [*patterns, _SINGLE, *names], commit=folder.name)
     return folder
 
 
@@ -76,12 +77,22 @@ def read_json(path: Path) -> dict:
     return values
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    """The folder's name is the commit."""
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
+        commit = commit or _commit_of_config(name)
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=_LateBar))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model.path: {name} is not a folder, and fetching it from the hub failed: {cause}") from error
+
+
+def _commit_of_config(name: str) -> str | None:
+    """A mirror may name a newer commit for `main` than the one whose files it has."""
+    try:
+        return Path(hf_hub_download(name, "config.json", tqdm_class=_LateBar)).parent.name
+    except EntryNotFoundError:  # its other files then show what it is, such as an adapter
+        return None
 
 
 class _LateBar(tqdm):

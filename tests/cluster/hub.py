@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c" * 40
+MISSING = "d" * 40  # as a mirror may, it names this as a model's `main`, and has only the older one
 FILE = re.compile(r"/(?:(datasets)/)?([^/]+/[^/]+)/resolve/[^/]+/(.+)")
 API = re.compile(r"/api/(models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/[^/]+)?")
 
@@ -23,11 +24,16 @@ def digest(path):
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         root, route = Path(sys.argv[1]), unquote(urlsplit(self.path).path).rstrip("/")
-        if (match := FILE.fullmatch(route)) and (path := root / (match[1] or "models") / match[2] / match[3]).is_file():
+        if MISSING in route:
+            self.answer(404, b"{}")
+        elif (match := FILE.fullmatch(route)) and (
+            path := root / (match[1] or "models") / match[2] / match[3]
+        ).is_file():
             self.answer(200, path.read_bytes(), ETag=digest(path))
         elif (match := API.fullmatch(route)) and (files := list((root / match[1] / match[2]).glob("*"))):
             tree = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": digest(f)} for f in files]
-            info = {"id": match[2], "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in files]}
+            commit = MISSING if match[1] == "models" and COMMIT not in route else COMMIT
+            info = {"id": match[2], "sha": commit, "siblings": [{"rfilename": f.name} for f in files]}
             self.answer(200, json.dumps(tree if match[3] == "tree" else info).encode())
         else:
             self.answer(404, b"{}", **{"X-Error-Code": "EntryNotFound"})
