@@ -6,13 +6,17 @@ from typing import Any
 import torch
 
 from megatron_grpo.kernels.choice import Kernels
+from megatron_grpo.kernels.elementwise import SWIGLU, Gating
 
 
 class Rotation:
     """The rotary embedding of a micro-batch. Its sines and cosines serve every layer."""
 
-    def __init__(self, angles: torch.Tensor, kernels: Kernels) -> None:
+    def __init__(self, angles: torch.Tensor, kernels: Kernels, factor: float = 1.0) -> None:
+        """`angles` is [rows, n]. A head's first 2n columns turn and grow by `factor`, and the others stay."""
         self.cos, self.sin, self.kernels = angles.cos(), angles.sin(), kernels
+        if factor != 1:
+            self.cos, self.sin = self.cos * factor, self.sin * factor
 
     def __call__(self, heads: torch.Tensor) -> torch.Tensor:
         """[rows, heads, dim]."""
@@ -30,21 +34,25 @@ class _Rotate(torch.autograd.Function):
         return ctx.rotation.kernels.rotate(grad, ctx.rotation.cos, ctx.rotation.sin, -1), None
 
 
-def swiglu(projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels) -> torch.Tensor:
-    """[rows, gate then up] to silu(gate)·up, times each row's float32 scale. Backward keeps only the inputs."""
-    return _SwiGlu.apply(projected, scales, kernels)
+def swiglu(
+    projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels, gating: Gating = SWIGLU
+) -> torch.Tensor:
+    """[rows, gate and up] through `gating`, times each row's float32 scale. Backward keeps only the inputs."""
+    return _SwiGlu.apply(projected, scales, kernels, gating)
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels) -> torch.Tensor:
+    def forward(
+        ctx: Any, projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels, gating: Gating
+    ) -> torch.Tensor:
         ctx.save_for_backward(projected, scales)
-        ctx.kernels = kernels
-        return kernels.swiglu(projected, scales)
+        ctx.kernels, ctx.gating = kernels, gating
+        return kernels.swiglu(projected, scales, gating)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return *ctx.kernels.swiglu_gradients(grad, *ctx.saved_tensors), None
+        return *ctx.kernels.swiglu_gradients(grad, *ctx.saved_tensors, ctx.gating), None, None
 
 
 @dataclass(frozen=True)

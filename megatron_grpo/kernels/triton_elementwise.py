@@ -4,35 +4,39 @@ import torch
 import triton
 import triton.language as tl
 
+from megatron_grpo.kernels.elementwise import SWIGLU, Gating
+
 _HEADS = 16  # for each program
 _COLUMNS = 1024  # 8 for each thread, which is one 128-bit load of bfloat16
 
 
 def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
     rows, count, dim = heads.shape
+    half = cos.shape[1]
     turned = heads.new_empty(heads.shape)
     with torch.cuda.device_of(heads):
         rotate_kernel[(rows, triton.cdiv(count, _HEADS))](
-            *(heads, cos, sin, turned, float(direction), *heads.stride(), count, dim // 2),
+            *(heads, cos, sin, turned, float(direction), *heads.stride(), count, dim, half),
             HEADS=_HEADS,
-            PAIRS=triton.next_power_of_2(dim // 2),
+            PAIRS=triton.next_power_of_2(half),
+            KEPT=triton.next_power_of_2(dim - 2 * half),
         )
     return turned
 
 
-def swiglu(projected: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+def swiglu(projected: torch.Tensor, scales: torch.Tensor | None, gating: Gating = SWIGLU) -> torch.Tensor:
     rows, width = len(projected), projected.shape[1] // 2
     activated = projected.new_empty(rows, width)
     if rows:
         with torch.cuda.device_of(projected):
             swiglu_kernel[(rows, triton.cdiv(width, _COLUMNS))](
-                projected.contiguous(), scales, activated, width, BLOCK=_COLUMNS
+                projected.contiguous(), scales, activated, width, *gating, BLOCK=_COLUMNS
             )
     return activated
 
 
 def swiglu_gradients(
-    grad: torch.Tensor, projected: torch.Tensor, scales: torch.Tensor | None
+    grad: torch.Tensor, projected: torch.Tensor, scales: torch.Tensor | None, gating: Gating = SWIGLU
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     grad_projected = projected.new_empty(projected.shape)
     grad_scales = None if scales is None else torch.empty_like(scales)
@@ -40,6 +44,7 @@ def swiglu_gradients(
         with torch.cuda.device_of(projected):
             swiglu_gradients_kernel[(len(grad),)](
                 *(grad.contiguous(), projected.contiguous(), scales, grad_projected, grad_scales, grad.shape[1]),
+                *gating,
                 BLOCK=_COLUMNS,
             )
     return grad_projected, grad_scales
@@ -56,9 +61,11 @@ def rotate_kernel(
     head_stride: int,
     column_stride: tl.constexpr,
     count: tl.constexpr,
+    dim: tl.constexpr,
     half: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    KEPT: tl.constexpr,
 ) -> None:
     """One program turns some heads of one row."""
     row = tl.program_id(0).to(tl.int64)
@@ -70,25 +77,39 @@ def rotate_kernel(
     source = heads + row * row_stride + head * head_stride + pair * column_stride
     first = tl.load(source, inside).to(tl.float32)
     second = tl.load(source + half * column_stride, inside).to(tl.float32)
-    target = turned + (row * count + head) * (2 * half) + pair
+    target = turned + (row * count + head) * dim + pair
     tl.store(target, (first * cosine - second * sine).to(turned.dtype.element_ty), inside)
     tl.store(target + half, (second * cosine + first * sine).to(turned.dtype.element_ty), inside)
+    if dim > 2 * half:
+        column = 2 * half + tl.arange(0, KEPT)[None, :]
+        kept = (head < count) & (column < dim)
+        rest = tl.load(heads + row * row_stride + head * head_stride + column * column_stride, kept)
+        tl.store(turned + (row * count + head) * dim + column, rest, kept)
 
 
 @triton.jit
 def swiglu_kernel(
-    projected: tl.tensor, scales: tl.tensor, activated: tl.tensor, width: tl.constexpr, BLOCK: tl.constexpr
+    projected: tl.tensor,
+    scales: tl.tensor,
+    activated: tl.tensor,
+    width: tl.constexpr,
+    slope: tl.constexpr,
+    cubic: tl.constexpr,
+    limit: tl.constexpr,
+    shift: tl.constexpr,
+    interleaved: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program takes one block of one row."""
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    source = projected + row * (2 * width) + columns
-    gate = tl.load(source, inside, 0.0).to(tl.float32)
-    result = gate * tl.sigmoid(gate) * tl.load(source + width, inside, 0.0).to(tl.float32)
+    start = tl.program_id(1) * BLOCK
+    gate, up = _load_gate_and_up(projected + row * (2 * width), start, width, interleaved, BLOCK)
+    gate, up = _bounded(gate, up, limit, shift)
+    result = gate * _sigmoid(gate, slope, cubic) * up
     if scales is not None:
         result *= tl.load(scales + row)
-    tl.store(activated + row * width + columns, result.to(activated.dtype.element_ty), inside)
+    columns = start + tl.arange(0, BLOCK)
+    tl.store(activated + row * width + columns, result.to(activated.dtype.element_ty), columns < width)
 
 
 @triton.jit
@@ -99,6 +120,11 @@ def swiglu_gradients_kernel(
     grad_projected: tl.tensor,
     grad_scales: tl.tensor,
     width: tl.constexpr,
+    slope: tl.constexpr,
+    cubic: tl.constexpr,
+    limit: tl.constexpr,
+    shift: tl.constexpr,
+    interleaved: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program takes a whole row, because its scale's gradient is a sum over that."""
@@ -106,17 +132,69 @@ def swiglu_gradients_kernel(
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        inside = columns < width
-        at = row * (2 * width) + columns
-        gate = tl.load(projected + at, inside, 0.0).to(tl.float32)
-        up = tl.load(projected + at + width, inside, 0.0).to(tl.float32)
-        pull = tl.load(grad + row * width + columns, inside, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
+        free_gate, free_up = _load_gate_and_up(projected + row * (2 * width), start, width, interleaved, BLOCK)
+        gate, up = _bounded(free_gate, free_up, limit, shift)
+        pull = tl.load(grad + row * width + columns, columns < width, 0.0).to(tl.float32)
+        sigmoid = _sigmoid(gate, slope, cubic)
         if scales is not None:
             sums += pull * gate * sigmoid * up
             pull *= tl.load(scales + row)
-        grad_gate = pull * up * sigmoid * (1 + gate * (1 - sigmoid))
-        tl.store(grad_projected + at, grad_gate.to(grad_projected.dtype.element_ty), inside)
-        tl.store(grad_projected + at + width, (pull * gate * sigmoid).to(grad_projected.dtype.element_ty), inside)
+        rise = gate * (1 - sigmoid)
+        rise *= slope if cubic == 0 else slope + 3 * cubic * gate * gate
+        grad_gate = pull * up * sigmoid * (1 + rise)
+        grad_up = pull * gate * sigmoid
+        if limit is not None:
+            grad_gate = tl.where(free_gate > limit, 0.0, grad_gate)
+            grad_up = tl.where(tl.abs(free_up) > limit, 0.0, grad_up)
+        _store_gate_and_up(grad_projected + row * (2 * width), grad_gate, grad_up, start, width, interleaved, BLOCK)
     if scales is not None:
         tl.store(grad_scales + row, tl.sum(sums, 0))
+
+
+@triton.jit
+def _load_gate_and_up(
+    row: tl.tensor, start: tl.tensor, width: tl.constexpr, interleaved: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if interleaved:  # two loads with a stride would each be 16 bits wide
+        columns = 2 * start + tl.arange(0, 2 * BLOCK)
+        gate, up = tl.split(tl.reshape(tl.load(row + columns, columns < 2 * width, 0.0), (BLOCK, 2)))
+    else:
+        columns = start + tl.arange(0, BLOCK)
+        gate = tl.load(row + columns, columns < width, 0.0)
+        up = tl.load(row + width + columns, columns < width, 0.0)
+    return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.jit
+def _store_gate_and_up(
+    row: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    start: tl.tensor,
+    width: tl.constexpr,
+    interleaved: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if interleaved:
+        columns = 2 * start + tl.arange(0, 2 * BLOCK)
+        both = tl.reshape(tl.join(gate, up), (2 * BLOCK,))
+        tl.store(row + columns, both.to(row.dtype.element_ty), columns < 2 * width)
+    else:
+        columns = start + tl.arange(0, BLOCK)
+        tl.store(row + columns, gate.to(row.dtype.element_ty), columns < width)
+        tl.store(row + width + columns, up.to(row.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def _bounded(gate: tl.tensor, up: tl.tensor, limit: tl.constexpr, shift: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if limit is not None:  # `tl.minimum` would turn a NaN into the limit
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if shift != 0:
+        up += shift
+    return gate, up
+
+
+@triton.jit
+def _sigmoid(gate: tl.tensor, slope: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
+    return tl.sigmoid(gate * (slope if cubic == 0 else slope + cubic * gate * gate))

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from megatron_grpo.kernels import triton_elementwise, triton_grouped, triton_loss, triton_rows
 from megatron_grpo.kernels.choice import KernelsUnavailable, choose_kernels
+from megatron_grpo.kernels.elementwise import GEGLU, SWIGLU, Gating
 from megatron_grpo.kernels.token_loss import LossInputs, LossSettings
 
 
@@ -56,9 +57,11 @@ def call_layers(dtype, tokens, heads=32, hidden=2048, width=768, experts=128):
     angles, scales = empty(tokens, 64, dtype=torch.float32), empty(tokens, dtype=torch.float32)
     for direction in (1, -1):
         triton_elementwise.rotate(empty(tokens, heads, 128), angles, angles, direction)
-    for each in (None, scales):
-        triton_elementwise.swiglu(empty(tokens, 2 * width), each)
-        triton_elementwise.swiglu_gradients(empty(tokens, width), empty(tokens, 2 * width), each)
+    triton_elementwise.rotate(empty(tokens, heads, 256), *[empty(tokens, 32, dtype=torch.float32)] * 2, 1)
+    gpt_oss = Gating(1.702, limit=7.0, shift=1.0, interleaved=True)
+    for each, gating in ((None, SWIGLU), (scales, SWIGLU), (None, GEGLU), (scales, gpt_oss)):
+        triton_elementwise.swiglu(empty(tokens, 2 * width), each, gating)
+        triton_elementwise.swiglu_gradients(empty(tokens, width), empty(tokens, 2 * width), each, gating)
     triton_grouped.sum_rows(empty(tokens * 8, hidden), empty(tokens, 8, dtype=torch.int64))
     ends, wide, narrow = empty(experts, dtype=torch.int32), empty(tokens, hidden), empty(tokens, width)
     weights, totals = (empty(hidden, experts, width, dtype=each).transpose(0, 1) for each in (dtype, torch.float32))

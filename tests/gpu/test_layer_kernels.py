@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from megatron_grpo.kernels.choice import choose_kernels
+from megatron_grpo.kernels.elementwise import GEGLU, Gating
 from megatron_grpo.kernels.layer_functions import Grouping, Rotation, swiglu
 from tests.gpu import DEVICE
 
@@ -49,6 +50,43 @@ def test_rope_is_that_of_transformers(kernels, dtype, rows, heads, dim):
     cos, sin = (function(angles.double().repeat(1, 2)) for function in (torch.cos, torch.sin))
     projected = random_tensor(rows, heads, 3 * dim, dtype=dtype)[..., dim : 2 * dim]  # a key, as Megatron cuts it
     assert_same_function(Rotation(angles, kernels), lambda x: apply_rotary_pos_emb(x, x, cos, sin)[0], projected)
+
+
+@pytest.mark.parametrize(("dim", "turned"), [(256, 64), (24, 24), (13, 6)])
+def test_rope_of_a_part_of_each_head_with_a_factor(kernels, dtype, dim, turned):
+    angles = random_tensor(3, turned // 2, dtype=torch.float32) * 100
+    cos, sin = (1.3 * function(angles.double().repeat(1, 2)) for function in (torch.cos, torch.sin))
+
+    def exact(x):
+        return torch.cat([apply_rotary_pos_emb(x[..., :turned], x[..., :turned], cos, sin)[0], x[..., turned:]], 2)
+
+    projected = random_tensor(3, 19, 3 * dim, dtype=dtype)[..., dim : 2 * dim]
+    assert_same_function(Rotation(angles, kernels, 1.3), exact, projected)
+
+
+def gemma(x):
+    gate, up = x.chunk(2, 1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def gpt_oss(x):
+    gate, up = x[:, 0::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(0, 8), (7, 50), (2, 1100)])
+@pytest.mark.parametrize(
+    ("gating", "exact"),
+    [(GEGLU, gemma), (Gating(1.702, limit=7, shift=1, interleaved=True), gpt_oss)],
+    ids=["gemma", "gpt-oss"],
+)
+def test_other_gatings(kernels, dtype, rows, width, gating, exact):
+    projected, scales = random_tensor(rows, 2 * width, dtype=dtype) * 5, random_tensor(rows, dtype=torch.float32)
+    projected[:, :2], projected[:, 2:4] = 7, -7  # at the limit, `clamp` still has a gradient
+    assert_same_function(lambda x: swiglu(x, None, kernels, gating), exact, projected)
+    assert_same_function(
+        lambda x, s: swiglu(x, s, kernels, gating), lambda x, s: exact(x) * s[:, None], projected, scales
+    )
 
 
 @pytest.mark.parametrize(("rows", "width"), [(0, 8), (1, 1), (7, 50), (2, 1100)])
