@@ -12,3 +12,17 @@ class Span(NamedTuple):
     queries: range
     own: range
     context: tuple[range, ...] = ()  # the prefix, in the pieces that earlier sequences hold
+
+    def row_length(self) -> int:
+        """The tokens of the row, up to the last query."""
+        return sum(map(len, self.context)) + len(self.own)
+
+    def keys(self, window: int | None) -> list[range]:
+        """The keys that any query sees, in the row's order, if each sees only its row's last `window` tokens."""
+        hidden = 0 if window is None else self.row_length() - len(self.queries) - (window - 1)
+        pieces = []
+        for piece in (*self.context, self.own):
+            if seen := piece[max(hidden, 0) :]:
+                pieces.append(seen)
+            hidden -= len(piece)
+        return pieces
