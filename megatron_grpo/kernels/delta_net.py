@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_grpo.kernels import delta_rule
+from megatron_grpo.kernels import delta_rule, delta_rule_fla
 from megatron_grpo.kernels.convolution import convolve
 from megatron_grpo.kernels.delta_rule import Tokens
 from megatron_grpo.kernels.lineage import Lineage
@@ -89,7 +89,7 @@ def step_delta_net_(
 
 
 def _scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:
-    return delta_rule.scan(tokens, state, segments)
+    return (delta_rule_fla.scan if delta_rule_fla.takes(tokens) else delta_rule.scan)(tokens, state, segments)
 
 
 def _tokens(key_dim: int, mixed: torch.Tensor, log_decay: torch.Tensor, strength: torch.Tensor) -> Tokens:

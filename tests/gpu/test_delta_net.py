@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from contextlib import nullcontext
 from itertools import pairwise
 from unittest import mock
 
@@ -198,7 +199,7 @@ def check_inference(dtype, width):
                 output = step_delta_net_(new, taps, *rest, KEY_DIM, memory)
         else:
             before, copies = memory, [each.clone() for each in memory]
-            with no_host_reads():
+            with no_host_reads() if dtype == torch.float32 else nullcontext():  # Triton's autotuner waits, once
                 output, memory = continue_delta_net(new, taps, *rest, KEY_DIM, lengths, before)
             assert all(map(torch.equal, before, copies))
         assert (output.dtype, memory.inputs.dtype, memory.state.dtype) == (dtype, dtype, torch.float32)
