@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from megatron_grpo.agents.dialogue import Dialogue
 from megatron_grpo.agents.history import tool_message
 from megatron_grpo.agents.host import Process, TimedOutError
-from megatron_grpo.data.tools import Tool, are_described, function_of
+from megatron_grpo.data.tools import Tool, function_of, tools_to_show
 from megatron_grpo.records import Message
 
 _NO_CALL = {"id": "000000000", "function": {"name": "unknown"}}
@@ -24,7 +24,7 @@ class Loop:
 
     async def use_tools(self, messages: list[Message], tools: list[Tool] | None) -> None:
         """Until a reply calls none. Those of the last turn are not run, as the model would never see their results."""
-        shown, names = _shown(tools, messages), [function_of(tool)["name"] for tool in tools or ()]
+        shown, names = tools_to_show(tools, messages), [function_of(tool)["name"] for tool in tools or ()]
         while True:
             (turn,) = await self.dialogue.call(messages, shown, callable_tools=tools)
             if "tool_calls" not in turn.message and not turn.malformed:
@@ -40,7 +40,7 @@ class Loop:
 
     async def exchange_texts(self, messages: list[Message], tools: list[Tool] | None) -> None:
         """Until the environment is done. It also sees a reply that was cut off, so that it can score that."""
-        shown = _shown(tools, messages)
+        shown = tools_to_show(tools, messages)
         while True:
             (turn,) = await self.dialogue.call(messages, shown, callable_tools=None, as_text=True)
             text, observations, done = await self.process.ask("step", turn.message["content"], seconds=self.seconds)
@@ -65,10 +65,6 @@ class Loop:
         if self.dialogue.chat.history.takes_result_without_call:
             return tool_message(_NO_CALL, _error(text))
         return {"role": "user", "content": _error(text)}
-
-
-def _shown(tools: list[Tool] | None, messages: list[Message]) -> list[Tool] | None:
-    return None if tools and are_described(tools, messages) else tools
 
 
 def _error(text: str) -> str:

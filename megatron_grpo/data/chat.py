@@ -10,7 +10,7 @@ from typing import Any
 from megatron_grpo.config.inputs import DataConfig
 from megatron_grpo.data.prefill import join_prefill
 from megatron_grpo.data.template_clock import with_clock
-from megatron_grpo.data.tools import Tool, are_described
+from megatron_grpo.data.tools import Tool, tools_to_show
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message, Prompt
 
@@ -36,7 +36,7 @@ class ChatTemplate:
     def render(self, prompt: Prompt, tools: list[Tool] | None) -> str:
         """The text that the model continues."""
         messages = self.messages(prompt.content)
-        variables = self._variables(None if tools and are_described(tools, messages) else tools)
+        variables = self._variables(tools_to_show(tools, messages))
         try:
             text = self._apply(messages, variables)
             if (shape := (*variables, *map(_shape, messages))) not in self._checked:

@@ -46,15 +46,15 @@ def read_tool_names(value: Any) -> list[str] | None:
     return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
 
 
-def are_described(tools: list[Tool], messages: list[Message]) -> bool:
-    """Many data sets write their tools into the system message, and keep the column as well."""
-    text = "\n".join(message.get("content", "") for message in messages)
-    for tool in map(function_of, tools):
+def tools_to_show(tools: list[Tool] | None, messages: list[Message]) -> list[Tool] | None:
+    """None if the messages describe them all: many data sets do so in the system message, and keep the column too."""
+    text = "\n".join(message.get("content", "") for message in messages) if tools else ""
+    for tool in map(function_of, tools or ()):
         details = str(tool.get("description") or "parameters")
         spellings = (details, json.dumps(details), json.dumps(details, ensure_ascii=False), repr(details))
         if tool["name"] not in text or not any(spelling in text for spelling in spellings):
-            return False
-    return True
+            return tools
+    return None
 
 
 def function_of(tool: Tool) -> Tool:

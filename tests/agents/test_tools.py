@@ -17,6 +17,7 @@ from tests.runs.outputs import is_gone, wait_for
 
 TOOLS = [f"{PROGRAMS}:{name}" for name in ("add", "echo", "misbehave")]
 REWARDS = [{"function": f"{PROGRAMS}:roles"}]
+DESCRIBED = [{"prompt": "You have add: Add two numbers."}]
 OWN_ADD = {"type": "function", "function": {"name": "add", "description": "This row's own words."}}
 
 
@@ -154,6 +155,13 @@ def test_a_row_names_or_describes_its_own_tools(tools):
     assert "This row's own words." in script.seen(0)
     assert results(attempt) == ["3"]
     assert "<tools>" not in tools.play("Done.", row=3)[1].seen()
+
+
+def test_tools_that_a_message_describes_are_not_shown_again(tmp_path):
+    with staged(tmp_path, {"tools": TOOLS[:1]}, DESCRIBED, rewards=REWARDS) as stage:
+        attempt, script = stage.play(call("add", '{"a": 1, "b": 2}'), "Done.")
+        assert (results(attempt), script.seen().count("Add two numbers.")) == (["3"], 1)
+        assert script.requests[0].prompt_ids == stage.codec.encode(stage.task.data.train[0])
 
 
 def test_closing_ends_all_that_the_tools_started_and_a_strict_template_hears_of_a_malformed_call(tmp_path):

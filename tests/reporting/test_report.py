@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from megatron_grpo.telemetry.report import charts, render_report
+from megatron_grpo.telemetry.report.conversation import sampled_tokens
 from tests.reporting.conftest import HOSTILE, write_run
 
 
@@ -78,6 +79,11 @@ def test_metrics_that_were_saved_again_read_the_same(run, encoding, newline, ste
     expected = render_report([run])
     path.write_text(path.read_text().replace('"step": 2,', f'"step": {step},'), encoding, newline=newline)
     assert render_report([run]) == expected
+
+
+@pytest.mark.parametrize(("spans", "count"), [([[0, 1], [2, 3]], 2), (None, 3), ("a user's own field", 3)])
+def test_a_null_logprob_is_context_only_in_an_agents_row(spans, count):
+    assert sampled_tokens([{"completion_ids": [4, 5, 6], "logprobs": [-1, None, -1], "sampled_spans": spans}]) == count
 
 
 def test_what_is_not_a_run(run, tmp_path):

@@ -30,8 +30,8 @@ def passages(rows: Episode, prompt: Any) -> Iterator[Passage]:
 
 
 def sampled_tokens(rows: Episode) -> int:
-    """Context between two calls has no log-prob."""
-    lists = (row.get("logprobs") or row.get("completion_ids") for row in rows)
+    """In an agent's row, which has spans, context between two calls has no log-prob."""
+    lists = ((_spans(row) and row.get("logprobs")) or row.get("completion_ids") for row in rows)
     return sum(value is not None for values in lists if isinstance(values, list) for value in values)
 
 
@@ -42,12 +42,17 @@ def _within(row: Record) -> Iterator[Passage]:
     if not isinstance(text, str):
         yield Passage(label, None, row.get("completion_ids"), is_trained)
         return
-    spans, done = row.get("sampled_spans"), 0
-    for start, end in spans if isinstance(spans, list) and spans and all(map(_is_span, spans)) else [(0, len(text))]:
+    done = 0
+    for start, end in _spans(row) or [[0, len(text)]]:
         if start > done:
             yield Passage("context", text[done:start])
         yield Passage(label, text[start:end], None, is_trained)
         done = end
+
+
+def _spans(row: Record) -> list[list[int]]:
+    spans = row.get("sampled_spans")
+    return spans if isinstance(spans, list) and all(map(_is_span, spans)) else []
 
 
 def _is_span(value: Any) -> bool:
