@@ -7,15 +7,21 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+
 
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast  # takes seconds, so only when one is needed
 
+    from megatron_grpo.data.kimi_tokenizer import load_kimi_tokenizer
+
     # Without these files transformers builds an empty tokenizer, which encodes everything to nothing.
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise InputError(f"{folder} has no tokenizer: found no tokenizer.json, tokenizer.model or vocab.json")
-    is_described = (folder / "tokenizer.json").is_file()
+    if not (found := [name for name in _VOCABULARIES if (folder / name).is_file()]):
+        raise InputError(f"{folder} has no tokenizer: found none of {', '.join(_VOCABULARIES)}")
+    is_described = "tokenizer.json" in found
     try:
+        if "tiktoken.model" in found:  # its class is in the folder's code
+            return PreTrainedTokenizerFast.from_pretrained(folder) if is_described else load_kimi_tokenizer(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if is_described and type(tokenizer) is not PreTrainedTokenizerFast:
             # A named class takes only the vocabulary from tokenizer.json, and splits text by rules of its own.
@@ -40,8 +46,9 @@ def _stated_eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterator[int]:
     stated: list[Any] = [tokenizer_eos]
     for path in (folder / "config.json", folder / "generation_config.json"):
         try:
-            stated.append(json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None)
+            config = json.loads(path.read_bytes()) if path.is_file() else {}
         except ValueError as error:
             raise InputError(f"{path}: not valid JSON: {error}") from None
+        stated += [part.get("eos_token_id") for part in (config, config.get("text_config") or {})]
     for value in stated:
         yield from (token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int))
