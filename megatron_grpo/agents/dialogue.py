@@ -186,7 +186,7 @@ def _digest(*values: object) -> str:
 
 def _with_call_ids(message: Message, seed: int) -> Message:
     """Mistral's template shows the model the ids, and wants nine letters or digits."""
-    calls = [call | {"id": _digest(seed, index)[:9]} for index, call in enumerate(message.get("tool_calls", ()))]
+    calls = [{"id": _digest(seed, index)[:9]} | call for index, call in enumerate(message.get("tool_calls", ()))]
     return message | {"tool_calls": calls} if calls else message
 
 

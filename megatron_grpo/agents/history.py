@@ -5,9 +5,11 @@ replaced with the ids. If it leaves a mark out, as Qwen3's does with earlier thi
 the real message is rendered and tokenized as any other.
 """
 
+import json
 import re
 import secrets
 from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -15,7 +17,7 @@ from megatron_grpo.agents.escaping import Escaper
 from megatron_grpo.data import Codec
 from megatron_grpo.data.chat import REASONING_FIELDS
 from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
-from megatron_grpo.data.tools import Tool
+from megatron_grpo.data.tools import Tool, function_of
 from megatron_grpo.records import Message
 
 _THINK_TAG = re.compile(r"([<\[]/?[\w:]*think[>\]])", re.IGNORECASE)
@@ -62,7 +64,7 @@ class EpisodeTexts:
 
 class History:
     def __init__(self, codec: Codec) -> None:
-        self._codec, self._write = codec, codec.template.write
+        self._codec = codec
         self.escaper = Escaper(codec)
         stops = filter(None, (codec.spell([token]) for token in codec.silent_stops))
         self._turn_end = re.compile("|".join(map(re.escape, stops)) or "(?!)")
@@ -109,7 +111,25 @@ class History:
     @cached_property
     def takes_several_calls(self) -> bool:
         results = [tool_message(_CALL, ".")] * 2
-        return bool(self._try([_QUESTION, _calling(_CALL, _CALL), *results], [_TOOL]))
+        text = self._try([_QUESTION, _calling(_CALL, _CALL), *results], [_TOOL])
+        return bool(text) and text.count("zzv") != 1
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """DeepSeek's templates fail on a mapping."""
+        for is_text, message in enumerate([_calling(_CALL), _with_arguments_as_text(_calling(_CALL))]):
+            with suppress(ValueError):
+                self._codec.template.write([_QUESTION, message, tool_message(_CALL, ".")], [_TOOL])
+                return bool(is_text)
+        return False
+
+    @cached_property
+    def _ends_replies_alike(self) -> bool:
+        """GLM's stop token opens the next turn, and gpt-oss's is replaced once another turn follows."""
+        chat = [_QUESTION, {"role": "assistant", "content": "zza"}]
+        texts = self._try(chat, None, opens_reply=False), self._try([*chat, _QUESTION], None)
+        last, earlier = (self._turn_end.findall(text.partition("zza")[2])[:1] for text in texts)
+        return last == earlier
 
     def reply(self, real: Message, ids: list[int], tools: list[Tool] | None) -> Reply:
         """`tools` are those that were shown when `ids` were sampled."""
@@ -123,7 +143,7 @@ class History:
         if calls:
             marked = [call | {"function": call["function"] | {"arguments": {"k": mark}}} for call in calls]
             message["tool_calls"] = self.escaper.tools(marked)
-        renderings = set(self._renderings(message, mark, tools, has_ended=ids[-1] in self._codec.silent_stops))
+        renderings = set(self._renderings(message, mark, tools, ids[-1]))
         return Reply(real, ids, message, mark, sorted(renderings, key=len, reverse=True))
 
     def _is_far_over(self, text: str, limit: int) -> bool:
@@ -145,8 +165,9 @@ class History:
                 yield self.escaper.message(message, follows_reply or not texts.is_trusted(message))
             follows_reply |= message["role"] == "assistant"
 
-    def _renderings(self, message: Message, mark: str, tools: list[Tool] | None, has_ended: bool) -> Iterator[str]:
+    def _renderings(self, message: Message, mark: str, tools: list[Tool] | None, last_id: int) -> Iterator[str]:
         """As the latest message and as an earlier one, from where sampling began to where it ended."""
+        has_ended = last_id in self._codec.silent_stops
         plain = [_QUESTION, {"role": "assistant", "content": mark}, _QUESTION]
         openings = self._try([_QUESTION], tools), self._try(plain, tools).partition(mark)[0]
         after = [tool_message(call, ".") for call in message.get("tool_calls", ())] or [_QUESTION]
@@ -157,7 +178,13 @@ class History:
             end = text.rindex(mark) + len(mark)
             if turn_end := self._turn_end.search(text, end):
                 end = turn_end.end() if has_ended else turn_end.start()
-            yield text[len(opening) : end]
+            if not has_ended or self._ends_replies_alike or text.endswith(self._codec.spell([last_id]), 0, end):
+                yield text[len(opening) : end]
+
+    def _write(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
+        if self._takes_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
+        return self._codec.template.write(messages, tools, opens_reply)
 
     def _try(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
         try:
@@ -168,6 +195,16 @@ class History:
 
 def tool_message(call: Message, content: str) -> Message:
     return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def written(function: Message) -> Message:
+        arguments = function.get("arguments", {})
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return function | {"arguments": text}
+
+    calls = [call | {"function": written(function_of(call))} for call in message.get("tool_calls") or ()]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _calling(*calls: Message) -> Message:

@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron_grpo.config.inputs import DataConfig
 from megatron_grpo.data.chat import ChatTemplate
 from megatron_grpo.data.control_tokens import control_ids, is_closing_tag
+from megatron_grpo.data.harmony import Harmony
 from megatron_grpo.data.tokenizer import load_tokenizer, read_stop_ids
 from megatron_grpo.data.tools import Tool, tools_of
 from megatron_grpo.errors import InputError
@@ -27,7 +28,9 @@ class Codec:
         self.tools_for = tools_for
         self._folder, self._config = Path(model_folder), config
         self.tokenizer = load_tokenizer(self._folder)
-        self.stop_ids = read_stop_ids(self._folder, self.tokenizer)
+        added = self.tokenizer.get_added_vocab()
+        self.harmony = Harmony(added, self._plain_text) if Harmony.is_in(added) else None
+        self.stop_ids = read_stop_ids(self._folder, self.tokenizer).union(self.harmony.stop_ids if self.harmony else ())
         self._bos: int | None = self.tokenizer.bos_token_id
         self._adds_bos = self.tokenizer("a")["input_ids"][:1] == [self._bos]
         self.template = ChatTemplate(self.tokenizer, config, now or datetime.now())
@@ -64,7 +67,7 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         """With tags such as <think>, but without control tokens, or the ids that a model has beyond its tokenizer."""
-        return self.spell(self.without_control_tokens(ids))
+        return self.harmony.text(ids) if self.harmony else self._plain_text(ids)
 
     def spell(self, ids: Sequence[int]) -> str:
         """With control tokens."""
@@ -78,6 +81,9 @@ class Codec:
     def is_chat(self, prompt: Prompt) -> bool:
         config = self._config
         return not isinstance(prompt.content, str) or config.chat_template or config.system_prompt is not None
+
+    def _plain_text(self, ids: Sequence[int]) -> str:
+        return self.spell(self.without_control_tokens(ids))
 
     def _with_one_bos(self, ids: list[int], prompt: Prompt) -> list[int]:
         if self._adds_bos and ids[:1] != [self._bos] and not self.is_chat(prompt):

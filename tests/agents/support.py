@@ -35,6 +35,23 @@ OLD_GRANITE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# A call's name is only in its id, which the result repeats.
+KIMI = (
+    "{% if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% for m in messages %}{{ {'user': '<|im_user|>', 'assistant': '<|im_assistant|>'}.get(m.role, '<|im_system|>') }}"
+    "{{ m.role }}<|im_middle|>{% if m.role == 'tool' %}## Return of {{ m.tool_call_id }}\n{% endif %}{{ m.content }}"
+    "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
+    "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
+    "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
+)
+# Thinking and calls are in the content, and a result is a user's message.
+SMOLLM3 = (
+    "<|im_start|>system\nThink in <think></think>.{% if tools %}{{ tools }} Call in <tool_call></tool_call>.{% endif %}"
+    "<|im_end|>\n{% for m in messages %}<|im_start|>{{ m.role | replace('tool', 'user') }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_ENDS = ["<|return|>", "<|observation|>", "<｜end▁of▁sentence｜>", "<|im_end|>", "<|eot_id|>", "<|end|>", "</s>"]
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 
@@ -45,14 +62,16 @@ def save_chat_model(folder, template, **config):
     vocabulary = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, merges))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special = sorted({"<s>", "</s>", *re.findall(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]", source)})
+    special = sorted({"<s>", "</s>", *re.findall(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]", source)})
+    special += ["<|constrain|>"] * ("<|channel|>" in special)
     backend.add_special_tokens(special)
     backend.add_tokens([AddedToken(tag, normalized=False) for tag in _TAGS])
-    eos = next(token for token in ("<|im_end|>", "<|eot_id|>", "<|end|>", "</s>") if token in special)
+    eos = next(token for token in _ENDS if token in special)
+    stops = list(map(backend.token_to_id, [eos, "<|user|>"] if eos == "<|observation|>" else [eos]))  # GLM has both
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token=eos, chat_template=source
     ).save_pretrained(folder)
-    sizes = SIZES | {"vocab_size": 400, "eos_token_id": backend.token_to_id(eos), "max_position_embeddings": 16384}
+    sizes = SIZES | {"vocab_size": 400, "eos_token_id": stops, "max_position_embeddings": 16384}
     transformers.LlamaConfig(**sizes | config).save_pretrained(folder)
     return folder
 
@@ -73,7 +92,9 @@ class Script:
         await asyncio.sleep(self.seconds)
         text = reply(self.codec.spell(request.prompt_ids)) if callable(reply) else reply
         stops = [text.index(stop) + len(stop) for stop in request.sampling.stop_texts if stop in text]
-        ids = self.encode(text[: min(stops)]) if stops else [*self.encode(text), self.codec.tokenizer.eos_token_id]
+        ids = self.encode(text[: min(stops, default=None)])
+        if not stops and request.sampling.stop_ids.isdisjoint(ids[-1:]):
+            ids.append(self.codec.tokenizer.eos_token_id)
         kept = ids[: request.sampling.max_new_tokens]
         version = len(self.completions)
         self.completions.append(

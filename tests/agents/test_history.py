@@ -1,6 +1,7 @@
 """Real chat templates: calls are parsed, sampled ids are kept, and all else is what the template writes."""
 
 import asyncio
+import json
 import random
 
 import numpy as np
@@ -13,7 +14,18 @@ from megatron_grpo.agents.escaping import Escaper
 from megatron_grpo.agents.history import tool_message
 from megatron_grpo.config.inputs import DataConfig
 from megatron_grpo.data import Codec
-from tests.agents.support import OLD_GRANITE, OLD_MISTRAL, Script, call, opening, save_chat_model, trained
+from megatron_grpo.rewards import math_answer
+from tests.agents.support import (
+    KIMI,
+    OLD_GRANITE,
+    OLD_MISTRAL,
+    SMOLLM3,
+    Script,
+    call,
+    opening,
+    save_chat_model,
+    trained,
+)
 from tests.tiny import CHAT_TEMPLATE
 
 PROPERTIES = {"a": {"type": "integer", "description": "A."}, "b": {"type": "string", "description": "B."}}
@@ -23,6 +35,23 @@ QUESTION, MORE = {"role": "user", "content": "What is this?"}, {"role": "user", 
 ARGUMENTS = '{"a": 1, "b": "7"}'
 PARAMETERS = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n7\n</parameter>"
 XML = f"<tool_call>\n<function=add>\n{PARAMETERS}\n</function>\n</tool_call>"
+GLM = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key>\n<arg_value>7</arg_value>\n"
+GLM += "</tool_call>"
+ANALYSIS = "<|channel|>analysis<|message|>the thought<|end|><|start|>assistant"
+HARMONY = f" to=functions.add<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>"
+FENCED = f"function<｜tool▁sep｜>add\n```json\n{ARGUMENTS}\n```"
+
+
+def deepseek(*calls):
+    each = "\n".join(f"<｜tool▁call▁begin｜>{one}<｜tool▁call▁end｜>" for one in calls)
+    return f"<｜tool▁calls▁begin｜>{each}<｜tool▁calls▁end｜>"
+
+
+def kimi(*ids):
+    each = "".join(f"<|tool_call_begin|>{one}<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|>" for one in ids)
+    return f"<|tool_calls_section_begin|>{each}<|tool_calls_section_end|>"
+
+
 CALLS = {  # as each template writes the call
     "qwen2_5": "Let me see this.\n" + call("add", ARGUMENTS),
     "qwen3": "<think>\nthe thought\n</think>\n\n" + call("add", ARGUMENTS),
@@ -30,6 +59,16 @@ CALLS = {  # as each template writes the call
     "qwen3_thinking_2507": "the thought\n</think>\n\n" + call("add", ARGUMENTS),
     "qwen3_coder": XML,
     "qwen3_5_think": "the thought\n</think>\n\n" + XML,
+    "qwen3_5_nothink": XML,
+    "glm4moe": "\n<think>the thought</think>\n" + GLM,
+    "glm4_7": "the thought</think>" + GLM.replace("\n", ""),
+    "gptoss": ANALYSIS + HARMONY,
+    "deepseekv3_v2": deepseek(FENCED),
+    "deepseekv3_v3": deepseek(FENCED),
+    "deepseekv3_v4": "Let me see this." + deepseek(FENCED),
+    "deepseekv3_v5": deepseek(f"add<｜tool▁sep｜>{ARGUMENTS}"),
+    KIMI: "Let me see this." + kimi("functions.add:0"),
+    SMOLLM3: f"<think>\nNot {call('other')}\n</think>\n" + call("add", ARGUMENTS),
     "llama3_1": f'{{"name": "add", "parameters": {ARGUMENTS}}}',
     "mistral_medium_3_5": f"[TOOL_CALLS]add[ARGS]{ARGUMENTS}",
     OLD_MISTRAL: f'[TOOL_CALLS] [{{"name": "add", "arguments": {ARGUMENTS}}}]',
@@ -38,7 +77,8 @@ CALLS = {  # as each template writes the call
 
 
 def named(template):
-    return {OLD_MISTRAL: "old_mistral", OLD_GRANITE: "old_granite", CHAT_TEMPLATE: "tiny"}.get(template, template)
+    own = {OLD_MISTRAL: "old_mistral", OLD_GRANITE: "old_granite", KIMI: "kimi", SMOLLM3: "smollm3"}
+    return (own | {CHAT_TEMPLATE: "tiny"}).get(template, template)
 
 
 @pytest.fixture
@@ -68,13 +108,16 @@ def test_a_call_is_parsed_and_its_result_continues_the_row(talk, template, spaci
     message = ask(QUESTION, tools=TOOLS).message
     (made,) = message["tool_calls"]
     assert made["function"] == {"name": "add", "arguments": {"a": 1, "b": "7"}}
-    assert message.get("reasoning_content") == ("the thought" if "thought" in CALLS[template] else None)
+    thought = message.get("thinking" if template == "gptoss" else "reasoning_content")
+    assert thought == ("the thought" if "thought" in CALLS[template] else None)
     messages = [QUESTION, message, tool_message(made, "this result")]
     ask(*messages, tools=TOOLS)
     attempt = dialogue.attempt()
     assert (len(attempt.rows), trained(attempt)) == (1, script.sampled)
-    if template == OLD_GRANITE:
+    if template in (OLD_GRANITE, SMOLLM3, "deepseekv3_v3"):
         messages[1] = {"role": "assistant", "content": CALLS[template]}
+    elif template.startswith("deepseek"):
+        messages[1] = message | {"tool_calls": [made | {"function": {"name": "add", "arguments": ARGUMENTS}}]}
     expected = reference(script, messages, TOOLS)
     assert script.seen() == expected.replace(CALLS[template], CALLS[template].replace(": ", spacing))
 
@@ -95,10 +138,15 @@ MALFORMED = {
         XML.replace("</parameter>", "", 1),
     ],
     "llama3_1": [f"<|python_tag|>[{CALLS['llama3_1']}, {CALLS['llama3_1']}]"],  # its template takes one at a time
+    "glm4moe": [call("add", ARGUMENTS), GLM.replace("</arg_value>", "", 1), GLM.removeprefix("<tool_call>")],
+    "deepseekv3_v4": [deepseek("add"), deepseek(FENCED.replace("{", "")), deepseek()],
+    KIMI: [kimi("add"), kimi("functions.add:0").replace("{", "")],
 }
 
 
-@pytest.mark.parametrize(("template", "text"), [(name, text) for name in MALFORMED for text in MALFORMED[name]])
+@pytest.mark.parametrize(
+    ("template", "text"), [(name, text) for name in MALFORMED for text in MALFORMED[name]], ids=named
+)
 def test_a_malformed_call_stays_in_the_content(talk, template, text):
     turn = talk(template, text)[0](QUESTION, tools=TOOLS)
     assert turn.message == {"role": "assistant", "content": text}
@@ -119,6 +167,97 @@ def test_what_only_looks_like_a_call_is_none(talk, template, text, settings):
     turn = talk(template, text)[0](QUESTION, **{"tools": TOOLS} | settings)
     assert "tool_calls" not in turn.message
     assert not turn.malformed
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "glm4moe", "gptoss", "deepseekv3_v4", KIMI, SMOLLM3], ids=named)
+def test_rounds_of_calls_share_a_row(talk, template):
+    ask, script, dialogue = talk(template, CALLS[template])
+    messages = [QUESTION]
+    for _ in range(3):
+        message = ask(*messages, tools=TOOLS).message
+        messages += [message, tool_message(message["tool_calls"][0], "this result")]
+    attempt = dialogue.attempt()
+    assert (len(attempt.rows), trained(attempt)) == (1, script.sampled)
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("glm4moe", f"{GLM}\n{GLM}"),
+        ("deepseekv3_v4", deepseek(FENCED, FENCED)),
+        (KIMI, kimi("functions.add:0", "functions.add:1")),
+    ],
+    ids=named,
+)
+def test_a_reply_may_have_two_calls(talk, template, text):
+    message = talk(template, text)[0](QUESTION, tools=TOOLS).message
+    assert [made["function"]["arguments"] for made in message["tool_calls"]] == [json.loads(ARGUMENTS)] * 2
+    assert (message["content"], len({made["id"] for made in message["tool_calls"]})) == ("", 2)
+
+
+def test_glm_may_call_without_arguments(talk):
+    message = talk("glm4moe", "<tool_call>add\n</tool_call>")[0](QUESTION, tools=TOOLS).message
+    assert message["tool_calls"][0]["function"] == {"name": "add", "arguments": {}}
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "rows"),
+    [
+        ("glm4moe", "\nthis<|user|>", 1),
+        ("glm4moe", "\nthis<|observation|>", 2),
+        ("gptoss", "<|channel|>final<|message|>this", 2),
+        ("gptoss", ANALYSIS + "<|channel|>final<|message|>this", 2),
+    ],
+)
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_stop_token_is_kept_only_where_the_template_has_it(talk, template, reply, rows, as_text):
+    ask, script, dialogue = talk(template, reply, enable_thinking=False)
+    ask(QUESTION, ask(QUESTION, as_text=as_text).message, MORE)
+    messages = [QUESTION, {"role": "assistant", "content": "this"}, MORE]
+    assert script.seen() == reference(script, messages, enable_thinking=False)
+    attempt = dialogue.attempt()
+    assert (len(attempt.rows), trained(attempt)) == (rows, script.sampled)
+
+
+def test_gpt_oss_calls_in_its_own_order_after_a_preamble(talk):
+    preamble = "<|channel|>commentary<|message|>Adding.<|end|><|start|>assistant"
+    own = f"<|channel|>commentary to=functions.add <|constrain|>json<|message|>{ARGUMENTS}<|call|>"
+    ask, script, dialogue = talk("gptoss", ANALYSIS + preamble + own, ANALYSIS + "<|channel|>final<|message|>8")
+    message = ask(QUESTION, tools=TOOLS).message
+    assert (message["content"], message["thinking"]) == ("", "the thought\nAdding.")
+    messages = [QUESTION, message, tool_message(message["tool_calls"][0], "8")]
+    messages += [ask(*messages, tools=TOOLS).message, MORE]
+    assert own + "<|start|>functions.add to=assistant" in script.seen()
+    assert messages[-2] == {"role": "assistant", "content": "8", "thinking": "the thought"}
+    ask(*messages, tools=TOOLS)
+    assert (script.seen(), len(dialogue.attempt().rows)) == (reference(script, messages, TOOLS), 2)
+
+
+@pytest.mark.parametrize(
+    "text", [HARMONY.replace("{", ""), HARMONY.replace("<|call|>", "<|end|><|start|>assistant") + HARMONY]
+)
+def test_a_malformed_call_of_gpt_oss_stays_in_the_content(talk, text):
+    turn = talk("gptoss", text)[0](QUESTION, tools=TOOLS)
+    assert turn.malformed
+    assert turn.message["content"].startswith("to=functions.add ")
+
+
+@pytest.mark.parametrize(
+    ("sampled", "text", "reward"),
+    [
+        (ANALYSIS + "<|channel|>final<|message|>42<|return|>", "<think>the thought</think>42", 1),
+        (r"<|channel|>analysis<|message|>\boxed{42}", r"<think>\boxed{42}", 0),
+        ("<|channel|>analysis<|message|>42<|end|><|start|>assistant<|channel|>fin", "<think>42", 0),
+        (r"\boxed{42}<|end|><|start|>assistant<|channel|>final<|message|>7", r"<think>\boxed{42}</think>7", 0),
+        ("<|channel|>commentary<|message|>4<|end|><|start|>assistant<|channel|>final<|message|>2", "4\n2", 0),
+        ("42<|return|>", "42", 1),
+    ],
+    ids=["whole", "cut_off", "cut_in_a_header", "opened_by_the_prompt", "preamble", "no_header"],
+)
+def test_a_reward_sees_the_analysis_of_gpt_oss_as_thinking(talk, sampled, text, reward):
+    script = talk("gptoss")[1]
+    assert script.codec.decode(script.encode(sampled)) == text
+    assert math_answer(completions=[text], answer=["42"]) == [reward]
 
 
 def test_a_tokenizers_own_response_template_is_used(talk):

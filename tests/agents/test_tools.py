@@ -164,6 +164,14 @@ def test_tools_that_a_message_describes_are_not_shown_again(tmp_path):
         assert script.requests[0].prompt_ids == stage.codec.encode(stage.task.data.train[0])
 
 
+def test_deepseek_calls_the_tools_that_its_system_prompt_describes(tmp_path):
+    data = {"system_prompt": DESCRIBED[0]["prompt"]}
+    reply = '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{"a": 1, "b": 2}<｜tool▁call▁end｜>'
+    with staged(tmp_path, {"tools": TOOLS[:1]}, template="deepseekv3_v5", rewards=REWARDS, data=data) as stage:
+        attempt, _ = stage.play(reply + "<｜tool▁calls▁end｜>", "Done.")
+        assert (results(attempt), len(attempt.rows)) == (["3"], 1)
+
+
 def test_closing_ends_all_that_the_tools_started_and_a_strict_template_hears_of_a_malformed_call(tmp_path):
     with staged(tmp_path, {"tools": TOOLS}, template=OLD_MISTRAL, rewards=REWARDS) as stage:
         replies = "[TOOL_CALLS] [{", '[TOOL_CALLS] [{"name": "misbehave", "arguments": {"how": "leave"}}]', "Done."
@@ -219,6 +227,10 @@ def test_skyrl_gyms_own_environment_runs_unchanged(tmp_path):
         ({"tools": [f"{PROGRAMS}:undocumented"]}, {}, "undocumented needs type hints and a docstring"),
         ({"tools": TOOLS[:1] * 2}, {}, "two tools are named add"),
         ({"tools": TOOLS}, {"template": "smollm2"}, "leaves the tools out"),
+        *(({"tools": TOOLS}, {"template": name}, "leaves the tools out") for name in ("gemma3", "deepseekv3_v4")),
+        ({"tools": TOOLS[:1]}, {"template": "gemma3", "rows": DESCRIBED}, "does not show a tool's result"),
+        ({"tools": TOOLS[:1]}, {"template": "phi3", "rows": DESCRIBED}, "does not show a tool's result"),
+        ({"tools": TOOLS[:1]}, {"template": "phi4_mini", "rows": DESCRIBED}, "no known format for tool calls"),
         ({"tools": TOOLS}, {"rows": [{"prompt": "a", "tools": ["ad"]}]}, "rows.jsonl:1: .*did you mean add"),
         ({"environment": f"{PROGRAMS}:Counter"}, {}, "needs the column 'target'"),
         ({"environment": f"{PROGRAMS}:Unscored"}, {"rewards": []}, "has no get_reward"),
