@@ -1,7 +1,8 @@
 """Compile vLLM's AVX2 kernels from its source archive, and put them into the vLLM installed for this interpreter.
 
 vLLM's own CMake build clones oneDNN from GitHub. This one leaves the oneDNN operators out, so vLLM falls back to
-torch's linear layers. Nothing else differs from upstream. install_vllm_cpu.sh runs it.
+torch's linear layers, and it hides the CPU's bfloat16 instructions from vLLM. Nothing else differs from upstream.
+install_vllm_cpu.sh runs it.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import torch
 LIBRARY = "_C_AVX2.abi3.so"
 # On a CPU with AVX-512, vLLM looks only for these. One build under all names also lets a cache move between machines.
 ALIASES = ("_C_AVX512.abi3.so", "_C.abi3.so")
+# Where the CPU has these, vLLM calls kernels that an AVX2 build lacks. All its processes import the patched module.
+PATCH = "\ntorch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False\n"
 
 
 def kernel_sources(source: Path) -> list[Path]:
@@ -78,6 +81,8 @@ def main() -> None:
     for alias in ALIASES:
         (package / alias).unlink(missing_ok=True)
         (package / alias).symlink_to(LIBRARY)
+    with (package / "platforms/cpu.py").open("a") as file:
+        file.write(PATCH)
 
 
 if __name__ == "__main__":

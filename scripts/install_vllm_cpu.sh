@@ -10,7 +10,7 @@ set -euo pipefail
 
 vllm_version=0.33.0 # the last release whose x86 backend runs without triton-cpu
 torch_version=2.13.0
-recipe=1 # raise it when a change here or in the build script must replace cached installs
+recipe=2 # raise it when a change here or in the build script must replace cached installs
 
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 prefix=$(realpath -m "${XDG_CACHE_HOME:-$HOME/.cache}/megatron-grpo/vllm-cpu-$vllm_version-$recipe")
@@ -39,10 +39,13 @@ install() {
   "$python" -m unearth --no-binary --download "$work/archive" "vllm==$vllm_version" >/dev/null
   tar -xzf "$work"/archive/*.tar.gz -C "$work/source" --strip-components=1
 
-  # The wheel's own dependency list is for CUDA.
-  "$python" -m pip install --quiet -r "$work/source/requirements/common.txt" numba==0.65.0 "torch==$torch_version"
+  # The wheel's own dependency list is for CUDA. Qwen3.5 and Gemma 3 import torchvision, even without their towers.
+  "$python" -m pip install --quiet -r "$work/source/requirements/common.txt" numba==0.65.0 "torch==$torch_version" \
+    torchvision
   "$python" -m pip install --quiet --no-deps "vllm==$vllm_version"
   "$python" -m pip uninstall --quiet --yes triton # xgrammar pulls in the CUDA build, which breaks the CPU worker
+  # PyPI's torchvision is for CUDA too. Beside a CPU's torch its operators do not load, and only this file minds.
+  truncate --size=0 "$prefix"/lib/python*/site-packages/torchvision/_meta_registrations.py
 
   local cores
   cores=$(nproc)
