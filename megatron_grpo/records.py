@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+# The experts of each token but a sequence's last, prompt included, sorted: [tokens, expert layers, per token].
+Choices = NDArray[np.int16]
 
 MAX_REWARD = 1e38  # in magnitude: beyond float32, means and variances overflow
 ENGINE = "the engine"  # in `Score.failures`, for an episode that could not be sampled
@@ -53,6 +55,7 @@ class Completion:
     logprobs: list[float]
     finish_reason: FinishReason
     versions: list[int]  # the steps that the weights had been trained for
+    routing: Choices | None = None  # only for `router_replay: sampler`
 
 
 Sample = Callable[[Request], Awaitable[Completion]]
@@ -67,7 +70,7 @@ class Score:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One token sequence. The arrays after `prompt_ids` have one entry for each completion token."""
+    """One token sequence. The vectors after `prompt_ids` have one entry for each completion token."""
 
     prompt_ids: NDArray[np.int32]
     completion_ids: NDArray[np.int32]
@@ -79,6 +82,7 @@ class Row:
     prompt_text: str | None = None
     text: str | None = None
     sampled_spans: tuple[tuple[int, int], ...] | None = None  # the characters of `text` that each call of an agent gave
+    routing: Choices | None = None  # only for `router_replay: sampler`
 
     @property
     def sampled_tokens(self) -> int:
@@ -95,6 +99,14 @@ class Row:
         """What its loss tokens depend on: all that comes before the last of them."""
         last = len(self.loss_mask) - 1 - int(self.loss_mask[::-1].argmax())
         return np.concatenate([self.prompt_ids, self.completion_ids[:last]], dtype=np.int32)
+
+    def merge_keys(self) -> np.ndarray:
+        """One for each fed token. Rows can be computed as one for as long as these agree."""
+        ids = self.fed_ids()
+        if self.routing is None:
+            return ids
+        keys = np.hstack([ids[:, None].view(np.int16), self.routing[: len(ids)].reshape(len(ids), -1)])
+        return keys.view(f"V{keys[0].nbytes}")[:, 0]
 
 
 class AgentCounts(NamedTuple):

@@ -60,7 +60,7 @@ def main() -> int:
     # One process each: after an illegal memory access, all later CUDA calls of a process fail.
     stages = {
         "kernels": tests("triton layer_kernels"),
-        "attention": tests("attention"),
+        "attention": tests("attention delta_net delta_rule_fla"),
         "training": tests("training"),
         "offload": tests("offload"),
         "ipc": tests("shared_buffer"),

@@ -2,6 +2,8 @@
 
 import math
 import statistics
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,8 +40,12 @@ def load(folder):
 def hub_tensors(model, gradients=False):
     tensors = {}
     for name, parameter in model.named_parameters():
+        if "vision" in name or "multi_modal" in name:  # Gemma's tower takes no part
+            continue
         tensor = (parameter.grad if gradients else parameter).detach().clone()
-        if name.endswith("experts.gate_up_proj"):
+        if model.config.model_type == "gpt_oss":  # its experts are stacked on the hub too
+            tensors[name] = tensor
+        elif name.endswith("experts.gate_up_proj"):
             for expert, matrix in enumerate(tensor):
                 for part, rows in zip(("gate", "up"), matrix.chunk(2), strict=True):
                     tensors[name.replace("gate_up_proj", f"{expert}.{part}_proj.weight")] = rows
@@ -79,17 +85,43 @@ def mask_of(record):
 
 
 def forward(model, record, temperature=1.0):
-    """Log-probs, entropies and router probabilities at the record's loss tokens."""
+    """Log-probs, entropies, and the routers' probabilities and own choices, at the record's loss tokens."""
     if "rows" in record:
         outputs = zip(*(forward(model, row, temperature) for row in record["rows"]), strict=True)
         return tuple(None if parts[0] is None else torch.cat(parts) for parts in outputs)
     prompt, completion, mask = record["prompt_ids"], record["completion_ids"], mask_of(record)
-    options = {"output_router_logits": True} if model.config.model_type.endswith("_moe") else {}
-    output = model(torch.tensor([prompt + completion]), **options)
+    routers = []
+    with ExitStack() as hooks:
+        for layer, mlp in enumerate(expert_blocks(model)):
+            given = torch.tensor(record["experts"])[:, layer] if "experts" in record else None
+            hooks.enter_context(mlp.experts.register_forward_pre_hook(partial(route, model, mlp, given, routers)))
+        output = model(torch.tensor([prompt + completion]))
     rows = slice(len(prompt) - 1, -1)
     distribution = torch.distributions.Categorical(logits=output.logits[0, rows] / temperature)
-    routers = torch.stack(output.router_logits, 1)[rows].softmax(-1)[mask] if options else None
-    return distribution.log_prob(torch.tensor(completion))[mask], distribution.entropy()[mask], routers
+    probabilities, chosen = (torch.stack(part, 1) for part in zip(*routers, strict=True)) if routers else (None, None)
+    return (
+        distribution.log_prob(torch.tensor(completion))[mask],
+        distribution.entropy()[mask],
+        *(None if part is None else part[rows][mask] for part in (probabilities, chosen)),
+    )
+
+
+def expert_blocks(model):
+    return [module for module in model.modules() if hasattr(module, "experts")]
+
+
+def route(model, mlp, given, seen, experts, args):
+    """Notes what the router did. With `given`, all tokens but the last then go to those experts instead."""
+    hidden, chosen, _ = args
+    router = mlp.router if hasattr(mlp, "router") else mlp.gate
+    logits = hidden @ router.weight.T.to(hidden) + getattr(router, "bias", 0)
+    scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(1)
+    seen.append((scores / scores.sum(1, keepdim=True), chosen))
+    if given is None:
+        return None
+    gates = scores.gather(1, chosen := torch.cat([given, chosen[-1:]]))
+    gates = gates / gates.sum(1, keepdim=True) if getattr(model.config, "norm_topk_prob", True) else gates
+    return hidden, chosen, gates * getattr(model.config, "routed_scaling_factor", 1)
 
 
 def advantages_of(records, settings):
@@ -184,7 +216,9 @@ def train_step(model, reference, records, algorithm, lr=0.0, max_new_tokens=40, 
         weights = weights_of(part, settings["reduction"], max_new_tokens, settings["baseline_micro_batch"])
         outputs = [forward(model, record, temperature) for record in part]
         loss = 0
-        for index, (logp, entropy, _), advantage, weight in zip(chosen, outputs, part_advantages, weights, strict=True):
+        for index, (logp, entropy, *_), advantage, weight in zip(
+            chosen, outputs, part_advantages, weights, strict=True
+        ):
             recorded = records[index].get("logprobs")
             sampler = recorded and torch.from_numpy(np.array(recorded, float))[mask_of(records[index])]  # null is NaN
             if weight:
@@ -192,10 +226,8 @@ def train_step(model, reference, records, algorithm, lr=0.0, max_new_tokens=40, 
                     weight * token_losses(logp, entropy, advantage, olds[index], refs[index], sampler, settings).sum()
                 )
         if settings["router_aux_coef"]:
-            routers = torch.cat([output[2] for output in outputs])
-            choices = torch.nn.functional.one_hot(
-                routers.topk(model.config.num_experts_per_tok).indices, routers.shape[2]
-            )
+            routers, picks = (torch.cat([output[part] for output in outputs]) for part in (2, 3))
+            choices = torch.nn.functional.one_hot(picks, routers.shape[2])
             shares = choices.sum(2).double().mean(0)
             mass = sum(weight * output[2].sum(0) for weight, output in zip(weights, outputs, strict=True))
             loss += settings["router_aux_coef"] * routers.shape[2] * (shares * mass).sum(1).mean()

@@ -9,8 +9,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.tiny import FAMILY_SIZES
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_FAMILIES = ["granite", "granitemoehybrid", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+_FAMILIES = [family.removesuffix("_text") for family in FAMILY_SIZES]
 _CONTEXT.set_forkserver_preload(
     [
         "megatron_grpo.trainer",

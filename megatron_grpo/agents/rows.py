@@ -16,16 +16,18 @@ def to_rows(calls: Iterable[Call], codec: Codec, ran_out: bool) -> tuple[Row, ..
     """The last row holds the last call, and counts as cut off if the episode `ran_out` of turns or context."""
     chains: list[list[Call]] = []
     for call in calls:
-        extended = [index for index, chain in enumerate(chains) if _extends(call[0], chain[-1])]
+        extended = [index for index, chain in enumerate(chains) if _extends(call, chain[-1])]
         longest = max(extended, key=lambda index: len(chains[index][-1][0]), default=None)
         chains.append([call] if longest is None else [*chains.pop(longest), call])
     rows = [_join(chain, codec) for chain in chains]
     return (*rows[:-1], replace(rows[-1], finish_reason="length")) if rows and ran_out else tuple(rows)
 
 
-def _extends(prompt_ids: list[int], earlier: Call) -> bool:
-    whole = earlier[0] + earlier[1].ids
-    return prompt_ids[: len(whole)] == whole
+def _extends(call: Call, earlier: Call) -> bool:
+    """With the sampler's routing, that must agree too. It may not, if the context was computed again."""
+    whole, before, now = earlier[0] + earlier[1].ids, earlier[1].routing, call[1].routing
+    is_routed_alike = before is None or now is None or np.array_equal(before, now[: len(before)])
+    return call[0][: len(whole)] == whole and is_routed_alike
 
 
 def _join(chain: list[Call], codec: Codec) -> Row:
@@ -51,4 +53,5 @@ def _join(chain: list[Call], codec: Codec) -> Row:
         prompt_text=codec.spell(prompt),
         text=text,
         sampled_spans=tuple(spans),
+        routing=last.routing,
     )

@@ -3,16 +3,13 @@
 Autograd would round each micro-batch's weight gradient to bfloat16, and then take another pass to add it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from megatron_grpo.kernels.layer_functions import Grouping
 from megatron_grpo.kernels.products import add_product_, product
-
-# From a parameter, or its gradient buffer, to a view of it as [groups, outputs, inputs].
-Unstack = Callable[[torch.Tensor], torch.Tensor]
+from megatron_grpo.models.layers.site import Unstack
 
 
 def float32_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The load-balancing loss of a mixture of experts, made independent of batching and layout.
 
-For each layer, f[e] is the share of the *update's* loss tokens that chose expert e, and a loss token with
+For each layer with experts, f[e] is the share of the *update's* loss tokens that chose expert e, and a loss token with
 router probabilities p costs experts·Σ f[e]·p[e]. The mean over layers takes the reducer's weights, like any
 other term. Megatron's own versions take f from the micro-batch, so they would change with it.
 """
@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from megatron_grpo.backend.experts import Routing, watching_routers
 from megatron_grpo.backend.network import Network
 from megatron_grpo.batching.packing import MicroBatch
+from megatron_grpo.models.layers.site import Routing
 
 
 @contextmanager
@@ -23,12 +23,12 @@ def balancing_loss(
     """Measures f in one forward pass, and yields the loss. Backward passes inside add coef times its gradient."""
     model, ranks = network.model, network.ranks
     assert model.experts
-    per_token = model.experts.per_token
+    layers, per_token = model.routing_shape
     rows = [_row_totals(network, batch, weights) for batch, weights in zip(batches, token_weights, strict=True)]
-    chosen, mass = torch.zeros(2, model.layers, model.experts.count, dtype=torch.float64, device=ranks.device)
+    chosen, mass = torch.zeros(2, layers, model.experts.count, dtype=torch.float64, device=ranks.device)
     slopes = torch.zeros_like(mass, dtype=torch.float32)
 
-    def observe(layer: int, batch: int, routing: Routing) -> Routing:
+    def observe(batch: int, layer: int, routing: Routing) -> Routing:
         counts, weights = rows[batch]
         weighted = weights @ routing.probabilities
         if torch.is_grad_enabled():
@@ -38,22 +38,20 @@ def balancing_loss(
         mass[layer] += weighted
         return routing
 
-    with watching_routers(network.chunks, observe):
+    with network.watching_routers(observe):
         with torch.no_grad():
             network.run(batches, lambda index, head: head.hidden.new_zeros(()))
         all_chosen, all_mass = ranks.sum(torch.stack([chosen, mass]))
         shares = all_chosen * per_token / all_chosen.sum(1, keepdim=True)
-        slopes.copy_(exact_slopes := shares * model.experts.count / model.layers)
+        slopes.copy_(exact_slopes := shares * model.experts.count / layers)
         yield (all_mass * exact_slopes).sum().item()
 
 
 def _row_totals(network: Network, batch: MicroBatch, token_weights: torch.Tensor) -> torch.Tensor:
     """[2, rows that this rank's routers see]: the loss tokens that each predicts, and their total weight."""
     weights = token_weights.cpu()[batch.own]
-    totals = torch.zeros(2, len(batch.tokens)).index_add_(
-        1, batch.predictors, torch.stack([torch.ones_like(weights), weights])
-    )
-    return totals.chunk(network.ranks.layout.tensor, 1)[network.ranks.place.tensor].to(network.ranks.device)
+    totals = torch.stack([batch.sum_at_predictors(values) for values in (torch.ones_like(weights), weights)], 1)
+    return network.ranks.routed_share(totals).T.to(network.ranks.device)
 
 
 class _AddLoss(torch.autograd.Function):

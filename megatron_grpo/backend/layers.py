@@ -1,111 +1,111 @@
-"""Our modules inside Megatron's GPT. They give its stock layers packing, shared prompts, CP, SP and fusions."""
+"""Our layers inside Megatron's GPT: modules that hold a rank's share of a layer's table."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from megatron_grpo.backend import workarounds
-from megatron_grpo.kernels.attention import forest_attention
-from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.layer_functions import Rotation, swiglu
-from megatron_grpo.kernels.spans import Span
-
-
-@dataclass(kw_only=True)
-class Forest(PackedSeqParams):
-    """A micro-batch's structure. Megatron hands it to every layer, in recomputation too."""
-
-    index: int  # of the micro-batch
-    spans: tuple[Span, ...]
-    key_order: torch.Tensor | None
-    rotation: Rotation
+from megatron_grpo.backend.forest import Forest
+from megatron_grpo.backend.site import RankSite
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, shard_of
+from megatron_grpo.models.weights import Role, Shape
+from megatron_grpo.parallel.ranks import Ranks
 
 
-class ForestAttention(torch.nn.Module):
-    def __init__(self, config: Any, **unused: Any) -> None:
+class Holder(torch.nn.Module):
+    """A weight, and perhaps a bias, that our own code computes with."""
+
+    def hold(self, name: str, shape: Shape, role: Role, config: Any) -> None:
+        parameter = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+        # These tell Megatron over which ranks to sum the gradient: the experts' replicas, and under SP all TP ranks.
+        vars(parameter)["allreduce"] = role is not Role.EXPERT
+        vars(parameter)["sequence_parallel"] = role is Role.WHOLE and config.sequence_parallel
+        self.register_parameter(name, parameter)
+
+    def forward(self) -> "Holder":
+        """Call it before each use, as an overlapped gather of the weights waits in a module's hook."""
+        return self
+
+
+class LayerModule(torch.nn.Module):
+    """Megatron's block builds it, calls it, and with full recomputation calls it again."""
+
+    def __init__(
+        self, config: Any, layer_number: int, vp_stage: int | None, model: Architecture, ranks: Ranks, **unused: Any
+    ) -> None:
         super().__init__()
-        self.scale = config.softmax_scale
+        self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage, ranks.place.pipeline)
+        self.index, self.config = self.layer_number - 1, config
+        self.layer = layer = model.layers[self.index]
+        self.constants: dict[str, torch.Tensor] = {}
+        can_fuse = config.transformer_impl == "transformer_engine" and not layer.norm.centered
+        # The norms that Transformer Engine computes in the linear layer after them.
+        self.fused_norms = {
+            f"before_{name}": block.sole_reader
+            for name, block in layer.blocks.items()
+            if can_fuse and block.sole_reader
+        }
+        self.parts = torch.nn.ModuleDict()
+        for key, weight in layer.table.items():
+            module, _, attribute = key.partition(".")
+            shape = shard_of(f"layers.{self.index}.{key}", model, ranks.layout, ranks.rank).shape
+            if weight.role in (Role.COLUMN, Role.ROW):
+                if attribute == "weight":
+                    self.parts[module] = self._linear(module, shape, weight.role)
+            elif module not in self.fused_norms:
+                if module not in self.parts:
+                    self.parts[module] = Holder()
+                if isinstance(holder := self.parts[module], Holder):  # a row layer has made its own bias
+                    holder.hold(attribute, shape, weight.role, config)
+
+    def table_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        for key in self.layer.table:
+            module, _, attribute = key.partition(".")
+            if module in self.fused_norms:
+                module, attribute = self.fused_norms[module], "layer_norm_weight"
+            yield f"layers.{self.index}.{key}", getattr(self.parts[module], attribute)
 
     def forward(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        attention_mask: None,
-        *,
-        packed_seq_params: Forest,
-        **unused: Any,
-    ) -> torch.Tensor:
-        """[rows, 1, heads, dim] to [rows, 1, heads·dim]."""
-        forest = packed_seq_params
-        query, key = forest.rotation(query.squeeze(1)), forest.rotation(key.squeeze(1))
-        value = value.squeeze(1).contiguous()  # as a view, it would keep all three projections until backward
-        if forest.key_order is not None:
-            # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
-            gathered = tensor_parallel.gather_from_sequence_parallel_region(
-                torch.stack([key, value], 1), group=parallel_state.get_context_parallel_group()
+        self, hidden_states: torch.Tensor, *, packed_seq_params: Forest, **unused: Any
+    ) -> tuple[torch.Tensor, None]:
+        """[rows, 1, H] to the same."""
+        return self.layer.forward(hidden_states.squeeze(1), RankSite(self, packed_seq_params)).unsqueeze(1), None
+
+    def _linear(self, module: str, shape: Shape, role: Role) -> torch.nn.Module:
+        (outputs, inputs), config = shape, self.config
+        column, row = tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
+        if config.transformer_impl == "transformer_engine":
+            from megatron.core.extensions import transformer_engine as te
+
+            has_norm = module in self.fused_norms.values()
+            column, row = (
+                te.TELayerNormColumnParallelLinear if has_norm else te.TEColumnParallelLinear,
+                te.TERowParallelLinear,
             )
-            key, value = gathered.index_select(0, forest.key_order).unbind(1)
-        return forest_attention(query, key, value, forest.spans, self.scale).reshape(len(query), 1, -1)
-
-
-class GatedMLP(torch.nn.Module):
-    """The two projections of a stock MLP, around our SwiGLU.
-
-    Megatron's fused one needs torch.compile, and without that takes more passes than no fusion at all.
-    """
-
-    def __init__(self, stock: Any, kernels: Kernels) -> None:
-        super().__init__()
-        self.linear_fc1, self.linear_fc2, self._kernels = stock.linear_fc1, stock.linear_fc2, kernels
-
-    def forward(self, hidden: torch.Tensor, **unused: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """[rows, 1, H] to the same, and a bias that is yet to be added."""
-        projected, bias = self.linear_fc1(hidden)
-        projected = projected if bias is None else projected + bias
-        output, bias = self.linear_fc2(swiglu(projected.squeeze(1), None, self._kernels).unsqueeze(1))
-        return output, workarounds.returnable(bias)
-
-
-@dataclass(frozen=True)
-class ScaledResidual:
-    """In the place of Megatron's bias-dropout-add, which has no multiplier."""
-
-    multiplier: float
-
-    def __call__(self, training: bool, fused: bool) -> Callable[..., torch.Tensor]:
-        return self._add
-
-    def _add(
-        self, branch: tuple[torch.Tensor, torch.Tensor | None], residual: torch.Tensor, dropout: float
-    ) -> torch.Tensor:
-        output, bias = branch
-        return residual.add(output if bias is None else output + bias, alpha=self.multiplier)
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        # Under SP each TP rank sees other rows, and this mark has Megatron sum the gradient over them.
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x.contiguous())  # as a view, a key would keep all three projections until backward
+        group = parallel_state.get_tensor_model_parallel_group()
+        options = {"config": config, "init_method": config.init_method, "is_expert": False, "tp_group": group}
+        options |= {"bias": f"{module}.bias" in self.layer.table, "skip_bias_add": False}
+        if role is Role.COLUMN:
+            return column(inputs, outputs * group.size(), gather_output=False, **options)
+        return row(inputs * group.size(), outputs, input_is_parallel=True, **options)
 
 
 class Trunk(GPTModel):
-    """A pipeline chunk that leaves positions to its attention, and stops short of the logits."""
+    """A pipeline chunk that leaves positions to its layers, and stops short of the logits."""
 
-    def __init__(self, *args: Any, embedding_multiplier: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, model: Architecture, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._embedding_multiplier = embedding_multiplier
+        self._model = model
         if self.post_process:
-            # The fused head projects. The layer is still called, as an overlapped gather waits in its hook.
+            self.final_norm = Holder()
+            self.final_norm.hold("weight", (model.hidden_size,), Role.WHOLE, self.config)
+            # Registered last, as an overlapped gather expects modules in the order of their use.
+            self.output_layer = self._modules.pop("output_layer")
+            # The fused head projects. The layer is still called, as that gather waits in its hook.
             self.output_layer.forward = lambda hidden: hidden
 
     @property
@@ -113,9 +113,20 @@ class Trunk(GPTModel):
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
+    def table_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """By the names that `shard_of` takes."""
+        if self.pre_process:
+            yield EMBEDDING, self.embedding.word_embeddings.weight
+        for layer in self.decoder.layers:
+            yield from layer.table_parameters()
+        if self.post_process:
+            yield FINAL_NORM, self.final_norm.get_parameter("weight")
+            if self.output_layer.weight is not None:  # a tied head has a copy only on another stage
+                yield HEAD, self.output_layer.weight
+
     def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
-        hidden = self.embedding(tokens[None], None) if self.pre_process else None
-        if hidden is not None and self._embedding_multiplier != 1:
-            hidden = hidden * self._embedding_multiplier
+        hidden = self._model.scale_embeddings(self.embedding(tokens[None], None)) if self.pre_process else None
         hidden = self.decoder(hidden, None, packed_seq_params=forest)
-        return self.output_layer(hidden) if self.post_process else hidden
+        if not self.post_process:
+            return hidden
+        return self.output_layer(self._model.final_norm(hidden, self.final_norm().weight))

@@ -1,6 +1,7 @@
 """This rank's slice of a model, and passes of micro-batches through Megatron's schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,37 +12,43 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.build import build_chunks, megatron_config, named_parameters
-from megatron_grpo.backend.layers import Forest
+from megatron_grpo.backend.build import build_chunks, megatron_config
+from megatron_grpo.backend.forest import Forest
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.head import Softmax
-from megatron_grpo.kernels.layer_functions import Rotation
 from megatron_grpo.kernels.upload import upload
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.layers.site import Routing
 from megatron_grpo.models.sharding import Shard, shard_of
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Ranks
 
 # Runs on the last pipeline stage, for micro-batch i. In a backward pass it returns that micro-batch's loss.
 HeadFunction = Callable[[int, HeadInput], torch.Tensor]
+# From (micro-batch, layer among those with experts, routing), the routing to use. It sees a recomputed one too.
+RouterWatch = Callable[[int, int, Routing], Routing]
 
 
 class Network:
+    replays_routing = False  # a KL reference has routers of its own
+
     def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
         self.model, self.ranks = source.architecture, ranks
         self.settings = megatron_config(self.model, config, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
-        self.chunks = build_chunks(self.model, self.settings, self._kernels, ranks.device)
+        self.chunks = build_chunks(self.model, self.settings, ranks)
+        self._is_selective = config.train.recompute == "selective"
+        self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
-        self.parameters = {name: parameter for chunk in self.chunks for name, parameter in named_parameters(chunk)}
+        self.parameters = {name: parameter for chunk in self.chunks for name, parameter in chunk.table_parameters()}
         self.shards: dict[str, Shard] = {
             name: shard_of(name, self.model, ranks.layout, ranks.rank) for name in self.parameters
         }
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._softmax = Softmax(
-            config.rollout.temperature * self.model.multipliers.logit_divisor,
+            config.rollout.temperature * self.model.logit_divisor,
             self.model.vocab_size,
             self._groups.tp,
             kernels=config.train.kernels,
@@ -67,9 +74,16 @@ class Network:
         def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
             heartbeat.beat()
             batch = batches[index := next(indices)]
-            key_order = None if batch.key_order is None else self._to_device(batch.key_order)
-            rotation = Rotation(self.model.rope.angles(self._to_device(batch.positions)), self._kernels)
-            forest = Forest(index=index, spans=batch.spans, key_order=key_order, rotation=rotation)
+            forest = Forest(
+                batch=batch,
+                model=self.model,
+                kernels=self._kernels,
+                device=self.ranks.device,
+                context_size=self.ranks.layout.context,
+                is_selective=self._is_selective,
+                tape=batch.tape if self.replays_routing else None,
+                watch=partial(self._watch, index) if self._watch else None,
+            )
             return module(self._to_device(batch.tokens), forest), partial(loss, index)
 
         def loss(index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict]:
@@ -88,6 +102,14 @@ class Network:
             p2p_communicator=self._communicator(batches) if pipelined else None,
             pg_collection=self._groups,
         )
+
+    @contextmanager
+    def watching_routers(self, watch: RouterWatch) -> Iterator[None]:
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = None
 
     def _head_input(self, batch: MicroBatch, hidden: torch.Tensor) -> HeadInput:
         if self.settings.sequence_parallel:
@@ -127,3 +149,8 @@ class Network:
             parameter.zero_()  # vocabulary padding stays 0
             for piece in self.shards[name].pieces:
                 parameter[piece.in_parameter].copy_(source.read(piece.name, piece.in_tensor))
+        for module in (module for chunk in self.chunks for module in chunk.decoder.layers):
+            prefix = self.model.layer_prefix(module.index)
+            module.constants = {
+                name: source.read(prefix + name).to(self.ranks.device, torch.float32) for name in module.layer.constants
+            }

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,13 +20,18 @@ from megatron_grpo.backend.optimizer import Optimizer, shards_state
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.sharding import HEAD
+from megatron_grpo.models.weights import Role
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import Bucket
+from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
 from megatron_grpo.sync.gather import WeightGatherer
 
 
 class Policy(Network):
     """Every method is collective."""
+
+    replays_routing = True
 
     def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
         super().__init__(source, config, ranks, dtype)
@@ -37,7 +44,9 @@ class Policy(Network):
         )
         self.modules = [DistributedDataParallel(self.settings, reduction, chunk) for chunk in self.chunks]
         self.optimizer = Optimizer(config.optimizer, self.modules, self.parameters, parallel.overlap_param_gather)
-        self.settings.finalize_model_grads_func = _finalize_without_dividing
+        # Not a method: with a reference from the settings back to it, a policy and its weights are never collected.
+        by_heads = [self.parameters[name] for name, shard in self.shards.items() if shard.role is Role.EVERY_HEAD]
+        self.settings.finalize_model_grads_func = partial(_finalize_gradients, by_heads if parallel.tensor > 1 else [])
         if parallel.overlap_grad_reduce:
             pauses = [module.no_sync for module in self.modules]
             self.settings.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
@@ -47,6 +56,7 @@ class Policy(Network):
         self.updates = 0  # optimizer steps taken
         self._reduction = reduction
         self._gatherer = WeightGatherer(ranks, self.model, list(self.parameters))
+        self._constants = list(read_as_stored(source.constants, SHARD_BYTES))
 
     def backward(self, batches: Sequence[MicroBatch], head_function: HeadFunction) -> float:
         """Sum the gradients of all micro-batches on all ranks. Returns their norm."""
@@ -66,7 +76,10 @@ class Policy(Network):
         """The weight stream. Every rank must exhaust it. `destinations` get the buckets, or only their stage's."""
         if self._reduction.overlap_param_gather:  # or it would wait for the next forward pass
             self.gather_parameters()
-        return self._gatherer.stream(self.parameters.__getitem__, destinations, bucket_bytes, by_stage)
+        trained = self._gatherer.stream(self.parameters.__getitem__, destinations, bucket_bytes, by_stage)
+        if self.ranks.rank not in destinations or (by_stage and self.ranks.place.pipeline > 0):
+            return trained
+        return chain(trained, (Bucket(each.shapes, each.data.to(self.ranks.device)) for each in self._constants))
 
     def gradients(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
         """After `backward`: the gradients that the optimizer would use, before clipping, streamed like weights."""
@@ -90,7 +103,7 @@ class Policy(Network):
 
     def holds_first_copy(self, name: str) -> bool:
         """False where another rank's optimizer updates the same elements of the same weights."""
-        tied_copy = self.model.tied and name == "output_layer.weight"
+        tied_copy = self.model.tied and name == HEAD
         tensor_copy = self.shards[name].dim is None and self.ranks.place.tensor > 0
         data_copy = not self._reduction.use_distributed_optimizer and self._replicas_of(name).rank() > 0
         return not (tied_copy or tensor_copy or data_copy)
@@ -108,6 +121,10 @@ class Policy(Network):
         return parallel_state.get_expert_data_parallel_group()
 
 
-def _finalize_without_dividing(modules: list[Any], token_count: torch.Tensor, **options: Any) -> None:
-    """Megatron would divide by the token count here. The reducer's weights already hold the whole denominator."""
+def _finalize_gradients(by_heads: list[Any], modules: list[Any], token_count: torch.Tensor, **options: Any) -> None:
+    """Of the parameters `by_heads`, each TP rank has only the gradient that its own heads gave."""
+    # Megatron would divide by the token count. The reducer's weights already hold the whole denominator.
     finalize_model_grads(modules, None, **options)
+    if shares := list(map(gradient_buffer, by_heads)):
+        dist.all_reduce(sums := torch.cat(shares), group=parallel_state.get_tensor_model_parallel_group())
+        torch._foreach_copy_(shares, sums.split(list(map(len, shares))))

@@ -5,10 +5,12 @@ shapes. So a checkpoint knows nothing of the layout, of vocabulary padding or of
 rank writes and reads the rectangles that its optimizer owns, and nothing is gathered.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -36,22 +38,28 @@ class _Stretch:
 
     def rectangles(self) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
         """Views of `values`, each with its Hugging Face tensor and its offset in that."""
-        width, dims = self.parameter_shape[1:].numel(), len(self.parameter_shape)
-        position = self.elements.start
-        while position < self.elements.stop:  # the end of a row, whole rows, the start of a row
-            row, column = divmod(position, width)
-            left = self.elements.stop - position
-            size = (left // width, width) if column == 0 and left >= width else (1, min(left, width - column))
-            block = self.values.narrow(0, position - self.elements.start, size[0] * size[1]).view(size)
+        position = 0
+        for corner, size in _boxes(self.elements, self.parameter_shape):
+            block = self.values.narrow(0, position, math.prod(size)).view(size)
             position += block.numel()
             for piece in self.pieces:
-                corner = [row, column]
-                low = max(corner[piece.dim], piece.offset)
-                high = min(corner[piece.dim] + size[piece.dim], piece.offset + piece.length)
-                if low < high:
-                    data = block.narrow(piece.dim, low - corner[piece.dim], high - low)
-                    corner[piece.dim] = piece.start + low - piece.offset
-                    yield piece.name, tuple(corner[:dims]), data if dims == 2 else data[:, 0]
+                low = np.maximum(corner, piece.offset)
+                high = np.minimum(np.add(corner, size), np.add(piece.offset, piece.shape))
+                if (low < high).all():
+                    data = block[tuple(map(slice, low - corner, high - corner))]
+                    yield piece.name, tuple((low - piece.offset + piece.start).tolist()), data
+
+
+def _boxes(elements: range, shape: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The corners and sizes of the boxes that consecutive elements fill, such as a row's end and whole rows."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    position = elements.start
+    while left := elements.stop - position:
+        corner = [position // stride % size for stride, size in zip(strides, shape, strict=True)]
+        dim = next(dim for dim, stride in enumerate(strides) if position % stride == 0 and stride <= left)
+        count = min(left // strides[dim], shape[dim] - corner[dim])
+        yield corner, [*[1] * dim, count, *shape[dim + 1 :]]
+        position += count * strides[dim]
 
 
 @dataclass(frozen=True)

@@ -218,11 +218,6 @@ def mark_tensor_parallel(parameter: torch.Tensor, dim: int | None) -> None:
     )
 
 
-def returnable(bias: torch.Tensor | None) -> torch.Tensor | None:
-    """If a recomputed MLP returns its bias itself, that becomes its own ancestor, and backward never ends."""
-    return None if bias is None else bias.clone()
-
-
 def skip_exchanges_with_itself(module: Any) -> None:
     """A lone replica still reduces and gathers its buffers in place, and gloo does each through a whole copy."""
     module.finish_grad_sync = module.start_param_sync = _nothing

@@ -49,13 +49,14 @@ def describe(group: Group, config: Config) -> GroupHeader:
     merge = config.train.share_prompts
     branches = list(_branches(group, whole_episodes=couples_tokens(config), merge=merge))
     firsts = [group[branch.episode].rows[branch.rows[0]] for branch in branches]
-    order, shared = sort_by_prefix([row.fed_ids() for row in firsts], merge)
+    keys = [row.merge_keys() for row in firsts]
+    order, shared = sort_by_prefix(keys, merge)
     whole = Tree([branches[index] for index in order], np.array(shared, np.int64))
     shortest_prompt = min((len(row.prompt_ids) for row in firsts), default=0)
     starts = [place for place, length in enumerate(shared) if place == 0 or (merge and length < shortest_prompt)]
     trees = []
     for start, stop in pairwise([*starts, len(branches)]):
-        tree, prompt = whole.select(range(start, stop)), firsts[order[start]].prompt_ids
+        tree, prompt = whole.select(range(start, stop)), keys[order[start]][: len(firsts[order[start]].prompt_ids)]
         trees.append(HashedTree(_hash_prefixes(prompt[: (tree.trunk or len(prompt)) if merge else 0]), tree))
     prompts = [len(row.prompt_ids) for episode in group for row in episode.rows]
     return GroupHeader(tuple(episode.header() for episode in group), tuple(trees), max(prompts))
@@ -84,7 +85,7 @@ def _branches(group: Group, whole_episodes: bool, merge: bool) -> Iterator[Branc
             yield from (Branch.of(index, {number: row}, merge) for number, row in rows.items())
 
 
-def _hash_prefixes(ids: NDArray[np.int32]) -> NDArray[np.uint32]:
+def _hash_prefixes(ids: np.ndarray) -> NDArray[np.uint32]:
     """A collision would only make a micro-batch larger than planned: packing compares the tokens themselves."""
     pieces = (ids[start:stop].tobytes() for start, stop in pairwise(takewhile(lambda mark: mark <= len(ids), _MARKS)))
     return np.array(list(accumulate(pieces, lambda crc, piece: zlib.crc32(piece, crc), initial=0))[1:], np.uint32)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.batching.tree import sort_by_prefix
 from megatron_grpo.kernels.spans import Span
 from megatron_grpo.records import Row
@@ -36,6 +37,12 @@ class MicroBatch:
     targets: torch.Tensor  # [own]
     computed: int  # tokens over all CP ranks, without padding
     squares: int  # as in `Branch`
+    routing: torch.Tensor | None = None  # the sampler's, for each of `tokens`, if the rows have it
+    tape: RoutingTape | None = None  # with router replay
+
+    def sum_at_predictors(self, values: torch.Tensor) -> torch.Tensor:
+        """From a value for each of `own`, to one for each of `tokens`."""
+        return values.new_zeros(len(self.tokens)).index_add_(0, self.predictors, values)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,9 @@ class _Segment(NamedTuple):
 def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
     """Each row has a loss token. No rows give a filler, which is only padding."""
     rows = dict(sorted(rows.items()))
-    tokens, segments, paths = _lay_out([row.fed_ids() for row in rows.values()], merge)
+    sources, segments, paths = _lay_out(list(rows.values()), merge)
+    tokens = _joined([row.fed_ids()[own] for row, own in sources])
+    routing = [row.routing[own] for row, own in sources if row.routing is not None]
     positions = _joined([sum(map(len, context)) + np.arange(len(own)) for own, context in segments])
     predictors = _joined(
         [
@@ -76,9 +85,13 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
     padding = np.arange(np.count_nonzero(here), width)
     key_order = np.concatenate([slots, padding + split.context_rank * width])
     own = np.flatnonzero(here[predictors])
+
+    def share_of(values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.pad(values[here], [(0, len(padding))] + [(0, 0)] * (values.ndim - 1)))
+
     return MicroBatch(
-        tokens=torch.from_numpy(np.pad(tokens[here], (0, len(padding)))),
-        positions=torch.from_numpy(np.pad(positions[here], (0, len(padding)))),
+        tokens=share_of(tokens),
+        positions=share_of(positions),
         spans=spans,
         key_order=torch.from_numpy(key_order) if split.context_size > 1 else None,
         paths=dict(zip(rows, paths, strict=True)),
@@ -89,23 +102,24 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
         targets=torch.from_numpy(targets[own]),
         computed=len(tokens),
         squares=int((2 * positions + 1).sum()),
+        routing=share_of(np.concatenate(routing)) if routing else None,
     )
 
 
-def _lay_out(sequences: Sequence[np.ndarray], merge: bool) -> tuple[np.ndarray, list[_Segment], list[Path]]:
-    """The tree's tokens, their segments, and the path of each sequence."""
-    tokens, total = [], 0
+def _lay_out(rows: Sequence[Row], merge: bool) -> tuple[list[tuple[Row, slice]], list[_Segment], list[Path]]:
+    """The stretches of rows that make up the tree, its segments, and the path of each row."""
+    sources, total, keys = [], 0, [row.merge_keys() for row in rows]
     segments: list[_Segment] = []
-    paths: list[Path] = [()] * len(sequences)
+    paths: list[Path] = [()] * len(rows)
     path: Path = ()
-    for index, shared in zip(*sort_by_prefix(sequences, merge), strict=True):
-        tokens.append(sequences[index][shared:])
-        own, context = range(total, total := total + len(tokens[-1])), _first(path, shared)
+    for index, shared in zip(*sort_by_prefix(keys, merge), strict=True):
+        sources.append((rows[index], slice(shared, len(keys[index]))))
+        own, context = range(total, total := total + len(keys[index]) - shared), _first(path, shared)
         if context and context == path:  # it extends the row before, as an episode's next turn does
             own, context = range(segments.pop().own.start, total), context[:-1]
         segments.append(_Segment(own, context))
         paths[index] = path = (*context, own)
-    return _joined(tokens), segments, paths
+    return sources, segments, paths
 
 
 def _first(path: Path, count: int) -> Path:

@@ -26,7 +26,7 @@ class Branch(NamedTuple):
 
     @classmethod
     def of(cls, episode: int, rows: dict[int, Row], merge: bool) -> Self:
-        fed = [row.fed_ids() for row in rows.values()]
+        fed = [row.merge_keys() for row in rows.values()]
         lengths, shared = list(map(len, fed)), sort_by_prefix(fed, merge)[1]
         squares = sum(length**2 for length in lengths) - sum(length**2 for length in shared)
         return cls(episode, tuple(rows), sum(lengths) - sum(shared), squares, sum(lengths))
@@ -55,7 +55,7 @@ class Tree:
         return Tree([self.branches[index] for index in chosen], shared)
 
 
-def sort_by_prefix(sequences: Sequence[NDArray[np.int32]], merge: bool = True) -> tuple[list[int], list[int]]:
+def sort_by_prefix(sequences: Sequence[np.ndarray], merge: bool = True) -> tuple[list[int], list[int]]:
     """Their order, and the tokens that each then shares with the one before. A prefix comes before what extends it."""
     if not merge or len(sequences) < 2:
         return list(range(len(sequences))), [0] * len(sequences)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from megatron_grpo.checkpoint.manifest import (
     MANIFEST,
     MODEL_FILES,
     TENSORS,
+    UNTRAINED,
     DamagedCheckpoint,
     find_damage,
     newest_first,
@@ -21,8 +23,9 @@ from megatron_grpo.checkpoint.manifest import (
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
+from megatron_grpo.models.tensor_files import list_tensors
 from megatron_grpo.sync.buckets import Bucket, Shapes, plan_buckets
-from megatron_grpo.sync.folder import write_description, write_safetensors
+from megatron_grpo.sync.folder import read_as_stored, write_description, write_safetensors
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +46,12 @@ def export_checkpoint(path: Path, destination: Path, dtype_name: str | None, sha
         raise DamagedCheckpoint(folder, damage)
     dtype = {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype_name or manifest.dtype]
     shapes = open_model(str(folder / MODEL_FILES), weights=False, audit=False).architecture.shapes()
+    names = (name for name in manifest.files if Path(name).match(f"{UNTRAINED}/*.safetensors"))
+    untrained = list_tensors(folder / name for name in sorted(names))
     with durable.building(destination, draft):
         write_description(folder / MODEL_FILES, draft, dtype)
-        write_safetensors(_read_buckets(folder / TENSORS, shapes, dtype, shard_bytes), draft)
+        trained = _read_buckets(folder / TENSORS, shapes, dtype, shard_bytes)
+        write_safetensors(chain(trained, read_as_stored({each.key: each for each in untrained}, shard_bytes)), draft)
         if in_place:
             durable.publish_model_into(draft, destination)
         else:

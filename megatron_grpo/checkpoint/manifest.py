@@ -18,6 +18,7 @@ FORMAT = 2
 MANIFEST = "checkpoint.json"
 TENSORS = "tensors"
 MODEL_FILES = "model_files"  # config and tokenizer, so that export needs nothing else
+UNTRAINED = "untrained"  # and for that, any tensors that training leaves as they are
 
 
 class DamagedCheckpoint(RunError):

@@ -34,7 +34,11 @@ def try_agent(agent: Agent, prompt: Prompt) -> AgentTrial:
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, codec.stop_ids)
     opening = Request(prompt.origin, codec.encode(prompt), sampling, 0)
     with closing(BackgroundLoop()) as loop:
-        attempt = loop.run(agent.run(prompt, opening, partial(_say, codec, _REPLY)))
+        attempt = loop.run(
+            agent.run(
+                prompt, opening, partial(_say, codec, _REPLY, codec.tokenizer.eos_token_id or min(codec.stop_ids))
+            )
+        )
         template = loop.run(_describe_template(Chat(codec, 2, sys.maxsize), opening))
     failure = attempt.failures.get(AGENT) or (attempt.reward if isinstance(attempt.reward, str) else None)
     message = f"{prompt.origin}: the agent failed: {failure}"
@@ -63,23 +67,24 @@ async def _describe_template(chat: Chat, opening: Request) -> list[str]:
     lines = []
     for name, follower in followers.items():
         try:
-            rows = await _rows(chat, opening, follower, thinks)
+            # GLM ends a reply with the token that opens the next message.
+            rows = min([await _rows(chat, opening, follower, thinks, stop) for stop in chat.codec.stop_ids])
         except ConversationError:  # it takes no result without a call
             continue
         lines.append(f"After {name}, {keeps if rows == 1 else rewrites}")
     return lines
 
 
-async def _rows(chat: Chat, opening: Request, follower: Message, thinks: bool) -> int:
+async def _rows(chat: Chat, opening: Request, follower: Message, thinks: bool, stop: int) -> int:
     opened = chat.codec.template.write([_QUESTION], None)
     thought = "<think>\nHmm.\n</think>\n\n" * (thinks and "think>" not in opened[-32:])
-    dialogue = Dialogue(chat, opening, partial(_say, chat.codec, thought + _REPLY))
+    dialogue = Dialogue(chat, opening, partial(_say, chat.codec, thought + _REPLY, stop))
     (turn,) = await dialogue.call([_QUESTION], None, callable_tools=None)
     await dialogue.call([_QUESTION, turn.message, follower], None, callable_tools=None)
     return len(dialogue.attempt().rows)
 
 
-async def _say(codec: Codec, text: str, request: Request) -> Completion:
+async def _say(codec: Codec, text: str, stop: int, request: Request) -> Completion:
     text = "Hmm.\n</think>\n\n" * opens_thinking(codec.spell(request.prompt_ids[-16:])) + text
-    ids = [*codec.tokenizer.encode(text, add_special_tokens=False), codec.tokenizer.eos_token_id or min(codec.stop_ids)]
+    ids = [*codec.tokenizer.encode(text, add_special_tokens=False), stop]
     return Completion(ids, [0.0] * len(ids), "stop", [0] * len(ids))

@@ -13,6 +13,7 @@ from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.config import Config, load_config
 from megatron_grpo.data import Codec, Data
 from megatron_grpo.errors import InputError
+from megatron_grpo.models import Architecture
 from megatron_grpo.records import Prompt
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ def run(options: argparse.Namespace) -> None:
             longest = max(prompt, tokens - config.episode_tokens)
             _show("Rollouts", f"The records in {config.rollout.replay_path} are valid. They set each step's size.")
         plan = Plan(config, inputs.source.architecture, target, longest)
+        _show("Model", _describe_model(plan.model))
         _show("Layout", *describe_layout(plan))
         if warnings:
             _show("Warnings", *warnings)
@@ -107,6 +109,11 @@ def _longest_prompt(data: Data, codec: Codec) -> int:
     sets = (data.train, *data.eval.values())
     longest = (heapq.nlargest(_MEASURED_PROMPTS, prompts, key=lambda row: len(str(row.content))) for prompts in sets)
     return max(len(codec.encode(prompt)) for prompts in longest for prompt in prompts)
+
+
+def _describe_model(model: Architecture) -> str:
+    experts = f", {len(model.expert_layers)} of them with {model.experts.count} experts" if model.experts else ""
+    return f"{model.parameter_count:,} trained parameters in {_count(len(model.layers), 'layer')}{experts}."
 
 
 def _describe_data(data: Data, longest: int) -> Iterator[str]:

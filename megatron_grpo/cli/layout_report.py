@@ -37,8 +37,10 @@ def describe_layout(plan: Plan) -> Iterator[str]:
 
 def _suggest(plan: Plan) -> list[str]:
     ranks, servers = plan.target.layout.world_size, _fitting_servers(plan)
-    for size in (ranks << doubling for doubling in range(9 if servers is not None else 0)):
-        if fitting := [text for _, text in sorted(_fitting_layouts(plan, size, servers or {}))]:
+    if servers is None:
+        return [f"No server of up to {_MAX_TENSOR} such GPUs holds the model. Start larger ones, and set vllm.urls."]
+    for size in (ranks << doubling for doubling in range(9)):
+        if fitting := [text for _, text in sorted(_fitting_layouts(plan, size, servers))]:
             opening = "Layouts" if size == ranks else f"Nothing fits on {ranks} rank(s). On {size}, layouts"
             heading = f"{opening} that fit, least communication and recomputation first, in place of --world-size:"
             return [heading, *fitting[:_SUGGESTIONS]]
@@ -57,7 +59,7 @@ def _fitting_servers(plan: Plan) -> Changes | None:
 def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple[tuple, str]]:
     model = plan.model
     tensors = [size for size in tensor_sizes(model) if size <= _MAX_TENSOR]
-    pipelines = [size for size in range(1, model.layers + 1) if ranks % size == 0]
+    pipelines = [size for size in range(1, len(model.layers) + 1) if ranks % size == 0]
     for tensor, pipeline, context, expert in product(tensors, pipelines, (1, 2, 4, 8), expert_sizes(model)):
         data, left_over = divmod(ranks, tensor * pipeline * context)
         if left_over:

@@ -1,5 +1,6 @@
 """Where a config would run, and whether it fits there."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -77,8 +78,9 @@ class Plan:
     def __post_init__(self) -> None:
         check_fit(self.model, self.config.parallel)
         vllm, gpus = self.config.vllm, self.target.server_gpus
-        if self.starts_servers and self.model.heads % vllm.tensor:
-            raise InputError(f"vllm.tensor={vllm.tensor} must divide the model's {self.model.heads} attention heads")
+        heads = math.gcd(*(layer.mixer.heads for layer in self.model.kinds))
+        if self.starts_servers and heads % vllm.tensor:
+            raise InputError(f"vllm.tensor={vllm.tensor} must divide the model's {heads} attention heads")
         if gpus is not None and gpus < (needed := vllm.tensor * (vllm.servers or 1)):
             raise InputError(f"vLLM needs {needed} GPU(s), and the trainer leaves {gpus}")
 

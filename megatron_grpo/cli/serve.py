@@ -10,11 +10,11 @@ import torch
 
 from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.config import load_config
-from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus
+from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, servable
 from megatron_grpo.engines.vllm.process import ServerProcess
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.errors import InputError, RunError
-from megatron_grpo.models.source import open_model
+from megatron_grpo.models.source import open_model, resolve_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +30,18 @@ def run(options: argparse.Namespace) -> None:
     if len(settings.devices) > settings.tensor:
         raise InputError(f"serve starts one server, so vllm.devices must list vllm.tensor ({settings.tensor}) GPUs")
     gpus = assign_gpus(settings.model_copy(update={"servers": 1}), torch.cuda.device_count(), trainer=0)[0]
-    dtype = ("bfloat16" if gpus else "float32") if config.model.dtype == "auto" else config.model.dtype
+    dtype = resolve_dtype(config.model.dtype, torch.device("cuda" if gpus else "cpu"))
     source, float32_logits = open_model(config.model.path), config.model.float32_logits
-    spec = ServerSpec(settings, str(source.folder), getattr(torch, dtype), None, gpus, float32_logits, source)
-    process = ServerProcess(spec, log=None, port=options.port)
-    try:
-        asyncio.run(_serve(process, Server(process.url, settings.timeout, process=process), settings.start_timeout))
-    except asyncio.CancelledError:
-        logger.info("Stopping vLLM")
-    finally:
-        process.stop()
+    routing = config.algorithm.router_replay == "sampler"
+    with servable(source, dtype) as model:
+        spec = ServerSpec(settings, model, dtype, None, gpus, float32_logits, source, routing)
+        process = ServerProcess(spec, log=None, port=options.port)
+        try:
+            asyncio.run(_serve(process, Server(process.url, settings.timeout, process=process), settings.start_timeout))
+        except asyncio.CancelledError:
+            logger.info("Stopping vLLM")
+        finally:
+            process.stop()
 
 
 async def _serve(process: ServerProcess, server: Server, start_timeout: float) -> None:

@@ -163,6 +163,8 @@ class AlgorithmConfig(Section):
     """Weight of the entropy bonus."""
     router_aux_coef: float = Field(0.0, ge=0)
     """Weight of the load-balancing loss, for models with experts. It costs one more forward pass for each update."""
+    router_replay: Literal["none", "trainer", "sampler"] = "none"
+    """With experts, whose choice of them a step's updates keep: the trainer's before the first, or the sampler's."""
     updates_per_step: int = Field(1, ge=1)
     """Equal parts that a step's groups are cut into, each with its own optimizer step."""
     epochs: int = Field(1, ge=1, le=10_000)

@@ -22,6 +22,8 @@ def load_tokenizer(folder: Path) -> Any:
     try:
         if "tiktoken.model" in found:  # its class is in the folder's code
             return PreTrainedTokenizerFast.from_pretrained(folder) if is_described else load_kimi_tokenizer(folder)
+        if is_described and _has_unknown_type(folder):
+            return PreTrainedTokenizerFast.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if is_described and type(tokenizer) is not PreTrainedTokenizerFast:
             # A named class takes only the vocabulary from tokenizer.json, and splits text by rules of its own.
@@ -34,6 +36,14 @@ def load_tokenizer(folder: Path) -> Any:
             "correct tokenizer_class in tokenizer_config.json, or add the model's tokenizer.json"
         )
     return tokenizer
+
+
+def _has_unknown_type(folder: Path) -> bool:
+    """`AutoTokenizer` reads config.json too, and fails on Kimi's."""
+    from transformers import CONFIG_MAPPING
+
+    path = folder / "config.json"
+    return path.is_file() and json.loads(path.read_bytes()).get("model_type") not in CONFIG_MAPPING
 
 
 def read_stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.engines.loop import BackgroundLoop
+from megatron_grpo.models import Architecture
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket, Shapes
 
@@ -27,6 +28,7 @@ class EngineContext:
     leader_count: int = 1
     # Every leader calls this together, and gets all their values in leader order.
     gather: Callable[[Any], list[Any]] = lambda value: [value]
+    routed: Architecture | None = None  # with it, completions tell the routing of this model
 
 
 @dataclass(frozen=True)

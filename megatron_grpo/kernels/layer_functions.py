@@ -38,6 +38,8 @@ def swiglu(
     projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels, gating: Gating = SWIGLU
 ) -> torch.Tensor:
     """[rows, gate and up] through `gating`, times each row's float32 scale. Backward keeps only the inputs."""
+    if not torch.is_grad_enabled():  # decoding feels the overhead of a Function
+        return kernels.swiglu(projected, scales, gating)
     return _SwiGlu.apply(projected, scales, kernels, gating)
 
 

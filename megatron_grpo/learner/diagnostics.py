@@ -20,6 +20,7 @@ class Update:
     grad_norm: float
     skipped: str | None = None  # the reason
     router_aux_loss: float | None = None
+    routing_mismatch: float | None = None
 
 
 def micro_batch_sums(
@@ -46,6 +47,7 @@ def summarize(updates: Sequence[Update], parts: int, has_reference: bool) -> dic
 
     gap_tokens = total("gap_tokens", updates[:parts])
     aux_losses = [update.router_aux_loss for update in applied if update.router_aux_loss is not None]
+    mismatches = [each.routing_mismatch * each.loss_tokens for each in applied if each.routing_mismatch is not None]
     return {
         "loss": mean(total("loss", applied), len(applied)),
         "grad_norm": mean(sum(update.grad_norm for update in applied), len(applied)),
@@ -55,6 +57,7 @@ def summarize(updates: Sequence[Update], parts: int, has_reference: bool) -> dic
         "kl": mean(total("kl", applied), tokens) if has_reference else None,
         "clip_fraction": mean(total("clipped", applied), tokens),
         **({"router_aux_loss": sum(aux_losses) / len(aux_losses)} if aux_losses else {}),
+        **({"routing_mismatch": sum(mismatches) / tokens} if mismatches else {}),
         "skipped_updates": len(updates) - len(applied),
         "updates": [
             {

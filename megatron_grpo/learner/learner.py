@@ -86,11 +86,21 @@ class Learner:
             grad_norm = self.policy.backward(part.batches[: part.trained], loss_of)
         totals = dict(zip(SUMS, self._ranks.sum(sums).tolist(), strict=True))
         totals["loss"] += coef * (aux_loss or 0.0)
-        return Update(part.loss_tokens, totals, grad_norm, router_aux_loss=aux_loss)
+        return Update(
+            part.loss_tokens, totals, grad_norm, router_aux_loss=aux_loss, routing_mismatch=self._routing_mismatch(part)
+        )
 
     def making_room(self) -> AbstractContextManager[None]:
         """Inside, a colocated engine has its share of the device. This one is not collective."""
         return self.offloader.making_room(lambda: has_room(self._ranks.device, self._config.vllm.expected_share))
+
+    def _routing_mismatch(self, part: Part) -> float | None:
+        """Right after the part's passes: the share of its loss tokens' choices of experts that the replay overruled."""
+        if self._config.algorithm.router_replay == "none":
+            return None
+        overruled = sum(batch.tape.overruled() for batch in part.batches if batch.tape)
+        choices = part.loss_tokens * math.prod(self.policy.model.routing_shape)
+        return self._ranks.sum(torch.as_tensor(overruled)).item() / choices
 
     def _update(self, step: int, part: Part, lr: float) -> Update:
         if not part.loss_tokens:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from megatron_grpo.algorithm.reducer import Reducer
 from megatron_grpo.batching.headers import Rollouts, merge_trees
 from megatron_grpo.batching.packing import MicroBatch, RowId
 from megatron_grpo.batching.planner import Plan
+from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.batching.tree import Tree
 from megatron_grpo.config import Config
 from megatron_grpo.learner.dealing import fetch_rows, pack_share, planner_for
@@ -66,6 +67,8 @@ def _prepare(rollouts: Rollouts, advantages: torch.Tensor, config: Config, model
     plan, trained = plan_update(rollouts, advantages.tolist(), config, model, ranks.layout)
     rows = fetch_rows(rollouts, plan, ranks)
     batches = pack_share(plan, rows, config, ranks)
+    if algorithm.router_replay != "none":
+        batches = [replace(batch, tape=_tape(batch, ranks)) for batch in batches]
 
     packed_tokens = torch.zeros_like(loss_tokens)
     work = torch.zeros(2, dtype=torch.float64)
@@ -95,6 +98,11 @@ def _idle(tree: Tree, advantages: Sequence[float], group_of: Sequence[int]) -> s
         if 2 * own > tree.select(indices).tokens - own:
             idle.update(indices)
     return idle
+
+
+def _tape(batch: MicroBatch, ranks: Ranks) -> RoutingTape:
+    predictions = ranks.routed_share(batch.sum_at_predictors(torch.ones_like(batch.own)))
+    return RoutingTape(predictions, None if batch.routing is None else ranks.routed_share(batch.routing))
 
 
 def _stamp(

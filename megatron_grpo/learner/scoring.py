@@ -24,7 +24,7 @@ def score_tokens(network: Network, config: Config, rows: Sequence[Row]) -> list[
     logprobs = torch.zeros(sum(lengths))
 
     def keep(index: int, head: HeadInput) -> torch.Tensor:
-        softmax = replace(head.softmax, temperature=network.model.multipliers.logit_divisor)
+        softmax = replace(head.softmax, temperature=network.model.logit_divisor)
         values = replace(head, softmax=softmax).logprobs()
         if ranks.place.tensor == ranks.place.context == 0:  # the last stage's other ranks have the same values
             for row, part in zip(batches[index].episodes, values.split(batches[index].lengths), strict=True):

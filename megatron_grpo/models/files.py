@@ -14,7 +14,7 @@ from megatron_grpo.parallel import heartbeat
 ADAPTER_CONFIG = "adapter_config.json"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-# All that transformers may read for a config or a tokenizer.
+# All that transformers may read for a config, a tokenizer or a processor.
 _DESCRIPTION_PATTERNS = (
     "config.json",
     "config.*.json",
@@ -31,14 +31,17 @@ _DESCRIPTION_PATTERNS = (
     "*tekken*.json",
     "spiece.model",
     "sentencepiece*.model",
+    "*processor_config.json",  # a model with a vision tower does not load without these
+    # We never run these, but a copied config may name them in its `auto_map`.
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
 )
-# We neither run nor download these, but a copied config may name them in its `auto_map`.
-_CODE_PATTERNS = ("configuration_*.py", "modeling_*.py", "tokenization_*.py")
 
 
 def description_files(folder: Path) -> list[str]:
     """The names of a model folder's config and tokenizer files. config.json is the first."""
-    paths = (path for pattern in _DESCRIPTION_PATTERNS + _CODE_PATTERNS for path in sorted(folder.glob(pattern)))
+    paths = (path for pattern in _DESCRIPTION_PATTERNS for path in sorted(folder.glob(pattern)))
     return list(dict.fromkeys(str(path.relative_to(folder)) for path in paths if path.is_file()))
 
 

@@ -6,18 +6,15 @@ from collections.abc import Iterable
 from megatron_grpo.config.training import ParallelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.layers.block import Block
+from megatron_grpo.models.weights import Role
+
+_MOST_CONTEXT = 128  # that an error message lists
 
 
 def tensor_sizes(model: Architecture) -> list[int]:
     """The experts are apart: they have a TP size of their own."""
-    qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
-    return [
-        size
-        for size in _divisors(model.heads)
-        if (model.experts or model.mlp_width % size == 0)
-        and qkv_rows % size == 0
-        and (model.kv_heads % size == 0 or size % model.kv_heads == 0)
-    ]
+    return [size for size in _divisors(_most_parts(model, experts=False)) if _blocks_fit(model, size, 1)]
 
 
 def expert_sizes(model: Architecture) -> list[int]:
@@ -26,16 +23,21 @@ def expert_sizes(model: Architecture) -> list[int]:
 
 def check_fit(model: Architecture, parallel: ParallelConfig) -> None:
     if parallel.tensor not in tensor_sizes(model):
-        mlp = "" if model.experts else f" and an MLP width of {model.mlp_width}"
         raise InputError(
-            f"parallel.tensor={parallel.tensor} does not fit a model with {model.heads} heads, {model.kv_heads} "
-            f"KV heads{mlp}; sizes that work: {_listed(tensor_sizes(model))}"
+            f"parallel.tensor={parallel.tensor} does not fit a model with {_in_words(_blocks(model))}; "
+            f"sizes that work: {_listed(tensor_sizes(model))}"
         )
-    if parallel.pipeline * parallel.virtual_pipeline > model.layers:
+    if misfits := [block for block in _blocks(model) if not block.fits(parallel.tensor, parallel.context)]:
+        sizes = (size for size in range(1, _MOST_CONTEXT + 1) if _blocks_fit(model, parallel.tensor, size))
+        raise InputError(
+            f"parallel.context={parallel.context} with parallel.tensor={parallel.tensor} does not fit a model with "
+            f"{_in_words(misfits)}; sizes that work: {_listed(sizes)}"
+        )
+    if parallel.pipeline * parallel.virtual_pipeline > (layers := len(model.layers)):
         chunks = f" × virtual_pipeline={parallel.virtual_pipeline}" if parallel.virtual_pipeline > 1 else ""
         raise InputError(
-            f"parallel.pipeline={parallel.pipeline}{chunks} gives more stages than the model's {model.layers} "
-            f"layers; sizes that work: 1 to {model.layers}"
+            f"parallel.pipeline={parallel.pipeline}{chunks} gives more stages than the model's {layers} "
+            f"layers; sizes that work: 1 to {layers}"
         )
     if parallel.expert not in expert_sizes(model):
         raise InputError(
@@ -44,10 +46,13 @@ def check_fit(model: Architecture, parallel: ParallelConfig) -> None:
         )
     if not model.experts and parallel.expert_tensor_size != parallel.tensor:
         raise InputError("parallel.expert_tensor is set, but the model has no experts")
-    if model.experts and model.experts.width % parallel.expert_tensor_size:
+    if (
+        model.experts
+        and (parts := math.gcd(model.experts.width, _most_parts(model, experts=True))) % parallel.expert_tensor_size
+    ):
         raise InputError(
             f"experts of width {model.experts.width} do not split over {parallel.expert_tensor_size} TP ranks; values "
-            f"of parallel.expert_tensor that work: {_listed(_divisors(math.gcd(model.experts.width, parallel.tensor)))}"
+            f"of parallel.expert_tensor that work: {_listed(_divisors(math.gcd(parts, parallel.tensor)))}"
         )
     if model.experts and parallel.tensor > 1 and not parallel.sequence:
         raise InputError("a model with experts needs parallel.sequence=true when parallel.tensor is above 1")
@@ -59,6 +64,24 @@ def layers_per_stage(layers: int, stages: int) -> list[int]:
     for stage in [*range(1, stages - 1), 0][: layers % stages]:
         counts[stage] += 1
     return counts
+
+
+def _blocks(model: Architecture) -> list[Block]:
+    return [layer.mixer for layer in model.kinds] + [layer.mlp for layer in model.kinds]
+
+
+def _blocks_fit(model: Architecture, tensor: int, context: int) -> bool:
+    return all(block.fits(tensor, context) for block in _blocks(model))
+
+
+def _most_parts(model: Architecture, experts: bool) -> int:
+    weights = (weight for layer in model.kinds for weight in layer.table.values())
+    return math.gcd(*(weight.most_parts for weight in weights if (weight.role is Role.EXPERT) == experts))
+
+
+def _in_words(blocks: Iterable[Block]) -> str:
+    *others, last = dict.fromkeys(size for block in blocks for size in block.sizes())
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _divisors(number: int) -> list[int]:

@@ -1,14 +1,20 @@
 """Estimate what each pipeline stage's ranks hold, from the config alone."""
 
-import math
 from dataclasses import astuple, dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.training import capacity
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.fit import layers_per_stage
-from megatron_grpo.models.sharding import padded_vocab_size
+from megatron_grpo.models.layers import Layer
+from megatron_grpo.models.layers.block import Sizing
+from megatron_grpo.models.sharding import padded_vocab_size, tensor_parts
+from megatron_grpo.models.weights import Role
 from megatron_grpo.parallel.layout import Layout
+
+_USUAL_LENGTH = 0.25  # of a completion, as a share of its limit
 
 
 @dataclass(frozen=True)
@@ -33,24 +39,26 @@ def estimate_memory(
 ) -> list[StageMemory]:
     size = _element_size(config, on_gpu)
     chunks = config.parallel.virtual_pipeline
-    chunk_layers = layers_per_stage(model.layers, layout.pipeline * chunks)
-    dense, experts = _layer_parameters(model, layout)
+    bounds = accumulate(layers_per_stage(len(model.layers), layout.pipeline * chunks), initial=0)
+    chunk_layers = [model.layers[start:stop] for start, stop in pairwise(bounds)]
+    sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
+    needs = {id(layer): _layer_needs(layer, config, sizing) for layer in model.kinds}
     vocabulary = padded_vocab_size(model.vocab_size, layout.tensor) // layout.tensor
     longest = prompt_tokens + _row_growth(config, prompt_tokens)
     budget = capacity(config.train.micro_batch_tokens, prompt_tokens if config.train.share_prompts else 0)
     tokens = -(-max(budget, longest) // layout.context)
-    kept, working = _layer_activations(model, config, layout, size, on_gpu)
     stages = []
     for stage in range(layout.pipeline):
         first, last = stage == 0, stage == layout.pipeline - 1
-        layers = sum(chunk_layers[stage :: layout.pipeline])
+        layers = [needs[id(layer)] for chunk in chunk_layers[stage :: layout.pipeline] for layer in chunk]
+        dense, experts, kept, _ = map(sum, zip(*layers, strict=True))
         embeddings = int(first or last) if model.tied else first + last
-        own_dense = layers * dense + (embeddings * vocabulary + last) * model.hidden_size
-        parameters = own_dense + layers * experts
+        own_dense = dense + (embeddings * vocabulary + last) * model.hidden_size
+        parameters = own_dense + experts
         replicas = layout.data * layout.context
         expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
         sharded = config.optimizer.name == "adamw"
-        updated = own_dense / replicas + layers * experts / expert_replicas if sharded else parameters
+        updated = own_dense / replicas + experts / expert_replicas if sharded else parameters
         state = 0 if config.optimizer.offload and on_gpu else 8 * sharded + 4 * (size == 2)
         # 1F1B holds one micro-batch for each stage from here on. Interleaving warms up on more, smaller chunks.
         later = layout.pipeline - stage
@@ -64,7 +72,7 @@ def estimate_memory(
                 optimizer=int(updated * state),
                 reference=parameters * size if config.algorithm.kl_coef else 0,
                 engine=_engine(model, config, layout, size, prompt_tokens) if first else 0,
-                activations=int(tokens * (in_flight * layers * kept + working - kept)),
+                activations=int(tokens * (in_flight * kept + max(layer.recomputed for layer in layers))),
                 head=last * head + (first or last) * vocabulary * model.hidden_size * size,
             )
         )
@@ -74,12 +82,11 @@ def estimate_memory(
 def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tuple[int, int]:
     """On each GPU of a vLLM server: the weights, and the least KV cache with which it starts."""
     size, tensor = _element_size(config, on_gpu=True), config.vllm.tensor
-    per_token = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_dim
-    weights = sum(map(math.prod, model.shapes().values())) // tensor
+    per_token = sum(layer.mixer.served_cache(tensor) for layer in model.layers)
     tokens = prompt_tokens + config.longest_completion
     if config.agent.is_on:
-        tokens = config.agent.max_context_tokens or model.max_tokens
-    return size * weights, size * per_token * tokens
+        tokens = config.agent.max_context_tokens or model.max_positions
+    return size * model.parameter_count // tensor, size * per_token * tokens + _state_bytes(model) // tensor
 
 
 def _row_growth(config: Config, prompt_tokens: int) -> int:
@@ -93,38 +100,34 @@ def _element_size(config: Config, on_gpu: bool) -> int:
     return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
 
 
-def _layer_parameters(model: Architecture, layout: Layout) -> tuple[int, int]:
-    """On one rank: those that every DP rank has, and those of its own experts."""
+class _LayerNeeds(NamedTuple):
+    dense: int  # parameters on one rank that every DP rank has
+    experts: int  # and those of its own experts
+    kept: float  # bytes for each token, until backward
+    recomputed: float  # more of them, while backward is in this layer
+
+
+def _layer_needs(layer: Layer, config: Config, sizing: Sizing) -> _LayerNeeds:
+    layout = sizing.layout
     dense = experts = 0
-    for name, shape in model.layer_shapes().items():
-        whole = "norm" in name or name.endswith(("gate.weight", "o_proj.bias", "down_proj.bias"))
-        if ".experts." in name:
-            experts += math.prod(shape)
+    for weight in layer.table.values():
+        if weight.role is Role.EXPERT:
+            experts += weight.size // (tensor_parts(weight, layout) * layout.expert)
         else:
-            dense += math.prod(shape) // (1 if whole else layout.tensor)
-    return dense, experts // (layout.expert * layout.expert_tensor)
+            dense += weight.size // tensor_parts(weight, layout)
+    hidden = layer.hidden_size / (layout.tensor if config.parallel.sequence else 1)
+    always, recomputable = map(sum, zip(layer.mixer.kept(sizing), layer.mlp.kept(sizing), strict=True))
+    always += 2 * hidden * (sizing.normed * (1 + layer.sandwich) + sizing.element)
+    # Each branch of a tree starts from a recurrent state of its own.
+    always += 4 * layer.mixer.state_size / layout.tensor / (config.rollout.max_new_tokens * _USUAL_LENGTH)
+    everything = always + recomputable
+    kept = {"none": everything, "selective": always, "full": hidden * sizing.element}[config.train.recompute]
+    return _LayerNeeds(dense, experts, kept, everything - kept)
 
 
-def _layer_activations(
-    model: Architecture, config: Config, layout: Layout, size: int, on_gpu: bool
-) -> tuple[float, float]:
-    """Bytes for each token: what a layer keeps for backward, and what it holds while it is recomputed."""
-    hidden = model.hidden_size / (layout.tensor if config.parallel.sequence else 1)
-    queries = model.heads * model.head_dim / layout.tensor
-    keys = max(model.kv_heads / layout.tensor, 1) * model.head_dim
-    norm = size if on_gpu else 8  # the fused kernel keeps its input; on CPU two float32 steps are kept
-    inputs = 2 * hidden * (norm + size)
-    attention = 2 * size * (queries + keys) + model.qk_norm * norm * (queries + keys)
-    gathered_keys = 2 * size * keys * (layout.context - 1)
-    if model.experts:
-        routed = model.experts.per_token * layout.expert_tensor / layout.tensor  # rows for each token, if evenly spread
-        inputs += 4 * model.experts.count / layout.tensor  # the router's probabilities
-        mlp = size * routed * (model.hidden_size + 3 * model.experts.width / layout.expert_tensor)
-    else:
-        mlp = size * 3 * model.mlp_width / layout.tensor
-    everything = inputs + attention + gathered_keys + mlp
-    kept = {"none": everything, "selective": inputs + attention, "full": hidden * size}[config.train.recompute]
-    return kept, everything
+def _state_bytes(model: Architecture) -> int:
+    """What recurrent layers remember of one sequence."""
+    return 4 * sum(layer.mixer.state_size for layer in model.layers)
 
 
 def _engine(model: Architecture, config: Config, layout: Layout, size: int, prompt_tokens: int) -> int:
@@ -140,5 +143,8 @@ def _engine(model: Architecture, config: Config, layout: Layout, size: int, prom
     recomputed = completions if rollout.streaming else 0  # after a sync, what was sampled so far is a prefix too
     kept = running * _row_growth(config, prompt_tokens)
     tokens = completions + (prompts * prompt_tokens + kept + recomputed) * 5 // 4
-    cache = tokens * 2 * model.layers * model.kv_heads * model.head_dim
-    return size * (sum(map(math.prod, model.shapes().values())) + cache)
+    lookbacks = filter(None, (layer.mixer.lookback for layer in model.layers))
+    cache = tokens * sum(2 * lookback.kv_heads * lookback.dim for lookback in lookbacks)
+    # A state for each running and each finished sequence, and one where each of their prompts ends.
+    states = 4 * running if config.agent.is_on else 2 * running + prompts
+    return size * (model.parameter_count + cache) + states * _state_bytes(model)

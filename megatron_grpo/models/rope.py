@@ -12,19 +12,23 @@ from megatron_grpo.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# `dynamic` and `longrope` change with the longest sequence in a batch, so an update would depend on the batching.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# `dynamic` changes with the longest sequence in a batch, so an update would depend on the batching.
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # head_dim / 2 of them
-    attention_factor: float = 1.0
+    frequencies: tuple[float, ...]  # one for each pair of dimensions that it turns
+    attention_factor: float = 1.0  # of those dimensions
     theta: float = 10_000.0
     stretched_to: int = 0  # the context that YaRN gives
+    changes_after: int = 0  # the length beyond which longrope has other frequencies
+
+    def __hash__(self) -> int:
+        return hash(self.theta)  # each layer looks its rope up in every pass
 
     def angles(self, positions: torch.Tensor) -> torch.Tensor:
-        """[tokens] to float32 [tokens, head_dim / 2]."""
+        """[tokens] to float32 [tokens, frequencies]."""
         return positions[:, None].float() * _on_device(self.frequencies, positions.device)
 
 
@@ -33,29 +37,36 @@ def _on_device(frequencies: tuple[float, ...], device: torch.device) -> torch.Te
     return torch.tensor(frequencies, dtype=torch.float32, device=device)
 
 
-def read_rope(config: Any, head_dim: int) -> Rope:
-    parameters = config.rope_parameters
+def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None) -> Rope:
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind not in ROPE_TYPES:
         raise InputError(f"rope type {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}")
-    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise InputError("partial_rotary_factor is not supported")
-    theta = parameters["rope_theta"]
+    share, theta = parameters.get("partial_rotary_factor", 1.0), parameters["rope_theta"]
+    if share != 1.0 and not partial:
+        raise InputError("partial_rotary_factor is not supported in this family")
     if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        dim = int(head_dim * share)
+        exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
         return Rope(tuple((1.0 / theta**exponents).tolist()), theta=theta)
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[kind](config)
-    stretched_to = (parameters["factor"] or 0) * parameters["original_max_position_embeddings"] if kind == "yarn" else 0
-    return Rope(tuple(frequencies.tolist()), attention_factor, theta, int(stretched_to))
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    original = parameters.get("original_max_position_embeddings")
+    stretched_to = int((parameters["factor"] or 0) * original) if kind == "yarn" else 0
+    return Rope(
+        tuple(frequencies.tolist()), attention_factor, theta, stretched_to, original if kind == "longrope" else 0
+    )
 
 
 def check_rope_fields(fields: dict[str, Any], rope: Rope, path: Path) -> None:
     """config.json has an old and a new spelling for rope. Of a mixture, transformers drops one part without a word."""
     old, new = fields.get("rope_scaling") or {}, fields.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in new.values()):  # one block for each type of layer
+        return
     block = old or new
-    if block.get("type", _kind(block)) != _kind(block):
+    is_renamed = _kind(block) == "longrope" and block.get("type") in ("su", "yarn")  # as early Phi-3 configs called it
+    if block.get("type", _kind(block)) != _kind(block) and not is_renamed:
         raise InputError(f"{path}: rope has type {block['type']!r}, but rope_type {_kind(block)!r}; remove one")
     if old and new:
         lost = {key: value for key, value in new.items() if (old | {"rope_theta": rope.theta}).get(key) != value}

@@ -1,51 +1,42 @@
-"""Which slices of which Hugging Face tensors make up one rank's Megatron parameter.
+"""Which boxes of which Hugging Face tensors make up one rank's parameter.
 
-Loading, the weight stream, checkpoints and export all use this one mapping.
+Loading, the weight stream, checkpoints, export and the embedded engine all use this one mapping.
 """
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, FUSED_DOWN, FUSED_GATE_UP, Architecture
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.weights import Role, Shape, Weight
 from megatron_grpo.parallel.layout import Layout
+
+# Parameters are named so, or `layers.N.` and a key of that layer's table.
+EMBEDDING, FINAL_NORM, HEAD = "embedding.weight", "final_norm.weight", "head.weight"
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores
 
-_REPLICATED = {
-    "input_layernorm.weight": "input_layernorm.weight",
-    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
-    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
-    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
-    "self_attention.linear_proj.bias": "self_attn.o_proj.bias",
-    "mlp.linear_fc2.bias": "mlp.down_proj.bias",
-    "mlp.router.weight": "mlp.gate.weight",
-}
-# A rank's experts share two parameters: the projections of each in turn, and the dimension along which they lie.
-_STACKED = {"mlp.gate_up": (("gate_proj", "up_proj"), 0), "mlp.down": (("down_proj",), 1)}
 
-
-@dataclass(frozen=True)
-class Piece:
-    """`length` rows (dim 0) or columns (dim 1): from `start` in tensor `name`, and from `offset` in the parameter."""
+class Piece(NamedTuple):
+    """A box that has its corner at `start` in the tensor `name`, and at `offset` in the parameter."""
 
     name: str
-    dim: int
-    start: int
-    offset: int
-    length: int
+    start: Shape
+    offset: Shape
+    shape: Shape
 
     @property
     def in_tensor(self) -> tuple[slice, ...]:
-        return (slice(None),) * self.dim + (slice(self.start, self.start + self.length),)
+        return tuple(slice(first, first + size) for first, size in zip(self.start, self.shape, strict=True))
 
     @property
     def in_parameter(self) -> tuple[slice, ...]:
-        return (slice(None),) * self.dim + (slice(self.offset, self.offset + self.length),)
+        return tuple(slice(first, first + size) for first, size in zip(self.offset, self.shape, strict=True))
 
 
 @dataclass(frozen=True)
 class Shard:
+    role: Role
+    shape: Shape
     pieces: tuple[Piece, ...]  # rows that no piece covers are vocabulary padding
     dim: int | None  # the dimension that TP splits; None if every TP rank holds the whole
 
@@ -56,65 +47,39 @@ def padded_vocab_size(vocab_size: int, tp_size: int) -> int:
 
 
 def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> Shard:
-    """`parameter` is a Megatron name whose layer number counts over the whole model."""
-    tp_rank, tp_size = layout.place(rank).tensor, layout.tensor
-
-    def whole(name: str, rows: int) -> Shard:
-        return Shard((Piece(name, 0, 0, 0, rows),), None)
-
-    def split(names: list[str], size: int, dim: int, parts: int = tp_size) -> Shard:
-        share = size // parts
-        return Shard(
-            tuple(Piece(name, dim, rank % parts * share, i * share, share) for i, name in enumerate(names)), dim
-        )
-
-    def cut(runs: list[tuple[str, int, int]], rows: int) -> Shard:
-        share = rows // tp_size
-        return Shard(tuple(_window(runs, tp_rank * share, (tp_rank + 1) * share)), 0)
-
-    if parameter in ("embedding.word_embeddings.weight", "output_layer.weight"):
-        name = model.head_name if parameter == "output_layer.weight" else EMBEDDING
-        return cut([(name, 0, model.vocab_size)], padded_vocab_size(model.vocab_size, tp_size))
-    if parameter == "decoder.final_layernorm.weight":
-        return whole(FINAL_NORM, model.hidden_size)
-
-    _, _, layer, local = parameter.split(".", 3)
-    prefix, kind = f"model.layers.{layer}.", local.rpartition(".")[2]
-    if local in _REPLICATED:
-        rows = model.experts.count if model.experts and "router" in local else model.hidden_size
-        return whole(prefix + _REPLICATED[local], model.head_dim if re.search(r"\.[qk]_layernorm", local) else rows)
-    if local.startswith("self_attention.linear_qkv."):
-        # Megatron interleaves by KV head: its query heads, its key, its value. A cut may fall inside one.
-        sizes = {"q": model.heads // model.kv_heads * model.head_dim, "k": model.head_dim, "v": model.head_dim}
-        runs = [
-            (f"{prefix}self_attn.{letter}_proj.{kind}", head * size, size)
-            for head in range(model.kv_heads)
-            for letter, size in sizes.items()
-        ]
-        return cut(runs, model.kv_heads * sum(sizes.values()))
-    if local == "self_attention.linear_proj.weight":
-        return split([f"{prefix}self_attn.o_proj.weight"], model.heads * model.head_dim, 1)
-    if model.fused_mlp and local == "mlp.linear_fc1.weight":
-        gate, up = split([f"{prefix}{FUSED_GATE_UP}.weight"] * 2, model.mlp_width, 0).pieces
-        return Shard((gate, replace(up, start=model.mlp_width + up.start)), 0)
-    if local.startswith("mlp.linear_fc1."):
-        return split([f"{prefix}mlp.gate_proj.{kind}", f"{prefix}mlp.up_proj.{kind}"], model.mlp_width, 0)
-    if local == "mlp.linear_fc2.weight":
-        down = FUSED_DOWN if model.fused_mlp else "mlp.down_proj"
-        return split([f"{prefix}{down}.weight"], model.mlp_width, 1)
-    if model.experts and local in _STACKED:
-        projections, dim = _STACKED[local]
-        held = layout.experts_of(rank, model.experts.count)
-        names = [f"{prefix}mlp.experts.{expert}.{projection}.weight" for expert in held for projection in projections]
-        return split(names, model.experts.width, dim, layout.expert_tensor)
-    raise KeyError(f"Megatron parameter {parameter} has no Hugging Face name")
+    hidden = model.hidden_size
+    if parameter == FINAL_NORM:
+        return Shard(Role.WHOLE, (hidden,), (Piece(model.final_norm_name, (0,), (0,), (hidden,)),), None)
+    if parameter in (EMBEDDING, HEAD):
+        share = padded_vocab_size(model.vocab_size, layout.tensor) // layout.tensor
+        rows = range(model.vocab_size)[layout.place(rank).tensor * share :][:share]
+        name = model.head_name if parameter == HEAD else model.embedding_name
+        pieces = (Piece(name, (rows.start, 0), (0, 0), (len(rows), hidden)),) if rows else ()
+        return Shard(Role.COLUMN, (share, hidden), pieces, 0)
+    _, number, key = parameter.split(".", 2)
+    layer = model.layers[int(number)]
+    held = layout.experts_of(rank, layer.experts.count) if layer.experts else range(0)
+    return _layer_shard(layer.table[key], model.layer_prefix(int(number)), layout, rank, held)
 
 
-def _window(runs: list[tuple[str, int, int]], first: int, last: int) -> Iterator[Piece]:
-    """Rows `first` to `last` of the concatenation of `runs`, each a (name, start, length)."""
-    position = 0
-    for name, start, length in runs:
-        low, high = max(first, position), min(last, position + length)
-        if low < high:
-            yield Piece(name, 0, start + low - position, low - first, high - low)
-        position += length
+def tensor_parts(weight: Weight, layout: Layout) -> int:
+    """Into how many parts each of its runs is cut."""
+    if weight.role is Role.EXPERT:
+        return layout.expert_tensor
+    return layout.tensor if weight.most_parts else 1
+
+
+def _layer_shard(weight: Weight, prefix: str, layout: Layout, rank: int, held_experts: range) -> Shard:
+    dim, parts = weight.dim, tensor_parts(weight, layout)
+    pieces, filled = [], 0
+    for run in weight.runs:
+        if run.expert is None or run.expert in held_experts:
+            start, offset, shape = [0] * len(run.shape), [0] * len(run.shape), list(run.shape)
+            shape[dim] = run.length // parts
+            start[dim], offset[dim] = run.start + rank % parts * shape[dim], filled
+            if weight.stacked:
+                start[0], shape[0] = held_experts.start, len(held_experts)
+            pieces.append(Piece(prefix + run.name, tuple(start), tuple(offset), tuple(shape)))
+            filled += shape[dim]
+    shape[dim] = filled
+    return Shard(weight.role, tuple(shape), tuple(pieces), dim if weight.most_parts else None)

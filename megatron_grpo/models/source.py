@@ -8,11 +8,13 @@ from pathlib import Path
 import torch
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.architecture import EMBEDDING, HEAD, Architecture
-from megatron_grpo.models.families import find_family
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.families import find_family, load_config
 from megatron_grpo.models.files import ADAPTER_CONFIG, locate, read_json, weight_files
+from megatron_grpo.models.quantized import check_quantization
 from megatron_grpo.models.rope import check_rope_fields
 from megatron_grpo.models.stored import StoredWeights, find_weights
+from megatron_grpo.models.tensor_files import Region, Stored
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ class ModelSource:
     folder: Path
     architecture: Architecture
 
-    def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
+    def read(self, name: str, region: Region = ()) -> torch.Tensor:
         return self.weights.tensors[name].read(region)
 
     @cached_property
@@ -43,9 +45,18 @@ class ModelSource:
         return all(path.is_file() for path in weight_files(self.folder))
 
     @property
+    def constants(self) -> dict[str, Stored]:
+        return {name: self.weights.tensors[name] for name in self.architecture.constants()}
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(read_json(self.folder / "config.json").get("quantization_config"))
+
+    @property
     def has_plain_names(self) -> bool:
         """Whether its files hold what an export does, and at most a tied head besides."""
-        return self.files.keys() - {HEAD} == self.architecture.shapes().keys() - {HEAD}
+        exported, head = self.architecture.streamed() | self.weights.carried, {self.architecture.names.head}
+        return self.files.keys() - head == exported.keys() - head
 
 
 def open_model(path: str, weights: bool = True, audit: bool = True) -> ModelSource:
@@ -75,22 +86,25 @@ def audit_model(source: ModelSource) -> None:
             ADAPTER_CONFIG,
         )
     fields = read_json(path := folder / "config.json")
+    fields = fields.get("text_config") or fields
     if not fields.get("is_causal", True):
         raise InputError(f"{path}: is_causal is off, so tokens would attend to later ones; that is not supported")
-    check_rope_fields(fields, source.architecture.rope, path)
+    model = source.architecture
+    if model.ropes:  # of two kinds, the fields describe the one that reaches further
+        check_rope_fields(fields, max(model.ropes, key=lambda rope: rope.theta), path)
     if not source.has_weights:
         return
-    for stored in source.weights.tensors.values():
-        if not stored.dtype.startswith(("F", "BF")):
+    for stored in (source.weights.tensors | source.weights.carried).values():
+        if not stored.is_float:
             raise InputError(
                 f"{stored.path}: {stored.key} holds integers ({stored.dtype}); train from the unquantized model"
             )
     if unused := source.weights.unused:
         logger.warning("%s: %d stored tensor(s) are neither loaded nor exported: %s", folder, len(unused), unused[:5])
-    if source.architecture.tied and HEAD in source.weights.tensors and not _head_is_the_embedding(source):
+    if model.tied and model.names.head in source.weights.tensors and not _head_is_the_embedding(source):
         raise InputError(
-            f"{folder}: {HEAD} differs from the embedding; set tie_word_embeddings to false in config.json, "
-            "which gives the logits that transformers computes"
+            f"{folder}: {model.names.head} differs from the embedding; set tie_word_embeddings to false in "
+            "config.json, which gives the logits that transformers computes"
         )
 
 
@@ -105,14 +119,13 @@ def _holds_some_weights(folder: Path) -> bool:
 
 
 def _head_is_the_embedding(source: ModelSource) -> bool:
-    rows = max(1, _COMPARED_ELEMENTS // source.architecture.hidden_size)
-    blocks = ((slice(first, first + rows),) for first in range(0, source.architecture.vocab_size, rows))
-    return all(torch.equal(source.read(HEAD, block), source.read(EMBEDDING, block)) for block in blocks)
+    model = source.architecture
+    rows = max(1, _COMPARED_ELEMENTS // model.hidden_size)
+    blocks = ((slice(first, first + rows),) for first in range(0, model.vocab_size, rows))
+    return all(torch.equal(source.read(model.names.head, at), source.read(model.embedding_name, at)) for at in blocks)
 
 
 def _read_architecture(folder: Path) -> Architecture:
-    from transformers import AutoConfig
-
     path = folder / "config.json"
     if not path.exists() and ((folder / "checkpoint.json").exists() or (folder / "run.json").exists()):
         raise InputError(
@@ -121,9 +134,10 @@ def _read_architecture(folder: Path) -> Architecture:
         )
     if not path.exists() and (folder / ADAPTER_CONFIG).exists():
         raise InputError(f"model.path: {folder} is a PEFT adapter, not a model; save it after merge_and_unload()")
-    model_type = read_json(path).get("model_type")
+    fields = read_json(path)
     try:
-        describe = find_family(model_type)
-        return describe(AutoConfig.from_pretrained(folder))
+        describe = find_family(fields.get("model_type"))
+        check_quantization(fields.get("quantization_config"))
+        return describe(load_config(folder))
     except Exception as error:  # transformers rejects fields with exceptions of many types
         raise InputError(f"{path}: {error}") from error

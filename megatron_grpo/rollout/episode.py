@@ -24,6 +24,7 @@ async def single_turn(
         weight_versions=np.array(completion.versions, np.int32) if oldest < newest else None,
         prompt_text=prompt.rendered,
         text=text,
+        routing=completion.routing,
     )
     return Attempt((row,), text)
 

@@ -10,7 +10,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import MAX_REWARD, AgentCounts, Episode, FinishReason, Group, Row, Score
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.choices import decode_choices, encode_choices
+from megatron_grpo.records import MAX_REWARD, AgentCounts, Choices, Episode, FinishReason, Group, Row, Score
 
 # Without `fail_fast`, a long list of wrong values would cost an error object for each.
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], Field(fail_fast=True)]
@@ -39,6 +41,7 @@ class Line(BaseModel):
     thinned: bool | None = None
     sampled_spans: tuple[tuple[int, int], ...] | None = None
     counts: AgentCounts | None = None
+    routing: Any = None  # read only for `router_replay: sampler`, as a user's file may have its own field by this name
 
     @field_validator("sampled_spans", "counts", mode="wrap")
     @classmethod
@@ -73,6 +76,11 @@ class Line(BaseModel):
         recorded = [True] * len(self.completion_ids) if self.loss_mask is None else self.loss_mask
         return np.array(recorded, np.bool_) & (self.reward is not None)
 
+    def choices(self, routed: Architecture | None) -> Choices | None:
+        if routed is None or not self.mask().any():
+            return None
+        return decode_choices(self.routing, routed, len(self.prompt_ids) + len(self.completion_ids))
+
 
 def parse_line(text: str | bytes, origin: str) -> Line:
     try:
@@ -88,12 +96,17 @@ def parse_line(text: str | bytes, origin: str) -> Line:
         raise InputError(f"{origin}: {field}: {message}" if field else f"{origin}: {message}") from None
 
 
-def to_groups(lines: Iterable[Line]) -> dict[int, Group]:
-    """The lines of one step, by group. Numbered episodes come first, and the rest in the order of their lines."""
+def to_groups(lines: Iterable[Line], routed: Architecture | None = None) -> dict[int, Group]:
+    """The lines of one step, by group. Numbered episodes come first, and the rest in the order of their lines.
+
+    With `routed`, rows get the sampler's routing of that model.
+    """
     groups: dict[int, dict[tuple[bool, int], list[Line]]] = defaultdict(lambda: defaultdict(list))
     for position, line in enumerate(lines):
         groups[line.group][(True, position) if line.episode is None else (False, line.episode)].append(line)
-    return {number: _to_group([group[key] for key in sorted(group)]) for number, group in sorted(groups.items())}
+    return {
+        number: _to_group([group[key] for key in sorted(group)], routed) for number, group in sorted(groups.items())
+    }
 
 
 def format_group(
@@ -123,11 +136,12 @@ def format_group(
                 "completion_ids": row.completion_ids.tolist(),
                 "logprobs": logprobs and [value if math.isfinite(value) else None for value in logprobs],
                 "loss_mask": row.loss_mask.astype(int).tolist(),
+                **({} if row.routing is None else {"routing": encode_choices(row.routing)}),
             }
             yield json.dumps(record, allow_nan=False).encode() + b"\n"
 
 
-def _to_group(episodes: Sequence[Sequence[Line]]) -> Group:
+def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -> Group:
     prompts: dict[tuple[int, ...], np.ndarray] = {}  # equal prompts are one array, which is then sent once
 
     def to_row(line: Line) -> Row:
@@ -142,6 +156,7 @@ def _to_group(episodes: Sequence[Sequence[Line]]) -> Group:
             prompt_text=_text(line.prompt),
             text=_text(line.completion),
             sampled_spans=line.sampled_spans,
+            routing=line.choices(routed),
         )
 
     return tuple(Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts) for lines in episodes)

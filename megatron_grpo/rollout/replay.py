@@ -30,6 +30,7 @@ class RecordedStep:
     places: list[tuple[Path, int, int]] = field(default_factory=list)  # file, line number, offset
     groups: set[int] = field(default_factory=set)
     digest: str = ""
+    routed: Architecture | None = None  # the model whose routing its lines hold, if that is to be replayed
 
     def add(self, line: Line, continues_episode: bool, place: tuple[Path, int, int]) -> None:
         self.places.append(place)
@@ -74,7 +75,8 @@ def index_replay(config: Config, model: Architecture) -> list[RecordedStep]:
     """Check every line before step 1, and remember where each step's are. The lowest recorded step is step 1."""
     source = config.rollout.replay_path
     assert source
-    steps: dict[int, RecordedStep] = defaultdict(RecordedStep)
+    routed = model if config.algorithm.router_replay == "sampler" else None
+    steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed))
     agreement = _Agreement()
     for path in _files(source, config.output_dir):
         for number, offset, text in _lines(path):
@@ -146,7 +148,7 @@ class _Agreement:
 
 
 def _read_groups(step: RecordedStep, config: Config) -> list[Group]:
-    return [mask_truncated(group, config.algorithm) for group in to_groups(step.read()).values()]
+    return [mask_truncated(group, config.algorithm) for group in to_groups(step.read(), step.routed).values()]
 
 
 def _check_line(line: Line, origin: str, config: Config, model: Architecture) -> None:
@@ -157,6 +159,10 @@ def _check_line(line: Line, origin: str, config: Config, model: Architecture) ->
     model.check_length(len(line.prompt_ids) + len(line.completion_ids), f"{origin}: the sequence")
     if line.logprobs is None and config.importance_level != "none" and line.mask().any():
         raise InputError(f"{origin}: importance weights need logprobs; record them, or set algorithm.importance=none")
+    try:
+        line.choices(model if config.algorithm.router_replay == "sampler" else None)
+    except ValueError as error:
+        raise InputError(f"{origin}: routing {error}; algorithm.router_replay=sampler needs it") from None
 
 
 def _files(source: Path, output_dir: Path) -> list[Path]:

@@ -88,13 +88,14 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
     """Collective among the leaders."""
     context = EngineContext(
         model_folder=source.folder,
-        shapes=source.architecture.shapes(),
+        shapes=source.architecture.streamed(),
         dtype=dtype,
         device=ranks.device,
         max_tokens=max_tokens,
         leader_index=ranks.place.data,
         leader_count=ranks.layout.data,
         gather=ranks.gather_among_leaders,
+        routed=source.architecture if config.algorithm.router_replay == "sampler" else None,
     )
     if config.rollout.engine == "vllm":
         from megatron_grpo.engines.vllm import VllmEngine

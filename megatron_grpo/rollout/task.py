@@ -115,4 +115,4 @@ def context_limit(config: Config, model: Architecture) -> int:
     if config.agent.is_on and (limit := config.agent.max_context_tokens):
         model.check_length(limit, "agent.max_context_tokens")
         return limit
-    return model.max_tokens
+    return model.max_positions

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from megatron_grpo.checkpoint.manifest import Manifest
+from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group
 from megatron_grpo.rollout.files import format_group, parse_line, to_groups
@@ -17,13 +18,14 @@ def write_ahead(folder: Path, step: int, position: Position, ranks: Ranks) -> No
                 file.writelines(format_group(step + 1, index, position.held.get(draw, ())))
 
 
-def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks) -> Position:
+def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architecture) -> Position:
     """The leaders share the files out, as any of them may hold any group. Collective."""
     names = sorted(name for name in manifest.files if re.fullmatch(r"ahead(-\d+)?\.jsonl", name))
     groups: dict[int, Group] = {}
+    routed = model if manifest.config.get("algorithm", {}).get("router_replay") == "sampler" else None
     for path in (folder / name for name in names[ranks.place.data :: ranks.layout.data] if ranks.is_leader):
         with path.open("rb") as lines:
-            groups |= to_groups(parse_line(line, str(path)) for line in lines)
+            groups |= to_groups((parse_line(line, str(path)) for line in lines), routed)
     untrained = manifest.untrained
     if untrained is None:  # format 1 saved only once all of its latest draws had finished
         untrained = list(range(manifest.next_draw - ranks.from_first(len(groups)), manifest.next_draw))

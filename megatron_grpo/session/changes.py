@@ -56,6 +56,7 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
         section: {key: value for key, value in settings[section].items() if key not in irrelevant}
         for section, irrelevant in _IRRELEVANT.items()
     }
+    shaping["the sampler's routing"] = settings["algorithm"].get("router_replay") == "sampler"
     shaping["seed"] = settings["seed"]
     # A reward's file may move with the run.
     shaping["rewards"] = [reward | {"function": Path(reward["function"]).name} for reward in settings["rewards"]]

@@ -87,6 +87,8 @@ def check_settings(config: Config, source: ModelSource) -> None:
     check_fit(source.architecture, config.parallel)
     if config.algorithm.router_aux_coef and not source.architecture.experts:
         raise InputError("algorithm.router_aux_coef is set, but the model has no experts")
+    if config.algorithm.router_replay != "none" and not source.architecture.experts:
+        raise InputError("algorithm.router_replay is set, but the model has no experts")
     if ":" in config.algorithm.objective:
         require_keywords(config.algorithm.objective, "logprobs", "old_logprobs", "advantages")
     if ":" in config.algorithm.advantage:

@@ -12,7 +12,7 @@ import torch
 
 from megatron_grpo.backend.state import State, load_state, state_to_save
 from megatron_grpo.checkpoint.background import Background
-from megatron_grpo.checkpoint.manifest import MODEL_FILES, TENSORS, Manifest
+from megatron_grpo.checkpoint.manifest import MODEL_FILES, TENSORS, UNTRAINED, Manifest
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
@@ -25,7 +25,7 @@ from megatron_grpo.session.ahead import read_ahead, write_ahead
 from megatron_grpo.session.changes import changed_settings, rollout_settings, with_defaults
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.inputs import Inputs
-from megatron_grpo.sync.folder import write_description
+from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored, write_description, write_safetensors
 
 logger = logging.getLogger(__name__)
 
@@ -135,13 +135,16 @@ class Checkpoints:
             state.write(folder / TENSORS, self._channel.group, on_tensor)
             write_ahead(folder, manifest.step, position, self.ranks)
             if self.ranks.is_first:
-                write_description(self.inputs.source.folder, folder / MODEL_FILES, dtype)
+                source = self.inputs.source
+                write_description(source.folder, folder / MODEL_FILES, dtype)
+                if untrained := source.constants | source.weights.carried:
+                    write_safetensors(read_as_stored(untrained, SHARD_BYTES), folder / UNTRAINED)
 
         after.result()
         self._store.save(manifest, fill, self.config.checkpoint.keep)
 
     def _restore_position(self, path: Path, manifest: Manifest, dtype: torch.dtype) -> Position:
-        ranks, position = self.ranks, read_ahead(path, manifest, self.ranks)
+        ranks, position = self.ranks, read_ahead(path, manifest, self.ranks, self.inputs.source.architecture)
         held = sum(ranks.from_leaders(len(position.held)))
         failed = bool(ranks.max(any(episode.score.failures for group in position.held.values() for episode in group)))
         if ranks.from_first(ranks.is_first and held and self._are_stale(failed, manifest, dtype)):

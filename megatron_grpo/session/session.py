@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -34,7 +35,7 @@ from megatron_grpo.session.resume import Checkpoints
 from megatron_grpo.session.rollout_writer import RolloutWriter
 from megatron_grpo.session.start import Start
 from megatron_grpo.session.stops import Stops
-from megatron_grpo.sync.folder import SHARD_BYTES
+from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +108,8 @@ class Session:
         with self.ranks.monitor.phase("export"):
             buckets = self.learner.policy.weights([0], SHARD_BYTES)
             if self.final_model:
-                self.final_model.write(buckets, self.dtype, steps)
+                carried = read_as_stored(self.inputs.source.weights.carried, SHARD_BYTES)
+                self.final_model.write(chain(buckets, carried), self.dtype, steps)
                 folder.clear_stop_file()
                 folder.write_status("finished", steps, identity=self.inputs.identity(steps))
                 logger.info("finished %d steps; the model is in %s", steps, folder.model)

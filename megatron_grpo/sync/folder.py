@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,17 +12,32 @@ from safetensors.torch import save_file
 
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.files import description_files
+from megatron_grpo.models.tensor_files import Stored
 from megatron_grpo.sync.buckets import Bucket, plan_buckets
 
 SHARD_BYTES = 1 << 30
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def read_buckets(source: ModelSource, dtype: torch.dtype, device: torch.device, bucket_bytes: int) -> Iterator[Bucket]:
     for shapes in plan_buckets(source.architecture.shapes(), dtype, bucket_bytes):
         bucket = Bucket.empty(shapes, dtype, device)
         for name, tensor in bucket.tensors().items():
-            tensor.copy_(source.read(name, (slice(None),)))
+            tensor.copy_(source.read(name))
         yield bucket
+    for bucket in read_as_stored(source.constants, bucket_bytes):
+        yield Bucket(bucket.shapes, bucket.data.to(device))
+
+
+def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator[Bucket]:
+    """For tensors that are never trained, and so keep their precision whatever the run's dtype."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        shapes = {name: each.shape for name, each in tensors.items() if _NARROW.get(each.dtype, torch.float32) == dtype}
+        for share in plan_buckets(shapes, dtype, bucket_bytes):
+            bucket = Bucket.empty(share, dtype, torch.device("cpu"))
+            for name, tensor in bucket.tensors().items():
+                tensor.copy_(tensors[name].read())
+            yield bucket
 
 
 def write_safetensors(buckets: Iterable[Bucket], folder: Path) -> None:
@@ -60,6 +75,8 @@ def write_description(source: Path, folder: Path, dtype: torch.dtype) -> None:
         shutil.copyfile(source / name, folder / name)
     config = json.loads((source / "config.json").read_bytes())
     config.pop("transformers_weights", None)  # the name of the source's weights file
-    for key in {"dtype", "torch_dtype"} & config.keys() or {"dtype"}:
-        config[key] = str(dtype).removeprefix("torch.")
+    config.pop("quantization_config", None)  # weights leave the trainer dequantized
+    for section in filter(None, (config, config.get("text_config"))):
+        for key in {"dtype", "torch_dtype"} & section.keys() or {"dtype"}:
+            section[key] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))

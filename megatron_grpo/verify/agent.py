@@ -13,7 +13,7 @@ from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Completion, Message, Request, Row, Sampling
 from megatron_grpo.verify.findings import Finding
-from megatron_grpo.verify.layerwise import LayerwiseModel
+from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.reference import completion_logprobs
 
 MAX_TOKENS = 1024
@@ -37,9 +37,10 @@ def check_conversations(
     rows = [row for own, _ in conversations for row in own]
     trained = [token for row in rows for token in row.completion_ids[row.loss_mask].tolist()]
     sampled = [token for _, ids in conversations for token in ids]
-    pairs = [(row.prompt_ids.tolist(), row.completion_ids.tolist()) for row in rows]
+    traces = [Trace.of(row.prompt_ids, row.completion_ids, row.routing) for row in rows]
+    expected = completion_logprobs(reference, traces, [len(row.prompt_ids) for row in rows], temperature)
     mask = torch.cat([torch.from_numpy(row.loss_mask) for row in rows])
-    gaps = completion_logprobs(reference, pairs, temperature) - torch.cat([torch.tensor(row.logprobs) for row in rows])
+    gaps = expected - torch.cat([torch.tensor(row.logprobs) for row in rows])
     note = f"{len(sampled)} sampled in {len(rows)} rows"
     return [
         Finding("agent loss tokens", float(trained != sampled), 0.0, note),

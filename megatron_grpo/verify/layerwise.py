@@ -1,14 +1,17 @@
 """Transformers' own layers, run one at a time, so that a model of any depth fits on one device."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
 
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.families import load_config
+from megatron_grpo.records import Choices
+from megatron_grpo.verify.routers import Routed, following
 
 
 @dataclass
@@ -16,12 +19,25 @@ class Trace:
     """One sequence's way through the model. What grows with the depth is kept on the host."""
 
     ids: torch.Tensor
-    # [its first tokens, layers, experts for each token]. Routers follow it, as rounding alone can change a choice.
+    # [its first tokens, layers with experts, per token]. Routers follow it, as rounding alone can change a choice.
     routing: torch.Tensor | None = None
     states: list[torch.Tensor] = field(default_factory=list)  # each layer's input, and the last one's output
-    routers: list[torch.Tensor] = field(default_factory=list)  # each layer's probabilities, [tokens, experts]
+    arguments: list[dict[str, Any]] = field(default_factory=list)  # of each layer, such as its mask and rope
+    routers: list[Routed] = field(default_factory=list)  # of each layer with experts
     state_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
-    router_gradients: torch.Tensor | None = None  # of the loss, directly: [layers, tokens, experts]
+    router_gradients: torch.Tensor | None = None  # of the loss, directly: [layers with experts, tokens, experts]
+
+    @classmethod
+    def of(cls, prompt: Iterable[int], completion: Iterable[int], routing: Choices | None) -> Self:
+        return cls(torch.tensor([*prompt, *completion]).long(), None if routing is None else torch.from_numpy(routing))
+
+
+class _StandIn(torch.nn.Module):
+    """In a layer's place, so that transformers' model shows what it would pass to that layer."""
+
+    def forward(self, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        self.hidden_states, self.arguments = hidden_states, arguments
+        return hidden_states
 
 
 class LayerwiseModel:
@@ -31,41 +47,46 @@ class LayerwiseModel:
         self, source: ModelSource, weights_dtype: torch.dtype, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._source, self._weights_dtype, self._device = source, weights_dtype, device
-        config = transformers.AutoConfig.from_pretrained(source.folder)
+        self._model, self._constants = source.architecture, source.constants
+        config = load_config(source.folder).get_text_config()
+        config.tie_word_embeddings = self._model.tied  # beside a vision tower, the outer config says
         with torch.device("meta"):
-            # Given no mask, `sdpa` is causal.
-            network = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, attn_implementation="sdpa", experts_implementation="eager"
-            ).eval()
-        self._layers, network.model.layers = network.model.layers, torch.nn.ModuleList()
+            network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
+        self._layers = network.eval().model.layers
+        for module in self._layers.modules():
+            if isinstance(module, torch.nn.Conv1d):  # in float64, a CPU would take its channels one by one
+                module.float()
+        network.model.layers = torch.nn.ModuleList(_StandIn() for _ in self._layers)
         self._ends = network.to_empty(device=device)
         self._ends.tie_weights()
-        self._ends.model.rotary_emb = type(network.model.rotary_emb)(config).to(device)
-        # Granite applies these two outside its modules.
-        self._embedding_multiplier = getattr(self._ends.model, "embedding_multiplier", 1.0)
+        for module in self._ends.modules():
+            if list(module.buffers(recurse=False)):  # rope's frequencies, and Gemma's embedding scale
+                self._ends._init_weights(module)
         self._logits_scaling = config.logits_scaling if config.model_type.startswith("granite") else 1.0
         self.scale_weights(1.0)
 
     def scale_weights(self, factor: float) -> None:
-        """From here on, the weights are this multiple of the source's. It drops all gradients."""
+        """From here on, the trained weights are this multiple of the source's. It drops all gradients."""
         self._factor = factor
         self._ends.zero_grad()
         self._fill(self._ends, "")
 
     def weight(self, name: str) -> torch.Tensor:
         """Rounded as the trainer's are."""
-        return self._source.read(name, (slice(None),)).to(self._device).to(self._weights_dtype) * self._factor
+        stored = self._source.read(name).to(self._device)
+        return stored if name in self._constants else stored.to(self._weights_dtype) * self._factor
 
     @torch.no_grad()
     def forward(self, traces: Sequence[Trace]) -> None:
         for trace in traces:
             trace.states = [self._embed(trace.ids).cpu()]
+            trace.arguments = [stand_in.arguments for stand_in in self._ends.model.layers]
         for index in range(len(self._layers)):
             with self._loaded(index):
                 for trace in traces:
                     output, routers = self._run(index, trace, trace.states[index].to(self._device))
                     trace.states.append(output.cpu())
-                    trace.routers += [probabilities.cpu() for probabilities in routers]
+                    trace.routers += [Routed(*(each.cpu() for each in routed)) for routed in routers]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         return self._ends.lm_head(self._ends.model.norm(states.to(self._device))) / self._logits_scaling
@@ -74,9 +95,9 @@ class LayerwiseModel:
         """From the gradients of the last states, back to the embedding. Returns the gradients outside the layers."""
         for index in reversed(range(len(self._layers))):
             self.layer_gradients(index, traces)
-        embedded = self._embed(torch.cat([trace.ids for trace in traces]))
+        embedded = torch.cat([self._embed(trace.ids) for trace in traces])
         embedded.backward(torch.cat([trace.state_gradients[0] for trace in traces]).to(self._device))
-        return _gradients(self._ends, "")
+        return self._gradients(self._ends, "")
 
     def layer_gradients(self, index: int, traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
         """A step of `backward`. All layers' gradients would not fit, so call it again for those that you need."""
@@ -85,33 +106,26 @@ class LayerwiseModel:
                 states = trace.states[index].to(self._device).detach().requires_grad_()
                 output, routers = self._run(index, trace, states)
                 total = (output * trace.state_gradients[index + 1].to(output)).sum()
-                if trace.router_gradients is not None:
-                    total = total + (routers[0] * trace.router_gradients[index].to(output)).sum()
+                if routers and trace.router_gradients is not None:
+                    slopes = trace.router_gradients[self._model.expert_layers.index(index)]
+                    total = total + (routers[0].probabilities * slopes.to(output)).sum()
                 total.backward()
                 assert states.grad is not None
                 trace.state_gradients[index] = states.grad.cpu()
-            return _gradients(layer, f"model.layers.{index}.")
+            return self._gradients(layer, f"model.layers.{index}.")
 
     def _embed(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._ends.model.embed_tokens(ids.to(self._device)) * self._embedding_multiplier
+        self._ends.model(ids[None].to(self._device), use_cache=False)
+        return self._ends.model.layers[0].hidden_states[0]
 
-    def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The layer's output, and the probabilities of its router if it has one."""
-        layer, routers = self._layers[index], []
-
-        def follow_the_trace(router: Any, args: Any, output: Any) -> Any:
-            routers.append(probabilities := (args[0] @ router.weight.T).softmax(1))
-            if trace.routing is None:
-                return output
-            chosen = torch.cat([trace.routing[:, index].to(self._device), output[2][len(trace.routing) :]])
-            gates = probabilities.gather(1, chosen)
-            return output[0], gates / gates.sum(1, keepdim=True) if router.norm_topk_prob else gates, chosen
-
-        with ExitStack() as hooks:
-            if self._source.architecture.experts:
-                hooks.enter_context(layer.mlp.gate.register_forward_hook(follow_the_trace))
-            rotation = self._ends.model.rotary_emb(states, torch.arange(len(states), device=self._device)[None])
-            return layer(states[None], position_embeddings=rotation)[0], routers
+    def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[Routed]]:
+        """The layer's output, and what its router did if it has one."""
+        layer, expert_layers = self._layers[index], self._model.expert_layers
+        if index not in expert_layers:
+            return layer(states[None], **trace.arguments[index])[0], []
+        given = None if trace.routing is None else trace.routing[:, expert_layers.index(index)].to(self._device)
+        with following(layer.mlp, given) as routers:
+            return layer(states[None], **trace.arguments[index])[0], routers
 
     @contextmanager
     def _loaded(self, index: int) -> Iterator[Any]:
@@ -122,22 +136,23 @@ class LayerwiseModel:
         layer.to_empty(device="meta")
 
     def _fill(self, module: torch.nn.Module, prefix: str) -> None:
-        for stored_name, parameter in module.named_parameters():
-            for name, tensor in _by_hub_name(prefix + stored_name, parameter.data):
+        for own_name, whole in module.state_dict().items():
+            for name, tensor in self._by_hub_name(prefix + own_name, whole):
                 tensor.copy_(self.weight(name))
 
+    def _gradients(self, module: Any, prefix: str) -> dict[str, torch.Tensor]:
+        parameters = module.named_parameters()
+        return dict(pair for name, each in parameters for pair in self._by_hub_name(prefix + name, each.grad))
 
-def _gradients(module: Any, prefix: str) -> dict[str, torch.Tensor]:
-    return dict(pair for name, each in module.named_parameters() for pair in _by_hub_name(prefix + name, each.grad))
-
-
-def _by_hub_name(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-    """Views. Transformers stacks a layer's experts, where the hub stores each apart."""
-    prefix, _, stacked = name.partition(".experts.")
-    if not stacked:
-        yield name, tensor
-        return
-    parts = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else (stacked,)
-    for expert, matrix in enumerate(tensor):
-        for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-            yield f"{prefix}.experts.{expert}.{part}.weight", rows
+    def _by_hub_name(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        """Views. Transformers stacks a layer's experts, where the hub mostly stores each apart."""
+        is_head = name == "lm_head.weight"
+        name = self._model.head_name if is_head else self._model.names.trunk + name.removeprefix("model.")
+        if name in self._source.weights.tensors:
+            yield name, tensor
+            return
+        prefix, _, stacked = name.partition(".experts.")
+        parts = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else (stacked,)
+        for expert, matrix in enumerate(tensor):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                yield f"{prefix}.experts.{expert}.{part}.weight", rows

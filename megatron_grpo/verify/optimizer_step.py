@@ -22,7 +22,9 @@ def step_errors(
     if policy.ranks.max(not math.isfinite(gradient_norm)):
         return {"none, as the gradient is not finite": math.inf}
     gradients = policy.complete_gradients()
-    expected = {name: _plain_step(p, gradients[name], gradient_norm, config) for name, p in policy.parameters.items()}
+    expected = {
+        name: _plain_step(name, p, gradients[name], gradient_norm, config) for name, p in policy.parameters.items()
+    }
     policy.step(_RATES[config.name], gradient_norm)
     policy.logprobs(batches)  # an overlapped gather runs during the next forward pass
     errors = {}
@@ -36,12 +38,12 @@ def step_errors(
 
 
 def _plain_step(
-    parameter: torch.Tensor, gradient: torch.Tensor, norm: float, config: OptimizerConfig
+    name: str, parameter: torch.Tensor, gradient: torch.Tensor, norm: float, config: OptimizerConfig
 ) -> tuple[torch.Tensor, float]:
     """The new weights, on the host, and how far they moved."""
     master = parameter.detach().to(torch.float32, copy=True)
     master.grad = gradient * min(1.0, (config.max_grad_norm or math.inf) / (norm + 1e-6))
-    lr, decay = _RATES[config.name], config.weight_decay if master.ndim > 1 else 0.0
+    lr, decay = _RATES[config.name], config.weight_decay if master.ndim > 1 and not name.endswith(".bias") else 0.0
     if config.name == "adamw":
         torch.optim.AdamW([master], lr, config.betas, config.eps, decay).step()
     else:

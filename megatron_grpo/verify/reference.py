@@ -47,7 +47,7 @@ class ReferenceUpdate:
     def gradient_error(self, name: str, actual: torch.Tensor) -> float:
         """An expert that few tokens chose is measured against its layer's typical one: its rounding is no fault."""
         if name not in self._end_gradients and name not in self._layer_gradients:
-            self._compute_layer(int(name.split(".")[2]))
+            self._compute_layer(int(name.partition("layers.")[2].partition(".")[0]))
         expected = self._end_gradients[name] if name in self._end_gradients else self._layer_gradients[name]
         self._squares[name] = expected.norm().item() ** 2
         return relative_error(actual, expected, self._typical_norms.get(_kind(name), 0.0))
@@ -58,11 +58,7 @@ class ReferenceUpdate:
         return sum(self._squares.values()) ** 0.5
 
     def routing_error(self) -> float:
-        """In the worst layer, the share of the best experts' probability that the trainer's choices give up."""
-        chosen = torch.cat([trace.routing for trace in self._traces.values() if trace.routing is not None])
-        probabilities = torch.cat([_routers(trace) for trace in self._traces.values()])
-        best = probabilities.topk(chosen.shape[2]).values.sum(2)
-        return (1 - probabilities.gather(2, chosen).sum(2) / best).abs().mean(0).max().item()
+        return routing_error(list(self._traces.values()))
 
     def _compute_layer(self, index: int) -> None:
         self._layer_gradients.clear()
@@ -94,7 +90,7 @@ class ReferenceUpdate:
             loss = (losses + algorithm.kl_coef * kl - algorithm.entropy_coef * entropy).sum().cpu()
             routers = []
             if slopes is not None:
-                routers = [torch.stack(trace.routers).requires_grad_() for trace, _ in rows]
+                routers = [_probabilities(trace).requires_grad_() for trace, _ in rows]
                 chosen = torch.cat([router[:, places] for router, (_, places) in zip(routers, rows, strict=True)], 1)
                 loss = loss + algorithm.router_aux_coef * (chosen * slopes[:, None]).sum()
             (weights[index] * loss).backward()
@@ -110,20 +106,20 @@ class ReferenceUpdate:
         loads = []
         for index, trace in self._traces.items():
             assert trace.routing is not None
-            loads.append(torch.zeros_like(_routers(trace)).scatter_(2, trace.routing, 1.0)[self._predictors[index]])
+            load = torch.zeros_like(_probabilities(trace).transpose(0, 1)).scatter_(2, trace.routing, 1.0)
+            loads.append(load[self._predictors[index]])
         layers, experts = loads[0].shape[1:]
         return torch.cat(loads).mean(0) * experts / layers
 
 
 @torch.no_grad()
 def completion_logprobs(
-    model: LayerwiseModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], temperature: float
+    model: LayerwiseModel, traces: Sequence[Trace], prompt_lengths: Sequence[int], temperature: float
 ) -> torch.Tensor:
-    """Of each (prompt, completion), end to end."""
-    traces = [Trace(torch.tensor([*prompt, *completion])) for prompt, completion in pairs]
+    """Of the tokens after each prompt, end to end."""
     model.forward(traces)
-    states = torch.cat([trace.states[-1][len(pair[0]) - 1 : -1] for trace, pair in zip(traces, pairs, strict=True)])
-    targets = torch.tensor([token for _, completion in pairs for token in completion])
+    states = torch.cat([trace.states[-1][start - 1 : -1] for trace, start in zip(traces, prompt_lengths, strict=True)])
+    targets = torch.cat([trace.ids[start:] for trace, start in zip(traces, prompt_lengths, strict=True)])
     chunks = zip(states.split(256), targets.split(256), strict=True)
     return torch.cat([_predict(model, *chunk, temperature)[0].cpu() for chunk in chunks])
 
@@ -136,10 +132,21 @@ def _predict(
     return logprobs.gather(1, targets[:, None].to(logprobs.device))[:, 0], -(logprobs.exp() * logprobs).sum(1)
 
 
-def _routers(trace: Trace) -> torch.Tensor:
-    """[the tokens that the trainer routed, layers, experts]."""
-    assert trace.routing is not None
-    return torch.stack(trace.routers, 1)[: len(trace.routing)]
+def routing_error(traces: Sequence[Trace]) -> float:
+    """In the worst layer, by what share the probability of the given experts is off that of transformers' choice."""
+    shares = []
+    for trace in traces:
+        assert trace.routing is not None
+        probabilities = _probabilities(trace).transpose(0, 1)
+        preferred = torch.stack([routed.preferred for routed in trace.routers], 1)[: len(trace.routing)]
+        given, own = (probabilities.gather(2, chosen.long()).sum(2) for chosen in (trace.routing, preferred))
+        shares.append((1 - given / own).abs())
+    return torch.cat(shares).mean(0).max().item()
+
+
+def _probabilities(trace: Trace) -> torch.Tensor:
+    """[layers with experts, tokens, experts]."""
+    return torch.stack([routed.probabilities for routed in trace.routers])
 
 
 def _kind(name: str) -> str:

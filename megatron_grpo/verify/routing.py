@@ -1,23 +1,25 @@
 """The experts that the trainer chose for each token of each row."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from megatron_grpo.backend.experts import Routing, watching_routers
 from megatron_grpo.backend.network import Network
 from megatron_grpo.batching.packing import MicroBatch, RowId
+from megatron_grpo.models.layers.site import Routing
+from megatron_grpo.records import Group
 
 
 def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, torch.Tensor]:
-    """For each row, [the tokens that were computed, layers, experts for each token]. Collective."""
+    """For each row, [the tokens that were computed, layers with experts, per token]. Collective."""
     seen: dict[tuple[int, int], torch.Tensor] = {}
 
-    def keep(layer: int, index: int, routing: Routing) -> Routing:
+    def keep(index: int, layer: int, routing: Routing) -> Routing:
         seen[index, layer] = routing.chosen.cpu()
         return routing
 
-    with watching_routers(network.chunks, keep):
+    with network.watching_routers(keep):
         network.logprobs(batches)
     ranks = network.ranks
     shares = defaultdict(list)  # the ranks count through TP and then CP, as a micro-batch's tokens do
@@ -26,7 +28,19 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, t
             shares[data, index, layer].append(chosen)
     routing: dict[RowId, torch.Tensor] = {}
     for index, batch in enumerate(batches):
-        tokens = torch.stack([torch.cat(shares[ranks.place.data, index, i]) for i in range(network.model.layers)], 1)
+        layers = range(len(network.model.expert_layers))
+        tokens = torch.stack([torch.cat(shares[ranks.place.data, index, layer]) for layer in layers], 1)
         tokens = tokens if batch.key_order is None else tokens[batch.key_order]
         routing |= {row: tokens[[place for piece in path for place in piece]] for row, path in batch.paths.items()}
     return {row: chosen for share in ranks.from_leaders(routing) for row, chosen in share.items()}
+
+
+def share_that_differs(actual: Mapping[RowId, torch.Tensor], expected: Mapping[RowId, torch.Tensor]) -> float:
+    pairs = [(chosen.sort().values, expected[row][: len(chosen)].sort().values) for row, chosen in actual.items()]
+    return torch.cat([one != other for one, other in pairs]).double().mean().item()
+
+
+def sampler_routing(groups: Sequence[Group]) -> dict[RowId, torch.Tensor]:
+    episodes = enumerate(episode for group in groups for episode in group)
+    rows = ((RowId(index, number), row) for index, episode in episodes for number, row in enumerate(episode.rows))
+    return {name: torch.from_numpy(row.routing).long() for name, row in rows if row.routing is not None}

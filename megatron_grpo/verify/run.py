@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from megatron_grpo.backend.groups import megatron_groups
-from megatron_grpo.backend.policy import Policy
 from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine, SampleError
 from megatron_grpo.engines.loop import together
@@ -27,10 +26,11 @@ from megatron_grpo.session.inputs import check_settings, open_shared_model
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
-from megatron_grpo.verify.layerwise import LayerwiseModel
+from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.optimizer_step import step_errors
-from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate, completion_logprobs
-from megatron_grpo.verify.routing import record_routing
+from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate, completion_logprobs, routing_error
+from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
+from megatron_grpo.verify.shrinking import write_shrunken_model
 
 # By (dtype, full model). docs/normalisation.md has the errors measured without a fault, and with planted ones.
 _LIMITS = {
@@ -54,18 +54,20 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         if not full:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
             with writing(folder):
-                subject.write_shrunken_model(source, config.parallel, dtype, folder)
+                write_shrunken_model(source, config.parallel, dtype, folder)
             source = open_model(str(folder))
         config = _for_one_update(config, source)
         engine = None
         if ranks.is_leader and not skipped:
             longest = agent.MAX_TOKENS if config.agent.is_on else subject.MAX_TOKENS
-            engine = create_engine(config, source, dtype, min(longest, source.architecture.max_tokens), ranks)
+            engine = create_engine(config, source, dtype, min(longest, source.architecture.max_positions), ranks)
             stack.callback(engine.close)
         serving = None if skipped else stack.enter_context(closing(Serving(config, ranks, engine)))
         stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
         learner = Learner(config, source, ranks, dtype)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
+        if config.algorithm.router_replay == "sampler":
+            groups = subject.with_random_routing(groups, source.architecture)
         precision = torch.float32 if full else torch.float64
         reference = LayerwiseModel(source, dtype, precision, ranks.device) if ranks.is_first else None
 
@@ -80,7 +82,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
                 findings += _check_agent(serving, engine, reference, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:
-                size = "full" if full else f"shrunken to {source.architecture.layers} layers"
+                size = "full" if full else f"shrunken to {len(source.architecture.layers)} layers"
                 print(f"{ranks.layout}; {dtype} on {ranks.device.type}; model {size}\n")
                 _conclude(findings, gradient_errors, skipped)
         ranks.barrier()
@@ -124,10 +126,16 @@ def _check_update(
     routing = record_routing(policy, part.batches) if policy.model.experts else {}
     update: Update = learner.backward(part)
     expected = ReferenceUpdate(reference, groups, config, routing) if reference else None
-    errors = _compare(policy, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None)
+    errors = _compare(
+        policy.model.shapes(), policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
+    )
     stepped = step_errors(policy, config.optimizer, update.grad_norm, part.batches)
+    replay = config.algorithm.router_replay
+    # The step has moved the routers far, so that they would now choose other experts.
+    replayed = record_routing(policy, part.batches) if replay != "none" else {}
     if not expected:
         return [], {}
+    kept = sampler_routing(groups) if replay == "sampler" else routing
     loss, norm = expected.loss, expected.gradient_norm
     total_limit = limit / 4  # rounding errors average out in a total, and a wrong factor does not
     return [
@@ -137,7 +145,8 @@ def _check_update(
         ),
         Finding("gradient norm", share_of(abs(update.grad_norm - norm), norm), total_limit, f"{update.grad_norm:.6g}"),
         worst_of("gradients", errors, limit),
-        *([Finding("routing", expected.routing_error(), total_limit)] if routing else []),
+        *([Finding("routing", expected.routing_error(), total_limit)] if routing and replay != "sampler" else []),
+        *([Finding("router replay", share_that_differs(replayed, kept), 0.0, replay)] if replayed else []),
         worst_of("optimizer step", stepped, total_limit),
     ], errors
 
@@ -155,7 +164,7 @@ def _check_weights(learner: Learner, reference: LayerwiseModel | None, source: M
 
     if reference:
         reference.scale_weights(_WEIGHT_CHANGE)
-    errors = _compare(policy, policy.weights([0], _BUCKET_BYTES), error_of)
+    errors = _compare(policy.model.streamed(), policy.weights([0], _BUCKET_BYTES), error_of)
     return [worst_of("weight stream", errors, 0.0)] if reference else []
 
 
@@ -189,9 +198,13 @@ def _check_engine(
         sampled = [turn for leader in ranks.from_leaders(own) for episode in leader for turn in episode]
     if not reference:
         return []
-    expected = completion_logprobs(reference, [(prompt, done.ids) for prompt, done in sampled], sampling.temperature)
+    traces = [Trace.of(prompt, done.ids, done.routing) for prompt, done in sampled]
+    expected = completion_logprobs(reference, traces, [len(prompt) for prompt, _ in sampled], sampling.temperature)
     gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
-    return [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine)]
+    findings = [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine)]
+    if config.algorithm.router_replay == "sampler":
+        findings.append(Finding("engine routing", routing_error(traces), limit / 4))
+    return findings
 
 
 @torch.no_grad()
@@ -213,10 +226,10 @@ def _check_agent(
 
 
 def _compare(
-    policy: Policy, buckets: Iterable[Bucket], error_of: Callable[[str, torch.Tensor], float] | None
+    names: Iterable[str], buckets: Iterable[Bucket], error_of: Callable[[str, torch.Tensor], float] | None
 ) -> dict[str, float]:
     """Only the first rank gets buckets, and needs `error_of`."""
-    errors = dict.fromkeys(policy.model.shapes(), float("inf"))  # stays so for a tensor that never arrives
+    errors = dict.fromkeys(names, float("inf"))  # stays so for a tensor that never arrives
     for bucket in buckets:
         assert error_of
         errors |= {name: error_of(name, tensor) for name, tensor in bucket.tensors().items()}

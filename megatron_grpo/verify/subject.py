@@ -1,53 +1,17 @@
-"""What `verify` trains: a shrunken random model, and rollouts chosen to be awkward."""
+"""What `verify` trains on: rollouts chosen to be awkward."""
 
+import itertools
 import random
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
-import torch
-import transformers
 
-from megatron_grpo.config.training import ParallelConfig
-from megatron_grpo.models import ModelSource, open_model
+from megatron_grpo.models import Architecture
 from megatron_grpo.records import Episode, Group, Row, Score
-from megatron_grpo.sync.buckets import Bucket
-from megatron_grpo.sync.folder import write_description, write_safetensors
 
 MAX_NEW_TOKENS = 48
 MAX_TOKENS = 96
 MICRO_BATCH_TOKENS = 40  # some groups split, and some rows exceed it
-
-
-def write_shrunken_model(source: ModelSource, parallel: ParallelConfig, dtype: torch.dtype, folder: Path) -> None:
-    """It keeps what layouts trip over: heads, biases, tying, rope, and layers that the stages do not divide."""
-    model, stages = source.architecture, parallel.pipeline * parallel.virtual_pipeline
-    config = transformers.AutoConfig.from_pretrained(source.folder)
-    config.num_hidden_layers = min(model.layers, max(2, stages + model.layers % stages))
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[: config.num_hidden_layers]
-    config.head_dim = model.head_dim
-    config.hidden_size = model.heads * -(-64 // model.heads)
-    config.intermediate_size = 32 * parallel.tensor
-    config.vocab_size = 1009  # a prime, so every TP size pads it
-    config.pad_token_id, config.bos_token_id, config.eos_token_id = None, 1, 2
-    if model.experts:
-        config.num_experts = parallel.expert * -(-4 // parallel.expert)
-        config.moe_intermediate_size = 16 * parallel.tensor
-        config.num_experts_per_tok = 2
-    if config.model_type == "granitemoehybrid":
-        config.hidden_size = model.heads * model.head_dim  # vLLM does not read this family's head_dim
-        config.shared_intermediate_size = config.intermediate_size
-        config.mamba_n_heads, config.mamba_d_head = 1, "auto"  # unused, but they must fit the hidden size
-    write_description(source.folder, folder, dtype)
-    (folder / "generation_config.json").unlink(missing_ok=True)  # its token ids are of the real vocabulary
-    config.dtype = dtype
-    config.to_json_file(folder / "config.json")
-    generator = torch.Generator().manual_seed(0)  # each rank writes its own copy, and they must agree
-    weights = Bucket.empty(open_model(str(folder), weights=False).architecture.shapes(), dtype, torch.device("cpu"))
-    for name, tensor in weights.tensors().items():
-        noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_(noise * 0.2 + ("norm" in name) if tensor.ndim == 1 else noise * tensor.shape[1] ** -0.5)
-    write_safetensors([weights], folder)
 
 
 def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
@@ -90,3 +54,17 @@ def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
         lengths = [min(MAX_NEW_TOKENS, 1 + int(draw.expovariate(0.1))) for _ in range(4)]
         groups.append(tuple(single(prompt, length, draw.random()) for length in lengths))
     return groups
+
+
+def with_random_routing(groups: list[Group], model: Architecture) -> list[Group]:
+    """As from a sampler. Rows agree on the prefixes that they share, but every third strays from its third token on."""
+    assert model.experts
+    count, (layers, per_token), numbers = model.experts.count, model.routing_shape, itertools.count()
+
+    def routed(row: Row) -> Row:
+        ids, strays = [*row.prompt_ids, *row.completion_ids], next(numbers) % 3 == 2
+        draws = (np.random.default_rng([*ids[:end], int(strays and end > 2)]) for end in range(1, len(ids)))
+        chosen = np.stack([draw.random((layers, count)).argsort()[:, :per_token] for draw in draws])
+        return replace(row, routing=np.sort(chosen).astype(np.int16))
+
+    return [tuple(replace(episode, rows=tuple(map(routed, episode.rows))) for episode in group) for group in groups]

@@ -15,6 +15,7 @@ CASES = {
     "tp": (2, "qwen3", "bfloat16", {"tensor": 2, "sequence": True}),
     "ep": (2, "qwen3_moe", "bfloat16", {"expert": 2, **OVERLAPPED}),
     "pp": (2, "qwen2", "float32", {"pipeline": 2, "virtual_pipeline": 2}),
+    "cp": (2, "qwen3_5_text", "float32", {"context": 2}),
     "cp-tp-ep": (4, "qwen3_moe", "float32", {"context": 2, "tensor": 2, "sequence": True, "expert": 2}),
 }
 

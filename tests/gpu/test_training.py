@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_grpo
-from megatron_grpo.backend import layers
+from megatron_grpo.backend import site
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.attention_cuda import varlen_attention
@@ -19,6 +19,7 @@ from tests.gpu.varlen_stand_in import VarlenStandIn
 from tests.layouts.driver import as_rollouts, learners
 from tests.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.runs.outputs import Run, write_config
+from tests.tiny import WIDE_HEADS
 
 # By name, so that Triton kernels that cannot launch are a failure and not a fall-back.
 KERNELS = {"train": {"kernels": "triton" if DEVICE == "cuda" else "torch", "micro_batch_tokens": 60}}
@@ -30,7 +31,7 @@ def cuda_attention():
     if DEVICE == "cuda":
         yield
     else:
-        with mock.patch.object(layers, "forest_attention", varlen_attention), VarlenStandIn():
+        with mock.patch.object(site, "forest_attention", varlen_attention), VarlenStandIn():
             yield
 
 
@@ -40,6 +41,7 @@ def cuda_attention():
         ("qwen2", "float32", {"algorithm": {"entropy_coef": 0.01}}),
         ("qwen3", "float32", {"algorithm": {"objective": "gspo"}, "train": {"recompute": "full"}}),
         ("qwen3_moe", "float32", {}),
+        *((family, "float32", {}) for family in ("deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_5_moe_text")),
         ("llama", "bfloat16", {"model": {"float32_logits": True}}),
         pytest.param("qwen3", "float32", {"parallel": {"context": 2}}, marks=one_gpu_is_too_few),
         pytest.param("qwen2", "float32", {"parallel": {"tensor": 2, "pipeline": 2}}, marks=one_gpu_is_too_few),
@@ -53,16 +55,21 @@ def test_gradients_match_float64(tiny_model, family, dtype, sections):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="there the test above runs them")
 @pytest.mark.triton
-def test_a_whole_model_on_the_triton_kernels(tiny_model):
-    config = replay_config(tiny_model("qwen3_moe", num_hidden_layers=1), train={"kernels": "triton"})
+@pytest.mark.parametrize(("family", "changes"), [("qwen3_moe", {}), ("gpt_oss", {"layer_types": None})])
+def test_a_whole_model_on_the_triton_kernels(tiny_model, family, changes):
+    config = replay_config(tiny_model(family, num_hidden_layers=1, **changes), train={"kernels": "triton"})
     assert_gradients_match(config)
 
 
-def test_bfloat16_experts_pass_verify(tiny_model, tmp_path):
-    """Its reference follows the trainer's routing, which rounding changes."""
-    folder = tiny_model("qwen3_moe", num_experts=32, num_experts_per_tok=4)
-    config = merged(replay_config(folder, tmp_path, tmp_path / "run"), {"model": {"dtype": "bfloat16"}})
-    assert main(["verify", write_config(merged(config, KERNELS)), "--full"]) == 0
+@pytest.mark.parametrize("family", ["qwen3_moe", *["deepseek_v3", "gpt_oss", "qwen3_5_moe_text"] * (DEVICE == "cuda")])
+def test_bfloat16_experts_pass_verify(tiny_model, tmp_path, family):
+    """Its reference follows the trainer's routing, which rounding changes. On CPU, tests/families has the others."""
+    many = {"num_experts": 32, "num_experts_per_tok": 4} if family == "qwen3_moe" else {}
+    wide = WIDE_HEADS if family == "qwen3_5_moe_text" else {}
+    config = merged(replay_config(tiny_model(family, **many, **wide), tmp_path, tmp_path / "run"), KERNELS)
+    assert (
+        main(["verify", write_config(merged(config, {"model": {"dtype": "bfloat16"}})), *["--full"] * bool(many)]) == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,7 +108,14 @@ def test_the_operators_of_a_step_do_not_grow_with_the_experts(tiny_model):
 
 @pytest.mark.parametrize(
     ("family", "algorithm"),
-    [("qwen3", {}), ("qwen3", {"objective": "gspo"}), ("qwen3_moe", {"router_aux_coef": 0.1})],
+    [
+        ("qwen3", {}),
+        ("qwen3", {"objective": "gspo"}),
+        ("qwen3_moe", {"router_aux_coef": 0.1}),
+        ("deepseek_v3", {"router_replay": "trainer", "epochs": 2}),
+        ("gpt_oss", {}),
+        ("qwen3_5_moe_text", {}),
+    ],
 )
 def test_the_host_never_waits_inside_a_micro_batch(tiny_model, family, algorithm):
     algorithm = algorithm | {"kl_coef": 0.1, "entropy_coef": 0.01}

@@ -35,6 +35,9 @@ ON_TORCH = {"train": {"kernels": "torch"}}
         ("qwen2", {}, {}),
         ("qwen3", {}, {"train": {"recompute": "full"}}),
         ("qwen3_moe", {}, {}),
+        ("deepseek_v3", {}, {}),
+        ("gemma3_text", {}, {}),
+        ("gpt_oss", {}, {}),
         ("granitemoehybrid", {"attention_bias": True}, {}),
         ("llama", {"attention_bias": True}, {"train": {"recompute": "selective"}}),
         ("llama", {"mlp_bias": True}, {"train": {"recompute": "selective"}}),
@@ -54,7 +57,7 @@ def test_the_layers_are_a_choice_and_the_fused_optimizer_is_not(tiny_model, laye
     config = merged(replay_config(tiny_model("qwen3")), {"model": {"layers": layers}})
     with learners(parse_config(config).parallel) as build:
         policy = build(config).policy
-        assert type(policy.chunks[0].decoder.layers[0].self_attention.linear_qkv).__name__ == linear
+        assert type(policy.chunks[0].decoder.layers[0].parts["qkv"]).__name__ == linear
         assert [type(part.optimizer).__name__ for part in policy.optimizer._active] == ["FusedAdam"]
 
 

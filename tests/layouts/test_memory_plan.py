@@ -1,7 +1,8 @@
 """The memory plan against what real ranks hold, and the hardware recipes against the plan."""
 
-import math
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -10,12 +11,14 @@ import transformers
 from megatron_grpo.cli.layout_report import describe_layout
 from megatron_grpo.cli.memory_plan import Plan, Target
 from megatron_grpo.config import load_config, parse_config
+from megatron_grpo.kernels import delta_rule
 from megatron_grpo.models import open_model
 from megatron_grpo.models.memory import estimate_memory
 from megatron_grpo.parallel.layout import Layout
 from tests.layouts.driver import as_rollouts, on_device, on_layout
 from tests.layouts.test_gradients import named
 from tests.recorded import merged, replay_config
+from tests.tiny import FAMILY_SIZES
 
 SIZES = {"data": {"max_prompt_tokens": 56}, "rollout": {"max_new_tokens": 200}, "train": {"micro_batch_tokens": 256}}
 
@@ -59,6 +62,7 @@ class Release:
 
 
 def _measure(build, config, sequences=8):
+    delta_rule._RECOMPUTED_FROM = 0  # as at any real size
     learner = build(config)
     held = Held({storage.data_ptr() for storage in on_device(learner)})
     with torch.autograd.graph.saved_tensors_hooks(held.pack, lambda packed: packed[0]):
@@ -78,12 +82,20 @@ def _measure(build, config, sequences=8):
         ("qwen3_moe", {"parallel": {"expert": 2}}),
         ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}}),
         ("qwen3_moe", {"train": {"recompute": "selective"}, "algorithm": {"router_aux_coef": 0.1}}),
+        ("deepseek_v3", {"parallel": {"tensor": 2, "sequence": True}}),
+        ("gemma3_text", {}),
+        ("gpt_oss", {"parallel": {"expert": 2}}),
+        ("qwen3_5_moe_text", {"parallel": {"context": 2}}),
     ],
     ids=named,
 )
 def test_the_estimate_matches_real_ranks(tiny_model, family, sections):
-    widths = {"moe_intermediate_size": 192} if family == "qwen3_moe" else {"intermediate_size": 384}
-    folder = tiny_model(family, hidden_size=128, num_hidden_layers=8, head_dim=32, **widths)
+    tiny = FAMILY_SIZES[family]
+    sizes = {"moe_intermediate_size": 192} if "moe_intermediate_size" in tiny else {"intermediate_size": 384}
+    sizes |= {"layer_types": tuple(tiny["layer_types"] * 2)} if "layer_types" in tiny else {}
+    sizes |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32} if "linear_key_head_dim" in tiny else {}
+    sizes |= {"qk_nope_head_dim": 32, "v_head_dim": 32} if "v_head_dim" in tiny else {"head_dim": 32}
+    folder = tiny_model(family, hidden_size=128, num_hidden_layers=8, **sizes)
     values = merged(replay_config(folder), SIZES, sections)
     config = parse_config(values)
     model, layout = open_model(folder).architecture, Layout.resolve(config.parallel)
@@ -119,6 +131,12 @@ RECIPES = {
     "qwen3_8b_1node": (4, sized("qwen3", 36, 4096, 32, 8, intermediate_size=12288), 8.2),
     "qwen3_32b_4nodes": (24, sized("qwen3", 64, 5120, 64, 8, intermediate_size=25600), 32.8),
     "qwen3_30b_a3b_3nodes": (16, sized("qwen3_moe", 48, 2048, 32, 4, num_experts=128, moe_intermediate_size=768), 30.5),
+    "qwen3.5_35b_a3b_3nodes": (16, transformers.AutoConfig.for_model("qwen3_5_moe"), 34.7),  # the class's defaults
+    "gpt_oss_20b_2nodes": (
+        8,
+        transformers.AutoConfig.for_model("gpt_oss", num_hidden_layers=24, num_local_experts=32),
+        20.9,
+    ),
 }
 
 
@@ -131,11 +149,14 @@ def plan_of(config, model, world_size=None, prompt_tokens=512):
     return Plan(config, model, Target.find(config, world_size, 79), prompt_tokens)
 
 
-@pytest.mark.parametrize(("name", "gpus"), list(zip(RECIPES, (1, 8, 32, 24), strict=True)))
+@pytest.mark.parametrize(("name", "gpus"), list(zip(RECIPES, (1, 8, 32, 24, 24, 16), strict=True)))
 def test_a_hardware_recipe_fits_its_80_gb_gpus(name, gpus, tmp_path):
     ranks, _, billions = RECIPES[name]
     config, model = load_config(name), architecture_of(name, tmp_path)
-    assert sum(map(math.prod, model.shapes().values())) / 1e9 == pytest.approx(billions, abs=0.05)
+    assert model.parameter_count / 1e9 == pytest.approx(billions, abs=0.05)
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(RECIPES[name][1].get_text_config())
+    assert model.parameter_count == theirs.num_parameters()
     for world_size in (None, ranks, gpus):
         plan = plan_of(config, model, world_size)
         assert (plan.target.layout.world_size, plan.target.server_gpus or 0) == (ranks, gpus - ranks)
@@ -170,3 +191,18 @@ def test_suggested_overrides_fit_as_they_are_pasted(name, start, world_size, gro
         plan = plan_of(load_config(name, start + overrides.split()), model)
         assert str(plan.target.layout) == layout
         assert all(need.fits for need in plan.needs)
+
+
+def _parameters_left_behind(build, config):
+    learner = build(config)
+    learner.learn(1, as_rollouts(learner, records(2)))
+    parameters = [weakref.ref(each) for each in learner.policy.parameters.values()]
+    del learner
+    gc.collect()
+    return sum(each() is not None for each in parameters)
+
+
+def test_a_finished_learner_frees_its_parameters(tiny_model):
+    """A program may train several times."""
+    config = replay_config(tiny_model("qwen3_moe"), parallel={"tensor": 2, "sequence": True})
+    assert on_layout(config, _parameters_left_behind, config) == [0, 0]

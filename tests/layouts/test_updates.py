@@ -74,10 +74,10 @@ def test_copies_stay_bit_equal(tiny_model, parallel, dtype):
     config["model"]["dtype"] = dtype
     (start, first), *_, (_, last) = on_layout(config, _parameters_after_training, config)
     if "tensor" in parallel:
-        pairs = [(name, name) for name in first if "layernorm" in name]
-        assert any("q_layernorm" in name for name, _ in pairs)
+        pairs = [(name, name) for name in first if "norm" in name or "before_" in name]
+        assert any("q_norm" in name for name, _ in pairs)
     else:
-        pairs = [("embedding.word_embeddings.weight", "output_layer.weight")]
+        pairs = [("embedding.weight", "head.weight")]
     for ours, theirs in pairs:
         assert torch.equal(first[ours], last[theirs])
         assert not torch.equal(first[ours], start[ours])
@@ -142,7 +142,7 @@ def _poison_last_rank(build, config):
     learner.learn(1, as_rollouts(learner, STEPS[0]))
     before = _snapshot(learner)
     if learner.policy.ranks.rank == learner.policy.ranks.layout.world_size - 1:
-        learner.policy.parameters["decoder.final_layernorm.weight"].register_hook(lambda grad: grad * torch.inf)
+        learner.policy.parameters["final_norm.weight"].register_hook(lambda grad: grad * torch.inf)
     reasons = [learner.learn(step, as_rollouts(learner, STEPS[1])).metrics["updates"][0]["skipped"] for step in (2, 3)]
     with pytest.raises(RunError, match="not finite in 3 updates in a row"):
         learner.learn(4, as_rollouts(learner, STEPS[1]))

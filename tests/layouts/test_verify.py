@@ -19,10 +19,10 @@ def missing_tp_reduction():
 
 
 def missing_norm_reduction():
-    import sys
+    from megatron_grpo.backend import policy
 
-    module = sys.modules["megatron.core.distributed.finalize_model_grads"]
-    module._allreduce_non_tensor_model_parallel_grads = lambda *args, **kwargs: None
+    finalize = policy._finalize_gradients
+    policy._finalize_gradients = lambda by_heads, *args, **options: finalize([], *args, **options)
 
 
 def doubled_cp_factor():
@@ -59,7 +59,7 @@ def tensor_dropped_by_the_engine():
 
     def load_all_but_one(engine, buckets, version):
         load(engine, buckets, version)
-        engine._decoder.tensors["model.layers.0.self_attn.k_proj.weight"].zero_()
+        engine._decoder.load({"model.layers.0.self_attn.k_proj.weight": torch.zeros(999, 999)})
 
     EmbeddedEngine.load_weights = load_all_but_one
 
@@ -87,16 +87,9 @@ def one_rank_does_not_step():
 
 
 def worst_experts_chosen():
-    from megatron_grpo.backend.experts import Router, Routing
+    from megatron_grpo.models.layers import Router
 
-    route = Router.forward
-
-    def route_badly(router, hidden):
-        probabilities = route(router, hidden).probabilities
-        gates, chosen = probabilities.topk(2, 1, largest=False)
-        return Routing(probabilities, chosen, gates / gates.sum(1, keepdim=True))
-
-    Router.forward = route_badly
+    Router._within_best_groups = lambda router, merits: -merits
 
 
 def one_expert_without_gradient():

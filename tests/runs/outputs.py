@@ -54,6 +54,12 @@ def is_gone(process):
         return True
 
 
+def stored_tensors(folder):
+    paths = list(Path(folder).glob("model*.safetensors"))
+    assert paths, f"{folder} holds no weights"
+    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
+
+
 class Run:
     def __init__(self, config, output=""):
         self.folder, self.output = Path(config["output_dir"]), output
@@ -88,7 +94,7 @@ class Run:
 
     @property
     def weights(self):
-        return load_file(self.folder / "model" / "model.safetensors")
+        return stored_tensors(self.folder / "model")
 
     def column(self, key):
         return [line[key] for line in self.metrics]

@@ -25,7 +25,7 @@ from megatron_grpo.models import open_model
 from megatron_grpo.records import Request, Sampling
 from megatron_grpo.sync.folder import read_buckets
 from tests import oracle
-from tests.tiny import tiny_tokenizer
+from tests.tiny import FAMILY_SIZES, tiny_tokenizer
 
 CPU = torch.device("cpu")
 PATIENCE = 120  # seconds, after which a test has hung
@@ -41,9 +41,10 @@ def buckets_of(folder):
     return list(read_buckets(open_model(folder), torch.float32, CPU, bucket_bytes=1))
 
 
-def open_engine(folder, max_sequences=64):
+def open_engine(folder, max_sequences=64, keeps_routing=False):
     source = open_model(folder)
-    context = EngineContext(source.folder, source.architecture.shapes(), torch.float32, CPU, 200)
+    context = EngineContext(source.folder, source.architecture.streamed(), torch.float32, CPU, 200)
+    context = replace(context, routed=source.architecture if keeps_routing else None)
     engine = EmbeddedEngine(source.architecture, context, max_sequences)
     engine.load_weights(buckets_of(folder), version=3)
     return engine
@@ -98,14 +99,14 @@ def settle(engine):
 
 
 @torch.no_grad()
-def assert_sampled_from(models_by_version, requests, completions):
+def assert_sampled_from(models_by_version, requests, completions, tolerance=3e-5):
     """Each token has transformers' log-prob under its version, and is where its seed's uniform falls."""
     for request, done in zip(requests, completions, strict=True):
         ids, stream = torch.tensor([request.prompt_ids + done.ids]), random.Random(request.seed)
         logits = {version: models_by_version[version](ids).logits[0] for version in set(done.versions)}
         for index, (token, logprob, version) in enumerate(zip(done.ids, done.logprobs, done.versions, strict=True)):
             expected = (logits[version][len(request.prompt_ids) - 1 + index] / request.sampling.temperature).softmax(0)
-            assert logprob == pytest.approx(expected[token].log().item(), abs=3e-5)
+            assert logprob == pytest.approx(expected[token].log().item(), abs=tolerance)
             assert expected[:token].sum() - 1e-4 <= stream.random() <= expected[: token + 1].sum() + 1e-4
 
 
@@ -117,13 +118,8 @@ def assert_logprobs_match_transformers(folder):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("llama", {}),
+        *((family, {}) for family in FAMILY_SIZES),
         ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("qwen2", {}),  # fault 19: hidden 32, 4 heads, 2 KV heads, head_dim 16, QKV bias
-        ("qwen3", {}),
-        ("granite", {}),
-        ("granitemoehybrid", {}),
-        ("qwen3_moe", {}),
         ("qwen3_moe", {"norm_topk_prob": False}),
     ],
 )
@@ -136,14 +132,16 @@ def unfused(query, entries, mask, scale):
 
 
 @pytest.mark.parametrize("attend", [attention.attend, unfused], ids=["cpu", "as on cuda"])
-@pytest.mark.parametrize("max_sequences", [1, 3, 7])
-def test_any_tree_of_prompts_matches_transformers(tiny_model, engine_for, monkeypatch, attend, max_sequences):
+@pytest.mark.parametrize(
+    ("family", "max_sequences"), [("llama", 1), ("llama", 3), ("llama", 7), ("gpt_oss", 5), ("qwen3_5_text", 4)]
+)
+def test_any_tree_of_prompts_matches_transformers(tiny_model, engine_for, monkeypatch, attend, family, max_sequences):
     """Prompts repeat, branch and end inside each other, across tiles and passes, as rows come and go."""
     monkeypatch.setattr(attention, "attend", attend)
     monkeypatch.setattr(attention, "_TILE_KEYS", 4)
     monkeypatch.setattr(prefill, "_MOST_TOKENS", 9)
     monkeypatch.setattr(prefill, "_MOST_KEYS", 40)
-    draw, engine, known = random.Random(max_sequences), engine_for(tiny_model(), max_sequences), [SYSTEM]
+    draw, engine, known = random.Random(max_sequences), engine_for(tiny_model(family), max_sequences), [SYSTEM]
     for _ in range(3):
         requests = []
         for _ in range(12):
@@ -153,8 +151,39 @@ def test_any_tree_of_prompts_matches_transformers(tiny_model, engine_for, monkey
             requests.append(Request("a", prompt, sampling, draw.randrange(3)))
             known.append(prompt)
         completions = complete(engine, requests)
-        assert_sampled_from({3: oracle.load(tiny_model())}, requests, completions)
+        tolerance = 1e-4 if family == "qwen3_5_text" else 3e-5  # transformers' delta rule is float32 too
+        assert_sampled_from({3: oracle.load(tiny_model(family))}, requests, completions, tolerance)
         known += [request.prompt_ids + done.ids for request, done in zip(requests, completions, strict=True)]
+
+
+def test_a_next_turn_goes_on_from_the_recurrent_state_of_the_last(tiny_model, engine_for, passes):
+    engine = engine_for(tiny_model("qwen3_5_text"))
+    (first,) = complete(engine, [Request("a", SYSTEM, SHORT, 0)])
+    passes.sizes.clear()
+    complete(engine, [Request("a", [*SYSTEM, *first.ids, 8, 9], SHORT, 1)])
+    assert passes.sizes[0] == 3
+
+
+def test_recurrent_states_do_not_pile_up_over_an_episodes_turns(tiny_model, engine_for):
+    engine, prompts = engine_for(tiny_model("qwen3_5_text"), 2), [[*SYSTEM, 5], [*SYSTEM, 6]]
+    for turn in range(6):
+        requests = [Request("a", prompt, SHORT, turn) for prompt in prompts]
+        completions = complete(engine, requests)
+        prompts = [[*prompt, *done.ids, 8] for prompt, done in zip(prompts, completions, strict=True)]
+    assert_sampled_from({3: oracle.load(tiny_model("qwen3_5_text"))}, requests, completions)
+    cached = {node for _, last in engine._batch._finished for node in last.lineage()}
+    assert sum(bool(node.memories) for node in cached) == 4 < len(cached)
+
+
+def test_routing_is_that_of_transformers_from_the_cache_too(tiny_model):
+    folder, requests = tiny_model("glm4_moe"), [Request("a", SYSTEM[:length], SHORT, length) for length in (30, 12, 30)]
+    with closing(open_engine(folder, 2, keeps_routing=True)) as engine:
+        completions = complete(engine, requests)
+        requests.append(Request("a", [*SYSTEM, *completions[0].ids, 8, 9], SHORT, 1))
+        completions += complete(engine, requests[-1:])
+    for request, done in zip(requests, completions, strict=True):
+        whole = {"prompt_ids": request.prompt_ids[:1], "completion_ids": request.prompt_ids[1:] + done.ids, "reward": 0}
+        assert done.routing.tolist() == oracle.forward(oracle.load(folder), whole)[3].sort().values.tolist()
 
 
 @pytest.mark.parametrize("attend", [attention.attend, unfused], ids=["cpu", "as on cuda"])
@@ -169,10 +198,12 @@ def test_bfloat16_attention_survives_a_large_key_bias(tiny_model, monkeypatch, a
     context, _ = PrefixTree(pool).hold(list(range(20)))
     pool.layers[0][:, :, context.slots] = entries[:20].permute(1, 2, 0, 3)
     tails.reserve(1, 11, 11)
-    decode, decoded = attention.DecodeAttention([context], pool, tails, model.softmax_scale), []
+    decode, decoded = attention.DecodeAttention([context], pool, tails, query), []
     for row in range(20, 31):
         decode.aim([row - 20])
-        decoded.append(decode(0, query[row, None], entries[row, None]).flatten(1, 2))
+        decoded.append(
+            decode(0, model.layers[0].mixer.lookback, query[row, None], entries[row, None], None).flatten(1, 2)
+        )
     wide = (tensor.double().transpose(0, 1) for tensor in (query, key, value))
     expected = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True).transpose(0, 1)[20:]
     assert (torch.cat(decoded) - expected).norm() < 0.005 * expected.norm()
@@ -181,8 +212,8 @@ def test_bfloat16_attention_survives_a_large_key_bias(tiny_model, monkeypatch, a
 def test_float32_logits_are_not_rounded(tiny_model):
     model, hidden = open_model(tiny_model()).architecture, torch.ones(3, 32, dtype=torch.bfloat16)
     decoder = Decoder(model, torch.bfloat16, CPU, float32_logits=True)
-    decoder.tensors["model.norm.weight"].fill_(1)
-    head = decoder.tensors[model.head_name].normal_()
+    decoder.tensors["final_norm.weight"].fill_(1)
+    head = decoder.tensors["embedding.weight"].normal_()
     torch.testing.assert_close(decoder.logits(hidden).double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
 
 

@@ -161,7 +161,7 @@ def test_an_adapter_and_tensors_that_are_not_loaded_are_named(variant, caplog):
 )
 def test_yarn_stretches_the_context_and_keeps_theta(variant, fields):
     model = open_model(str(variant("qwen3", **fields))).architecture
-    assert (model.max_tokens, model.rope.theta) == (4 * 2048, 1e6)
+    assert (model.max_positions, model.ropes[0].theta) == (4 * 2048, 1e6)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_grpo.config.training import ParallelConfig
@@ -52,7 +53,7 @@ def edited(tiny_model, tmp_path):
 def test_rope_scaling(edited, changes):
     """Fault 20."""
     folder = edited(**changes)
-    frequencies = open_model(folder).architecture.rope.frequencies
+    frequencies = open_model(folder).architecture.ropes[0].frequencies
     assert frequencies == pytest.approx(oracle.load(folder).model.rotary_emb.inv_freq.tolist())
     assert frequencies[-1] < 0.5 * 500 ** (-6 / 8)
     assert_logprobs_match_transformers(folder)
@@ -68,13 +69,24 @@ def test_rope_scaling(edited, changes):
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "'dynamic' is not supp",
         ),
-        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; these are: granite, .*llama, mistral"),
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; these are: deepseek_v3, .*llama, .*mistral"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("llama", {"tie_word_embeddings": False}, "lack lm_head.weight"),
         ("llama", {"vocab_size": 300}, r"shape \(261, 32\), but config.json implies \(300, 32\)"),
         ("llama", {"num_hidden_layers": 3}, r"model.layers.3\..* is no part of the model"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, r"layers\.0\.mlp\.experts.* is no part of the model"),
+        ("qwen3_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok must be from 1 to 4"),
+        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
+        ("mistral", {"sliding_window": 0}, "sliding_window must be at least 1"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0 is not supported"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention True is not supported"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax' is not supported"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq 2 is not supported"),
+        ("glm4_moe", {"n_group": 3}, "n_group must divide n_routed_experts"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate False is not supported"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention layers are not supported"),
         ("granitemoehybrid", {"layer_types": ["attention", "mamba"] * 2}, "Mamba layers are not supported"),
         ("granitemoehybrid", {"layer_types": ...}, "Mamba layers are not supported"),
         ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts is 4"),
@@ -87,12 +99,44 @@ def test_what_cannot_be_trained_exactly_is_refused_by_name(edited, family, chang
         open_model(edited(family, **changes))
 
 
-def test_a_sliding_window_is_refused_only_where_it_would_take_effect(edited):
-    model = open_model(edited("mistral", sliding_window=64)).architecture
-    model.check_length(64, "it")
-    with pytest.raises(InputError, match="sliding_window of 64"):
-        model.check_length(65, "it")
-    assert open_model(edited("qwen2", sliding_window=64, use_sliding_window=False)).architecture.max_tokens == 2048
+def test_longrope_is_trained_as_far_as_its_short_factors_hold(edited):
+    factors = {"short_factor": [1.5, 3.0], "long_factor": [4.0, 9.0]}
+    rope = {"rope_parameters": ..., "rope_theta": 100.0, "rope_scaling": {"type": "longrope", **factors}}
+    folder = edited("phi3", original_max_position_embeddings=128, **rope)
+    assert_logprobs_match_transformers(folder)
+    assert_matches([replay_config(folder)])
+    open_model(folder).architecture.check_length(128, "it")
+    with pytest.raises(InputError, match=r"over original_max_position_embeddings \(128\). Beyond that, longrope"):
+        open_model(folder).architecture.check_length(129, "it")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 2, "head_dim": 8}),
+        (
+            "phi3",
+            {
+                "rope_parameters": ...,
+                "rope_scaling": {
+                    "type": "su",
+                    "original_max_position_embeddings": 4096,
+                    "short_factor": [1, 2],
+                    "long_factor": [3, 4],
+                },
+            },
+        ),
+    ],
+)
+def test_a_config_that_transformers_respells_opens_again(edited, tmp_path_factory, family, changes):
+    folder, copy = edited(family, **changes), tmp_path_factory.mktemp("copy")
+    transformers.AutoConfig.from_pretrained(folder).save_pretrained(copy)
+    assert open_model(str(copy), weights=False).architecture == open_model(folder).architecture
+
+
+def test_a_window_that_the_family_ignores_is_ignored(edited):
+    assert_logprobs_match_transformers(edited("qwen2", sliding_window=4, use_sliding_window=False))
+    assert_logprobs_match_transformers(edited("llama", sliding_window=4))
 
 
 def test_a_stored_copy_of_a_tied_embedding_stays_tied(edited):
@@ -139,6 +183,8 @@ def test_buckets_keep_the_order_and_the_size():
         ("llama", {"expert": 2}, "no experts; sizes that work: 1$"),
         ("llama", {"tensor": 2, "expert_tensor": 1}, "expert_tensor is set, but the model has no experts"),
         ("qwen3_moe", {"expert": 3}, "sizes that work: 1, 2, 4"),
+        ("qwen3_5_text", {"tensor": 2, "context": 4}, "4 delta-net key heads; sizes that work: 1, 2$"),
+        ("glm4_moe", {"tensor": 3}, "a shared expert of width 24; sizes that work: 1, 2, 4$"),
         ("qwen3_moe", {"tensor": 2}, "needs parallel.sequence=true"),
     ],
 )

@@ -40,7 +40,7 @@ def make_engine(model_folder, tmp_path):
     with ExitStack() as stack:
 
         def make(model=model_folder, context=None, **vllm):
-            shapes = open_model(str(model)).architecture.shapes()
+            shapes = open_model(str(model)).architecture.streamed()
             alone = EngineContext(model, shapes, torch.float32, torch.device("cpu"), max_tokens=400)
             config = parse_config(settings(model, tmp_path, **vllm))
             engine = VllmEngine(config, dataclasses.replace(alone, **context or {}))

@@ -30,6 +30,7 @@ class FakeVllm(ThreadingHTTPServer):
                 "enable_sleep_mode": False,
                 "quantization": None,
             },
+            "aux_output_config": {"enable_return_routed_experts": False},
             "cache_config": {"cache_dtype": "auto"},
             "parallel_config": {"worker_extension_cls": "", "data_parallel_size": 1, "is_moe_model": False},
             "device_config": {"device": "cpu"},

@@ -77,6 +77,15 @@ def gap(model, prompt, ids, logprobs, temperature=SAMPLING.temperature):
     return (expected - torch.tensor(logprobs)).abs().max().item()
 
 
+def unsynced_gap(model, url):
+    """For whatever weights the server holds, which an engine would not sample from."""
+    parameters = {"max_tokens": 8, "temperature": SAMPLING.temperature, "seed": 0, "logprobs": 0, "ignore_eos": True}
+    [choice] = fetch(f"{url}/inference/v1/generate", {"token_ids": LONG_PROMPT, "sampling_params": parameters})[
+        "choices"
+    ]
+    return gap(model, LONG_PROMPT, choice["token_ids"], [entry["logprob"] for entry in choice["logprobs"]["content"]])
+
+
 def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

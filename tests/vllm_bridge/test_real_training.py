@@ -7,7 +7,7 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
-from tests.vllm_bridge.support import LONG_PROMPT, command, fetch, gap, real_executable, wait_for, wait_until_gone
+from tests.vllm_bridge.support import command, real_executable, unsynced_gap, wait_for, wait_until_gone
 
 pytestmark = pytest.mark.vllm
 STEPS = 3
@@ -65,13 +65,9 @@ def wait_for_steps(config, process, count):
 
 def assert_serves_the_export(urls, config, model_folder):
     exported, first = map(AutoModelForCausalLM.from_pretrained, (config.parent / "run" / "model", model_folder))
-    parameters = {"max_tokens": 8, "temperature": 0.7, "seed": 0, "logprobs": 0, "ignore_eos": True}
     for url in urls:
-        body = {"token_ids": LONG_PROMPT, "sampling_params": parameters}
-        [choice] = fetch(f"{url}/inference/v1/generate", body)["choices"]
-        sampled = (LONG_PROMPT, choice["token_ids"], [entry["logprob"] for entry in choice["logprobs"]["content"]])
-        assert gap(exported, *sampled) < 1e-4
-        assert gap(first, *sampled) > 0.1
+        assert unsynced_gap(exported, url) < 1e-4
+        assert unsynced_gap(first, url) > 0.1
 
 
 @pytest.mark.parametrize("transport", ["broadcast", "shared", "folder"])

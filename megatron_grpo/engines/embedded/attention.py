@@ -15,8 +15,10 @@ from megatron_grpo.engines.embedded.prefixes import Node
 from megatron_grpo.engines.embedded.storage import Pool, Slots, Tails
 from megatron_grpo.kernels.products import batched_float32_product
 from megatron_grpo.kernels.upload import upload
+from megatron_grpo.models.layers.site import Lookback
 
 _TILE_KEYS = 128
+_OUT_OF_SIGHT = -1e30  # finite, as a window may hide all of a tile, whose softmax must then still be a number
 
 
 class _Segment(NamedTuple):
@@ -24,6 +26,7 @@ class _Segment(NamedTuple):
 
     rows: tuple[int, ...]
     slots: Slots
+    positions: Slots
 
 
 class _Tiles(NamedTuple):
@@ -32,14 +35,18 @@ class _Tiles(NamedTuple):
     rows: torch.Tensor  # [tiles · seats]; nothing reads a spare seat's output
     slots: torch.Tensor  # [tiles · keys]
     mask: torch.Tensor  # [1, tiles, 1, keys]
+    positions: torch.Tensor  # [tiles, keys]
+
+
+_Masks = tuple[torch.Tensor | None, list[torch.Tensor]]  # of the tails, and of each set of tiles
 
 
 class DecodeAttention:
     """Good for as long as the batch has the same rows. `contexts` has each row's last node."""
 
-    def __init__(self, contexts: Sequence[Node], pool: Pool, tails: Tails, scale: float) -> None:
-        self._pool, self._tails, self._scale = pool, tails, scale
-        self._like = pool.layers[0].new_empty(0)
+    def __init__(self, contexts: Sequence[Node], pool: Pool, tails: Tails, like: torch.Tensor) -> None:
+        self._pool, self._tails, self._like = pool, tails, like
+        self._lengths = upload(torch.tensor([node.length for node in contexts]), like.device)
         self._rows = torch.arange(len(contexts), device=self._like.device)
         self._tiles: list[_Tiles] = []
         # Outputs are numbered: first the tails', then each seat of each tile.
@@ -49,7 +56,8 @@ class DecodeAttention:
             tiles = _cut(segments)
             rows, _ = self._padded([tile.rows for tile in tiles])
             slots, mask = self._padded([tile.slots for tile in tiles])
-            self._tiles.append(_Tiles(rows.flatten(), slots.flatten(), mask[None, :, None]))
+            positions, _ = self._padded([tile.positions for tile in tiles])
+            self._tiles.append(_Tiles(rows.flatten(), slots.flatten(), mask[None, :, None], positions))
             for tile in tiles:
                 for seat, row in enumerate(tile.rows):
                     parts[row].append(outputs + seat)
@@ -61,27 +69,47 @@ class DecodeAttention:
         """Before each forward pass: where in its tail each row's new token goes."""
         self._places = upload(torch.tensor(places), self._like.device)
         self._longest = max(places) + 1
-        self._tails_mask = None
+        tails_mask = None
         if min(places) < max(places):
             beyond = torch.arange(self._longest, device=self._like.device) > self._places[:, None]
-            self._tails_mask = self._mask(beyond)[:, None, None]
+            tails_mask = self._mask(beyond)[:, None, None]
+        self._masks: dict[int | None, _Masks] = {None: (tails_mask, [tiles.mask for tiles in self._tiles])}
 
-    def __call__(self, layer: int, query: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, layer: int, lookback: Lookback, query: torch.Tensor, entries: torch.Tensor, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
         rows, _, kv_heads, dim = entries.shape
         query = query.view(rows, kv_heads, -1, dim)  # the heads that share a key are that key's queries
+        tails_mask, masks = self._masks_for(lookback.window, query.shape[2])
         tails = self._tails.layers[layer]
         tails[:, self._rows, :, self._places] = entries
-        output, logsumexp = attend(query, tails[:, :rows, :, : self._longest], self._tails_mask, self._scale)
+        output, logsumexp = attend(query, tails[:, :rows, :, : self._longest], tails_mask, lookback.scale)
         outputs, logsumexps = [output], [logsumexp]
-        for tiles in self._tiles:
+        for tiles, mask in zip(self._tiles, masks, strict=True):
             count = tiles.mask.shape[1]
             queries = query.transpose(0, 1).index_select(1, tiles.rows).view(kv_heads, count, -1, dim)
             cached = self._pool.layers[layer].index_select(2, tiles.slots).view(2, kv_heads, count, -1, dim)
-            output, logsumexp = attend(queries, cached, tiles.mask, self._scale)
+            output, logsumexp = attend(queries, cached, mask, lookback.scale)
             outputs.append(output.reshape(kv_heads, len(tiles.rows), -1, dim).transpose(0, 1))
             logsumexps.append(logsumexp.reshape(kv_heads, len(tiles.rows), -1).transpose(0, 1))
-        shares = self._by_row(logsumexps).add_(self._parts_mask).softmax(1)
+        logits = self._by_row(logsumexps).add_(self._parts_mask)
+        if sinks is None:
+            shares = logits.softmax(1)
+        else:
+            shares = torch.cat([logits, sinks.view(kv_heads, -1).expand(rows, 1, -1, -1)], 1).softmax(1)[:, :-1]
         return (self._by_row(outputs) * shares[..., None]).sum(1).to(query.dtype)
+
+    def _masks_for(self, window: int | None, heads: int) -> _Masks:
+        """`heads` share each key."""
+        if window and window not in self._masks:
+            distances = self._places[:, None] - torch.arange(self._longest, device=self._like.device)
+            tails_mask = self._mask((distances < 0) | (distances >= window))[:, None, None]
+            first_seen, masks = self._lengths + self._places - window + 1, []
+            for tiles in self._tiles:
+                firsts = first_seen[tiles.rows].repeat_interleave(heads).view(len(tiles.positions), -1, 1)
+                masks.append(torch.where(tiles.positions[:, None] < firsts, _OUT_OF_SIGHT, tiles.mask))
+            self._masks[window] = tails_mask, masks
+        return self._masks[window]
 
     def _by_row(self, outputs: list[torch.Tensor]) -> torch.Tensor:
         """To [rows, parts, ...]."""
@@ -126,16 +154,22 @@ def _similar_segments(contexts: Sequence[Node]) -> list[list[_Segment]]:
     for row, last in enumerate(contexts):
         for node in last.lineage():
             readers[node].append(row)
-    slots: dict[tuple[int, ...], list[Slots]] = defaultdict(list)
+    nodes: dict[tuple[int, ...], list[Node]] = defaultdict(list)
     for node, rows in readers.items():
-        slots[tuple(rows)].append(node.slots)
+        nodes[tuple(rows)].append(node)
     similar: dict[int, list[_Segment]] = defaultdict(list)
-    for shared_by, runs in slots.items():
-        similar[(len(shared_by) - 1).bit_length()].append(_Segment(shared_by, np.concatenate(runs)))
+    for shared_by, runs in nodes.items():
+        slots = np.concatenate([node.slots for node in runs])
+        positions = np.concatenate([np.arange(node.length - len(node.slots), node.length) for node in runs])
+        similar[(len(shared_by) - 1).bit_length()].append(_Segment(shared_by, slots, positions))
     return list(similar.values())
 
 
 def _cut(segments: list[_Segment]) -> list[_Segment]:
     """Only a segment's last tile is padded. Long segments get wide tiles, so that a row has few parts."""
-    width = max(_TILE_KEYS, sum(len(slots) for _, slots in segments) // (4 * len(segments)))
-    return [_Segment(rows, slots[at : at + width]) for rows, slots in segments for at in range(0, len(slots), width)]
+    width = max(_TILE_KEYS, sum(len(segment.slots) for segment in segments) // (4 * len(segments)))
+    return [
+        _Segment(rows, slots[at : at + width], positions[at : at + width])
+        for rows, slots, positions in segments
+        for at in range(0, len(slots), width)
+    ]

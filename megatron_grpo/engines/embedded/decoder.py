@@ -1,86 +1,141 @@
-"""A forward-only decoder over tensors with Hugging Face names."""
+"""A model's layers, forward only, on whole weights."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 
 from megatron_grpo.engines.embedded.linear import Linears
-from megatron_grpo.kernels.elementwise import swiglu
+from megatron_grpo.kernels.choice import choose_kernels
+from megatron_grpo.kernels.layer_functions import Grouping
 from megatron_grpo.kernels.products import product
-from megatron_grpo.models.architecture import EMBEDDING, FINAL_NORM, FUSED_DOWN, FUSED_GATE_UP, Architecture
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.layers.site import Lookback, Routing, RunExperts, Site, Tensor, Unstack
+from megatron_grpo.models.rope import Rope
+from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, Piece, shard_of
+from megatron_grpo.parallel.layout import Layout
+from megatron_grpo.records import Choices
 
-# (layer, query [tokens, heads, dim], entries [tokens, key or value, kv_heads, dim]) to the attention output
-Attend = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
 
-_FUSED = {"q_proj": ("qkv_proj", "q_proj", "k_proj", "v_proj"), "gate_proj": ("gate_up_proj", "gate_proj", "up_proj")}
+class Past(Protocol):
+    """How the tokens of a forward pass meet the earlier ones of their sequences."""
+
+    def attend(self, layer: int, lookback: Lookback, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
+        """query [tokens, heads, dim] and entries [tokens, key or value, kv_heads, dim], both rotated."""
+
+    def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
+        """As `Site.recur`."""
 
 
 class Decoder:
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device, float32_logits: bool) -> None:
-        """`tensors` start unset. Projections of one input are views into one matrix, so they take one GEMM."""
+        """`tensors` start unset. They are the trainer's parameters, as a lone rank has them, and the constants."""
         self.model, self.dtype = model, dtype
         self.device = torch.empty(0, device=device).device  # with its index, for other threads
+        self.kernels = choose_kernels("auto", device.type, dtype)
         self._widens_logits = float32_logits and dtype != torch.float32
-        self.tensors: dict[str, torch.Tensor] = {}
+        self._head = EMBEDDING if model.tied else HEAD
+        self.tensors: dict[str, Tensor] = {}
         self.linear = Linears(self.tensors)
-        shapes = model.shapes()
-        for name, shape in shapes.items():
-            if (first := name.split(".")[-2]) in _FUSED:
-                fused, *parts = (name.replace(first, part) for part in _FUSED[first])
-                rows = [shapes[part][0] for part in parts]
-                self.tensors[fused] = torch.empty(sum(rows), *shape[1:], dtype=dtype, device=device)
-                self.tensors.update(zip(parts, self.tensors[fused].split(rows), strict=True))
-            elif name not in self.tensors:
-                self.tensors[name] = torch.empty(shape, dtype=dtype, device=device)
+        self._targets: dict[str, list[tuple[Tensor, Piece]]] = defaultdict(list)
+        in_layers = (f"layers.{index}.{key}" for index, layer in enumerate(model.layers) for key in layer.table)
+        for name in dict.fromkeys([EMBEDDING, *in_layers, FINAL_NORM, self._head]):
+            shard = shard_of(name, model, Layout(), 0)
+            tensor = torch.empty(shard.shape, dtype=dtype, device=device)
+            self.tensors[name] = tensor[: model.vocab_size] if name in (EMBEDDING, HEAD) else tensor  # no padding
+            for piece in shard.pieces:
+                self._targets[piece.name].append((tensor, piece))
+        for name, shape in model.constants().items():
+            self.tensors[name] = torch.empty(shape, device=device)
+            self._targets[name].append((self.tensors[name], Piece(name, (0,), (0,), shape)))
 
-    def hidden_states(self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
-        model, heads = self.model, [self.model.heads, self.model.kv_heads]
-        hidden = self.tensors[EMBEDDING][tokens].mul_(model.multipliers.embedding)
-        angles = model.rope.angles(positions)[:, None]
-        cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], 2)
-        for layer in range(model.layers):
-            prefix = f"model.layers.{layer}."
-            qkv = self.linear(self._norm(hidden, f"{prefix}input_layernorm.weight"), f"{prefix}self_attn.qkv_proj")
-            qkv = qkv.view(len(tokens), -1, model.head_dim)
-            rotary = qkv[:, : sum(heads)]
-            if model.qk_norm:
-                for part, letter in zip(rotary.split(heads, 1), "qk", strict=True):
-                    part.copy_(self._norm(part, f"{prefix}self_attn.{letter}_norm.weight"))
-            # In place, so that keys and values stay together, and are stored by one copy.
-            torch.addcmul(rotary * cos, rotary.roll(model.head_dim // 2, 2), sin, out=rotary)
-            attended = attend(layer, qkv[:, : model.heads], qkv[:, model.heads :].unflatten(1, (2, -1)))
-            hidden.add_(self.linear(attended.flatten(1), f"{prefix}self_attn.o_proj"), alpha=model.multipliers.residual)
-            normed = self._norm(hidden, f"{prefix}post_attention_layernorm.weight")
-            hidden.add_(self._feed_forward(normed, prefix), alpha=model.multipliers.residual)
-        return hidden
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """By their Hugging Face names."""
+        for name, tensor in tensors.items():
+            for target, piece in self._targets[name]:
+                target[piece.in_parameter].copy_(tensor[piece.in_tensor])
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        hidden, head = self._norm(hidden, FINAL_NORM), self.tensors[self.model.head_name]
-        hidden /= self.model.multipliers.logit_divisor  # far fewer values than the logits
+    def hidden_states(self, tokens: Tensor, positions: Tensor, past: Past) -> tuple[Tensor, list[Tensor]]:
+        """And the experts that each layer chose, if it has any."""
+        hidden = self.model.scale_embeddings(self.tensors[EMBEDDING][tokens])
+        site = _Site(self, positions, past)
+        for index, layer in enumerate(self.model.layers):
+            site.enter(index)
+            hidden = layer.forward(hidden, site)
+        return hidden, site.chosen
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        hidden, head = self.model.final_norm(hidden, self.tensors[FINAL_NORM]), self.tensors[self._head]
+        hidden /= self.model.logit_divisor  # far fewer values than the logits
         if self._widens_logits:
             return product(hidden, head.T, hidden.new_empty(len(hidden), len(head), dtype=torch.float32))
-        return self.linear(hidden, self.model.head_name.removesuffix(".weight"))
+        return self.linear(hidden, self._head.removesuffix(".weight"))
 
-    def _feed_forward(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
-        if self.model.fused_mlp:
-            return self.linear(swiglu(self.linear(hidden, prefix + FUSED_GATE_UP), None), prefix + FUSED_DOWN)
-        return (self._experts if self.model.experts else self._mlp)(hidden, f"{prefix}mlp")
 
-    def _mlp(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
-        return self.linear(swiglu(self.linear(hidden, f"{prefix}.gate_up_proj"), None), f"{prefix}.down_proj")
+class _Site(Site):
+    """One serves all layers of a forward pass: `enter` says which runs next."""
 
-    def _experts(self, hidden: torch.Tensor, prefix: str) -> torch.Tensor:
-        assert self.model.experts
-        probabilities = F.linear(hidden.float(), self.tensors[f"{prefix}.gate.weight"].float()).softmax(1)
-        gates, chosen = probabilities.topk(self.model.experts.per_token, 1)
-        if self.model.experts.renormalize:
-            gates /= gates.sum(1, keepdim=True)
-        output = torch.zeros_like(hidden, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
-            rows, slots = torch.where(chosen == expert)
-            output.index_add_(0, rows, self._mlp(hidden[rows], f"{prefix}.experts.{expert}") * gates[rows, slots, None])
-        return output.to(hidden.dtype)
+    def __init__(self, decoder: Decoder, positions: Tensor, past: Past) -> None:
+        self._decoder, self._tensors, self._past = decoder, decoder.tensors, past
+        self.kernels = decoder.kernels
+        self._turns = {rope: _turns(rope, positions) for rope in decoder.model.ropes}
+        self.chosen: list[Tensor] = []
 
-    def _norm(self, hidden: torch.Tensor, name: str) -> torch.Tensor:
-        return F.rms_norm(hidden, hidden.shape[-1:], self.tensors[name], self.model.norm_eps)
+    def enter(self, index: int) -> None:
+        self._index, self._prefix = index, f"layers.{index}."
+
+    def weight(self, module: str) -> Tensor:
+        return self._tensors[f"{self._prefix}{module}.weight"]
+
+    def bias(self, module: str) -> Tensor:
+        return self._tensors[f"{self._prefix}{module}.bias"]
+
+    def constant(self, name: str) -> Tensor:
+        return self._tensors[self._decoder.model.layer_prefix(self._index) + name]
+
+    def linear(self, module: str, x: Tensor) -> Tensor:
+        return self._decoder.linear(x, self._prefix + module)
+
+    def float32_linear(self, module: str, x: Tensor) -> Tensor:
+        bias = self._tensors.get(f"{self._prefix}{module}.bias")
+        return F.linear(x.float(), self.weight(module).float(), None if bias is None else bias.float())
+
+    def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
+        return self.kernels.grouped_product(rows, unstack(self.weight(module)).mT, grouping.ends)
+
+    def attend(self, lookback: Lookback, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        return self.attend_joined(lookback, torch.cat([query, key, value], 1), lookback.kv_heads, sinks).reshape(
+            query.shape
+        )
+
+    def attend_joined(self, lookback: Lookback, heads: Tensor, kv_heads: int, sinks: Tensor | None) -> Tensor:
+        """In place, so that one operator turns queries and keys, and one copy stores keys and values."""
+        queries = heads.shape[1] - 2 * kv_heads
+        if lookback.rope:
+            cos, sin = self._turns[lookback.rope]
+            rotary = heads[:, : queries + kv_heads, : cos.shape[2]]
+            torch.addcmul(rotary * cos, rotary.roll(cos.shape[2] // 2, 2), sin, out=rotary)
+        return self._past.attend(
+            self._index, lookback, heads[:, :queries], heads[:, queries:].unflatten(1, (2, -1)), sinks
+        )
+
+    def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
+        return self._past.recur(self._index, inputs, taps, log_decay, strength, key_dim)
+
+    def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
+        self.chosen.append(routing.chosen)
+        grouping = Grouping.of(routing.chosen, routing.probabilities.shape[1], self.kernels)
+        return grouping.combine(run(grouping.permute(hidden), grouping.permute_gates(routing.gates), grouping))
+
+
+def as_routing(chosen: list[Tensor]) -> Choices:
+    return torch.stack(chosen, 1).sort().values.short().cpu().numpy()
+
+
+def _turns(rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors of a head's turning dimensions, and those of their partners."""
+    angles = rope.angles(positions)[:, None]
+    cos, sin = angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    return cos.repeat(1, 1, 2), torch.cat([-sin, sin], 2)

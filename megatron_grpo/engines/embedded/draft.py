@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from megatron_grpo.engines.embedded.stop_texts import StopTexts
 from megatron_grpo.records import Completion, FinishReason, Request
 
@@ -15,6 +17,7 @@ class Draft:
         self.request = request
         self.stream = random.Random(request.seed)  # one uniform for each token
         self.ids: list[int] = []
+        self.routing: list[np.ndarray] = []  # of each token that has been an input, as it was first computed
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         self._tokenizer = tokenizer
@@ -28,8 +31,11 @@ class Draft:
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)
-        reason = self._finish_reason(token)
-        return Completion(self.ids, self._logprobs, reason, self._versions) if reason else None
+        if not (reason := self._finish_reason(token)):
+            return None
+        return Completion(
+            self.ids, self._logprobs, reason, self._versions, np.stack(self.routing) if self.routing else None
+        )
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         sampling = self.request.sampling

@@ -37,7 +37,7 @@ class EmbeddedEngine(Engine):
         self._is_paused = False
         self._closed = threading.Event()
         # Only the compute thread touches the batch.
-        self._batch = Batch(self._decoder, max_sequences, self._closed)
+        self._batch = Batch(self._decoder, max_sequences, self._closed, keeps_routing=context.routed is not None)
         self._compute = ThreadPoolExecutor(1, "decoding", _use_device, (self._decoder.device,))
         # Only the loop touches the rest.
         self.loop = BackgroundLoop()
@@ -85,8 +85,7 @@ class EmbeddedEngine(Engine):
             self._version = None
             self._compute.submit(self._batch.forget).result()
             for bucket in checked(buckets, self._shapes):
-                for name, tensor in bucket.tensors().items():
-                    self._decoder.tensors[name].copy_(tensor)
+                self._decoder.load(bucket.tensors())
             self._version = version
             dismiss_workers()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from megatron_grpo.engines.embedded.storage import Pool, Slots
+from megatron_grpo.engines.embedded.storage import Memories, Pool, Slots
 
 
 @dataclass(eq=False)
@@ -18,9 +18,11 @@ class Node:
     parent: Node | None
     tokens: list[int]
     slots: Slots
+    length: int  # of that sequence
     holders: int = 0  # held sequences that include it
     children: dict[int, Node] = field(default_factory=dict)  # by first token
     state: torch.Tensor | None = None  # its last token's hidden state, if a prompt has ended here
+    memories: Memories = field(default_factory=dict)  # of recurrent layers, if a sequence has ended here
 
     def lineage(self) -> Iterator[Node]:
         """Itself and its ancestors, without the empty root."""
@@ -38,7 +40,7 @@ class PrefixTree:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._root = Node(None, [], pool.take(0))
+        self._root = Node(None, [], pool.take(0), 0)
 
     def hold(self, tokens: list[int]) -> tuple[Node, int]:
         """The sequence's last node, and how many of its tokens were there. The caller fills the others' slots."""
@@ -48,7 +50,7 @@ class PrefixTree:
             node = child if common == len(child.tokens) else _split(child, common)
             found += common
         if new := tokens[found:]:
-            leaf = Node(node, new, self._pool.take(len(new)))
+            leaf = Node(node, new, self._pool.take(len(new)), len(tokens))
             node.children[new[0]] = leaf
             node = leaf
         for held in node.lineage():
@@ -75,7 +77,14 @@ class PrefixTree:
 def _split(node: Node, length: int) -> Node:
     """Move the first tokens into a new parent, so that `node` still stands for the same sequence."""
     assert node.parent
-    head = Node(node.parent, node.tokens[:length], node.slots[:length], node.holders, {node.tokens[length]: node})
+    head = Node(
+        node.parent,
+        node.tokens[:length],
+        node.slots[:length],
+        node.parent.length + length,
+        node.holders,
+        {node.tokens[length]: node},
+    )
     node.parent.children[node.tokens[0]] = head
     node.parent, node.tokens, node.slots = head, node.tokens[length:], node.slots[length:]
     return head

@@ -5,6 +5,7 @@ import json
 import logging
 from dataclasses import dataclass
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
@@ -15,6 +16,7 @@ from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION, PROT
 from megatron_grpo.engines.vllm.protocol import ROUTE
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.errors import InputError
+from megatron_grpo.models.families import BORROWED, load_config
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,20 @@ _ARCHITECTURE = (
     "residual_multiplier",
     "attention_multiplier",
     "logits_scaling",
+    "hidden_activation",
+    "layer_types",
+    "sliding_window",
+    "no_rope_layers",
+    "query_pre_attn_scalar",
+    "swiglu_limit",
+    "n_routed_experts",
+    "n_shared_experts",
+    "n_group",
+    "topk_group",
+    "routed_scaling_factor",
+    "first_k_dense_replace",
+    "kv_lora_rank",
+    "linear_num_value_heads",
 )
 _PLAIN_CACHES = ("auto", "bfloat16", "float16")
 _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
@@ -73,10 +89,8 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
         raise InputError(f"{server} (vLLM {version}) describes itself in an unknown way: {error!r}") from None
     if settings.transport in ("broadcast", "shared") and not has_plugin:
         problems.append(f"it lacks the plug-in that vllm.transport: {settings.transport} needs")
-    if experts_on_cpu and (settings.transport == "folder" or not has_plugin):
-        problems.append(
-            "vLLM's CPU backend corrupts experts that it reloads from a folder; use our plug-in's transports"
-        )
+    if experts_on_cpu and not has_plugin:
+        problems.append("without our plug-in, vLLM's CPU backend corrupts experts that it reloads")
     status = (await server.ask("GET", ROUTE)).status  # 405 if it exists; an empty POST would log an error
     if status == HTTPStatus.NOT_FOUND:
         problems.append("it needs --enable-scale-out")
@@ -102,11 +116,15 @@ async def _model_problems(
     server: Server, served: dict[str, Any], has_plugin: bool, context: EngineContext
 ) -> list[str]:
     model = _read_config(str(context.model_folder))
+    if model["model_type"] == "gpt_oss" and not has_plugin:
+        return ["it lacks our plug-in, and vLLM's own reload leaves gpt-oss's experts as they were"]
+    if not model.get("rope_interleave", True):
+        return ["vLLM ignores the model's rope_interleave, which is false; set rollout.engine=torch"]
     if has_plugin:
         worker = (await server.call_plugin("describe"))[0]
         if worker["protocol"] != PROTOCOL:
             return ["it has the plug-in of another megatron-grpo version"]
-        theirs = worker["model"]
+        theirs = _comparable(worker["model"])
         # vLLM changes this field when a checkpoint also stores its tied head, and then ties the two all the same.
         if served.get("word_embeddings_untied_by_checkpoint"):
             theirs["tie_word_embeddings"] = True
@@ -139,7 +157,23 @@ def _has_quantized_checkpoint(served: dict[str, Any], checkpoint: dict[str, Any]
 
 
 def _read_config(model: str) -> dict[str, Any]:
-    return json.loads(AutoConfig.from_pretrained(model, trust_remote_code=False).to_json_string())
+    config = (
+        load_config(Path(model)) if Path(model).is_dir() else AutoConfig.from_pretrained(model, trust_remote_code=False)
+    )
+    return _comparable(json.loads(config.to_json_string()))
+
+
+def _comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """With the text model's fields at the top, and without what vLLM changes as it loads."""
+    fields = (config.get("text_config") or {}) | config
+    fields["model_type"] = BORROWED.get(fields["model_type"], fields["model_type"])
+    if rope := fields.get("rope_parameters"):
+        fields["rope_parameters"] = {
+            key: "yarn" if value == "deepseek_yarn" else value
+            for key, value in rope.items()
+            if not key.startswith("mrope_")  # these place images, and vLLM drops them for a model with no tower
+        }
+    return fields
 
 
 def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: EngineContext) -> list[str]:
@@ -153,6 +187,10 @@ def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: Eng
             f"its --max-model-len is {served['max_model_len']}, and the run needs {context.max_tokens} "
             "(with an agent, agent.max_context_tokens sets that)"
         )
+    if context.routed and not config["aux_output_config"]["enable_return_routed_experts"]:
+        problems.append("algorithm.router_replay=sampler needs it started with --enable-return-routed-experts")
+    if (tower := served.get("multimodal_config")) and not tower.get("language_model_only"):
+        problems.append("it needs --language-model-only, as a sync has no weights for its vision tower")
     if config["parallel_config"]["data_parallel_size"] > 1:
         problems.append("it is data-parallel; start one server for each replica, and list them all in vllm.urls")
     if settings.colocate and context.device.type == "cuda" and not served["enable_sleep_mode"]:

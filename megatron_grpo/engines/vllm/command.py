@@ -5,21 +5,28 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from megatron_grpo.config.vllm import VllmConfig
+from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.families import BORROWED
+from megatron_grpo.models.files import read_json
+from megatron_grpo.models.layers import DeltaNet
 from megatron_grpo.parallel.environment import users_environment
+from megatron_grpo.sync.folder import write_description
 
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 _CPU_CACHE_BYTES = 2**30
+_TIKTOKEN = "tiktoken.model"  # Kimi's, whose class is in the folder's code
 # With torchrun's variables, a server would try to join the trainer's process group.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _RANK_PREFIXES = ("TORCHELASTIC_", "GROUP_", "ROLE_")
@@ -46,7 +53,8 @@ class ServerSpec:
     max_tokens: int | None  # None: as many as the model and the memory allow
     gpus: tuple[int, ...]  # none: on CPU
     float32_logits: bool = False
-    source: ModelSource | None = None  # `model`, opened
+    source: ModelSource | None = None  # what `model` is, or was made from
+    returns_routing: bool = False
 
     def command(self, port: int) -> list[str]:
         settings = self.settings
@@ -62,13 +70,16 @@ class ServerSpec:
             "--disable-uvicorn-access-log",
             f"--worker-extension-cls={EXTENSION}",
         ]
-        if self.source and not self.source.has_plain_names:
+        if self.source and (Path(self.model) != self.source.folder or not self.source.has_plain_names):
             # vLLM knows fewer names than transformers, and a sync sets all weights anyway. Such a folder's config
             # may name a class with no head, which vLLM would serve for embeddings.
             flags += ["--load-format=dummy", "--runner=generate"]
+        if self.source and "vision_config" in read_json(self.source.folder / "config.json"):
+            flags.append("--language-model-only")  # a sync has no weights for the tower
+        if self.returns_routing:
+            flags.append("--enable-return-routed-experts")
         if not self.gpus:
-            # A seeded request whose prompt is cut in two rewinds its generator, which kills a CPU server.
-            flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
+            flags += self._cpu_flags()
         elif settings.colocate:
             flags.append("--enable-sleep-mode")
         if self.gpus or settings.memory_share:
@@ -96,7 +107,7 @@ class ServerSpec:
             "PYTHONPATH": _prepend(_PLUGIN_FOLDER, inherited.get("PYTHONPATH")),
             "PATH": _prepend(executable.parent, inherited.get("PATH")),  # vLLM compiles with its environment's tools
         }
-        if self.source and self.source.architecture.rope.stretched_to:
+        if self.source and any(rope.stretched_to for rope in self.source.architecture.ropes):
             # vLLM computes all of YaRN's positions, but takes max_position_embeddings for their end.
             required["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         if self.gpus:
@@ -114,6 +125,48 @@ class ServerSpec:
             if self.settings.tensor == 1:
                 defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # one process fewer to start and to poll
         return defaults | inherited | required
+
+    def _cpu_flags(self) -> list[str]:
+        if self.returns_routing:
+            raise InputError(
+                "algorithm.router_replay=sampler needs vLLM on GPUs, as it returns routing only from a model runner "
+                "that needs Triton. On a CPU, set algorithm.router_replay=trainer or rollout.engine=torch"
+            )
+        # A seeded request whose prompt is cut in two rewinds its generator, which kills a CPU server.
+        flags = ["--enforce-eager", "--no-enable-chunked-prefill"]
+        if self.source and any(isinstance(layer.mixer, DeltaNet) for layer in self.source.architecture.kinds):
+            if self.dtype != torch.bfloat16:  # the server would start, and die of its first request
+                raise InputError("on a CPU, vLLM runs linear attention only in bfloat16; set model.dtype=bfloat16")
+            flags.append("--no-enable-prefix-caching")  # to cache their states, it must cut prompts
+        return flags
+
+
+@contextmanager
+def servable(source: ModelSource, dtype: torch.dtype) -> Iterator[str]:
+    """The folder to start a server from: the source's, or one without weights where that will not do.
+
+    A server that loaded quantized weights could not take the trainer's, and none may run a folder's code.
+    """
+    if not source.is_quantized and not (source.folder / _TIKTOKEN).is_file():
+        yield str(source.folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="megatron-grpo-served-") as name:
+        write_description(source.folder, folder := Path(name), dtype)
+        if (folder / _TIKTOKEN).is_file():
+            _replace_own_code(folder)
+        yield name
+
+
+def _replace_own_code(folder: Path) -> None:
+    """With classes of transformers. The server needs the tokenizer for stop texts."""
+    load_tokenizer(folder).save_pretrained(folder)
+    (folder / _TIKTOKEN).unlink()
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        fields = read_json(path)
+        fields.pop("auto_map", None)
+        if fields.get("model_type") in BORROWED:
+            fields["model_type"] = BORROWED[fields["model_type"]]
+        path.write_text(json.dumps(fields))
 
 
 def find_executable(settings: VllmConfig) -> str:

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine, EngineContext, Probe, Sender
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm.checks import Traits, check_server
-from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus
+from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, servable
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import Generation
 from megatron_grpo.engines.vllm.process import ServerProcess, is_loopback
@@ -50,6 +50,7 @@ class VllmEngine(Engine):
         self._loaded: Weights | None = None  # what the servers hold, if that is complete
         self._has_synced = False
         self._asleep = False
+        self._scratch = ExitStack()
         check_temperature(config.rollout.temperature)
         check_temperature(config.eval.temperature)
         self.loop = BackgroundLoop()
@@ -139,6 +140,7 @@ class VllmEngine(Engine):
                 self._sender.close()
             if self._transport:
                 self._transport.close()
+            self._scratch.close()
 
     def _connect(self) -> None:
         settings, gather = self._settings, self._context.gather
@@ -155,7 +157,7 @@ class VllmEngine(Engine):
             self._servers, settings.max_requests, self._context.leader_index, self._context.leader_count
         )
         reserve_open_files("vllm.max_requests", self._slots.share + _SPARE_CONNECTIONS * len(self._servers))
-        self._generation = Generation(self._fleet, self._slots)
+        self._generation = Generation(self._fleet, self._slots, self._context.routed)
         self.loop.start(self._generation.watch())
 
     def _prepare_servers(self) -> list[tuple[str, Path | None]]:
@@ -188,9 +190,12 @@ class VllmEngine(Engine):
     def _start_servers(self) -> None:
         settings, context = self._settings, self._context
         visible = torch.cuda.device_count() if context.device.type == "cuda" else 0
-        source = open_model(model := str(context.model_folder), audit=False)
+        source = open_model(str(context.model_folder), audit=False)
+        model, routing = self._scratch.enter_context(servable(source, context.dtype)), context.routed is not None
         for index, gpus in enumerate(assign_gpus(settings, visible, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))):
-            spec = ServerSpec(settings, model, context.dtype, context.max_tokens, gpus, self._float32_logits, source)
+            spec = ServerSpec(
+                settings, model, context.dtype, context.max_tokens, gpus, self._float32_logits, source, routing
+            )
             log = self._folder / f"server-{index}.log"
             process = ServerProcess(spec, log)
             self._processes.append(process)

@@ -12,6 +12,7 @@ from megatron_grpo.engines.vllm.protocol import ROUTE, UnusableError, Weights, r
 from megatron_grpo.engines.vllm.server import NoReplyError, Server, ServerLostError
 from megatron_grpo.engines.vllm.slots import Slots
 from megatron_grpo.errors import RunError
+from megatron_grpo.models import Architecture
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion, Request
 
@@ -26,9 +27,9 @@ class _RefusedError(ServerLostError):
 class Generation:
     """All but `weights` is used on the engine's loop."""
 
-    def __init__(self, fleet: Fleet, slots: Slots) -> None:
+    def __init__(self, fleet: Fleet, slots: Slots, routed: Architecture | None) -> None:
         self.weights: Weights | None = None  # None while the servers hold nothing to sample from
-        self._fleet, self._slots = fleet, slots
+        self._fleet, self._slots, self._routed = fleet, slots, routed
         self._running = asyncio.Event()
         self._running.set()
         self._pauses = 0
@@ -98,7 +99,7 @@ class Generation:
             reply = await server.send("POST", ROUTE, body)
             raced_a_pause = reply.status == HTTPStatus.SERVICE_UNAVAILABLE and self._pauses != pauses
             if not raced_a_pause:
-                return read_completion(reply, request, weights, str(server))
+                return read_completion(reply, request, weights, str(server), self._routed)
 
     async def _watch(self, server: Server) -> None:
         tokens = None

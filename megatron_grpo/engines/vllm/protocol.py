@@ -2,12 +2,14 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
 
 from megatron_grpo.engines.vllm.server import Reply
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.choices import decode_choices
 from megatron_grpo.records import Completion, Request, Sampling
 
 ROUTE = "/inference/v1/generate"
@@ -60,7 +62,9 @@ def request_body(request: Request) -> dict[str, Any]:
     return {"token_ids": request.prompt_ids, "sampling_params": parameters}
 
 
-def read_completion(reply: Reply, request: Request, oldest: Weights, server: str) -> Completion:
+def read_completion(
+    reply: Reply, request: Request, oldest: Weights, server: str, routed: Architecture | None = None
+) -> Completion:
     """`oldest` were current when the request was sent. Raise `RunError` where asking again cannot help."""
     if reply.is_server_error or reply.status == HTTPStatus.TOO_MANY_REQUESTS:
         raise UnusableError(str(reply))
@@ -68,9 +72,16 @@ def read_completion(reply: Reply, request: Request, oldest: Weights, server: str
         raise RunError(f"{server} refused {request.label}: {reply}")
     try:
         choice = json.loads(reply.content)["choices"][0]
-        return _read_choice(choice, request.sampling, oldest, f"{server}, for {request.label},")
+        completion = _read_choice(choice, request.sampling, oldest, source := f"{server}, for {request.label},")
     except (ValueError, LookupError, TypeError, AttributeError):
         raise UnusableError(f"the answer is not a completion ({reply})") from None
+    if routed is None:
+        return completion
+    try:
+        routing = decode_choices(choice.get("routed_experts"), routed, len(request.prompt_ids) + len(completion.ids))
+    except ValueError as error:
+        raise RunError(f"{source} gave no usable routing: routed_experts {error}") from None
+    return replace(completion, routing=routing)
 
 
 def _read_choice(choice: dict[str, Any], sampling: Sampling, oldest: Weights, source: str) -> Completion:

@@ -1,28 +1,28 @@
 """Dense Granite 3: Llama with four scalar multipliers."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.architecture import Architecture, Multipliers
-from megatron_grpo.models.families import llama
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.layers import Mlp
+from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp
 
 
 def describe(config: Any) -> Architecture:
-    return replace(llama.describe(config), multipliers=read_multipliers(config))
+    return with_mlp(config, read_mlp(config, bias=config.mlp_bias))
 
 
-def read_multipliers(config: Any) -> Multipliers:
+def with_mlp(config: Any, mlp: Mlp) -> Architecture:
     def read(field: str) -> float:
         value = getattr(config, field)
         if value is None or not 0 < value < math.inf:
             raise InputError(f"{field} must be a number above 0, not {value}")
         return float(value)
 
-    return Multipliers(
-        embedding=read("embedding_multiplier"),
-        residual=read("residual_multiplier"),
-        attention=read("attention_multiplier"),
-        logit_divisor=read("logits_scaling"),
+    bias = config.attention_bias
+    attention = read_attention(config, qkv_bias=bias, output_bias=bias, scale=read("attention_multiplier"))
+    layer = read_layer(config, attention, mlp, residual_multiplier=read("residual_multiplier"))
+    return assemble(
+        config, lambda _: layer, embedding_multiplier=read("embedding_multiplier"), logit_divisor=read("logits_scaling")
     )

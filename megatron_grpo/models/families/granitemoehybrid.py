@@ -1,11 +1,11 @@
 """Granite 4.0 without Mamba layers or experts, such as granite-4.0-350m."""
 
-from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.families.granite import read_multipliers
+from megatron_grpo.models.families import granite
+from megatron_grpo.models.reading import read_mlp, require
 
 
 def describe(config: Any) -> Architecture:
@@ -14,10 +14,9 @@ def describe(config: Any) -> Architecture:
         raise InputError(f"{kind} layers are not supported: layer_types must be 'attention' for every layer")
     if config.num_local_experts:
         raise InputError(f"num_local_experts is {config.num_local_experts}, but Granite's experts are not supported")
-    if config.position_embedding_type != "rope":
-        raise InputError(f"position_embedding_type {config.position_embedding_type!r} is not supported; only rope is")
-    model = Architecture.from_transformers(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    require(config, "position_embedding_type", "rope")
     # `intermediate_size` is the width of the experts, which are absent.
-    return replace(
-        model, mlp_width=config.shared_intermediate_size, fused_mlp=True, multipliers=read_multipliers(config)
+    mlp = read_mlp(
+        config, config.shared_intermediate_size, prefix="shared_mlp", fused="input_linear", down="output_linear"
     )
+    return granite.with_mlp(config, mlp)

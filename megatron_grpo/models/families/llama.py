@@ -3,9 +3,9 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp
 
 
 def describe(config: Any) -> Architecture:
-    return Architecture.from_transformers(
-        config, qkv_bias=config.attention_bias, output_bias=config.attention_bias, mlp_bias=config.mlp_bias
-    )
+    attention = read_attention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    return assemble(config, lambda _: read_layer(config, attention, read_mlp(config, bias=config.mlp_bias)))

@@ -3,7 +3,12 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.layers import Layer
+from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp, read_window
 
 
 def describe(config: Any) -> Architecture:
-    return Architecture.from_transformers(config)
+    def layer(index: int) -> Layer:
+        return read_layer(config, read_attention(config, window=read_window(config, index)), read_mlp(config))
+
+    return assemble(config, layer)

@@ -3,7 +3,13 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.layers import Layer
+from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp, read_window
 
 
 def describe(config: Any) -> Architecture:
-    return Architecture.from_transformers(config, qkv_bias=True)
+    def layer(index: int) -> Layer:
+        attention = read_attention(config, qkv_bias=True, window=read_window(config, index))
+        return read_layer(config, attention, read_mlp(config))
+
+    return assemble(config, layer)

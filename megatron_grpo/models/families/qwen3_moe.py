@@ -1,19 +1,19 @@
-"""Qwen3 with a mixture of experts in every layer."""
+"""Qwen3 with a mixture of experts."""
 
-from dataclasses import replace
 from typing import Any
 
-from megatron_grpo.errors import InputError
-from megatron_grpo.models.architecture import Architecture, Experts
+from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.families import qwen3
+from megatron_grpo.models.layers import Experts, Layer
+from megatron_grpo.models.reading import assemble, read_layer, read_mlp, read_router
 
 
 def describe(config: Any) -> Architecture:
-    if config.mlp_only_layers or config.decoder_sparse_step != 1:
-        raise InputError("mlp_only_layers and decoder_sparse_step are not supported: every layer must have experts")
-    if config.attention_bias:
-        raise InputError("attention_bias is not supported in a model with experts")
-    experts = Experts(
-        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
-    )
-    return replace(qwen3.describe(config), experts=experts)
+    router = read_router(config, config.num_experts, renormalize=config.norm_topk_prob)
+
+    def layer(index: int) -> Layer:
+        is_dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        mlp = read_mlp(config) if is_dense else Experts(router, config.moe_intermediate_size)
+        return read_layer(config, qwen3.attention(config, index), mlp)
+
+    return assemble(config, layer)

@@ -1,5 +1,6 @@
 """Put tensors with Hugging Face names into a running vLLM model."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -26,11 +27,13 @@ class Update:
         if not self._in_place:
             _repack_cpu_experts(model)
             (reload.start_reload if _HAS_RELOAD_MODES else reload.initialize_layerwise_reload)(model)
+            # That leaves out the parameters that vLLM derives from others, such as latent attention's.
+            self._missing &= {name for name, _ in model.named_parameters(remove_duplicate=False)}
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         """The tensors' memory is free for reuse when this returns."""
         # The layerwise reload holds on to a tensor until the rest of its layer has come.
-        weights = ((name, tensor if self._in_place else tensor.clone()) for name, tensor in tensors.items())
+        weights = ((name, tensor if self._in_place else tensor.clone()) for name, tensor in _by_expert(tensors))
         loaded = self._model.load_weights(weights)  # type: ignore[operator]
         self._missing = set() if loaded is None else self._missing - set(loaded)
 
@@ -48,6 +51,16 @@ class Update:
             self.finish()
 
 
+def _by_expert(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM copies gpt-oss's whole stacks past its weight loaders, so a layerwise reload would silently drop them."""
+    for name, tensor in tensors.items():
+        layer, _, field = name.rpartition(".")
+        if layer.endswith(".mlp.experts"):
+            yield from ((f"{layer}.{expert}.{field}", part) for expert, part in enumerate(tensor))
+        else:
+            yield name, tensor
+
+
 def _keeps_checkpoint_layout(model: torch.nn.Module) -> bool:
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         return False
@@ -56,6 +69,8 @@ def _keeps_checkpoint_layout(model: torch.nn.Module) -> bool:
     for module in model.modules():
         method = getattr(module, "quant_method", None)
         if method is not None and type(method).__name__ not in _PLAIN_METHODS:
+            return False
+        if type(module).__name__ == "MLAAttention":  # it keeps matrices that it derives from the weights
             return False
     return all(parameter.numel() for parameter in model.parameters())  # CPU kernels that repack a weight empty it
 

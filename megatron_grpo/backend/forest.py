@@ -1,0 +1,57 @@
+"""What every layer needs to know of a micro-batch. Megatron hands it to each, in recomputation too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from megatron_grpo.batching.packing import MicroBatch
+from megatron_grpo.batching.routing import RoutingTape
+from megatron_grpo.kernels.choice import Kernels
+from megatron_grpo.kernels.layer_functions import Rotation
+from megatron_grpo.kernels.lineage import Lineage
+from megatron_grpo.kernels.upload import upload
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.layers.site import Routing
+from megatron_grpo.models.rope import Rope
+
+
+@dataclass(kw_only=True)
+class Forest(PackedSeqParams):
+    """Each part is made when the first layer asks for it."""
+
+    batch: MicroBatch
+    model: Architecture
+    kernels: Kernels
+    device: torch.device
+    context_size: int
+    is_selective: bool  # in its recomputation
+    tape: RoutingTape | None
+    watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts
+
+    @cached_property
+    def key_order(self) -> torch.Tensor | None:
+        return None if self.batch.key_order is None else upload(self.batch.key_order, self.device)
+
+    @cached_property
+    def rotations(self) -> dict[Rope, Rotation]:
+        positions = upload(self.batch.positions, self.device)
+        return {
+            rope: Rotation(rope.angles(positions), self.kernels, rope.attention_factor) for rope in self.model.ropes
+        }
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        """Of all CP ranks' tokens, end to end. Their padding forms one more sequence."""
+        batch, rows = self.batch, len(self.batch.tokens) * self.context_size
+        parents = np.arange(rows) - 1
+        parents[batch.computed : batch.computed + 1] = -1
+        for path in batch.paths.values():
+            parents[[piece.start for piece in path]] = [-1, *(piece.stop - 1 for piece in path[:-1])]
+        if batch.key_order is None:
+            return Lineage.of(parents, self.device)
+        places = batch.key_order[: batch.computed].numpy()
+        return Lineage.of(parents, self.device, np.concatenate([places, np.setdiff1d(np.arange(rows), places)]))

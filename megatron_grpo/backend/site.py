@@ -1,0 +1,111 @@
+"""A layer's site on one rank of the trainer: prefix trees, and TP, SP, CP and EP."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_grpo.backend import accumulation
+from megatron_grpo.backend.experts import Dispatch
+from megatron_grpo.backend.forest import Forest
+from megatron_grpo.kernels.attention import forest_attention
+from megatron_grpo.kernels.delta_net import forest_delta_net
+from megatron_grpo.kernels.layer_functions import Grouping
+from megatron_grpo.models.layers.site import Lookback, Norm, Routing, RunExperts, Site, Tensor, Unstack
+from megatron_grpo.models.weights import Role
+
+
+class RankSite(Site):
+    def __init__(self, module: Any, forest: Forest) -> None:
+        """`module` is the layer's `LayerModule`."""
+        self._module, self._parts, self._forest = module, module.parts, forest
+        self.kernels = forest.kernels
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self._context_group = parallel_state.get_context_parallel_group()
+        self.tensor_rank, self.tensor_size = self._tensor_group.rank(), self._tensor_group.size()
+        self.expert_tensor_rank = parallel_state.get_expert_tensor_parallel_group().rank()
+
+    def weight(self, module: str) -> Tensor:
+        return self._parts[module]().weight
+
+    def bias(self, module: str) -> Tensor:
+        return self._parts[module]().bias
+
+    def constant(self, name: str) -> Tensor:
+        return self._module.constants[name]
+
+    def linear(self, module: str, x: Tensor) -> Tensor:
+        if self._module.layer.table[f"{module}.weight"].role is Role.WHOLE:
+            return self.float32_linear(module, x).to(x.dtype)
+        return self._parts[module](x.unsqueeze(1))[0].squeeze(1)
+
+    def float32_linear(self, module: str, x: Tensor) -> Tensor:
+        output = accumulation.float32_linear(x, self.weight(module))
+        return output + self.bias(module) if f"{module}.bias" in self._module.layer.table else output
+
+    def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
+        return accumulation.grouped_linear(rows, self.weight(module), unstack, grouping)
+
+    def norm(self, module: str, x: Tensor, norm: Norm) -> Tensor:
+        return x if module in self._module.fused_norms else super().norm(module, x, norm)
+
+    def for_all_heads(self, x: Tensor) -> Tensor:
+        if self._module.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(x.contiguous(), group=self._tensor_group)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self._tensor_group)
+
+    def join_columns(self, x: Tensor) -> Tensor:
+        columns = x.movedim(-1, 0).contiguous()
+        return tensor_parallel.gather_from_sequence_parallel_region(columns, group=self._tensor_group).movedim(0, -1)
+
+    def recomputable(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if self._forest.is_selective and torch.is_grad_enabled():
+            return tensor_parallel.checkpoint(function, False, *inputs)
+        return function(*inputs)
+
+    def attend(self, lookback: Lookback, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        forest = self._forest
+        if lookback.rope:
+            query, key = map(forest.rotations[lookback.rope], (query, key))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if forest.key_order is not None:
+                # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
+                entries = torch.stack([key, value], 1)
+                entries = tensor_parallel.gather_from_sequence_parallel_region(entries, group=self._context_group)
+                key, value = entries.index_select(0, forest.key_order).unbind(1)
+            return forest_attention(query, key, value, forest.batch.spans, lookback.scale, lookback.window, sinks)
+
+        inputs = [each.contiguous() for each in (query, key, value)]  # a view would keep all projections until backward
+        # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
+        return attend(*inputs) if forest.key_order is None else self.recomputable(attend, *inputs)
+
+    def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
+        """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
+        group, size = self._context_group, self._context_group.size()
+        scan = partial(forest_delta_net, key_dim=key_dim, lineage=self._forest.lineage)
+        if size == 1:
+            return scan(inputs, taps, log_decay, strength)
+
+        def to_own_heads(x: Tensor) -> Tensor:
+            return tensor_parallel.all_to_all(group, x.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1))
+
+        rates = to_own_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
+        read = scan(to_own_heads(inputs), taps.chunk(size)[group.rank()], *rates)
+        return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
+
+    def replay_or_record(self, chosen: Tensor) -> Tensor:
+        return self._forest.tape.replay_or_record(self._expert_layer, chosen) if self._forest.tape else chosen
+
+    def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
+        """Selective recomputation covers all but the routing."""
+        if self._forest.watch:
+            routing = self._forest.watch(self._expert_layer, routing)
+        dispatch = Dispatch(routing.chosen, routing.probabilities.shape[1], self.kernels)
+        return self.recomputable(partial(dispatch.mix, run), hidden, routing.gates)
+
+    @property
+    def _expert_layer(self) -> int:
+        return self._forest.model.expert_layers.index(self._module.index)

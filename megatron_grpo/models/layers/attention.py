@@ -1,0 +1,94 @@
+"""Grouped-query attention, with any of a window, sinks, norms on queries and keys, and an output gate."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
+from megatron_grpo.models.layers.site import Lookback, Norm, Site, Tensor
+from megatron_grpo.models.rope import Rope
+from megatron_grpo.models.weights import Role, Table, Weight, cut, linear, vector
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    scale: float | None = None  # of the scores, in place of 1 / √head_dim
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Norm | None = None
+    sinks: bool = False  # a logit for each head, which takes a share of the attention and has no value
+    gated: bool = False  # each head's query is followed by a gate for its output
+    fused: bool = False  # queries, keys and values are stored as one tensor, which has no bias
+
+    def table(self, hidden: int) -> Table:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        widths = {"self_attn.q_proj": queries * (1 + self.gated), "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        table = linear("qkv", Role.COLUMN, widths, hidden, self.qkv_bias)
+        if self.fused:
+            table = {"qkv.weight": Weight(Role.COLUMN, cut("self_attn.qkv_proj.weight", widths.values(), hidden))}
+        if self.qk_norm:
+            table |= vector("q_norm", Role.EVERY_HEAD, "self_attn.q_norm.weight", self.head_dim)
+            table |= vector("k_norm", Role.EVERY_HEAD, "self_attn.k_norm.weight", self.head_dim)
+        if self.sinks:
+            table |= vector("sinks", Role.BY_HEAD, "self_attn.sinks", self.heads)
+        return table | linear("output", Role.ROW, {"self_attn.o_proj": hidden}, queries, self.output_bias)
+
+    def forward(self, hidden: Tensor, site: Site) -> Tensor:
+        projected, sinks = site.linear("qkv", hidden), site.weight("sinks") if self.sinks else None
+        if self.gated or self.qk_norm or site.tensor_size > self.kv_heads:
+            attended = self._attend_apart(projected, sinks, site)
+        else:  # the embedded engine is spared a copy
+            heads = projected.view(projected.shape[0], -1, self.head_dim)
+            attended = site.attend_joined(self.lookback, heads, self.kv_heads // site.tensor_size, sinks)
+        return site.linear("output", attended.flatten(1))
+
+    def _attend_apart(self, projected: Tensor, sinks: Tensor | None, site: Site) -> Tensor:
+        keys = self.kv_heads * self.head_dim // site.tensor_size
+        query, entries = projected.split([projected.shape[1] - 2 * keys, 2 * keys], 1)
+        query, (key, value) = query.unflatten(1, (self.heads // site.tensor_size, -1)), self._own_heads(entries, site)
+        if self.gated:
+            query, gate = query.chunk(2, 2)
+        if self.qk_norm:
+            query, key = site.norm("q_norm", query, self.qk_norm), site.norm("k_norm", key, self.qk_norm)
+        attended = site.attend(self.lookback, query, key, value, sinks)
+        return attended * torch.sigmoid(gate) if self.gated else attended
+
+    def _own_heads(self, entries: Tensor, site: Site) -> tuple[Tensor, ...]:
+        """The keys and values that this rank's queries need."""
+        if site.tensor_size <= self.kv_heads:
+            return entries.view(len(entries), 2, -1, self.head_dim).unbind(1)
+        # Each rank has computed only a part of a head.
+        own = site.tensor_rank * self.kv_heads // site.tensor_size
+        heads = site.join_columns(entries.unflatten(1, (2, -1))).unflatten(2, (self.kv_heads, -1))
+        return heads[:, :, own : own + 1].unbind(1)
+
+    @cached_property
+    def lookback(self) -> Lookback:
+        return Lookback(self.kv_heads, self.head_dim, self.scale or self.head_dim**-0.5, self.rope, self.window)
+
+    @property
+    def pair_products(self) -> int:
+        return 2 * self.heads * self.head_dim
+
+    @property
+    def sole_reader(self) -> str:
+        return "qkv"
+
+    def kept(self, sizing: Sizing) -> Kept:
+        queries = self.heads * self.head_dim / sizing.layout.tensor
+        keys = max(self.kv_heads / sizing.layout.tensor, 1) * self.head_dim
+        normed = sizing.normed * (queries + keys) if self.qk_norm else 0
+        gathered = 2 * keys * (sizing.layout.context - 1)
+        return Kept(2 * sizing.element * (queries * (1 + self.gated) + keys) + normed, sizing.element * gathered)
+
+    def sizes(self) -> list[str]:
+        return [f"{self.heads} heads", f"{self.kv_heads} KV heads"]
+
+    def fits(self, tensor: int, context: int) -> bool:
+        return self.heads % tensor == 0 and (self.kv_heads % tensor == 0 or tensor % self.kv_heads == 0)

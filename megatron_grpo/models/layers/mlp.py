@@ -1,0 +1,43 @@
+"""A gated MLP."""
+
+from dataclasses import dataclass
+
+from megatron_grpo.kernels.elementwise import SWIGLU, Gating
+from megatron_grpo.kernels.layer_functions import swiglu
+from megatron_grpo.models.layers.block import Block, Kept, Sizing
+from megatron_grpo.models.layers.site import Site, Tensor
+from megatron_grpo.models.weights import Role, Table, Weight, cut, linear
+
+
+@dataclass(frozen=True)
+class Mlp(Block):
+    width: int
+    bias: bool = False
+    gating: Gating = SWIGLU
+    prefix: str = "mlp"
+    fused: str | None = None  # the name of one projection that holds the gate's and then the up one, with no bias
+    down: str = "down_proj"
+
+    def table(self, hidden: int) -> Table:
+        widths = dict.fromkeys((f"{self.prefix}.gate_proj", f"{self.prefix}.up_proj"), self.width)
+        table = linear("gate_up", Role.COLUMN, widths, hidden, self.bias)
+        if self.fused:
+            runs = cut(f"{self.prefix}.{self.fused}.weight", widths.values(), hidden)
+            table = {"gate_up.weight": Weight(Role.COLUMN, runs)}
+        return table | linear("down", Role.ROW, {f"{self.prefix}.{self.down}": hidden}, self.width, self.bias)
+
+    def forward(self, hidden: Tensor, site: Site) -> Tensor:
+        def compute(hidden: Tensor) -> Tensor:
+            return site.linear("down", swiglu(site.linear("gate_up", hidden), None, site.kernels, self.gating))
+
+        return site.recomputable(compute, hidden)
+
+    @property
+    def sole_reader(self) -> str:
+        return "gate_up"
+
+    def kept(self, sizing: Sizing) -> Kept:
+        return Kept(0, sizing.element * 3 * self.width / sizing.layout.tensor)
+
+    def sizes(self) -> list[str]:
+        return [f"an MLP width of {self.width}"]

@@ -1,0 +1,65 @@
+"""The tensors in safetensors files, read a box at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from megatron_grpo.errors import InputError
+from megatron_grpo.parallel import heartbeat
+
+Region = tuple[slice, ...]  # dimensions that it leaves out are whole
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where one tensor lies."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith(("F", "BF"))
+
+    def read(self, region: Region = ()) -> torch.Tensor:
+        heartbeat.beat()
+        region += (slice(None),) * (len(self.shape) - len(region))
+        return self._read_box(tuple(slice(*at.indices(size)[:2]) for at, size in zip(region, self.shape, strict=True)))
+
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise InputError(f"{self.path}: {self.key} has shape {self.shape}, but config.json implies {shape}")
+
+    def _read_box(self, box: Region) -> torch.Tensor:
+        """The file is closed again, so that its pages do not pile up in this process."""
+        with safe_open(self.path, "pt") as file:
+            return file.get_slice(self.key)[box] if box else file.get_tensor(self.key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unstacked(Stored):
+    """One projection of one expert, in a tensor that holds all experts."""
+
+    stack: Stored
+    expert: int
+    first_row: int  # the rows of up_proj follow those of gate_proj
+
+    def _read_box(self, box: Region) -> torch.Tensor:
+        rows = slice(self.first_row + box[0].start, self.first_row + box[0].stop)
+        return self.stack.read((slice(self.expert, self.expert + 1), rows, box[1]))[0]
+
+
+def list_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                entries = [Stored(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()]
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path}: cannot read the weights: {error}") from error
+        yield from entries

@@ -1,0 +1,77 @@
+"""The entries of a table of weights: which Hugging Face tensors make up a parameter, and how ranks share it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple, Self
+
+Shape = tuple[int, ...]
+
+
+class Role(Enum):
+    COLUMN = auto()  # a linear layer whose outputs TP splits. It reads all tokens
+    ROW = auto()  # a linear layer whose inputs TP splits. Its result is summed over the ranks
+    WHOLE = auto()  # on every rank. Under SP it meets only that rank's tokens
+    BY_HEAD = auto()  # values for each head, which TP splits
+    EVERY_HEAD = auto()  # on every rank, where it meets only that rank's heads
+    EXPERT = auto()  # EP deals the experts out, and expert TP splits each
+
+
+class Run(NamedTuple):
+    """`length` consecutive entries of the tensor `name`, along the weight's `dim`."""
+
+    name: str
+    shape: Shape  # of the whole tensor
+    start: int
+    length: int
+    expert: int | None = None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Its runs lie end to end along `dim`. A rank that holds a part of the weight holds that part of each run."""
+
+    role: Role
+    runs: tuple[Run, ...]
+    dim: int = 0
+    stacked: bool = False  # the tensors' first dimension counts experts
+
+    @classmethod
+    def of(cls, role: Role, shapes: Mapping[str, Shape], dim: int = 0) -> Self:
+        """Whole tensors."""
+        return cls(role, tuple(Run(name, shape, 0, shape[dim]) for name, shape in shapes.items()), dim)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(math.prod(run.shape) // run.shape[self.dim] * run.length for run in self.runs)
+
+    @cached_property
+    def most_parts(self) -> int:
+        """It can be split over any number of ranks that divides this. 0 if it is never split."""
+        return 0 if self.role in (Role.WHOLE, Role.EVERY_HEAD) else math.gcd(*(run.length for run in self.runs))
+
+
+Table = dict[str, Weight]  # by `module.weight` or `module.bias`
+
+
+def cut(name: str, lengths: Iterable[int], *other_sizes: int) -> tuple[Run, ...]:
+    """A tensor that holds several projections, as a run for each."""
+    lengths = list(lengths)
+    shape = (sum(lengths), *other_sizes)
+    return tuple(Run(name, shape, sum(lengths[:index]), length) for index, length in enumerate(lengths))
+
+
+def linear(module: str, role: Role, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Table:
+    """Hugging Face's linear layers of one input, as one. `outputs` has the name and the width of each."""
+    matrices = {f"{name}.weight": (width, inputs) for name, width in outputs.items()}
+    table = {f"{module}.weight": Weight.of(role, matrices, dim=int(role is Role.ROW))}
+    if bias:
+        vectors = {f"{name}.bias": (width,) for name, width in outputs.items()}
+        table[f"{module}.bias"] = Weight.of(Role.WHOLE if role is Role.ROW else role, vectors)
+    return table
+
+
+def vector(module: str, role: Role, name: str, size: int) -> Table:
+    return {f"{module}.weight": Weight.of(role, {name: (size,)})}

@@ -1,0 +1,93 @@
+"""A small random model that keeps what layouts trip over in a real one."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from megatron_grpo.config.training import ParallelConfig
+from megatron_grpo.models import Architecture, ModelSource, open_model
+from megatron_grpo.models.families import load_config
+from megatron_grpo.sync.buckets import Bucket
+from megatron_grpo.sync.folder import write_description, write_safetensors
+
+_WINDOW = 7  # shorter than most rows
+_BY_LAYER = ("layer_types", "no_rope_layers", "mlp_layer_types")
+
+
+def write_shrunken_model(source: ModelSource, parallel: ParallelConfig, dtype: torch.dtype, folder: Path) -> None:
+    """It has the source's heads, biases, tying, rope and kinds of layers, and layers that the stages do not divide."""
+    model, config = source.architecture, load_config(source.folder).get_text_config()
+    _keep_layers(config, model, parallel.pipeline * parallel.virtual_pipeline)
+    _shrink_widths(config, model, parallel)
+    config.pad_token_id, config.bos_token_id, config.eos_token_id = None, 1, 2
+    config.tie_word_embeddings, config.dtype = model.tied, dtype
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    for field in ("quantization_config", "auto_map"):
+        vars(config).pop(field, None)
+    write_description(source.folder, folder, dtype)
+    (folder / "generation_config.json").unlink(missing_ok=True)  # its token ids are of the real vocabulary
+    config.to_json_file(folder / "config.json")
+    _write_random_weights(open_model(str(folder), weights=False).architecture, dtype, folder)
+
+
+def _keep_layers(config: Any, model: Architecture, stages: int) -> None:
+    """The first of each kind, and then the earliest."""
+    firsts, layers = [model.layers.index(kind) for kind in model.kinds], len(model.layers)
+    count = max(2, len(firsts), stages + layers % stages)
+    kept = sorted(list(dict.fromkeys([*firsts, *range(layers)]))[:count])
+    dense = [place for place, index in enumerate(kept) if not model.layers[index].experts]
+    config.num_hidden_layers = len(kept)
+    for field in _BY_LAYER:
+        if values := vars(config).get(field):
+            setattr(config, field, [values[index] for index in kept])
+    _update(config, first_k_dense_replace=len(dense), mlp_only_layers=dense, decoder_sparse_step=1)
+    if getattr(config, "sliding_window", None):
+        config.sliding_window = min(config.sliding_window, _WINDOW)
+
+
+def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -> None:
+    heads = config.num_attention_heads
+    config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    config.hidden_size = math.lcm(heads, parallel.tensor) * -(-64 // heads)
+    config.intermediate_size = 32 * parallel.tensor
+    config.vocab_size = 1009  # a prime, so every TP size pads it
+    if getattr(config, "q_lora_rank", None):
+        config.q_lora_rank = 32
+    if model.experts:
+        groups = min(model.experts.router.groups, 2)
+        count = math.lcm(parallel.expert, groups) * -(-4 * groups // math.lcm(parallel.expert, groups))
+        _update(config, num_experts=count, num_local_experts=count, n_routed_experts=count, num_experts_per_tok=2)
+        _update(config, n_group=groups, topk_group=1, experts_per_token=2)
+        _update(
+            config, moe_intermediate_size=16 * parallel.tensor, shared_expert_intermediate_size=16 * parallel.tensor
+        )
+    if config.model_type in ("granitemoehybrid", "phi3", "qwen2"):
+        config.hidden_size = heads * config.head_dim  # vLLM does not read these families' head_dim
+    if config.model_type == "granitemoehybrid":
+        config.shared_intermediate_size = config.intermediate_size
+        config.mamba_n_heads, config.mamba_d_head = 1, "auto"  # unused, but they must fit the hidden size
+
+
+def _update(config: Any, **values: Any) -> None:
+    """Those fields that the family has."""
+    for field, value in values.items():
+        if hasattr(config, field):
+            setattr(config, field, value)
+
+
+def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path) -> None:
+    generator = torch.Generator().manual_seed(0)  # each rank writes its own copy, and they must agree
+    weights = Bucket.empty(model.streamed(), dtype, torch.device("cpu"))
+    for name, tensor in weights.tensors().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):
+            tensor.copy_(noise * 0.2 - 3)  # states decay slowly, so that a wrong one shows
+        elif tensor.ndim == 1 or name.endswith("bias"):
+            is_scale = "norm" in name and (not model.final_norm.centered or ".linear_attn." in name)
+            tensor.copy_(noise * 0.2 + is_scale)
+        else:
+            tensor.copy_(noise * max(tensor.shape[1], tensor.shape[-1] if "conv" in name else 1) ** -0.5)
+    write_safetensors([weights], folder)
