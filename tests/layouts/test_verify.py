@@ -58,8 +58,10 @@ def tensor_dropped_by_the_engine():
     load = EmbeddedEngine.load_weights
 
     def load_all_but_one(engine, buckets, version):
+        buckets = list(buckets)
+        for bucket in buckets:
+            bucket.tensors().get("model.layers.0.self_attn.k_proj.weight", torch.zeros(0)).zero_()
         load(engine, buckets, version)
-        engine._decoder.load({"model.layers.0.self_attn.k_proj.weight": torch.zeros(999, 999)})
 
     EmbeddedEngine.load_weights = load_all_but_one
 

@@ -23,6 +23,7 @@ from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import open_model
 from megatron_grpo.records import Request, Sampling
+from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import read_buckets
 from tests import oracle
 from tests.tiny import FAMILY_SIZES, tiny_tokenizer
@@ -212,8 +213,8 @@ def test_bfloat16_attention_survives_a_large_key_bias(tiny_model, monkeypatch, a
 def test_float32_logits_are_not_rounded(tiny_model):
     model, hidden = open_model(tiny_model()).architecture, torch.ones(3, 32, dtype=torch.bfloat16)
     decoder = Decoder(model, torch.bfloat16, CPU, float32_logits=True)
-    decoder.tensors["final_norm.weight"].fill_(1)
-    head = decoder.tensors["embedding.weight"].normal_()
+    head = torch.randn(model.vocab_size, 32).bfloat16()
+    decoder.load([{"model.norm.weight": torch.ones(32), "model.embed_tokens.weight": head}])
     torch.testing.assert_close(decoder.logits(hidden).double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
 
 
@@ -442,8 +443,7 @@ def test_a_sync_replaces_everything_and_a_missing_tensor_is_named(tiny_model, en
     """Fault 31."""
     engine, buckets = engine_for(tiny_model("qwen2")), buckets_of(tiny_model("qwen2"))
     before = complete(engine)
-    for tensor in engine._decoder.tensors.values():
-        tensor.fill_(torch.nan)
+    engine.load_weights([Bucket(each.shapes, each.data * torch.nan) for each in buckets], version=2)
     engine.load_weights(buckets, version=3)
     assert complete(engine) == before
     name = "model.layers.1.self_attn.k_proj.weight"

@@ -75,7 +75,6 @@ class Batch:
     def forget(self) -> None:
         """Free all that was computed from the weights. The rows go back to the front of the queue."""
         self._waiting.extendleft(row.draft for row in reversed(self._rows))
-        self._decoder.linear.release()
         self._prefixes.clear()
         self._start_empty()
 

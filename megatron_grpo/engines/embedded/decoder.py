@@ -1,13 +1,13 @@
 """A model's layers, forward only, on whole weights."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 
-from megatron_grpo.engines.embedded.linear import Linears
+from megatron_grpo.engines.embedded.linear import linear, packed
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.layer_functions import Grouping
 from megatron_grpo.kernels.products import product
@@ -15,6 +15,7 @@ from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers.site import Lookback, Routing, RunExperts, Site, Tensor, Unstack
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, Piece, shard_of
+from megatron_grpo.models.weights import Role
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.records import Choices
 
@@ -31,31 +32,41 @@ class Past(Protocol):
 
 class Decoder:
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device, float32_logits: bool) -> None:
-        """`tensors` start unset. They are the trainer's parameters, as a lone rank has them, and the constants."""
         self.model, self.dtype = model, dtype
         self.device = torch.empty(0, device=device).device  # with its index, for other threads
         self.kernels = choose_kernels("auto", device.type, dtype)
         self._widens_logits = float32_logits and dtype != torch.float32
-        self._head = EMBEDDING if model.tied else HEAD
-        self.tensors: dict[str, Tensor] = {}
-        self.linear = Linears(self.tensors)
-        self._targets: dict[str, list[tuple[Tensor, Piece]]] = defaultdict(list)
+        self.tensors: dict[str, Tensor] = {}  # the trainer's parameters, as a lone rank has them, and the constants
         in_layers = (f"layers.{index}.{key}" for index, layer in enumerate(model.layers) for key in layer.table)
-        for name in dict.fromkeys([EMBEDDING, *in_layers, FINAL_NORM, self._head]):
-            shard = shard_of(name, model, Layout(), 0)
-            tensor = torch.empty(shard.shape, dtype=dtype, device=device)
-            self.tensors[name] = tensor[: model.vocab_size] if name in (EMBEDDING, HEAD) else tensor  # no padding
+        names = [EMBEDDING, *in_layers, FINAL_NORM, *[HEAD] * (not model.tied)]
+        self._shards = {name: shard_of(name, model, Layout(), 0) for name in names}
+        self._targets: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
+        for name, shard in self._shards.items():
             for piece in shard.pieces:
-                self._targets[piece.name].append((tensor, piece))
-        for name, shape in model.constants().items():
-            self.tensors[name] = torch.empty(shape, device=device)
-            self._targets[name].append((self.tensors[name], Piece(name, (0,), (0,), shape)))
+                self._targets[piece.name].append((name, piece))
 
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """By their Hugging Face names."""
-        for name, tensor in tensors.items():
-            for target, piece in self._targets[name]:
-                target[piece.in_parameter].copy_(tensor[piece.in_tensor])
+    def load(self, stream: Iterable[Mapping[str, Tensor]]) -> None:
+        """All tensors, by their Hugging Face names. The old ones go first, so that the model is never held twice."""
+        self.tensors.clear()
+        missing = {name: len(shard.pieces) for name, shard in self._shards.items()}
+        for tensors in stream:
+            for source, tensor in tensors.items():
+                if source not in self._targets:
+                    self.tensors[source] = tensor.to(self.device, torch.float32, copy=True)
+                for name, piece in self._targets.get(source, ()):
+                    if name not in self.tensors:
+                        self.tensors[name] = torch.empty(self._shards[name].shape, dtype=self.dtype, device=self.device)
+                    self.tensors[name][piece.in_parameter].copy_(tensor[piece.in_tensor])
+                    missing[name] -= 1
+                    if not missing[name]:
+                        self._prepare(name)
+
+    def _prepare(self, name: str) -> None:
+        tensor = self.tensors[name]
+        if name == HEAD or (name == EMBEDDING and self.model.tied):
+            self.tensors[HEAD] = packed(tensor[: self.model.vocab_size])  # without its padding
+        elif name != EMBEDDING and tensor.ndim == 2 and self._shards[name].role in (Role.COLUMN, Role.ROW):
+            self.tensors[name] = packed(tensor)
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, past: Past) -> tuple[Tensor, list[Tensor]]:
         """And the experts that each layer chose, if it has any."""
@@ -67,11 +78,11 @@ class Decoder:
         return hidden, site.chosen
 
     def logits(self, hidden: Tensor) -> Tensor:
-        hidden, head = self.model.final_norm(hidden, self.tensors[FINAL_NORM]), self.tensors[self._head]
+        hidden, head = self.model.final_norm(hidden, self.tensors[FINAL_NORM]), self.tensors[HEAD]
         hidden /= self.model.logit_divisor  # far fewer values than the logits
         if self._widens_logits:
             return product(hidden, head.T, hidden.new_empty(len(hidden), len(head), dtype=torch.float32))
-        return self.linear(hidden, self._head.removesuffix(".weight"))
+        return linear(hidden, head)
 
 
 class _Site(Site):
@@ -96,7 +107,7 @@ class _Site(Site):
         return self._tensors[self._decoder.model.layer_prefix(self._index) + name]
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        return self._decoder.linear(x, self._prefix + module)
+        return linear(x, self.weight(module), self._tensors.get(f"{self._prefix}{module}.bias"))
 
     def float32_linear(self, module: str, x: Tensor) -> Tensor:
         bias = self._tensors.get(f"{self._prefix}{module}.bias")

@@ -84,10 +84,15 @@ class EmbeddedEngine(Engine):
         with self.paused():
             self._version = None
             self._compute.submit(self._batch.forget).result()
-            for bucket in checked(buckets, self._shapes):
-                self._decoder.load(bucket.tensors())
+            self._decoder.load(bucket.tensors() for bucket in checked(buckets, self._shapes))
             self._version = version
             dismiss_workers()
+
+    def release(self) -> None:
+        with self.paused():
+            self._version = None
+            self._compute.submit(self._batch.forget).result()
+            self._decoder.tensors.clear()
 
     def close(self) -> None:
         self._closed.set()
