@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest
 PYTEST312 := .venv312/bin/python -m pytest
 WITH_TE := TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins:$(VENV)/triton-3.9.0
 # The tests whose outcome depends most on Megatron's version.
-ON_EACH_MEGATRON := each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad
+ON_EACH_MEGATRON := each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad or (pefts and expert)
 # And on torch's and transformers'.
 ON_THE_FLOORS := tests/gpu --ignore tests/gpu/test_layouts.py tests/units/test_embedded_engine.py tests/units/test_models.py
 
@@ -51,7 +51,7 @@ test-cluster: $(VENV)/.installed-dev
 # The other end of what pyproject.toml allows: the newest Megatron, on the oldest torch and transformers.
 test-python312: $(VENV)/transformer-engine-2.21.0
 	scripts/install_python312.sh
-	$(PYTEST312) -q --numprocesses 2 --dist worksteal tests/layouts tests/families tests/runs/test_resume.py -k '$(ON_EACH_MEGATRON)'
+	$(PYTEST312) -q --numprocesses 2 --dist worksteal tests/layouts tests/families tests/lora/test_updates.py tests/runs/test_resume.py -k '$(ON_EACH_MEGATRON)'
 	$(PYTEST312) -q --numprocesses 2 --dist worksteal $(ON_THE_FLOORS)
 	TE_SOURCE=$< TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins $(PYTEST312) -q -m te tests/gpu -k 'not metapackage'
 

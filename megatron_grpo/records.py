@@ -83,6 +83,7 @@ class Row:
     text: str | None = None
     sampled_spans: tuple[tuple[int, int], ...] | None = None  # the characters of `text` that each call of an agent gave
     routing: Choices | None = None  # only for `router_replay: sampler`
+    teacher_logprobs: NDArray[np.float32] | None = None  # from `teacher.urls`; NaN where the teacher has none
 
     @property
     def sampled_tokens(self) -> int:

@@ -61,7 +61,7 @@ def main() -> int:
     stages = {
         "kernels": tests("triton layer_kernels"),
         "attention": tests("attention delta_net delta_rule_fla"),
-        "training": tests("training"),
+        "training": tests("training adapters_and_teachers"),
         "offload": tests("offload"),
         "ipc": tests("shared_buffer"),
     }

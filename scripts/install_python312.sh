@@ -8,7 +8,7 @@ prefix=$PWD/.venv312
 floor() { sed -n "s/^ *\"$1>=\([0-9.]*\).*/$1==\1/p" pyproject.toml; }
 
 # The interpreter of that torch's Triton fails with numpy 2.4.
-packages=("$(floor torch)" "$(floor transformers)" 'numpy<2.4' hypothesis pytest pytest-xdist)
+packages=("$(floor torch)" "$(floor transformers)" 'numpy<2.4' hypothesis pytest pytest-xdist peft)
 
 if [[ $(cat "$prefix/.packages" 2>/dev/null) != "${packages[*]}" ]]; then
   rm -rf "$prefix"

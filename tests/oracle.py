@@ -40,6 +40,8 @@ def load(folder):
 def hub_tensors(model, gradients=False):
     tensors = {}
     for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:  # under an adapter
+            continue
         if "vision" in name or "multi_modal" in name:  # Gemma's tower takes no part
             continue
         tensor = (parameter.grad if gradients else parameter).detach().clone()
@@ -106,6 +108,16 @@ def forward(model, record, temperature=1.0):
     )
 
 
+def taught(teacher, episode):
+    """The teacher's log-probs of the loss tokens. An id beyond its vocabulary is read as its last, and gets NaN."""
+    last, parts = teacher.config.get_text_config().vocab_size - 1, []
+    for row in episode["rows"]:
+        known = row | {key: [min(token, last) for token in row[key]] for key in ("prompt_ids", "completion_ids")}
+        is_beyond = (torch.tensor(row["completion_ids"]) > last)[mask_of(row)]
+        parts.append(forward(teacher, known)[0].masked_fill(is_beyond, math.nan))
+    return torch.cat(parts)
+
+
 def expert_blocks(model):
     return [module for module in model.modules() if hasattr(module, "experts")]
 
@@ -114,7 +126,7 @@ def route(model, mlp, given, seen, experts, args):
     """Notes what the router did. With `given`, all tokens but the last then go to those experts instead."""
     hidden, chosen, _ = args
     router = mlp.router if hasattr(mlp, "router") else mlp.gate
-    logits = hidden @ router.weight.T.to(hidden) + getattr(router, "bias", 0)
+    logits = hidden @ router.weight.T.to(hidden) + (0 if getattr(router, "bias", None) is None else router.bias)
     scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(1)
     seen.append((scores / scores.sum(1, keepdim=True), chosen))
     if given is None:
@@ -196,8 +208,13 @@ def token_losses(logp, entropy, advantage, old, ref, sampler, settings):
     return losses + settings["kl_coef"] * kl - settings["entropy_coef"] * entropy
 
 
-def train_step(model, reference, records, algorithm, lr=0.0, max_new_tokens=40, temperature=1.0, optimizer=None):
-    """Each update's loss and gradients. Plain SGD moves the model, unless there is an optimizer to call."""
+def train_step(
+    model, reference, records, algorithm, lr=0.0, max_new_tokens=40, temperature=1.0, optimizer=None, teacher=None
+):
+    """Each update's loss and gradients. Plain SGD moves the model, unless there is an optimizer to call.
+
+    `teacher` is a model and its coefficient.
+    """
     settings, records = DEFAULTS | algorithm, episodes_of(records)
     advantages = advantages_of(records, settings)
     if settings["whiten_advantages"] == "step":
@@ -205,6 +222,11 @@ def train_step(model, reference, records, algorithm, lr=0.0, max_new_tokens=40, 
     with torch.no_grad():
         olds = [forward(model, record, temperature)[0] for record in records]
         refs = [forward(reference, record, temperature)[0] for record in records] if reference else olds
+        gains = [0.0] * len(records)
+        if teacher:
+            gains = [
+                teacher[1] * (taught(teacher[0], r) - old).nan_to_num() for r, old in zip(records, olds, strict=True)
+            ]
     groups = sorted({record["group"] for record in records})
     size = len(groups) // settings["updates_per_step"]
     results = []
@@ -219,6 +241,7 @@ def train_step(model, reference, records, algorithm, lr=0.0, max_new_tokens=40, 
         for index, (logp, entropy, *_), advantage, weight in zip(
             chosen, outputs, part_advantages, weights, strict=True
         ):
+            advantage = advantage + gains[index]
             recorded = records[index].get("logprobs")
             sampler = recorded and torch.from_numpy(np.array(recorded, float))[mask_of(records[index])]  # null is NaN
             if weight:

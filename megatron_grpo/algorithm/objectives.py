@@ -1,13 +1,12 @@
 """One micro-batch's share of the loss, from the last hidden states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.training import AlgorithmConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.import_path import load_function
 from megatron_grpo.kernels import PolicyLossOutput, fused_linear_policy_loss
@@ -56,6 +55,7 @@ class LossTokens:
     sampler: torch.Tensor  # the engine's log-probs; NaN where a replayed record has none
     old: torch.Tensor | None = None  # None until the policy has moved: the ratio is then 1
     ref: torch.Tensor | None = None
+    teacher: torch.Tensor | None = None  # NaN for an id beyond the teacher's vocabulary
 
 
 def couples_tokens(config: Config) -> bool:
@@ -63,9 +63,10 @@ def couples_tokens(config: Config) -> bool:
     return config.algorithm.objective not in ("clip", "cispo") or config.importance_level == "sequence"
 
 
-def has_gradient_at_zero_advantage(algorithm: AlgorithmConfig) -> bool:
+def has_gradient_at_zero_advantage(config: Config) -> bool:
+    algorithm = config.algorithm
     coefficients = algorithm.kl_coef, algorithm.entropy_coef, algorithm.router_aux_coef
-    return any(coefficients) or ":" in algorithm.objective
+    return any(coefficients) or ":" in algorithm.objective or bool(config.teacher.is_on and config.teacher.coef)
 
 
 class Objective:
@@ -73,13 +74,22 @@ class Objective:
 
     def __init__(self, config: Config) -> None:
         self._algorithm, self._importance = config.algorithm, config.importance_level
+        self._teacher_coef = config.teacher.coef
         name = config.algorithm.objective
         self._custom = load_function(name) if ":" in name else None
         self._token_local = not couples_tokens(config)
 
     def __call__(self, head: HeadInput, tokens: LossTokens) -> PolicyLossOutput:
         """Every field covers this rank's own tokens, so sums over CP ranks count each token once."""
+        if tokens.teacher is not None and self._teacher_coef:
+            tokens = self._with_teacher(head, tokens, tokens.teacher)
         return self._fused(head, tokens) if self._token_local else self._by_sequence(head, tokens)
+
+    def _with_teacher(self, head: HeadInput, tokens: LossTokens, teacher: torch.Tensor) -> LossTokens:
+        with torch.no_grad():  # before the policy has moved, `old` takes one more pass of the head alone
+            old = head.logprobs() if tokens.old is None else tokens.old
+        gains = self._teacher_coef * (teacher - old).nan_to_num(0.0)
+        return replace(tokens, advantages=tokens.advantages + gains)
 
     def _fused(self, head: HeadInput, tokens: LossTokens) -> PolicyLossOutput:
         algorithm = self._algorithm

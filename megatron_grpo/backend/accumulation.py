@@ -1,8 +1,10 @@
 """Our own products with weights, whose gradients go straight into Megatron's float32 buffers.
 
 Autograd would round each micro-batch's weight gradient to bfloat16, and then take another pass to add it.
+A frozen weight gets none, and its input is not kept.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +22,13 @@ def float32_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, grouping: Grouping) -> torch.Tensor:
     """Each row through its group's linear layer."""
     return _GroupedLinear.apply(rows, weight, unstack, grouping)
+
+
+def add_to_columns(
+    output: torch.Tensor, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], firsts: Sequence[int]
+) -> torch.Tensor:
+    """`output`, with each input @ weight.T added from its column `first` on."""
+    return _AddToColumns.apply(output, firsts, *inputs, *weights)
 
 
 def report_in_backward(carrier: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -40,14 +49,16 @@ def _already_added(weight: torch.Tensor) -> torch.Tensor:
 class _Float32Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(rows)
+        ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight = weight
         return product(rows, weight.T, rows.new_empty(len(rows), len(weight), dtype=torch.float32))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (rows,), weight = ctx.saved_tensors, ctx.weight
-        grad = grad.to(rows.dtype)
+        grad = grad.to(weight.dtype)
+        if rows is None:
+            return grad @ weight, None
         add_product_(gradient_buffer(weight), grad.T, rows)
         return grad @ weight, _already_added(weight)
 
@@ -57,16 +68,38 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, grouping: Grouping
     ) -> torch.Tensor:
-        ctx.save_for_backward(rows)
+        ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.others = weight, unstack, grouping
         return grouping.kernels.grouped_product(rows, unstack(weight).mT, grouping.ends)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (rows,), (weight, unstack, grouping) = ctx.saved_tensors, ctx.others
-        grouping.kernels.add_grouped_product_(unstack(gradient_buffer(weight)), grad, rows, grouping.ends)
         grad_rows = grouping.kernels.grouped_product(grad, unstack(weight), grouping.ends)
+        if rows is None:
+            return grad_rows, None, None, None
+        grouping.kernels.add_grouped_product_(unstack(gradient_buffer(weight)), grad, rows, grouping.ends)
         return grad_rows, _already_added(weight), None, None
+
+
+class _AddToColumns(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, firsts: Sequence[int], *tensors: torch.Tensor) -> torch.Tensor:
+        inputs, ctx.weights, ctx.firsts = tensors[: len(firsts)], tensors[len(firsts) :], firsts
+        ctx.save_for_backward(*inputs)
+        output = output.clone()
+        for rows, weight, first in zip(inputs, ctx.weights, firsts, strict=True):
+            output.narrow(1, first, len(weight)).addmm_(rows, weight.T.to(rows.dtype))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        grad_inputs = []
+        for rows, weight, first in zip(ctx.saved_tensors, ctx.weights, ctx.firsts, strict=True):
+            columns = grad.narrow(1, first, len(weight))
+            add_product_(gradient_buffer(weight), columns.T, rows)
+            grad_inputs.append(columns @ weight.to(grad.dtype))
+        return grad, None, *grad_inputs, *map(_already_added, ctx.weights)
 
 
 class _Report(torch.autograd.Function):

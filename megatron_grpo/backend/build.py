@@ -13,7 +13,8 @@ from megatron_grpo.backend.layers import LayerModule, Trunk
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.models import Architecture
-from megatron_grpo.models.fit import layers_per_stage
+from megatron_grpo.models.fit import layers_per_stage, without_idle_experts
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.sharding import padded_vocab_size
 from megatron_grpo.parallel.ranks import Ranks
 
@@ -46,9 +47,11 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
     )
 
 
-def build_chunks(model: Architecture, settings: TransformerConfig, ranks: Ranks) -> list[Trunk]:
+def build_chunks(
+    model: Architecture, adapter: Adapter | None, settings: TransformerConfig, ranks: Ranks
+) -> list[Trunk]:
     """With weights that are not yet set."""
-    layer = ModuleSpec(LayerModule, {"model": model, "ranks": ranks})
+    layer = ModuleSpec(LayerModule, {"model": model, "adapter": adapter, "ranks": ranks})
 
     def build(stage: int | None) -> Trunk:
         chunk = Trunk(
@@ -70,7 +73,7 @@ def build_chunks(model: Architecture, settings: TransformerConfig, ranks: Ranks)
 
 
 def _layout_settings(model: Architecture, config: Config) -> dict[str, Any]:
-    parallel = config.parallel
+    parallel = without_idle_experts(config.parallel, model)
     interleaved = parallel.virtual_pipeline > 1
     stages = [
         ["decoder"] * n for n in layers_per_stage(len(model.layers), parallel.pipeline * parallel.virtual_pipeline)

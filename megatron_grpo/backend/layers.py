@@ -8,9 +8,11 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from megatron_grpo.backend.adapted_site import AdaptedSite
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.backend.site import RankSite
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.lora import Adapter, LayerAdapter
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, shard_of
 from megatron_grpo.models.weights import Role, Shape
 from megatron_grpo.parallel.ranks import Ranks
@@ -22,7 +24,7 @@ class Holder(torch.nn.Module):
     def hold(self, name: str, shape: Shape, role: Role, config: Any) -> None:
         parameter = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
         # These tell Megatron over which ranks to sum the gradient: the experts' replicas, and under SP all TP ranks.
-        vars(parameter)["allreduce"] = role is not Role.EXPERT
+        vars(parameter)["allreduce"] = not role.is_dealt
         vars(parameter)["sequence_parallel"] = role is Role.WHOLE and config.sequence_parallel
         self.register_parameter(name, parameter)
 
@@ -35,19 +37,28 @@ class LayerModule(torch.nn.Module):
     """Megatron's block builds it, calls it, and with full recomputation calls it again."""
 
     def __init__(
-        self, config: Any, layer_number: int, vp_stage: int | None, model: Architecture, ranks: Ranks, **unused: Any
+        self,
+        config: Any,
+        layer_number: int,
+        vp_stage: int | None,
+        model: Architecture,
+        adapter: Adapter | None,
+        ranks: Ranks,
+        **unused: Any,
     ) -> None:
         super().__init__()
         self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage, ranks.place.pipeline)
         self.index, self.config = self.layer_number - 1, config
         self.layer = layer = model.layers[self.index]
         self.constants: dict[str, torch.Tensor] = {}
+        self.adapter = adapter.layers[self.index] if adapter else LayerAdapter(())
+        self.initial_factors: dict[str, torch.Tensor] = {}  # for the KL reference; none if the adapter began as 0
         can_fuse = config.transformer_impl == "transformer_engine" and not layer.norm.centered
-        # The norms that Transformer Engine computes in the linear layer after them.
+        # The norms that Transformer Engine computes in the linear layer after them. An adapter needs their output.
         self.fused_norms = {
             f"before_{name}": block.sole_reader
             for name, block in layer.blocks.items()
-            if can_fuse and block.sole_reader
+            if can_fuse and block.sole_reader and block.sole_reader not in self.adapter.by_module
         }
         self.parts = torch.nn.ModuleDict()
         for key, weight in layer.table.items():
@@ -61,6 +72,19 @@ class LayerModule(torch.nn.Module):
                     self.parts[module] = Holder()
                 if isinstance(holder := self.parts[module], Holder):  # a row layer has made its own bias
                     holder.hold(attribute, shape, weight.role, config)
+        self.factors = torch.nn.ModuleDict()
+        if adapter:
+            for key, weight in self.adapter.table.items():
+                self.factors[key.removesuffix(".weight")] = holder = Holder()
+                shard = adapter.shard_of(f"layers.{self.index}.{key}", ranks.layout, ranks.rank)
+                holder.hold("weight", shard.shape, weight.role, config)
+
+    def adapter_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        return ((f"layers.{self.index}.{key}", factor) for key, factor in self.factors.named_parameters())
+
+    def keep_initial_factors(self) -> None:
+        factors = self.factors.named_parameters()
+        self.initial_factors = {key.removesuffix(".weight"): factor.detach().clone() for key, factor in factors}
 
     def table_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         for key in self.layer.table:
@@ -73,7 +97,14 @@ class LayerModule(torch.nn.Module):
         self, hidden_states: torch.Tensor, *, packed_seq_params: Forest, **unused: Any
     ) -> tuple[torch.Tensor, None]:
         """[rows, 1, H] to the same."""
-        return self.layer.forward(hidden_states.squeeze(1), RankSite(self, packed_seq_params)).unsqueeze(1), None
+        return self.layer.forward(hidden_states.squeeze(1), self._site(packed_seq_params)).unsqueeze(1), None
+
+    def _site(self, forest: Forest) -> RankSite:
+        if forest.is_initial and self.initial_factors:
+            return AdaptedSite(self, forest, self.initial_factors.__getitem__)
+        if self.factors and not forest.is_initial:
+            return AdaptedSite(self, forest, lambda module: self.factors[module]().weight)
+        return RankSite(self, forest)
 
     def _linear(self, module: str, shape: Shape, role: Role) -> torch.nn.Module:
         (outputs, inputs), config = shape, self.config
@@ -126,6 +157,8 @@ class Trunk(GPTModel):
 
     def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
         hidden = self._model.scale_embeddings(self.embedding(tokens[None], None)) if self.pre_process else None
+        if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # after a frozen embedding, recomputation would skip backward
         hidden = self.decoder(hidden, None, packed_seq_params=forest)
         if not self.post_process:
             return hidden

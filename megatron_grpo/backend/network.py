@@ -14,6 +14,7 @@ from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.build import build_chunks, megatron_config
 from megatron_grpo.backend.forest import Forest
+from megatron_grpo.backend.layers import LayerModule
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.choice import choose_kernels
@@ -32,23 +33,30 @@ RouterWatch = Callable[[int, int, Routing], Routing]
 
 
 class Network:
-    replays_routing = False  # a KL reference has routers of its own
+    replays_routing = False  # a KL reference or a teacher has routers of its own
 
-    def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
-        self.model, self.ranks = source.architecture, ranks
+    def __init__(
+        self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype, temperature: float | None = None
+    ) -> None:
+        """`temperature` is that of its log-probs, if not the rollouts'."""
+        self.model, self.adapter, self.ranks = source.architecture, source.adapter, ranks
         self.settings = megatron_config(self.model, config, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
-        self.chunks = build_chunks(self.model, self.settings, ranks)
+        self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
         self._is_selective = config.train.recompute == "selective"
         self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
-        self.parameters = {name: parameter for chunk in self.chunks for name, parameter in chunk.table_parameters()}
+        self.layers: list[LayerModule] = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
+        self.base = dict(pair for chunk in self.chunks for pair in chunk.table_parameters())  # the model's own
+        self.factors = dict(pair for layer in self.layers for pair in layer.adapter_parameters())
         self.shards: dict[str, Shard] = {
-            name: shard_of(name, self.model, ranks.layout, ranks.rank) for name in self.parameters
+            name: shard_of(name, self.model, ranks.layout, ranks.rank) for name in self.base
         }
+        if self.adapter:
+            self.shards |= {name: self.adapter.shard_of(name, ranks.layout, ranks.rank) for name in self.factors}
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._softmax = Softmax(
-            config.rollout.temperature * self.model.logit_divisor,
+            (temperature or config.rollout.temperature) * self.model.logit_divisor,
             self.model.vocab_size,
             self._groups.tp,
             kernels=config.train.kernels,
@@ -57,7 +65,7 @@ class Network:
         self.load(source)
 
     @torch.no_grad()
-    def logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
+    def logprobs(self, batches: Sequence[MicroBatch], is_initial: bool = False) -> list[torch.Tensor | None]:
         """Of all the loss tokens of each micro-batch. Only the last pipeline stage gets them."""
         results: list[torch.Tensor | None] = [None] * len(batches)
 
@@ -65,11 +73,11 @@ class Network:
             results[index] = logprobs = head.logprobs()
             return logprobs.new_zeros(())
 
-        self.run(batches, keep)
+        self.run(batches, keep, is_initial)
         return results
 
-    def run(self, batches: Sequence[MicroBatch], head_function: HeadFunction) -> None:
-        """Forward, and backward too unless gradients are disabled."""
+    def run(self, batches: Sequence[MicroBatch], head_function: HeadFunction, is_initial: bool = False) -> None:
+        """Forward, and backward too unless gradients are disabled. `is_initial`: with the adapter of before step 1."""
 
         def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
             heartbeat.beat()
@@ -81,7 +89,8 @@ class Network:
                 device=self.ranks.device,
                 context_size=self.ranks.layout.context,
                 is_selective=self._is_selective,
-                tape=batch.tape if self.replays_routing else None,
+                is_initial=is_initial,
+                tape=batch.tape if self.replays_routing and not is_initial else None,
                 watch=partial(self._watch, index) if self._watch else None,
             )
             return module(self._to_device(batch.tokens), forest), partial(loss, index)
@@ -144,12 +153,11 @@ class Network:
 
     @torch.no_grad()
     def load(self, source: ModelSource) -> None:
-        for name, parameter in self.parameters.items():
-            workarounds.mark_tensor_parallel(parameter, self.shards[name].dim)
+        for name, parameter in (self.base | self.factors).items():
             parameter.zero_()  # vocabulary padding stays 0
             for piece in self.shards[name].pieces:
                 parameter[piece.in_parameter].copy_(source.read(piece.name, piece.in_tensor))
-        for module in (module for chunk in self.chunks for module in chunk.decoder.layers):
+        for module in self.layers:
             prefix = self.model.layer_prefix(module.index)
             module.constants = {
                 name: source.read(prefix + name).to(self.ranks.device, torch.float32) for name in module.layer.constants

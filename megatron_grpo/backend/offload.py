@@ -1,6 +1,6 @@
 """Make room on the device for a colocated engine, moving no more than it takes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -13,8 +13,8 @@ from megatron_grpo.kernels.host_memory import host_buffers
 
 
 class Offloader:
-    def __init__(self, policy: Policy, reference: Network | None) -> None:
-        self._policy, self._reference = policy, reference
+    def __init__(self, policy: Policy, others: Sequence[Network]) -> None:
+        self._policy, self._networks = policy, [policy, *others]
         self._buffers: list[torch.Tensor] = []
 
     def gradient_storages(self) -> list[torch.UntypedStorage]:
@@ -22,8 +22,9 @@ class Offloader:
 
     def state_storages(self) -> list[torch.UntypedStorage]:
         """All else that training keeps on the device between steps."""
-        frozen = self._reference.parameters.values() if self._reference else ()
-        return storages_of([*self._policy.parameters.values(), *self._policy.optimizer.device_tensors(), *frozen])
+        weights = [weight for network in self._networks for weight in (network.base | network.factors).values()]
+        initial = [factor for layer in self._policy.layers for factor in layer.initial_factors.values()]
+        return storages_of([*weights, *initial, *self._policy.optimizer.device_tensors()])
 
     @contextmanager
     def making_room(self, enough: Callable[[], bool]) -> Iterator[None]:

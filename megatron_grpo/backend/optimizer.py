@@ -41,10 +41,15 @@ class Optimizer:
     """Build it after the weights are loaded: it copies its master weights from them."""
 
     def __init__(
-        self, config: OptimizerConfig, modules: list[Any], parameters: Mapping[str, torch.Tensor], overlap_gather: bool
+        self,
+        config: OptimizerConfig,
+        modules: list[Any],
+        parameters: Mapping[str, torch.Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        overlap_gather: bool,
     ) -> None:
-        self._config, self._parameters = config, parameters
-        dtype = next(iter(parameters.values())).dtype
+        self._config, self._parameters, self._device = config, parameters, device
         settings = MegatronOptimizerConfig(
             optimizer="adam" if config.name == "adamw" else "sgd",
             lr=config.lr,
@@ -85,7 +90,7 @@ class Optimizer:
         self._chain.prepare_grads()
         total = 0.0
         for part in self._chain.chained_optimizers:
-            squares = next(iter(self._parameters.values())).new_zeros((), dtype=torch.float64)
+            squares = torch.zeros((), dtype=torch.float64, device=self._device)
             for gradient in workarounds.gradients_for_norm(part):
                 for block in gradient.flatten().split(_NORM_BLOCK):
                     squares += torch.linalg.vector_norm(block, dtype=torch.float64).square()

@@ -20,12 +20,19 @@ from megatron_grpo.backend.optimizer import Optimizer, shards_state
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.sharding import HEAD
+from megatron_grpo.models.sharding import HEAD, shard_of
 from megatron_grpo.models.weights import Role
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.sync.buckets import Bucket
+from megatron_grpo.sync.adapter import merged
+from megatron_grpo.sync.buckets import Bucket, Form, on_host
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
 from megatron_grpo.sync.gather import WeightGatherer
+
+# Of a parameter in such a role, each rank of the group has only the gradient that its own heads or slice gave.
+_SUMMED_OVER = {
+    Role.EVERY_HEAD: parallel_state.get_tensor_model_parallel_group,
+    Role.EVERY_SLICE: parallel_state.get_expert_tensor_parallel_group,
+}
 
 
 class Policy(Network):
@@ -35,7 +42,13 @@ class Policy(Network):
 
     def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
         super().__init__(source, config, ranks, dtype)
-        parallel = config.parallel
+        parallel, model = config.parallel, self.model
+        self.parameters = self.factors if self.adapter else self.base  # those that are trained
+        self.shapes = self.adapter.shapes if self.adapter else self.model.shapes()  # and their tensors, on all ranks
+        if self.adapter:
+            self._freeze_base(keeps_initial=bool(config.algorithm.kl_coef and self.adapter.stored))
+        for name, parameter in self.parameters.items():
+            workarounds.mark_tensor_parallel(parameter, self.shards[name].dim, self._is_tensor_copy(name))
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=shards_state(config.optimizer),
@@ -43,10 +56,15 @@ class Policy(Network):
             overlap_param_gather=parallel.overlap_param_gather,
         )
         self.modules = [DistributedDataParallel(self.settings, reduction, chunk) for chunk in self.chunks]
-        self.optimizer = Optimizer(config.optimizer, self.modules, self.parameters, parallel.overlap_param_gather)
+        self.optimizer = Optimizer(
+            config.optimizer, self.modules, self.parameters, dtype, ranks.device, parallel.overlap_param_gather
+        )
         # Not a method: with a reference from the settings back to it, a policy and its weights are never collected.
-        by_heads = [self.parameters[name] for name, shard in self.shards.items() if shard.role is Role.EVERY_HEAD]
-        self.settings.finalize_model_grads_func = partial(_finalize_gradients, by_heads if parallel.tensor > 1 else [])
+        partial_sums = {
+            role: [parameter for name, parameter in self.parameters.items() if self.shards[name].role is role]
+            for role in _SUMMED_OVER
+        }
+        self.settings.finalize_model_grads_func = partial(_finalize_gradients, partial_sums)
         if parallel.overlap_grad_reduce:
             pauses = [module.no_sync for module in self.modules]
             self.settings.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
@@ -55,7 +73,13 @@ class Policy(Network):
                 workarounds.skip_exchanges_with_itself(module)
         self.updates = 0  # optimizer steps taken
         self._reduction = reduction
-        self._gatherer = WeightGatherer(ranks, self.model, list(self.parameters))
+        self._dtype = dtype
+        self._base_gatherer = WeightGatherer(
+            ranks, self.model.shapes(), lambda name, *place: shard_of(name, model, *place), [*self.base]
+        )
+        self._gatherer = self._base_gatherer
+        if self.adapter:
+            self._gatherer = WeightGatherer(ranks, self.shapes, self.adapter.shard_of, [*self.factors])
         self._constants = list(read_as_stored(source.constants, SHARD_BYTES))
 
     def backward(self, batches: Sequence[MicroBatch], head_function: HeadFunction) -> float:
@@ -72,18 +96,25 @@ class Policy(Network):
         self.optimizer.step(lr, gradient_norm)
         self.updates += 1
 
-    def weights(self, destinations: Sequence[int], bucket_bytes: int, by_stage: bool = False) -> Iterator[Bucket]:
+    def weights(
+        self, destinations: Sequence[int], bucket_bytes: int, by_stage: bool = False, form: Form = "merged"
+    ) -> Iterator[Bucket]:
         """The weight stream. Every rank must exhaust it. `destinations` get the buckets, or only their stage's."""
         if self._reduction.overlap_param_gather:  # or it would wait for the next forward pass
             self.gather_parameters()
-        trained = self._gatherer.stream(self.parameters.__getitem__, destinations, bucket_bytes, by_stage)
+        route = self._dtype, destinations, bucket_bytes, by_stage
+        if form == "adapter":
+            return self._gatherer.stream(self.factors, *route)
+        buckets = self._base_gatherer.stream(self.base, *route)
+        if self.adapter and form == "merged":
+            buckets = merged(buckets, self.adapter, on_host(self._gatherer.stream(self.factors, *route)).__getitem__)
         if self.ranks.rank not in destinations or (by_stage and self.ranks.place.pipeline > 0):
-            return trained
-        return chain(trained, (Bucket(each.shapes, each.data.to(self.ranks.device)) for each in self._constants))
+            return buckets
+        return chain(buckets, (Bucket(each.shapes, each.data.to(self.ranks.device)) for each in self._constants))
 
     def gradients(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
         """After `backward`: the gradients that the optimizer would use, before clipping, streamed like weights."""
-        return self._gatherer.stream(self.complete_gradients().__getitem__, destinations, bucket_bytes)
+        return self._gatherer.stream(self.complete_gradients(), torch.float32, destinations, bucket_bytes)
 
     def complete_gradients(self) -> dict[str, torch.Tensor]:
         """After `backward`: in this rank's buffers, fill in the elements whose sums went to other DP ranks."""
@@ -104,11 +135,25 @@ class Policy(Network):
     def holds_first_copy(self, name: str) -> bool:
         """False where another rank's optimizer updates the same elements of the same weights."""
         tied_copy = self.model.tied and name == HEAD
-        tensor_copy = self.shards[name].dim is None and self.ranks.place.tensor > 0
         data_copy = not self._reduction.use_distributed_optimizer and self._replicas_of(name).rank() > 0
-        return not (tied_copy or tensor_copy or data_copy)
+        return not (tied_copy or self._is_tensor_copy(name) or data_copy)
+
+    def _freeze_base(self, keeps_initial: bool) -> None:
+        """Megatron then gives it no gradient buffers, master weights or optimizer state."""
+        for parameter in self.base.values():
+            parameter.requires_grad_(False)
+        if keeps_initial:
+            for layer in self.layers:
+                layer.keep_initial_factors()
+
+    def _is_tensor_copy(self, name: str) -> bool:
+        shard, layout = self.shards[name], self.ranks.layout
+        copies = layout.expert_tensor if shard.role.is_dealt else layout.tensor
+        return shard.dim is None and self.ranks.rank % copies > 0
 
     def _head_input(self, batch: MicroBatch, hidden: torch.Tensor) -> HeadInput:
+        if self.adapter:
+            return super()._head_input(batch, hidden)
         weight = self.chunks[-1].head_weight
         if self._reduction.overlap_grad_reduce:
             hidden = report_in_backward(hidden, weight)
@@ -121,10 +166,13 @@ class Policy(Network):
         return parallel_state.get_expert_data_parallel_group()
 
 
-def _finalize_gradients(by_heads: list[Any], modules: list[Any], token_count: torch.Tensor, **options: Any) -> None:
-    """Of the parameters `by_heads`, each TP rank has only the gradient that its own heads gave."""
+def _finalize_gradients(
+    partial_sums: dict[Role, list[Any]], modules: list[Any], token_count: torch.Tensor, **options: Any
+) -> None:
     # Megatron would divide by the token count. The reducer's weights already hold the whole denominator.
     finalize_model_grads(modules, None, **options)
-    if shares := list(map(gradient_buffer, by_heads)):
-        dist.all_reduce(sums := torch.cat(shares), group=parallel_state.get_tensor_model_parallel_group())
-        torch._foreach_copy_(shares, sums.split(list(map(len, shares))))
+    for role, parameters in partial_sums.items():
+        if parameters and (group := _SUMMED_OVER[role]()).size() > 1:
+            shares = [gradient_buffer(parameter).view(-1) for parameter in parameters]
+            dist.all_reduce(sums := torch.cat(shares), group=group)
+            torch._foreach_copy_(shares, sums.split(list(map(len, shares))))

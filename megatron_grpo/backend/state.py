@@ -123,4 +123,4 @@ def _state(policy: Policy, parts: Iterable[Owned], moments: bool) -> State:
         tensors = {"weights": owned.master} | {kind: owned.state[kind] for kind in MOMENTS if moments}
         for kind, tensor in tensors.items():
             stretches.append(_Stretch(kind, tensor.detach().view(-1), owned.elements, shape, pieces))
-    return State(stretches, policy.model.shapes())
+    return State(stretches, policy.shapes)

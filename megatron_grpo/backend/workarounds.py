@@ -211,10 +211,14 @@ def transport_settings(interleaved: bool) -> dict[str, Any]:
     }
 
 
-def mark_tensor_parallel(parameter: torch.Tensor, dim: int | None) -> None:
-    """0.16.1 sets these only while it draws random weights. Without them the gradient norm misses TP shards."""
+def mark_tensor_parallel(parameter: torch.Tensor, dim: int | None, is_copy: bool) -> None:
+    """0.16.1 sets these only while it draws random weights. Without them the gradient norm misses TP shards.
+
+    The norm counts an unmarked parameter on TP rank 0 alone, even an expert's, of which other TP ranks have others.
+    """
+    is_counted = dim is not None or not (is_copy or getattr(parameter, "allreduce", True))
     vars(parameter).update(
-        tensor_model_parallel=dim is not None, partition_dim=-1 if dim is None else dim, partition_stride=1
+        tensor_model_parallel=is_counted, partition_dim=-1 if dim is None else dim, partition_stride=1
     )
 
 

@@ -53,8 +53,8 @@ def publish_folder(draft: Path, path: Path) -> None:
 
 
 def publish_model_into(draft: Path, folder: Path) -> None:
-    """Move a model's files in among those of `folder`. config.json goes last, so that nothing loads half a model."""
-    for name in sorted(file_names(draft), key=lambda name: name == "config.json"):
+    """Move a model's files in among those of `folder`. Its config goes last, so that nothing loads half a model."""
+    for name in sorted(file_names(draft), key=lambda name: name in ("config.json", "adapter_config.json")):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         sync(draft / name)
         shutil.move(draft / name, folder / name)  # `folder` may be a mounted volume

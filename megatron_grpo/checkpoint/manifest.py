@@ -27,6 +27,11 @@ class DamagedCheckpoint(RunError):
         self.cause = cause
 
 
+class AdapterSizes(BaseModel):
+    sizes: dict[str, tuple[int, float]]  # the rank and the alpha of each projection
+    rslora: bool
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     step: int
@@ -41,6 +46,7 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     began: datetime | None = None  # the run's date, in local time, for chat templates that print it
     sources: dict[str, str] = {}  # fingerprints of what makes rollouts and may change, beyond the config
+    adapter: AdapterSizes | None = None  # with it, the tensors are an adapter's
     files: dict[str, tuple[int, int]] = {}  # size and CRC-32
 
     def to_json(self) -> str:

@@ -17,6 +17,7 @@ from megatron_grpo.models import Architecture
 from megatron_grpo.records import Prompt
 
 if TYPE_CHECKING:
+    from megatron_grpo.cli.memory_plan import Plan
     from megatron_grpo.rollout.task import Task
 
 _MEASURED_PROMPTS = 2000  # of each set, those with the most characters
@@ -62,8 +63,9 @@ def run(options: argparse.Namespace) -> None:
             prompt, tokens = replayed_sizes(inputs.recorded, config)
             longest = max(prompt, tokens - config.episode_tokens)
             _show("Rollouts", f"The records in {config.rollout.replay_path} are valid. They set each step's size.")
-        plan = Plan(config, inputs.source.architecture, target, longest)
-        _show("Model", _describe_model(plan.model))
+        teacher = inputs.teacher.architecture if inputs.teacher else None
+        plan = Plan(config, inputs.source.architecture, target, longest, inputs.source.adapter, teacher)
+        _show("Model", *_describe_models(plan))
         _show("Layout", *describe_layout(plan))
         if warnings:
             _show("Warnings", *warnings)
@@ -111,9 +113,17 @@ def _longest_prompt(data: Data, codec: Codec) -> int:
     return max(len(codec.encode(prompt)) for prompts in longest for prompt in prompts)
 
 
-def _describe_model(model: Architecture) -> str:
+def _describe_models(plan: "Plan") -> Iterator[str]:
+    yield _describe_model(plan.model, "frozen" if plan.adapter else "trained")
+    if plan.adapter:
+        yield f"LoRA: {plan.adapter}."
+    if plan.teacher:
+        yield f"Teacher: {_describe_model(plan.teacher, 'frozen')}"
+
+
+def _describe_model(model: Architecture, kind: str) -> str:
     experts = f", {len(model.expert_layers)} of them with {model.experts.count} experts" if model.experts else ""
-    return f"{model.parameter_count:,} trained parameters in {_count(len(model.layers), 'layer')}{experts}."
+    return f"{model.parameter_count:,} {kind} parameters in {_count(len(model.layers), 'layer')}{experts}."
 
 
 def _describe_data(data: Data, longest: int) -> Iterator[str]:
@@ -130,7 +140,7 @@ def _describe_batch(config: Config, rows: int) -> Iterator[str]:
     rollout, algorithm, steps = config.rollout, config.algorithm, config.train.steps
     prompts, updates = rollout.prompts_per_step, algorithm.updates_per_step * algorithm.epochs
     yield (
-        f"Draws {_count(prompts, 'prompt')} and samples {rollout.group_size} completions for each: "
+        f"Draws {_count(prompts, 'prompt')} and samples {_count(rollout.group_size, 'completion')} for each: "
         f"{prompts * rollout.group_size:,} completions of up to {_count(config.episode_tokens, 'token')}."
     )
     if rollout.max_refills:

@@ -1,4 +1,4 @@
-"""`megatron-grpo fetch`: put a config's model and data into the Hugging Face cache, for nodes with no network."""
+"""`megatron-grpo fetch`: put a config's models and data into the Hugging Face cache, for nodes with no network."""
 
 import argparse
 import logging
@@ -20,11 +20,14 @@ def run(options: argparse.Namespace) -> None:
 def fetch(config: Config) -> None:
     """By opening them as a run does, so that nothing that it asks for is missing."""
     from megatron_grpo.data import load_data
-    from megatron_grpo.models import open_model
+    from megatron_grpo.session.models import open_student, open_teacher
 
     if config.rollout.engine != "replay":
         load_data(config.data, config.seed)
-    logger.info("the data is readable, and the model is in %s", open_model(config.model.path).folder)
+    source = open_student(config, None, weights=True)
+    logger.info("the data is readable, and the model is in %s", source.folder)
+    if teacher := open_teacher(config, source, None, weights=True):
+        logger.info("the teacher is in %s", teacher.folder)
 
 
 def offline_variables() -> dict[str, str]:

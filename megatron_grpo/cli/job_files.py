@@ -26,8 +26,8 @@ def require_files(config: Config) -> None:
 
 def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
     functions = {"algorithm.objective": config.algorithm.objective, "algorithm.advantage": config.algorithm.advantage}
-    if os.path.isabs(config.model.path):
-        yield "model.path", config.model.path
+    models = {"model.path": config.model.path, "lora.path": config.lora.path, "teacher.path": config.teacher.path}
+    yield from ((key, path) for key, path in models.items() if path and os.path.isabs(path))
     if config.rollout.engine == "replay":
         yield "rollout.replay_path", str(config.rollout.replay_path)
     else:

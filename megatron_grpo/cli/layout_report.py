@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import astuple, fields, replace
+from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
 
@@ -10,7 +10,6 @@ from megatron_grpo.cli.memory_plan import GIB, Plan, Target
 from megatron_grpo.cli.placement import has_server_gpus
 from megatron_grpo.config import Config
 from megatron_grpo.models.fit import expert_sizes, tensor_sizes
-from megatron_grpo.models.memory import StageMemory
 
 _MAX_TENSOR = 8  # TP belongs inside a node
 _SUGGESTIONS = 4
@@ -25,9 +24,11 @@ def describe_layout(plan: Plan) -> Iterator[str]:
         yield f"{target.server_gpus} more GPU(s) run vLLM."
     device = "GPU" if target.on_gpu else "CPU"
     yield f"Estimated GiB on each rank, on {device}, with prompts of {plan.prompt_tokens:,} tokens:"
-    yield "  stage" + "".join(f"{column:>12}" for column in (*(field.name for field in fields(StageMemory)), "total"))
-    for index, stage in enumerate(plan.stages):
-        yield f"  {index:>5}" + "".join(f"{size / GIB:>12.2f}" for size in (*astuple(stage), stage.total))
+    stages = [asdict(stage) | {"total": stage.total} for stage in plan.stages]
+    columns = [column for column in stages[0] if column != "teacher" or plan.teacher]
+    yield "  stage" + "".join(f"{column:>12}" for column in columns)
+    for index, stage in enumerate(stages):
+        yield f"  {index:>5}" + "".join(f"{stage[column] / GIB:>12.2f}" for column in columns)
     for need in plan.needs:
         verdict = f" This {'fits' if need.fits else 'does not fit'} in {need.room_gib or 0:.1f} GiB, {need.room}."
         yield f"{need.holder} needs {need.gib:.1f} GiB." + verdict * bool(need.room_gib)
@@ -58,15 +59,16 @@ def _fitting_servers(plan: Plan) -> Changes | None:
 
 def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple[tuple, str]]:
     model = plan.model
+    sparse = model if model.experts else plan.teacher or model
     tensors = [size for size in tensor_sizes(model) if size <= _MAX_TENSOR]
     pipelines = [size for size in range(1, len(model.layers) + 1) if ranks % size == 0]
-    for tensor, pipeline, context, expert in product(tensors, pipelines, (1, 2, 4, 8), expert_sizes(model)):
+    for tensor, pipeline, context, expert in product(tensors, pipelines, (1, 2, 4, 8), expert_sizes(sparse)):
         data, left_over = divmod(ranks, tensor * pipeline * context)
         if left_over:
             continue
         sizes = {"tensor": tensor, "pipeline": pipeline, "context": context, "data": data, "expert": expert}
         # Whole experts make the widest GEMMs, and no rank gathers its peers' rows for them.
-        expert_tensor = 1 if model.experts and tensor > 1 else None
+        expert_tensor = 1 if sparse.experts and tensor > 1 else None
         rest = {"expert_tensor": expert_tensor, "sequence": tensor > 1, "virtual_pipeline": 1}
         changes = {f"parallel.{key}": value for key, value in (sizes | rest).items()} | servers | _nodes(plan, ranks)
         for effort, recompute in enumerate(("none", "selective", "full")):

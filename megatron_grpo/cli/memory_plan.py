@@ -13,6 +13,7 @@ from megatron_grpo.config.slurm import SlurmConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.fit import check_fit
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.memory import StageMemory, estimate_memory, server_memory
 from megatron_grpo.parallel.layout import Layout
 
@@ -74,9 +75,11 @@ class Plan:
     model: Architecture
     target: Target
     prompt_tokens: int
+    adapter: Adapter | None = None
+    teacher: Architecture | None = None
 
     def __post_init__(self) -> None:
-        check_fit(self.model, self.config.parallel)
+        check_fit(self.model, self.config.parallel, self.teacher)
         vllm, gpus = self.config.vllm, self.target.server_gpus
         heads = math.gcd(*(layer.mixer.heads for layer in self.model.kinds))
         if self.starts_servers and heads % vllm.tensor:
@@ -86,7 +89,8 @@ class Plan:
 
     @property
     def stages(self) -> list[StageMemory]:
-        return estimate_memory(self.model, self.config, self.target.layout, self.target.on_gpu, self.prompt_tokens)
+        layout, on_gpu = self.target.layout, self.target.on_gpu
+        return estimate_memory(self.model, self.config, layout, on_gpu, self.prompt_tokens, self.adapter, self.teacher)
 
     @property
     def trainer(self) -> Need:

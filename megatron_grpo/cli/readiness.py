@@ -53,6 +53,8 @@ def verdict(plan: Plan, source: ModelSource, warnings: int) -> str:
         provisos.append("its hardware has the memory planned above (--gpu-gib compares)")
     if software := _unseen_software(plan):
         provisos.append(f"its machines can run {' and '.join(software)}")
+    if plan.config.teacher.urls and plan.config.rollout.engine != "replay":
+        provisos.append("the servers at teacher.urls have the student's vocabulary and context")
     if not source.has_weights:
         provisos.append(f"the weights, which are not in {source.folder} yet, match their config")
     if warnings:

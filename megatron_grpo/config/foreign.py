@@ -2,6 +2,16 @@
 
 FOREIGN_KEYS = {
     "model_name_or_path": "model.path",
+    "peft_config": "lora",
+    "use_peft": "lora.rank",
+    "r": "lora.rank",
+    "lora_r": "lora.rank",
+    "lora_rank": "lora.rank",
+    "lora_alpha": "lora.alpha",
+    "target_modules": "lora.targets",
+    "lora_target_modules": "lora.targets",
+    "lora_adapter_path": "lora.path",
+    "teacher_model_name_or_path": "teacher.path",
     "train_files": "data.train",
     "val_files": "data.eval",
     "max_prompt_length": "data.max_prompt_tokens",

@@ -4,13 +4,15 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.config.base import Location, Section, did_you_mean
 from megatron_grpo.config.inputs import DataConfig, RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.lora import LoraConfig
 from megatron_grpo.config.reporting import EvalConfig, LoggingConfig
 from megatron_grpo.config.slurm import SlurmConfig
+from megatron_grpo.config.teacher import TeacherConfig
 from megatron_grpo.config.training import (
     AlgorithmConfig,
     CheckpointConfig,
@@ -29,6 +31,8 @@ class Config(Section):
     output_dir: Annotated[Path, Location.PATH]
     """The folder that the run writes into."""
     model: ModelConfig
+    lora: LoraConfig = LoraConfig()
+    teacher: TeacherConfig = TeacherConfig()
     parallel: ParallelConfig = ParallelConfig()
     data: DataConfig = DataConfig()
     rewards: tuple[RewardConfig, ...] = ()
@@ -44,6 +48,17 @@ class Config(Section):
     logging: LoggingConfig = LoggingConfig()
     slurm: SlurmConfig = SlurmConfig()
 
+    @field_validator("rollout")
+    @classmethod
+    def _check_group_size(cls, rollout: RolloutConfig, info: ValidationInfo) -> RolloutConfig:
+        """The error is placed at the key, so that it names its line."""
+        if rollout.group_size > 1 or "teacher" not in info.data or info.data["teacher"].is_on:
+            return rollout
+        cause = "must be at least 2 without a teacher, because an advantage compares the completions of one prompt"
+        raise ValidationError.from_exception_data(
+            "rollout", [{"type": "value_error", "loc": ("group_size",), "input": 1, "ctx": {"error": cause}}]
+        )
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         rollout, algorithm = self.rollout, self.algorithm
@@ -53,18 +68,23 @@ class Config(Section):
             return self
         if not self.data.train:
             raise ValueError("data.train is required, unless rollout.engine is replay")
-        if not (names := list(self.reward_weights)):
+        if not (names := list(self.reward_weights)) and not self.teacher.is_on:
             raise ValueError(
                 "rewards needs at least one function, unless agent.function or agent.environment gives the reward, "
-                "or rollout.engine is replay"
+                "there is a teacher, or rollout.engine is replay"
             )
+        if rollout.max_refills and (not names or rollout.group_size == 1):
+            raise ValueError("rollout.max_refills needs rewards and a group_size above 1, or it discards every group")
+        if not names and not self.teacher.coef:
+            raise ValueError("with no rewards and a teacher.coef of 0, there is nothing to learn from")
         if self.agent.is_on and self.data.assistant_prefix:
             raise ValueError("data.assistant_prefix cannot be combined with an agent, whose replies are whole messages")
         if self.agent.is_on and (self.agent.max_context_tokens or math.inf) <= self.longest_completion:
             raise ValueError("agent.max_context_tokens leaves no room for a prompt beside max_new_tokens")
         if (name := self.eval.pass_on) and name not in names:
             raise ValueError(
-                f"eval.pass_on is {name!r}, but the rewards are named {', '.join(names)}{did_you_mean(name, names)}"
+                f"eval.pass_on is {name!r}, but the rewards are named {', '.join(names) or '(there are none)'}"
+                + did_you_mean(name, names)
             )
         if rollout.prompts_per_step % algorithm.updates_per_step:
             raise ValueError(

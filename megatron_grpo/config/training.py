@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from megatron_grpo.config.base import MAX_NEW_TOKENS, MAX_RANKS, MAX_SAMPLES, MAX_STEP_SAMPLES, Location, Section
 
@@ -72,8 +72,8 @@ class RolloutConfig(Section):
     """torch: embedded in the trainer. vllm: servers. replay: recorded rollouts."""
     prompts_per_step: int = Field(8, ge=1)
     """Groups in a step, over all ranks. Times `group_size`, at most 1,048,576."""
-    group_size: int = Field(8, le=MAX_SAMPLES)
-    """Completions for each prompt; at least 2."""
+    group_size: int = Field(8, ge=1, le=MAX_SAMPLES)
+    """Completions for each prompt; at least 2 without a teacher."""
     max_new_tokens: int = Field(256, ge=1, le=MAX_NEW_TOKENS)
     """The longest completion, EOS included. With an agent, the longest reply."""
     temperature: float = Field(1.0, gt=0)
@@ -90,17 +90,10 @@ class RolloutConfig(Section):
     max_sequences: int = Field(256, ge=1)
     """Completions that the embedded engine decodes at once."""
     bucket_mib: float | None = Field(None, gt=0)
-    """Size of a bucket in the weight stream. A larger tensor travels alone. null: 1/64 of a GPU's memory, and 128 on
-    CPU."""
+    """Size of a bucket in the weight stream. A larger tensor travels alone. null: 1/64 of a GPU's memory, and on CPU
+    128 for vLLM and 16 for the embedded engine."""
     max_refills: int = Field(0, ge=0, le=10_000)
     """DAPO's dynamic sampling: up to this many extra rounds of prompts replace groups whose rewards are all equal."""
-
-    @field_validator("group_size")
-    @classmethod
-    def _check_group_size(cls, size: int) -> int:
-        if size < 2:
-            raise ValueError("must be at least 2, because an advantage compares the completions of one prompt")
-        return size
 
     @model_validator(mode="before")
     @classmethod
@@ -156,7 +149,7 @@ class AlgorithmConfig(Section):
     dual_clip: float | None = Field(None, gt=1)
     """Caps the ratio of tokens with a negative advantage, for clip and gspo."""
     kl_coef: float = Field(0.0, ge=0)
-    """Weight of the KL term. Above 0, each rank also holds its slice of the reference."""
+    """Weight of the KL term. Above 0, each rank also holds its slice of the reference, unless LoRA is on."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """With d = ref − logp: k1 is −d with the gradient of k2, k2 is d²/2, k3 is exp(d) − d − 1."""
     entropy_coef: float = 0.0

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from megatron_grpo.config.base import MAX_RANKS, Location, Section
 
@@ -20,18 +20,35 @@ _RESERVED_FLAGS = {
 }
 
 
+def _check_urls(urls: tuple[str, ...]) -> tuple[str, ...]:
+    # OpenAI clients are given URLs that end in /v1, so people paste those.
+    urls = tuple(url.rstrip("/").removesuffix("/v1") for url in urls)
+    for url in urls:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+        if urls.count(url) > 1:
+            raise ValueError(f"{url} is listed twice")
+    return urls
+
+
+Urls = Annotated[tuple[str, ...], AfterValidator(_check_urls)]
+
+
 class VllmConfig(Section):
     """vLLM servers. docs/vllm.md has the details."""
 
     executable: Annotated[str, Location.PROGRAM] = Field("vllm", min_length=1)
     """The `vllm` program, which may live in another environment."""
-    urls: tuple[str, ...] = ()
+    urls: Urls = ()
     """Running servers to attach to. With none, the run starts and stops its own."""
     colocate: bool = False
     """Trainer and servers share GPUs and take turns: the servers sleep while the trainer trains."""
     transport: Literal["auto", "broadcast", "shared", "folder"] = "auto"
     """How weights travel. auto: shared to workers on the sender's device, broadcast to the others, and folder if a
     server lacks our plug-in."""
+    merge_lora: bool = False
+    """With LoRA, send merged weights even to servers that could take the adapter alone. They then generate faster."""
     servers: int | None = Field(None, ge=1, le=MAX_RANKS)
     """Servers to start. null: as many as the devices allow, and one on CPU."""
     tensor: int = Field(1, ge=1, le=MAX_RANKS)
@@ -68,19 +85,6 @@ class VllmConfig(Section):
         """Of each GPU, the most that a server takes. It is all of it where the config does not tell."""
         resized = any(word in argument for argument in self.extra_args for word in ("memory", "blocks", "config"))
         return 1.0 if resized or (self.urls and not self.memory_share) else self.started_share
-
-    @field_validator("urls")
-    @classmethod
-    def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
-        # OpenAI clients are given URLs that end in /v1, so people paste those.
-        urls = tuple(url.rstrip("/").removesuffix("/v1") for url in urls)
-        for url in urls:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
-            if urls.count(url) > 1:
-                raise ValueError(f"{url} is listed twice")
-        return urls
 
     @field_validator("extra_args")
     @classmethod

@@ -11,8 +11,9 @@ import torch
 
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.records import Completion, Request
-from megatron_grpo.sync.buckets import Bucket, Shapes
+from megatron_grpo.sync.buckets import Bucket, Form, Shapes
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class EngineContext:
     # Every leader calls this together, and gets all their values in leader order.
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     routed: Architecture | None = None  # with it, completions tell the routing of this model
+    adapter: Adapter | None = None  # that the trainer trains
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,14 @@ class Engine(ABC):
         """In place of `load_weights`, where the first leader has an `inlet`: its senders send everything inside."""
         raise NotImplementedError
 
+    def wanted_forms(self) -> Sequence[Form]:
+        """On the first leader: the streams of the next sync, in order."""
+        return ["merged"]
+
+    def load_adapter(self, buckets: Iterable[Bucket], version: int) -> None:
+        """As `load_weights`, for an engine that wants the form `adapter`. Only the first leader's stream has any."""
+        raise NotImplementedError
+
     def probe(self, requests: Sequence[Request]) -> list[Probe]:
         """On the first leader alone: completions of one prompt from each copy of the weights in another process."""
         return []
@@ -109,7 +119,7 @@ class Engine(ABC):
         """Colocated only: the trainer has offloaded, so take the memory that generation needs."""
 
     def release(self) -> None:  # noqa: B027
-        """Colocated only: give device memory back. `load_weights` and then `resume` come before the next request."""
+        """Give device memory back. `load_weights` and then `resume` come before the next request."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,11 +1,14 @@
 """Plan an update from its headers, and bring each replica the rows that it trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+import torch
+
 from megatron_grpo.batching.bundles import Bundler
-from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe
+from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe, merge_trees
 from megatron_grpo.batching.packing import MicroBatch, RowId, TokenSplit, pack
 from megatron_grpo.batching.planner import Plan, Planner
 from megatron_grpo.batching.tree import Branch
@@ -58,6 +61,26 @@ def pack_share(plan: Plan, rows: dict[RowId, Row], config: Config, ranks: Ranks)
         pack({name: rows[name] for name in _names(batch)}, config.train.share_prompts, split)
         for batch in plan[ranks.place.data]
     ]
+
+
+def deal_forward_only(
+    rollouts: Rollouts, config: Config, model: Architecture, ranks: Ranks
+) -> tuple[list[MicroBatch], dict[RowId, Row]]:
+    """This rank's micro-batches and their rows, apart from any update. Collective."""
+    plan = planner_for(rollouts.headers, config, model, ranks.layout).plan(merge_trees(rollouts.headers))
+    rows = fetch_rows(rollouts, plan, ranks)
+    return pack_share(plan, rows, config, ranks), rows
+
+
+def at_loss_tokens(
+    batch: MicroBatch, rows: dict[RowId, Row], values_of: Callable[[Row], np.ndarray | None]
+) -> torch.Tensor:
+    """NaN for a row that has no such values."""
+    parts = [
+        np.full(row.loss_tokens, np.nan, np.float32) if (values := values_of(row)) is None else values[row.loss_mask]
+        for row in (rows[name] for name in batch.paths)
+    ]
+    return torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *parts]))
 
 
 def _names(branches: Sequence[Branch]) -> list[RowId]:

@@ -10,7 +10,7 @@ from megatron_grpo.algorithm.objectives import LossTokens
 from megatron_grpo.kernels import PolicyLossOutput
 from megatron_grpo.kernels.token_terms import KlEstimator, kl_estimate
 
-SUMS = ("loss", "entropy", "kl", "clipped", "gap", "gap_tokens")
+SUMS = ("loss", "entropy", "kl", "clipped", "gap", "gap_tokens", "teacher_kl", "teacher_tokens")
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,14 @@ def micro_batch_sums(
     assert tokens.old is not None
     gap = (tokens.old - tokens.sampler)[own].abs()
     kl = gap[:0] if tokens.ref is None else kl_estimate(output.logprobs, tokens.ref[own], estimator)
-    terms = (output.loss.detach(), output.entropy, kl, output.clipped, gap.nan_to_num(0.0), ~gap.isnan())
+    teacher_kl = gap[:0] if tokens.teacher is None else (tokens.old - tokens.teacher)[own]
+    terms = [output.loss.detach(), output.entropy, kl, output.clipped]
+    for values in (gap, teacher_kl):
+        terms += [values.nan_to_num(0.0), ~values.isnan()]
     return torch.stack([term.sum(dtype=torch.float64) for term in terms])
 
 
-def summarize(updates: Sequence[Update], parts: int, has_reference: bool) -> dict[str, Any]:
+def summarize(updates: Sequence[Update], parts: int, has_reference: bool, has_teacher: bool) -> dict[str, Any]:
     """The learner's metrics of a step. The first `parts` updates are its first epoch."""
     applied = [update for update in updates if not update.skipped]
     tokens = sum(update.loss_tokens for update in applied)
@@ -46,6 +49,8 @@ def summarize(updates: Sequence[Update], parts: int, has_reference: bool) -> dic
         return value / count if count else 0.0
 
     gap_tokens = total("gap_tokens", updates[:parts])
+    teacher_tokens = total("teacher_tokens", updates[:parts])
+    teacher_kl = total("teacher_kl", updates[:parts]) / teacher_tokens if teacher_tokens else None
     aux_losses = [update.router_aux_loss for update in applied if update.router_aux_loss is not None]
     mismatches = [each.routing_mismatch * each.loss_tokens for each in applied if each.routing_mismatch is not None]
     return {
@@ -55,6 +60,7 @@ def summarize(updates: Sequence[Update], parts: int, has_reference: bool) -> dic
         "logprob_gap": total("gap", updates[:parts]) / gap_tokens if gap_tokens else None,
         "entropy": mean(total("entropy", applied), tokens),
         "kl": mean(total("kl", applied), tokens) if has_reference else None,
+        **({"teacher_kl": teacher_kl} if has_teacher else {}),
         "clip_fraction": mean(total("clipped", applied), tokens),
         **({"router_aux_loss": sum(aux_losses) / len(aux_losses)} if aux_losses else {}),
         **({"routing_mismatch": sum(mismatches) / tokens} if mismatches else {}),

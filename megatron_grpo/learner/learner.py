@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +16,12 @@ from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.offload import Offloader, has_room
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.batching.headers import Rollouts
+from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.errors import RunError
 from megatron_grpo.learner.diagnostics import SUMS, Update, micro_batch_sums, summarize
 from megatron_grpo.learner.parts import Part, prepare_parts
+from megatron_grpo.learner.teacher import Teacher
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 
@@ -35,19 +38,24 @@ class StepResult:
 class Learner:
     """Every method is collective, and gives the same result on every rank."""
 
-    def __init__(self, config: Config, source: ModelSource, ranks: Ranks, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: Config, source: ModelSource, ranks: Ranks, dtype: torch.dtype, teacher: ModelSource | None = None
+    ) -> None:
         self._config, self._ranks = config, ranks
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
-        self.reference = Network(source, config, ranks, dtype) if config.algorithm.kl_coef else None
-        self.offloader = Offloader(self.policy, self.reference)
+        needs_copy = config.algorithm.kl_coef and not source.adapter  # with LoRA, the policy is its own reference
+        self.reference = Network(source, config, ranks, dtype) if needs_copy else None
+        self.teacher = Teacher(teacher, config, ranks, dtype) if teacher else None
+        others = self.reference, self.teacher.network if self.teacher else None
+        self.offloader = Offloader(self.policy, [network for network in others if network])
         self.nonfinite_in_a_row = 0
 
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
         lr = learning_rate(self._config.optimizer, step, self._config.train.steps)
         parts = self.prepare(rollouts)
         updates = [self._update(step, part, lr) for _ in range(self._config.algorithm.epochs) for part in parts]
-        metrics = summarize(updates, len(parts), self.reference is not None)
+        metrics = summarize(updates, len(parts), bool(self._config.algorithm.kl_coef), self._config.teacher.is_on)
         metrics |= {"lr": lr, "computed_tokens": sum(part.computed_tokens for part in parts)}
         flops = self._config.algorithm.epochs * sum(part.flops for part in parts)
         return StepResult(metrics, torch.cat([part.advantages for part in parts]).tolist(), flops)
@@ -59,10 +67,16 @@ class Learner:
             if index > 0:  # the first update's own forward pass gives its `old`
                 for tokens, old in zip(part.tokens, self.policy.logprobs(part.batches), strict=True):
                     tokens.old = old
-            if self.reference:
-                for tokens, ref in zip(part.tokens, self.reference.logprobs(part.batches), strict=True):
+            if self._config.algorithm.kl_coef:
+                for tokens, ref in zip(part.tokens, self.reference_logprobs(part.batches), strict=True):
                     tokens.ref = ref
+            if self.teacher:
+                for tokens, logprobs in zip(part.tokens, self.teacher.logprobs(part.batches), strict=True):
+                    tokens.teacher = logprobs
         return parts
+
+    def reference_logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
+        return self.reference.logprobs(batches) if self.reference else self.policy.logprobs(batches, is_initial=True)
 
     def backward(self, part: Part) -> Update:
         """Leave the part's gradient in the policy."""

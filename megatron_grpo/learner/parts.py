@@ -16,7 +16,7 @@ from megatron_grpo.batching.planner import Plan
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.batching.tree import Tree
 from megatron_grpo.config import Config
-from megatron_grpo.learner.dealing import fetch_rows, pack_share, planner_for
+from megatron_grpo.learner.dealing import at_loss_tokens, fetch_rows, pack_share, planner_for
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
@@ -53,7 +53,7 @@ def plan_update(
 ) -> tuple[Plan, int]:
     """From the headers alone: the plan, and how many of each rank's micro-batches get a backward pass."""
     planner, tree = planner_for(rollouts.headers, config, model, layout), merge_trees(rollouts.headers)
-    idle = set() if has_gradient_at_zero_advantage(config.algorithm) else _idle(tree, advantages, _groups(rollouts))
+    idle = set() if has_gradient_at_zero_advantage(config) else _idle(tree, advantages, _groups(rollouts))
     # With nothing live, fillers still run backward: the optimizer steps on a gradient of 0, as it would have.
     backward = planner.plan(tree.select(set(range(len(tree.branches))) - idle), at_least=1 if idle else 0)
     forward_only = planner.plan(tree.select(idle))
@@ -72,16 +72,17 @@ def _prepare(rollouts: Rollouts, advantages: torch.Tensor, config: Config, model
 
     packed_tokens = torch.zeros_like(loss_tokens)
     work = torch.zeros(2, dtype=torch.float64)
+    passes = 2 if config.lora.is_on else 3  # frozen weights have no product for their gradient
     for index, batch in enumerate(batches):
         packed_tokens[batch.episodes] += torch.tensor(batch.lengths, dtype=torch.int64)
         flops = model.forward_flops(batch.computed, batch.squares, sum(batch.lengths))
-        work += work.new_tensor([batch.computed, flops * (3 if index < trained else 1)])
+        work += work.new_tensor([batch.computed, flops * (passes if index < trained else 1)])
     reducer = Reducer(algorithm.reduction, config.episode_tokens, algorithm.baseline_micro_batch)
     weights = reducer.weigh(packed_tokens, torch.tensor(_groups(rollouts)), ranks.sum_over_data)
     if not torch.equal(weights.loss_tokens, loss_tokens):
         raise AssertionError("the ranks' micro-batches do not hold each loss token exactly once")
     computed, flops = ranks.sum_over_data(work).tolist()
-    tokens = [_stamp(batch, rows, advantages, weights.token_weight, ranks.device) for batch in batches]
+    tokens = [_stamp(batch, rows, advantages, weights.token_weight, config, ranks.device) for batch in batches]
     return Part(batches, tokens, trained, advantages, int(loss_tokens.sum()), int(computed), flops)
 
 
@@ -106,18 +107,22 @@ def _tape(batch: MicroBatch, ranks: Ranks) -> RoutingTape:
 
 
 def _stamp(
-    batch: MicroBatch, rows: dict[RowId, Row], advantages: torch.Tensor, weights: torch.Tensor, device: torch.device
+    batch: MicroBatch,
+    rows: dict[RowId, Row],
+    advantages: torch.Tensor,
+    weights: torch.Tensor,
+    config: Config,
+    device: torch.device,
 ) -> LossTokens:
     episode_of = torch.from_numpy(np.repeat(batch.episodes, batch.lengths).astype(np.int64))
-    sampler = [np.zeros(0, np.float32)] + [
-        np.full(row.loss_tokens, np.nan, np.float32) if row.logprobs is None else row.logprobs[row.loss_mask]
-        for row in (rows[name] for name in batch.paths)
-    ]
     return LossTokens(
         lengths=batch.lengths,
         advantages=advantages[episode_of].to(device, torch.float32),
         weights=weights[episode_of].to(device, torch.float32),
-        sampler=torch.from_numpy(np.concatenate(sampler)).to(device),
+        sampler=at_loss_tokens(batch, rows, lambda row: row.logprobs).to(device),
+        teacher=at_loss_tokens(batch, rows, lambda row: row.teacher_logprobs).to(device)
+        if config.teacher.urls
+        else None,
     )
 
 

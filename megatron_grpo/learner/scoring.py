@@ -7,9 +7,8 @@ import torch
 
 from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend.network import Network
-from megatron_grpo.batching.headers import merge_trees
 from megatron_grpo.config import Config
-from megatron_grpo.learner.dealing import fetch_rows, pack_share, planner_for, spread
+from megatron_grpo.learner.dealing import deal_forward_only, spread
 from megatron_grpo.records import Episode, Row, Score
 
 
@@ -18,8 +17,7 @@ def score_tokens(network: Network, config: Config, rows: Sequence[Row]) -> list[
     """Of each row's loss tokens, at temperature 1. Collective; every rank has the rows."""
     ranks = network.ranks
     rollouts = spread([tuple(Episode((row,), Score(None)) for row in rows)], config, ranks)
-    plan = planner_for(rollouts.headers, config, network.model, ranks.layout).plan(merge_trees(rollouts.headers))
-    batches = pack_share(plan, fetch_rows(rollouts, plan, ranks), config, ranks)
+    batches, _ = deal_forward_only(rollouts, config, network.model, ranks)
     lengths = [row.loss_tokens for row in rows]
     logprobs = torch.zeros(sum(lengths))
 

@@ -21,6 +21,8 @@ class Names:
     trunk: str = "model."  # the start of all but the head
     head: str = "lm_head.weight"
     carried: tuple[str, ...] = ()  # the starts of parts that are exported and never run, such as a vision tower
+    # What `trunk` is called in each class that transformers loads the folder as, the folder's own first.
+    modules: tuple[str, ...] = ("model.",)
 
 
 @dataclass(frozen=True)

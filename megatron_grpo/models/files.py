@@ -11,7 +11,7 @@ from huggingface_hub.utils import tqdm
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import heartbeat
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 # All that transformers may read for a config, a tokenizer or a processor.
@@ -57,16 +57,25 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in sorted(set(map(str, weight_map.values())))]
 
 
-def locate(path: str, weights: bool) -> Path:
-    if Path(path).is_dir():
-        return Path(path)
-    if Path(path).is_absolute() or Path(path).exists():
-        raise InputError(f"model.path: {path} is not a folder")
+def locate(path: str, weights: bool, key: str) -> Path:
+    """`key` is the setting that errors name."""
+    if folder := _local(path, key):
+        return folder
     patterns = [*_DESCRIPTION_PATTERNS, "*.safetensors.index.json", ADAPTER_CONFIG]
-    folder = _download(path, patterns)
+    folder = _download(path, key, patterns)
     if weights and (folder / "config.json").is_file():  # only now are their names known
         names = [str(file.relative_to(folder)) for file in weight_files(folder)]
-        folder = _download(path, [*patterns, _SINGLE, *names], commit=folder.name)
+        folder = _download(path, key, [*patterns, _SINGLE, *names], commit=folder.name)
+    return folder
+
+
+def locate_adapter(path: str) -> Path:
+    folder = _local(path, "lora.path") or _download(path, "lora.path", [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    if not (folder / ADAPTER_CONFIG).exists():
+        hint = "; did you mean its adapter folder?" * (folder / "adapter" / ADAPTER_CONFIG).exists()
+        if (folder / "checkpoint.json").exists():
+            hint = "; `megatron-grpo export --adapter` makes one from a checkpoint"
+        raise InputError(f"lora.path: {path} is not a PEFT adapter, as it has no {ADAPTER_CONFIG}{hint}")
     return folder
 
 
@@ -80,20 +89,29 @@ def read_json(path: Path) -> dict:
     return values
 
 
-def _download(name: str, patterns: list[str], commit: str | None = None) -> Path:
-    """The folder's name is the commit."""
+def _local(path: str, key: str) -> Path | None:
+    """None for a name on the hub."""
+    if Path(path).is_dir():
+        return Path(path)
+    if Path(path).is_absolute() or Path(path).exists():
+        raise InputError(f"{key}: {path} is not a folder")
+    return None
+
+
+def _download(name: str, key: str, patterns: list[str], commit: str | None = None) -> Path:
+    """The first pattern is the name of a config. The folder's name is the commit."""
     try:
-        commit = commit or _commit_of_config(name)
+        commit = commit or _commit_of(name, patterns[0])
         return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=_LateBar))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model.path: {name} is not a folder, and fetching it from the hub failed: {cause}") from error
+        raise InputError(f"{key}: {name} is not a folder, and fetching it from the hub failed: {cause}") from error
 
 
-def _commit_of_config(name: str) -> str | None:
+def _commit_of(name: str, file: str) -> str | None:
     """A mirror may name a newer commit for `main` than the one whose files it has."""
     try:
-        return Path(hf_hub_download(name, "config.json", tqdm_class=_LateBar)).parent.name
+        return Path(hf_hub_download(name, file, tqdm_class=_LateBar)).parent.name
     except EntryNotFoundError:  # its other files then show what it is, such as an adapter
         return None
 

@@ -21,7 +21,16 @@ def expert_sizes(model: Architecture) -> list[int]:
     return _divisors(model.experts.count) if model.experts else [1]
 
 
-def check_fit(model: Architecture, parallel: ParallelConfig) -> None:
+def check_fit(model: Architecture, parallel: ParallelConfig, teacher: Architecture | None = None) -> None:
+    _check_one(model, without_idle_experts(parallel, model) if teacher and teacher.experts else parallel)
+    if teacher:
+        try:
+            _check_one(teacher, without_idle_experts(parallel, teacher))
+        except InputError as error:
+            raise InputError(f"the teacher shares the student's layout, but {error}") from None
+
+
+def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
     if parallel.tensor not in tensor_sizes(model):
         raise InputError(
             f"parallel.tensor={parallel.tensor} does not fit a model with {_in_words(_blocks(model))}; "
@@ -56,6 +65,11 @@ def check_fit(model: Architecture, parallel: ParallelConfig) -> None:
         )
     if model.experts and parallel.tensor > 1 and not parallel.sequence:
         raise InputError("a model with experts needs parallel.sequence=true when parallel.tensor is above 1")
+
+
+def without_idle_experts(parallel: ParallelConfig, model: Architecture) -> ParallelConfig:
+    """Of a student and its teacher, only one may have experts. The other leaves their sizes aside."""
+    return parallel if model.experts else parallel.model_copy(update={"expert": 1, "expert_tensor": None})
 
 
 def layers_per_stage(layers: int, stages: int) -> list[int]:

@@ -10,8 +10,9 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.fit import layers_per_stage
 from megatron_grpo.models.layers import Layer
 from megatron_grpo.models.layers.block import Sizing
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.sharding import padded_vocab_size, tensor_parts
-from megatron_grpo.models.weights import Role
+from megatron_grpo.models.weights import Table
 from megatron_grpo.parallel.layout import Layout
 
 _USUAL_LENGTH = 0.25  # of a completion, as a share of its limit
@@ -25,6 +26,7 @@ class StageMemory:
     gradients: int
     optimizer: int  # master weights and moments, unless they are on the host
     reference: int
+    teacher: int
     engine: int  # the embedded engine's weights and KV cache, on a DP leader
     activations: int  # kept for backward
     head: int  # its chunk of logits, and the gradients that pass through it and the embedding
@@ -35,45 +37,54 @@ class StageMemory:
 
 
 def estimate_memory(
-    model: Architecture, config: Config, layout: Layout, on_gpu: bool, prompt_tokens: int
+    model: Architecture,
+    config: Config,
+    layout: Layout,
+    on_gpu: bool,
+    prompt_tokens: int,
+    adapter: Adapter | None = None,
+    teacher: Architecture | None = None,
 ) -> list[StageMemory]:
-    size = _element_size(config, on_gpu)
-    chunks = config.parallel.virtual_pipeline
-    bounds = accumulate(layers_per_stage(len(model.layers), layout.pipeline * chunks), initial=0)
-    chunk_layers = [model.layers[start:stop] for start, stop in pairwise(bounds)]
+    size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
     sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
-    needs = {id(layer): _layer_needs(layer, config, sizing) for layer in model.kinds}
-    vocabulary = padded_vocab_size(model.vocab_size, layout.tensor) // layout.tensor
+    needs = {layer: _activations(layer, config, sizing) for layer in model.kinds}
+    # A teacher runs forward before the student does, and holds one layer's activations at a time.
+    teacher_layers = teacher.kinds if teacher else []
+    passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in teacher_layers]
+    vocabulary = _vocabulary(model, layout)
     longest = prompt_tokens + _row_growth(config, prompt_tokens)
     budget = capacity(config.train.micro_batch_tokens, prompt_tokens if config.train.share_prompts else 0)
     tokens = -(-max(budget, longest) // layout.context)
     stages = []
     for stage in range(layout.pipeline):
         first, last = stage == 0, stage == layout.pipeline - 1
-        layers = [needs[id(layer)] for chunk in chunk_layers[stage :: layout.pipeline] for layer in chunk]
-        dense, experts, kept, _ = map(sum, zip(*layers, strict=True))
-        embeddings = int(first or last) if model.tied else first + last
-        own_dense = dense + (embeddings * vocabulary + last) * model.hidden_size
-        parameters = own_dense + experts
+        indices = _layers_of(model, layout, chunks, stage)
+        kept, recomputed = zip(*(needs[model.layers[index]] for index in indices), strict=True)
+        trained = own = _model_share(model, layout, chunks, stage)
+        if adapter:
+            trained = _share([adapter.layers[index].table for index in indices], layout)
+        frozen = own.total if adapter else 0
         replicas = layout.data * layout.context
         expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
         sharded = config.optimizer.name == "adamw"
-        updated = own_dense / replicas + experts / expert_replicas if sharded else parameters
+        updated = trained.dense / replicas + trained.experts / expert_replicas if sharded else trained.total
         state = 0 if config.optimizer.offload and on_gpu else 8 * sharded + 4 * (size == 2)
         # 1F1B holds one micro-batch for each stage from here on. Interleaving warms up on more, smaller chunks.
         later = layout.pipeline - stage
         in_flight = later if chunks == 1 else (2 * later - 1 + (chunks - 1) * layout.pipeline) / chunks
         logit_size = 4 + size if config.model.float32_logits and size == 2 else size
         head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
+        keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
         stages.append(
             StageMemory(
-                weights=parameters * size,
-                gradients=parameters * 4,
+                weights=(frozen + trained.total) * size,
+                gradients=trained.total * 4,
                 optimizer=int(updated * state),
-                reference=parameters * size if config.algorithm.kl_coef else 0,
+                reference=trained.total * size if keeps_start else 0,
+                teacher=_model_share(teacher, layout, chunks, stage).total * size if teacher else 0,
                 engine=_engine(model, config, layout, size, prompt_tokens) if first else 0,
-                activations=int(tokens * (in_flight * kept + max(layer.recomputed for layer in layers))),
-                head=last * head + (first or last) * vocabulary * model.hidden_size * size,
+                activations=int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing])),
+                head=last * head + (not adapter and (first or last)) * vocabulary * model.hidden_size * size,
             )
         )
     return stages
@@ -100,21 +111,46 @@ def _element_size(config: Config, on_gpu: bool) -> int:
     return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
 
 
-class _LayerNeeds(NamedTuple):
-    dense: int  # parameters on one rank that every DP rank has
-    experts: int  # and those of its own experts
-    kept: float  # bytes for each token, until backward
-    recomputed: float  # more of them, while backward is in this layer
+class _Share(NamedTuple):
+    """Parameters on one rank."""
+
+    dense: int  # that every DP rank has
+    experts: int  # of its own experts
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts
 
 
-def _layer_needs(layer: Layer, config: Config, sizing: Sizing) -> _LayerNeeds:
-    layout = sizing.layout
+def _layers_of(model: Architecture, layout: Layout, chunks: int, stage: int) -> list[int]:
+    bounds = accumulate(layers_per_stage(len(model.layers), layout.pipeline * chunks), initial=0)
+    return [index for chunk in list(pairwise(bounds))[stage :: layout.pipeline] for index in range(*chunk)]
+
+
+def _vocabulary(model: Architecture, layout: Layout) -> int:
+    return padded_vocab_size(model.vocab_size, layout.tensor) // layout.tensor
+
+
+def _model_share(model: Architecture, layout: Layout, chunks: int, stage: int) -> _Share:
+    first, last = stage == 0, stage == layout.pipeline - 1
+    embeddings = int(first or last) if model.tied else first + last
+    dense, experts = _share([model.layers[index].table for index in _layers_of(model, layout, chunks, stage)], layout)
+    return _Share(dense + (embeddings * _vocabulary(model, layout) + last) * model.hidden_size, experts)
+
+
+def _share(tables: list[Table], layout: Layout) -> _Share:
     dense = experts = 0
-    for weight in layer.table.values():
-        if weight.role is Role.EXPERT:
+    for weight in (weight for table in tables for weight in table.values()):
+        if weight.role.is_dealt:
             experts += weight.size // (tensor_parts(weight, layout) * layout.expert)
         else:
             dense += weight.size // tensor_parts(weight, layout)
+    return _Share(dense, experts)
+
+
+def _activations(layer: Layer, config: Config, sizing: Sizing) -> tuple[float, float]:
+    """Bytes for each token: those kept until backward, and more of them while backward is in this layer."""
+    layout = sizing.layout
     hidden = layer.hidden_size / (layout.tensor if config.parallel.sequence else 1)
     always, recomputable = map(sum, zip(layer.mixer.kept(sizing), layer.mlp.kept(sizing), strict=True))
     always += 2 * hidden * (sizing.normed * (1 + layer.sandwich) + sizing.element)
@@ -122,7 +158,7 @@ def _layer_needs(layer: Layer, config: Config, sizing: Sizing) -> _LayerNeeds:
     always += 4 * layer.mixer.state_size / layout.tensor / (config.rollout.max_new_tokens * _USUAL_LENGTH)
     everything = always + recomputable
     kept = {"none": everything, "selective": always, "full": hidden * sizing.element}[config.train.recompute]
-    return _LayerNeeds(dense, experts, kept, everything - kept)
+    return kept, everything - kept
 
 
 def _state_bytes(model: Architecture) -> int:

@@ -57,9 +57,7 @@ def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> 
         pieces = (Piece(name, (rows.start, 0), (0, 0), (len(rows), hidden)),) if rows else ()
         return Shard(Role.COLUMN, (share, hidden), pieces, 0)
     _, number, key = parameter.split(".", 2)
-    layer = model.layers[int(number)]
-    held = layout.experts_of(rank, layer.experts.count) if layer.experts else range(0)
-    return _layer_shard(layer.table[key], model.layer_prefix(int(number)), layout, rank, held)
+    return layer_shard(model.layers[int(number)].table[key], model, int(number), layout, rank)
 
 
 def tensor_parts(weight: Weight, layout: Layout) -> int:
@@ -69,8 +67,9 @@ def tensor_parts(weight: Weight, layout: Layout) -> int:
     return layout.tensor if weight.most_parts else 1
 
 
-def _layer_shard(weight: Weight, prefix: str, layout: Layout, rank: int, held_experts: range) -> Shard:
-    dim, parts = weight.dim, tensor_parts(weight, layout)
+def layer_shard(weight: Weight, model: Architecture, layer: int, layout: Layout, rank: int) -> Shard:
+    dim, parts, prefix = weight.dim, tensor_parts(weight, layout), model.layer_prefix(layer)
+    held_experts = layout.experts_of(rank, model.experts.count) if model.experts else range(0)
     pieces, filled = [], 0
     for run in weight.runs:
         if run.expert is None or run.expert in held_experts:

@@ -11,6 +11,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.families import find_family, load_config
 from megatron_grpo.models.files import ADAPTER_CONFIG, locate, read_json, weight_files
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.quantized import check_quantization
 from megatron_grpo.models.rope import check_rope_fields
 from megatron_grpo.models.stored import StoredWeights, find_weights
@@ -26,8 +27,11 @@ _COMPARED_ELEMENTS = 1 << 24  # at a time
 class ModelSource:
     folder: Path
     architecture: Architecture
+    adapter: Adapter | None = None  # if that is trained, and not the weights
 
     def read(self, name: str, region: Region = ()) -> torch.Tensor:
+        if self.adapter and name in self.adapter.shapes:
+            return self.adapter.initial(name)[region]
         return self.weights.tensors[name].read(region)
 
     @cached_property
@@ -59,13 +63,13 @@ class ModelSource:
         return self.files.keys() - head == exported.keys() - head
 
 
-def open_model(path: str, weights: bool = True, audit: bool = True) -> ModelSource:
+def open_model(path: str, weights: bool = True, audit: bool = True, key: str = "model.path") -> ModelSource:
     """Without `weights`, they are not downloaded and may be absent. Those that are on disk are checked either way.
 
-    One rank's `audit` is enough: it reads tensors, and warns.
+    One rank's `audit` is enough: it reads tensors, and warns. `key` is the setting that errors name.
     """
-    folder = locate(path, weights)
-    source = ModelSource(folder, _read_architecture(folder))
+    folder = locate(path, weights, key)
+    source = ModelSource(folder, _read_architecture(folder, key))
     # A download may be unfinished, but what lies in the user's own folder is all that there will be.
     weights = weights or source.has_weights or (Path(path).is_dir() and _holds_some_weights(folder))
     if weights:
@@ -78,10 +82,15 @@ def open_model(path: str, weights: bool = True, audit: bool = True) -> ModelSour
 def audit_model(source: ModelSource) -> None:
     """Refuse, or warn of, a folder that would load as another model than its maker may have meant."""
     folder = source.folder
-    if (folder / ADAPTER_CONFIG).exists():
+    if source.adapter and source.adapter.stored:
+        for name in source.adapter.shapes:
+            source.adapter.stored(name)  # it refuses values that are not finite
+        for warning in source.adapter.warnings:
+            logger.warning("%s", warning)
+    if (folder / ADAPTER_CONFIG).exists() and not (source.adapter and source.adapter.folder == folder):
         logger.warning(
             "%s holds a PEFT adapter (%s), which is not applied: only the base weights are loaded. "
-            "To start from the adapted model, save it after merge_and_unload()",
+            "To start from the adapted model, set lora.path, or save it after merge_and_unload()",
             folder,
             ADAPTER_CONFIG,
         )
@@ -125,15 +134,16 @@ def _head_is_the_embedding(source: ModelSource) -> bool:
     return all(torch.equal(source.read(model.names.head, at), source.read(model.embedding_name, at)) for at in blocks)
 
 
-def _read_architecture(folder: Path) -> Architecture:
+def _read_architecture(folder: Path, key: str) -> Architecture:
     path = folder / "config.json"
     if not path.exists() and ((folder / "checkpoint.json").exists() or (folder / "run.json").exists()):
         raise InputError(
-            f"model.path: {folder} is a run or a checkpoint, not a model; give a finished run's model folder, "
+            f"{key}: {folder} is a run or a checkpoint, not a model; give a finished run's model folder, "
             "or make one with `megatron-grpo export`"
         )
     if not path.exists() and (folder / ADAPTER_CONFIG).exists():
-        raise InputError(f"model.path: {folder} is a PEFT adapter, not a model; save it after merge_and_unload()")
+        advice = "give it as lora.path beside its base model, or " * (key == "model.path")
+        raise InputError(f"{key}: {folder} is a PEFT adapter, not a model; {advice}save it after merge_and_unload()")
     fields = read_json(path)
     try:
         describe = find_family(fields.get("model_type"))

@@ -1,11 +1,13 @@
-"""The tensors in safetensors files, read a box at a time."""
+"""The tensors in safetensors files, which are read a box at a time."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import heartbeat
@@ -63,3 +65,14 @@ def list_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path}: cannot read the weights: {error}") from error
         yield from entries
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # as the umask has it; safetensors would let only its owner read the file
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from error
+    with suppress(OSError):  # some mounted stores have no modes
+        path.chmod(mode)

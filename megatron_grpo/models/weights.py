@@ -17,6 +17,11 @@ class Role(Enum):
     BY_HEAD = auto()  # values for each head, which TP splits
     EVERY_HEAD = auto()  # on every rank, where it meets only that rank's heads
     EXPERT = auto()  # EP deals the experts out, and expert TP splits each
+    EVERY_SLICE = auto()  # EP deals the experts out. Each expert TP rank has them whole, and they meet only its slice
+
+    @property
+    def is_dealt(self) -> bool:
+        return self in (Role.EXPERT, Role.EVERY_SLICE)
 
 
 class Run(NamedTuple):
@@ -50,7 +55,8 @@ class Weight:
     @cached_property
     def most_parts(self) -> int:
         """It can be split over any number of ranks that divides this. 0 if it is never split."""
-        return 0 if self.role in (Role.WHOLE, Role.EVERY_HEAD) else math.gcd(*(run.length for run in self.runs))
+        is_whole = self.role in (Role.WHOLE, Role.EVERY_HEAD, Role.EVERY_SLICE)
+        return 0 if is_whole else math.gcd(*(run.length for run in self.runs))
 
 
 Table = dict[str, Weight]  # by `module.weight` or `module.bias`

@@ -17,3 +17,9 @@ def keep_freed_memory() -> None:
         mallopt(_TRIM_THRESHOLD, -1)  # never
         mallopt(_MMAP_THRESHOLD, 32 << 20)  # where it would have risen to by itself
         mallopt(_ARENA_MAX, 1)  # so that training reuses what the decoding thread has freed
+
+
+def return_freed_memory() -> None:
+    """Before a block is needed that is too large for the gaps in the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -24,9 +24,17 @@ class Scorer:
     """
 
     def __init__(
-        self, rewards: Sequence[RewardConfig], scoring: ScoringConfig, agent_reward: str | None = None
+        self,
+        rewards: Sequence[RewardConfig],
+        scoring: ScoringConfig,
+        agent_reward: str | None = None,
+        is_optional: bool = False,
     ) -> None:
-        """`agent_reward` names one more, of weight 1, which comes with each episode."""
+        """`agent_reward` names one more, of weight 1, which comes with each episode.
+
+        With `is_optional`, or with no function, a group that gets no reward at all gets 0 and is not masked.
+        """
+        self._is_optional = is_optional
         self._rewards, self._timeout, self._agent_reward = tuple(rewards), scoring.timeout, agent_reward
         self.names = reward_names(rewards)
         self.weights = dict(zip(self.names, (reward.weight for reward in rewards), strict=True))
@@ -165,6 +173,8 @@ class Scorer:
 
     def _scores(self, calls: list[Future[list[Outcome]]], from_agent: Sequence[Outcome]) -> list[Score]:
         outcomes = [call.result() for call in calls] + [list(from_agent)] * bool(self._agent_reward)
+        if (self._is_optional or not outcomes) and all(outcome is None for each in outcomes for outcome in each):
+            return [Score(0.0)] * len(from_agent)
         return list(map(self._combine, zip(*outcomes, strict=True)))
 
     def _combine(self, outcomes: Sequence[Outcome]) -> Score:

@@ -1,33 +1,56 @@
 """Evaluate the engine's weights on the named sets. Seeds are apart from training's, and the same every time."""
 
 import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from megatron_grpo.config import Config
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.records import EpisodeHeader, Sampling
+from megatron_grpo.records import EpisodeHeader, Group, Sampling
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.serving import Serving
 from megatron_grpo.rollout.summary import first_failures, pass_at_k, summarize_episodes
 
 logger = logging.getLogger(__name__)
 
+# From the leaders' groups, a share on each rank of the loss tokens' (sampler − teacher). Collective.
+TeacherGaps = Callable[[Sequence[Group]], torch.Tensor]
+
 _EPISODES_AT_ONCE = 65_536  # on a leader; each that waits takes some memory
 
 
 def evaluate(
-    config: Config, ranks: Ranks, serving: Serving, runner: GroupRunner | None, step: int
+    config: Config,
+    ranks: Ranks,
+    serving: Serving,
+    runner: GroupRunner | None,
+    step: int,
+    teacher: TeacherGaps | None = None,
 ) -> list[dict[str, Any]]:
     """One result for each set, from one version of the weights. Collective; only leaders have a `runner`."""
     names = ranks.from_first(list(runner.task.data.eval) if runner else None)
-    results = []
+    settings, results = config.eval, []
+    is_plain = (settings.temperature, settings.top_p, settings.top_k) == (1, 1, None)
+    if config.teacher.is_on and names and step == 0 and ranks.is_first and not is_plain:
+        logger.warning(
+            "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
+        )
     for name in names:
+        own, for_teacher = [], []
         with serving.at(step), ranks.monitor.phase("eval"):
-            own = _complete_own(config, ranks, runner, name) if runner else None
+            if runner:
+                for group in _complete_own(config, ranks, runner, name):
+                    own.append([episode.header() for episode in group])
+                    if config.teacher.is_on:
+                        for_teacher.append(group)
             groups = [group for share in ranks.from_leaders(own) for group in share]
         episodes = [episode for group in groups for episode in group]
         for subject, cause in first_failures(episodes).items() if ranks.is_first else ():
             logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
+        with ranks.monitor.phase("eval"):  # only now, as a colocated teacher was off its device
+            teacher_kl = _teacher_kl((teacher or _recorded_gaps)(for_teacher), ranks) if config.teacher.is_on else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
         sizes = {"prompts": len(groups), "samples": config.eval.samples}
         results.append(
@@ -38,9 +61,24 @@ def evaluate(
                 "pass_on": pass_on,
                 **pass_at_k(groups, config.eval.pass_reward, pass_on),
                 **summarize_episodes(episodes),
+                **teacher_kl,
             }
         )
     return results
+
+
+def _recorded_gaps(groups: Sequence[Group]) -> torch.Tensor:
+    gaps = [
+        torch.from_numpy((row.logprobs - row.teacher_logprobs)[row.loss_mask])
+        for row in (row for group in groups for episode in group for row in episode.rows)
+        if row.logprobs is not None and row.teacher_logprobs is not None
+    ]
+    return torch.cat([torch.zeros(0), *gaps])
+
+
+def _teacher_kl(gaps: torch.Tensor, ranks: Ranks) -> dict[str, float | None]:
+    total, count = ranks.sum(torch.stack([gaps.double().nansum(), (~gaps.isnan()).sum()])).tolist()
+    return {"teacher_kl": total / count if count else None}
 
 
 def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
@@ -52,7 +90,7 @@ def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
     return next(iter(weights)) if list(weights.values()) == [1] else None
 
 
-def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str) -> list[list[EpisodeHeader]]:
+def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str) -> Iterator[Group]:
     settings, task = config.eval, runner.task
     rows = task.data.eval[name]
     sampling = Sampling(
@@ -64,9 +102,7 @@ def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str) 
         stop_texts=config.rollout.stop,
     )
     own, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
-    groups = []
     for start in range(0, len(own), size):
         prompts = [(row, rows[row]) for row in own[start : start + size]]
         futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}")
-        groups += [[episode.header() for episode in future.result()] for future in futures]
-    return groups
+        yield from (future.result() for future in futures)

@@ -42,8 +42,9 @@ class Line(BaseModel):
     sampled_spans: tuple[tuple[int, int], ...] | None = None
     counts: AgentCounts | None = None
     routing: Any = None  # read only for `router_replay: sampler`, as a user's file may have its own field by this name
+    teacher_logprobs: Annotated[list[float | None], Field(fail_fast=True)] | None = None
 
-    @field_validator("sampled_spans", "counts", mode="wrap")
+    @field_validator("sampled_spans", "counts", "teacher_logprobs", mode="wrap")
     @classmethod
     def _ignore_another_form(cls, value: Any, read: Callable[[Any], Any]) -> Any:
         """A user's file may have fields of its own by these names."""
@@ -75,6 +76,11 @@ class Line(BaseModel):
     def mask(self) -> np.ndarray:
         recorded = [True] * len(self.completion_ids) if self.loss_mask is None else self.loss_mask
         return np.array(recorded, np.bool_) & (self.reward is not None)
+
+    def teacher_values(self) -> np.ndarray | None:
+        """None unless there is one for each completion token."""
+        is_whole = self.teacher_logprobs and len(self.teacher_logprobs) == len(self.completion_ids)
+        return np.array(self.teacher_logprobs, np.float32) if is_whole else None
 
     def choices(self, routed: Architecture | None) -> Choices | None:
         if routed is None or not self.mask().any():
@@ -115,7 +121,6 @@ def format_group(
     for index, episode in enumerate(group):
         is_trained = any(row.loss_tokens for row in episode.rows)
         for row in episode.rows:
-            logprobs = None if row.logprobs is None else row.logprobs.tolist()
             record = {
                 "step": step,
                 "group": number,
@@ -134,11 +139,16 @@ def format_group(
                 "weight_versions": None if row.weight_versions is None else row.weight_versions.tolist(),
                 "prompt_ids": row.prompt_ids.tolist(),
                 "completion_ids": row.completion_ids.tolist(),
-                "logprobs": logprobs and [value if math.isfinite(value) else None for value in logprobs],
+                "logprobs": None if row.logprobs is None else _with_nulls(row.logprobs),
                 "loss_mask": row.loss_mask.astype(int).tolist(),
                 **({} if row.routing is None else {"routing": encode_choices(row.routing)}),
+                **({} if row.teacher_logprobs is None else {"teacher_logprobs": _with_nulls(row.teacher_logprobs)}),
             }
             yield json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
+def _with_nulls(values: np.ndarray) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
 def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -> Group:
@@ -157,6 +167,7 @@ def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -
             text=_text(line.completion),
             sampled_spans=line.sampled_spans,
             routing=line.choices(routed),
+            teacher_logprobs=line.teacher_values(),
         )
 
     return tuple(Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts) for lines in episodes)

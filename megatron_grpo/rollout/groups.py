@@ -11,6 +11,7 @@ import numpy as np
 from megatron_grpo.data import sample_seed
 from megatron_grpo.engines.base import Engine, SampleError
 from megatron_grpo.engines.loop import together
+from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.errors import RunError
 from megatron_grpo.records import ENGINE, Attempt, Completion, Episode, Group, Prompt, Request, Sampling, Score
 from megatron_grpo.rewards.calling import GroupInput
@@ -21,9 +22,9 @@ from megatron_grpo.telemetry.stopwatch import Stopwatch
 
 
 class GroupRunner:
-    def __init__(self, engine: Engine, task: Task, seed: int) -> None:
+    def __init__(self, engine: Engine, task: Task, seed: int, teacher: RemoteTeacher | None = None) -> None:
         self.task, self.sampling_time, self.reward_time = task, Stopwatch(), Stopwatch()
-        self._engine, self._seed = engine, seed
+        self._engine, self._seed, self._teacher = engine, seed, teacher
 
     def start(
         self, prompts: Sequence[tuple[int, Prompt]], size: int, sampling: Sampling, stream: str
@@ -67,7 +68,8 @@ class GroupRunner:
             )
             for each in attempts
         ]
-        return tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
+        group = tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
+        return await self._teacher.annotate(group) if self._teacher else group
 
     async def _score(self, prompt: Prompt, attempts: Sequence[Attempt]) -> list[Score]:
         if not attempts:

@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from pathlib import Path
 
+import numpy as np
+
 from megatron_grpo.batching.headers import Rollouts, describe
 from megatron_grpo.config import Config
 from megatron_grpo.data.files import checked_lines, open_text
+from megatron_grpo.engines.vllm.protocol import is_logprob
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.ranks import Ranks
@@ -71,7 +74,7 @@ class Replay:
         return {}
 
 
-def index_replay(config: Config, model: Architecture) -> list[RecordedStep]:
+def index_replay(config: Config, model: Architecture, teacher: Architecture | None = None) -> list[RecordedStep]:
     """Check every line before step 1, and remember where each step's are. The lowest recorded step is step 1."""
     source = config.rollout.replay_path
     assert source
@@ -81,7 +84,9 @@ def index_replay(config: Config, model: Architecture) -> list[RecordedStep]:
     for path in _files(source, config.output_dir):
         for number, offset, text in _lines(path):
             line = parse_line(text, origin := f"{path}:{number}")
-            _check_line(line, origin, config, model)
+            _check_line(line, origin, config, model, teacher)
+            if line.teacher_logprobs and not config.teacher.is_on:
+                agreement.warn_once(origin, "its teacher_logprobs are used only if teacher.urls is set, to any URL")
             steps[line.step].add(line, agreement.check(line, origin), (path, number, offset))
     used = sorted(steps)[: config.train.steps]
     if len(used) < config.train.steps:
@@ -123,7 +128,7 @@ class _Agreement:
         prompt = hash(tuple(line.prompt_ids))
         if line.episode is None:
             if self._prompts.setdefault((line.step, line.group), prompt) != prompt:
-                self._warn_once(
+                self.warn_once(
                     origin,
                     "prompt_ids differ from an earlier line's of its group. It has no `episode`, so it is trained as "
                     "an episode of its own",
@@ -137,11 +142,11 @@ class _Agreement:
                 "the rows of an episode carry one reward"
             )
         if (row := hash((episode, prompt, *line.completion_ids))) in self._rows:
-            self._warn_once(origin, "it repeats an earlier row of its episode, and both are trained on")
+            self.warn_once(origin, "it repeats an earlier row of its episode, and both are trained on")
         self._rows.add(row)
         return first != origin
 
-    def _warn_once(self, origin: str, warning: str) -> None:
+    def warn_once(self, origin: str, warning: str) -> None:
         if warning not in self._warnings:
             self._warnings.add(warning)
             logger.warning("%s: %s", origin, warning)
@@ -151,18 +156,33 @@ def _read_groups(step: RecordedStep, config: Config) -> list[Group]:
     return [mask_truncated(group, config.algorithm) for group in to_groups(step.read(), step.routed).values()]
 
 
-def _check_line(line: Line, origin: str, config: Config, model: Architecture) -> None:
+def _check_line(line: Line, origin: str, config: Config, model: Architecture, teacher: Architecture | None) -> None:
     if line.thinned:
         raise InputError(f"{origin}: logging.rollout_groups left out some of this step's groups; replay needs them all")
     if (largest := max(line.prompt_ids + line.completion_ids)) >= model.vocab_size:
         raise InputError(f"{origin}: token id {largest} is outside the model's vocabulary of {model.vocab_size}")
-    model.check_length(len(line.prompt_ids) + len(line.completion_ids), f"{origin}: the sequence")
+    model.check_length(tokens := len(line.prompt_ids) + len(line.completion_ids), f"{origin}: the sequence")
+    if teacher:
+        teacher.check_length(tokens, f"{origin}: for the teacher, the sequence")
+    if config.teacher.urls and line.mask().any():
+        _check_teacher_logprobs(line, origin)
     if line.logprobs is None and config.importance_level != "none" and line.mask().any():
         raise InputError(f"{origin}: importance weights need logprobs; record them, or set algorithm.importance=none")
     try:
         line.choices(model if config.algorithm.router_replay == "sampler" else None)
     except ValueError as error:
         raise InputError(f"{origin}: routing {error}; algorithm.router_replay=sampler needs it") from None
+
+
+def _check_teacher_logprobs(line: Line, origin: str) -> None:
+    if (values := line.teacher_values()) is None:
+        raise InputError(
+            f"{origin}: a replay does not ask teacher.urls, so it needs teacher_logprobs: a list of "
+            f"{len(line.completion_ids)} numbers or nulls, one for each completion token. Or set teacher.path instead"
+        )
+    for place in np.flatnonzero(line.mask() & ~np.isnan(values)):
+        if not is_logprob(values[place]):
+            raise InputError(f"{origin}: teacher_logprobs[{place}] is {values[place]:g}, which is not a log-prob")
 
 
 def _files(source: Path, output_dir: Path) -> list[Path]:

@@ -1,16 +1,18 @@
 """Keep the leaders' engines awake and on the right weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 import torch
 
 from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine, EngineContext
 from megatron_grpo.engines.embedded import EmbeddedEngine
+from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.probe import Prober
+from megatron_grpo.rollout.task import Task
 from megatron_grpo.rollout.weights import WeightStream, WeightSync
 
 
@@ -19,7 +21,7 @@ class Serving:
 
     def __init__(self, config: Config, ranks: Ranks, engine: Engine | None) -> None:
         self._config, self._ranks, self._engine = config, ranks, engine
-        self._weight_sync = WeightSync(ranks, engine, config.rollout.bucket_mib)
+        self._weight_sync = WeightSync(ranks, engine, config.rollout)
         self._version: int | None = None
         self._weights: WeightStream | None = None
         self._offload: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -61,6 +63,12 @@ class Serving:
             ExitStack().enter_context(self._offload())  # never undone, as the engine keeps the memory
             self._on_leaders(lambda engine: engine.resume())
 
+    def free_embedded_engine(self) -> None:
+        """While nothing is sampled, its memory can serve training or an export. The next sync replaces all anyway."""
+        if self._config.rollout.engine == "torch":
+            self._on_leaders(lambda engine: engine.release())
+            self._version = None
+
     def close(self) -> None:
         self._weight_sync.close()
 
@@ -84,6 +92,21 @@ class Serving:
         self._ranks.barrier()
 
 
+@contextmanager
+def remote_teacher(
+    config: Config, source: ModelSource, task: Task | None, ranks: Ranks
+) -> Iterator[RemoteTeacher | None]:
+    """Only leaders have a `task`, and get a teacher."""
+    if not (config.teacher.urls and task):
+        yield None
+        return
+    with closing(RemoteTeacher(config, ranks.layout.data, warns=ranks.is_first)) as teacher:
+        teacher.connect(
+            source.architecture.vocab_size, task.max_tokens, task.codec.tokenizer if ranks.is_first else None
+        )
+        yield teacher
+
+
 def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_tokens: int, ranks: Ranks) -> Engine:
     """Collective among the leaders."""
     context = EngineContext(
@@ -96,6 +119,7 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
         leader_count=ranks.layout.data,
         gather=ranks.gather_among_leaders,
         routed=source.architecture if config.algorithm.router_replay == "sampler" else None,
+        adapter=source.adapter,
     )
     if config.rollout.engine == "vllm":
         from megatron_grpo.engines.vllm import VllmEngine

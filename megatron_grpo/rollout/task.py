@@ -49,7 +49,12 @@ def open_task(config: Config, source: ModelSource, ranks: Ranks | None, now: dat
         else:
             if config.agent != AgentConfig() and shard[0] == 0:
                 logger.warning("the agent section has no effect without tools, environment or function")
-            scorer = stack.enter_context(Scorer(config.rewards, config.scoring))
+            scorer = stack.enter_context(
+                Scorer(
+                    config.rewards,
+                    config.scoring,
+                )
+            )
             codec, data, longest = load()
             yield Task(codec, data, scorer, longest + config.longest_completion)
 
@@ -59,10 +64,11 @@ def _with_agent(
 ) -> Task:
     host = stack.enter_context(closing(Host(config.agent)))
     description = describe(host, speaks)
-    if not description.gives_reward and not config.rewards:
+    if not description.gives_reward and not config.rewards and not config.teacher.is_on:
         raise InputError("rewards needs at least one function, as agent.environment has no get_reward")
+    is_optional = bool(config.teacher.is_on and config.agent.function and not config.rewards)  # it need not give one
     own_reward = list(config.reward_weights)[-1] if description.gives_reward else None
-    scorer = stack.enter_context(Scorer(config.rewards, config.scoring, own_reward))
+    scorer = stack.enter_context(Scorer(config.rewards, config.scoring, own_reward, is_optional))
     toolbox = Toolbox(config, description)
     codec, data, _ = load(toolbox.tools_for)
     chat = Chat(codec, config.agent.max_turns, context_limit(config, model))

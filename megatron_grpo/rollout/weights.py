@@ -6,25 +6,27 @@ from contextlib import nullcontext
 
 import torch
 
+from megatron_grpo.config.training import RolloutConfig
 from megatron_grpo.engines.base import Engine, Sender
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.sync.buckets import Bucket
+from megatron_grpo.sync.buckets import Bucket, Form
 
 logger = logging.getLogger(__name__)
 
-# (destination ranks, bucket bytes, whether each gets only its own pipeline stage)
-WeightStream = Callable[[Sequence[int], int, bool], Iterator[Bucket]]
+# (destination ranks, bucket bytes, whether each gets only its own pipeline stage, what it holds)
+WeightStream = Callable[[Sequence[int], int, bool, Form], Iterator[Bucket]]
 
-_CPU_BUCKET_BYTES = 1 << 27
+# Each bucket costs a server a round trip. Within a process, small ones reuse the memory that training has freed.
+_CPU_BUCKET_BYTES = {"vllm": 1 << 27, "torch": 1 << 24}
 _BUCKETS_IN_A_GPU = 64  # 1.25 GiB of 80. A sync holds up to four on the trainer's side, and two on a worker's
 
 
 class WeightSync:
     """On every rank, and collective. Each pipeline stage sends its own weights, if they all can reach the engine."""
 
-    def __init__(self, ranks: Ranks, engine: Engine | None, bucket_mib: float | None) -> None:
+    def __init__(self, ranks: Ranks, engine: Engine | None, config: RolloutConfig) -> None:
         self._ranks, self._engine = ranks, engine
-        self._bucket_bytes = int(bucket_mib * 2**20) if bucket_mib else ranks.from_first(_bucket_bytes(ranks.device))
+        self._bucket_bytes = ranks.from_first(_bucket_bytes(config, ranks.device))
         self._sender: Sender | None = None
         layout = ranks.layout
         stage_firsts = range(0, layout.world_size, layout.world_size // layout.pipeline)
@@ -41,14 +43,25 @@ class WeightSync:
             self._destinations = [rank for rank, wants in enumerate(wanted) if wants]
 
     def run(self, weights: WeightStream, version: int) -> None:
+        forms = self._ranks.from_first(self._engine.wanted_forms() if self._engine else None)
         with self._engine.paused() if self._engine else nullcontext():
             self._ranks.barrier()  # no leader sends a request from here on
-            self._send(weights(self._destinations, self._bucket_bytes, self._by_stage), version)
-            self._ranks.barrier()
+            for form in forms:
+                if form == "adapter":
+                    self._send_adapter(weights([0], self._bucket_bytes, False, form), version)
+                else:
+                    self._send(weights(self._destinations, self._bucket_bytes, self._by_stage, form), version)
+                self._ranks.barrier()
 
     def close(self) -> None:
         if self._sender:
             self._sender.close()
+
+    def _send_adapter(self, buckets: Iterator[Bucket], version: int) -> None:
+        if not self._ranks.is_first:
+            _send_shards(buckets)
+        if self._engine:
+            self._engine.load_adapter(buckets, version)
 
     def _send(self, buckets: Iterator[Bucket], version: int) -> None:
         if self._by_stage:
@@ -71,7 +84,9 @@ def _send_shards(buckets: Iterator[Bucket]) -> None:
     next(buckets, None)
 
 
-def _bucket_bytes(device: torch.device) -> int:
+def _bucket_bytes(config: RolloutConfig, device: torch.device) -> int:
+    if config.bucket_mib:
+        return int(config.bucket_mib * 2**20)
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // _BUCKETS_IN_A_GPU
-    return _CPU_BUCKET_BYTES
+    return _CPU_BUCKET_BYTES[config.engine]

@@ -57,6 +57,7 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
         for section, irrelevant in _IRRELEVANT.items()
     }
     shaping["the sampler's routing"] = settings["algorithm"].get("router_replay") == "sampler"
+    shaping["teacher.urls"] = settings.get("teacher", {}).get("urls", [])
     shaping["seed"] = settings["seed"]
     # A reward's file may move with the run.
     shaping["rewards"] = [reward | {"function": Path(reward["function"]).name} for reward in settings["rewards"]]

@@ -30,7 +30,7 @@ _ROLLOUTS = r"step-(\d{6,})\.jsonl"
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model = path / "model"
+        self.model, self.adapter = path / "model", path / "adapter"
         self.checkpoints = path / "checkpoints"
         self.stop_file = path / "STOP"
         self._status = path / "run.json"
@@ -41,7 +41,7 @@ class RunFolder:
         if status.get("state") == "finished" or newest_first(self.checkpoints):  # a copy may have left run.json behind
             return status
         if not status:
-            names = [*_LOGS, "rollouts", "model", durable.partial(self.model).name]
+            names = [*_LOGS, "rollouts", "model", *(durable.partial(path).name for path in (self.model, self.adapter))]
             if not _is_empty_file(self.stop_file):
                 names.append(self.stop_file.name)
         else:

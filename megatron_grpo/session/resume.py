@@ -12,7 +12,7 @@ import torch
 
 from megatron_grpo.backend.state import State, load_state, state_to_save
 from megatron_grpo.checkpoint.background import Background
-from megatron_grpo.checkpoint.manifest import MODEL_FILES, TENSORS, UNTRAINED, Manifest
+from megatron_grpo.checkpoint.manifest import MODEL_FILES, TENSORS, UNTRAINED, AdapterSizes, Manifest
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
@@ -93,6 +93,7 @@ class Checkpoints:
         Nothing is written until `after` has succeeded.
         """
         self._background.wait()
+        adapter = self.inputs.source.adapter
         manifest = Manifest(
             step=step,
             next_draw=position.next_draw,
@@ -106,6 +107,7 @@ class Checkpoints:
             config=self._settings(),
             began=self.inputs.began,
             sources=self.inputs.sources,
+            adapter=AdapterSizes(sizes=dict(adapter.sizes), rslora=adapter.rslora) if adapter else None,
         )
         state = self._state(learner)
         copies = None if wait else self._staging.copy(state.tensors)
@@ -137,7 +139,7 @@ class Checkpoints:
             if self.ranks.is_first:
                 source = self.inputs.source
                 write_description(source.folder, folder / MODEL_FILES, dtype)
-                if untrained := source.constants | source.weights.carried:
+                if not source.adapter and (untrained := source.constants | source.weights.carried):
                     write_safetensors(read_as_stored(untrained, SHARD_BYTES), folder / UNTRAINED)
 
         after.result()

@@ -16,6 +16,7 @@ from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner import Learner, StepResult
 from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.parallel.heap import return_freed_memory
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
@@ -24,7 +25,7 @@ from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.live import LiveRollouts
 from megatron_grpo.rollout.probe import Prober
 from megatron_grpo.rollout.replay import Replay
-from megatron_grpo.rollout.serving import Serving, create_engine
+from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
 from megatron_grpo.rollout.source import RolloutSource
 from megatron_grpo.session.final_model import FinalModel
 from megatron_grpo.session.folder import RunFolder
@@ -35,6 +36,7 @@ from megatron_grpo.session.resume import Checkpoints
 from megatron_grpo.session.rollout_writer import RolloutWriter
 from megatron_grpo.session.start import Start
 from megatron_grpo.session.stops import Stops
+from megatron_grpo.sync.buckets import on_host
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
 
 logger = logging.getLogger(__name__)
@@ -63,6 +65,8 @@ class Session:
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
         self.checkpoints.raise_if_failed()
         with self.ranks.monitor.phase("train"):
+            if self.serving and not self.config.rollout.lag:
+                self.serving.free_embedded_engine()
             result = self.learner.learn(step, rollouts)
             if self.ranks.device.type == "cuda":  # or the optimizer's queued step would count in the next phase
                 torch.cuda.synchronize()
@@ -78,7 +82,8 @@ class Session:
         if self.serving:
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
-            self.recorder.evaluations(evaluate(self.config, self.ranks, self.serving, self.runner, step))
+            gaps = self.learner.teacher.gaps if self.learner.teacher else None
+            self.recorder.evaluations(evaluate(self.config, self.ranks, self.serving, self.runner, step, gaps))
         if step == 0:
             self.recorder.start_clock()
 
@@ -106,13 +111,18 @@ class Session:
         steps, folder = self.config.train.steps, self.folder
         self._end_writing()
         with self.ranks.monitor.phase("export"):
-            buckets = self.learner.policy.weights([0], SHARD_BYTES)
+            if self.serving:
+                self.serving.free_embedded_engine()
+            return_freed_memory()
+            policy = self.learner.policy
+            factors = on_host(policy.weights([0], SHARD_BYTES, form="adapter")) if policy.adapter else {}
+            buckets = policy.weights([0], SHARD_BYTES)
             if self.final_model:
                 carried = read_as_stored(self.inputs.source.weights.carried, SHARD_BYTES)
-                self.final_model.write(chain(buckets, carried), self.dtype, steps)
+                self.final_model.write(chain(buckets, carried), factors, self.dtype, steps)
                 folder.clear_stop_file()
                 folder.write_status("finished", steps, identity=self.inputs.identity(steps))
-                logger.info("finished %d steps; the model is in %s", steps, folder.model)
+                logger.info("finished %d steps; the model is in %s", steps, self.final_model)
             next(buckets, None)  # on the other ranks it yields nothing, but sends their shards
         if self.serving and self.config.rollout.engine == "vllm" and self.config.vllm.urls:
             self.serving.hand_over(version=steps)  # these servers outlive the run
@@ -169,16 +179,18 @@ def _build(checkpoints: Checkpoints, start: Start | None, step: int, stops: Stop
     if ranks.is_first:
         logger.info("training %s in %s on %s, %s", config.model.path, dtype, ranks.device.type, ranks.layout)
         logger.info("kernels: %s", kernels.description)
+        if inputs.source.adapter:
+            logger.info("LoRA: %s", inputs.source.adapter)
     serving = runner = None
     if config.rollout.engine != "replay":
-        engine = None
+        engine, teacher = None, stack.enter_context(remote_teacher(config, inputs.source, inputs.task, ranks))
         if inputs.task:
             engine = create_engine(config, inputs.source, dtype, inputs.task.max_tokens, ranks)
             stack.callback(engine.close)
-            runner = GroupRunner(engine, inputs.task, config.seed)
+            runner = GroupRunner(engine, inputs.task, config.seed, teacher)
         serving = stack.enter_context(closing(Serving(config, ranks, engine)))
     stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
-    learner = Learner(config, inputs.source, ranks, dtype)
+    learner = Learner(config, inputs.source, ranks, dtype, inputs.teacher)
     position = checkpoints.restore(learner, dtype)
     rollouts: RolloutSource
     if serving:

@@ -32,7 +32,7 @@ class Start:
         self._status, self._ledger = self.folder.read_status(), self.folder.read_ledger()
         self._finished_at = self._status["step"] if self._status.get("state") == "finished" else 0
         self._settings = self.config.model_dump(mode="json")
-        self.final_model = FinalModel(self.folder.model, self.inputs.source.folder, self._ledger)
+        self.final_model = FinalModel(self.folder, self.inputs.source, self.config.model.path, self._ledger)
 
     def is_finished(self) -> bool:
         """If so, it says so, and names the changes that come too late."""

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from megatron_grpo.errors import RunError
 
 Shapes = Mapping[str, tuple[int, ...]]
+# What a stream holds: the model as it computes, or with LoRA one of that model's two parts.
+Form = Literal["merged", "base", "adapter"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Bucket:
         """Views into `data`."""
         parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+
+def on_host(buckets: Iterable[Bucket]) -> dict[str, torch.Tensor]:
+    """A whole stream at once, which suits only an adapter's."""
+    return {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.tensors().items()}
 
 
 def plan_buckets(shapes: Shapes, dtype: torch.dtype, bucket_bytes: int) -> list[Shapes]:

@@ -3,28 +3,33 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.files import description_files
-from megatron_grpo.models.tensor_files import Stored
-from megatron_grpo.sync.buckets import Bucket, plan_buckets
+from megatron_grpo.models.tensor_files import Stored, save_tensors
+from megatron_grpo.sync.adapter import merged
+from megatron_grpo.sync.buckets import Bucket, Shapes, plan_buckets
 
 SHARD_BYTES = 1 << 30
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def read_buckets(source: ModelSource, dtype: torch.dtype, device: torch.device, bucket_bytes: int) -> Iterator[Bucket]:
-    for shapes in plan_buckets(source.architecture.shapes(), dtype, bucket_bytes):
+    """With its adapter merged in, if it has one."""
+
+    def read(shapes: Shapes) -> Bucket:
         bucket = Bucket.empty(shapes, dtype, device)
         for name, tensor in bucket.tensors().items():
             tensor.copy_(source.read(name))
-        yield bucket
+        return bucket
+
+    buckets = map(read, plan_buckets(source.architecture.shapes(), dtype, bucket_bytes))
+    factor = lru_cache(4)(source.read)  # the tensors of a layer's experts ask for the same stacks
+    yield from merged(buckets, source.adapter, factor) if source.adapter else buckets
     for bucket in read_as_stored(source.constants, bucket_bytes):
         yield Bucket(bucket.shapes, bucket.data.to(device))
 
@@ -47,14 +52,7 @@ def write_safetensors(buckets: Iterable[Bucket], folder: Path) -> None:
     total_bytes = 0
     for bucket in buckets:
         path = folder / f"model-{len(shards) + 1:05d}.safetensors"
-        path.touch()
-        mode = path.stat().st_mode  # as the umask has it; safetensors would let only its owner read the file
-        try:
-            save_file(Bucket(bucket.shapes, bucket.data.cpu()).tensors(), path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"{path}: {error}") from error
-        with suppress(OSError):  # some mounted stores have no modes
-            path.chmod(mode)
+        save_tensors(Bucket(bucket.shapes, bucket.data.cpu()).tensors(), path)
         shards.append((path, list(bucket.shapes)))
         total_bytes += bucket.data.nbytes
     if len(shards) == 1:

@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.models import Architecture
-from megatron_grpo.models.sharding import Piece, shard_of
+from megatron_grpo.models.sharding import Piece, Shard
 from megatron_grpo.parallel import heartbeat
+from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.sync.buckets import Bucket, plan_buckets
+from megatron_grpo.sync.buckets import Bucket, Shapes, plan_buckets
 
 _Route = dict[str, list[tuple[int, str, Piece]]]  # for each tensor: (source rank, its parameter, piece)
 
@@ -22,7 +22,8 @@ class WeightGatherer:
     """Works for any layout, from the names of the parameters that each rank holds. Collective to build."""
 
     ranks: Ranks
-    model: Architecture
+    shapes: Shapes
+    shard_of: Callable[[str, Layout, int], Shard]  # of a parameter, on a rank
     parameter_names: Sequence[str]
 
     def __post_init__(self) -> None:
@@ -31,7 +32,8 @@ class WeightGatherer:
 
     def stream(
         self,
-        tensor_of: Callable[[str], torch.Tensor],
+        parameters: Mapping[str, torch.Tensor],
+        dtype: torch.dtype,
         destinations: Sequence[int],
         bucket_bytes: int,
         by_stage: bool = False,
@@ -40,25 +42,24 @@ class WeightGatherer:
 
         With `by_stage`, a destination gets only the tensors of its own pipeline stage, and no stage waits for another.
         """
-        rank, layout, wanted = self.ranks.rank, self.ranks.layout, self.model.shapes()
+        rank, layout, wanted = self.ranks.rank, self.ranks.layout, self.shapes
         served = [destination for destination in destinations if rank in layout.model_copy(destination)]
         if by_stage:
             stage = self.ranks.place.pipeline
             served = [destination for destination in served if layout.place(destination).pipeline == stage]
             wanted = {name: shape for name, shape in wanted.items() if self._stages[name] == stage}
-        example = tensor_of(self.parameter_names[0])
         # All ranks walk buckets, destinations and sources in one order, so blocking sends cannot deadlock.
-        for shapes in plan_buckets(wanted, example.dtype, bucket_bytes):
+        for shapes in plan_buckets(wanted, dtype, bucket_bytes):
             heartbeat.beat()
-            bucket = Bucket.empty(shapes, example.dtype, example.device) if rank in served else None
+            bucket = Bucket.empty(shapes, dtype, self.ranks.device) if rank in served else None
             for destination in served:
                 by_source = self._sources(destination, shapes)
                 if bucket is not None and destination == rank:
-                    self._receive(bucket, by_source, tensor_of)
+                    self._receive(bucket, by_source, parameters)
                 elif rank in by_source:
-                    parts = [tensor_of(name).detach()[piece.in_parameter] for name, piece in by_source[rank]]
+                    parts = [parameters[name].detach()[piece.in_parameter] for name, piece in by_source[rank]]
                     dist.send(torch.cat([part.flatten() for part in parts]), destination)
-                    if example.is_cuda:  # NCCL's send only queues, so the host would stage every bucket at once
+                    if parts[0].is_cuda:  # NCCL's send only queues, so the host would stage every bucket at once
                         torch.cuda.current_stream().synchronize()
             if bucket is not None:
                 yield bucket
@@ -72,7 +73,7 @@ class WeightGatherer:
         self,
         bucket: Bucket,
         by_source: Mapping[int, list[tuple[str, Piece]]],
-        tensor_of: Callable[[str], torch.Tensor],
+        parameters: Mapping[str, torch.Tensor],
     ) -> None:
         tensors = bucket.tensors()
         filled = 0
@@ -80,7 +81,7 @@ class WeightGatherer:
             targets = [tensors[piece.name][piece.in_tensor] for _, piece in held]
             sizes = [target.numel() for target in targets]
             if source == self.ranks.rank:
-                parts = [tensor_of(name).detach()[piece.in_parameter] for name, piece in held]
+                parts = [parameters[name].detach()[piece.in_parameter] for name, piece in held]
             else:
                 dist.recv(flat := bucket.data.new_empty(sum(sizes)), source)
                 parts = [part.view(target.shape) for part, target in zip(flat.split(sizes), targets, strict=True)]
@@ -105,7 +106,7 @@ class WeightGatherer:
         seen: set[Piece] = set()
         for source in layout.model_copy(destination):
             for parameter in self._names_by_rank[source]:
-                for piece in shard_of(parameter, self.model, layout, source).pieces:
+                for piece in self.shard_of(parameter, layout, source).pieces:
                     if piece not in seen:
                         seen.add(piece)
                         route[piece.name].append((source, parameter, piece))

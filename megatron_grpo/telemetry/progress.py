@@ -6,7 +6,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-_SHOWN = {"reward": "reward", "loss": "loss", "grad_norm": "grad", "completion_length": "length", "kl": "kl"}
+_SHOWN = {
+    "reward": "reward",
+    "loss": "loss",
+    "grad_norm": "grad",
+    "completion_length": "length",
+    "kl": "kl",
+    "teacher_kl": "teacher kl",
+}
 _SHOWN_IF_ANY = ("reward_failures", "engine_failures", "unscored", "skipped_updates")
 
 
@@ -16,7 +23,9 @@ class Progress:
         self._bar = tqdm(initial=done, total=steps, unit="step", dynamic_ncols=True) if sys.stderr.isatty() else None
 
     def step(self, metrics: Mapping[str, Any]) -> None:
-        shown = {label: metrics[key] for key, label in _SHOWN.items() if metrics[key] is not None}
+        shown = {label: metrics[key] for key, label in _SHOWN.items() if metrics.get(key) is not None}
+        if not _has_rewards(metrics):
+            shown.pop("reward", None)
         shown |= {key: metrics[key] for key in _SHOWN_IF_ANY if metrics[key]}
         text = ", ".join(f"{label} {value:.3g}" for label, value in shown.items())
         if self._bar is not None:
@@ -42,6 +51,12 @@ def describe_evaluation(result: Mapping[str, Any]) -> str:
         parts = [
             f"{key} {value:.3f}" for key, value in result.items() if key.startswith("reward/") and value is not None
         ]
-    parts += [f"mean reward {result['reward']:.3f}"] if result["reward"] is not None else []
+    parts += [f"mean reward {result['reward']:.3f}"] if result["reward"] is not None and _has_rewards(result) else []
+    parts += [f"teacher kl {result['teacher_kl']:.3f}"] if result.get("teacher_kl") is not None else []
     parts += [f"{result['unscored']} unscored"] if result["unscored"] else []
     return f"{result['set']}: {', '.join(parts)}"
+
+
+def _has_rewards(record: Mapping[str, Any]) -> bool:
+    """A run with a teacher may have none. Its `reward` is then always 0."""
+    return "teacher_kl" not in record or bool(record["reward"]) or any(key.startswith("reward/") for key in record)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -47,7 +48,8 @@ class LayerwiseModel:
         self, source: ModelSource, weights_dtype: torch.dtype, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._source, self._weights_dtype, self._device = source, weights_dtype, device
-        self._model, self._constants = source.architecture, source.constants
+        self._model, self._constants, self._dtype = source.architecture, source.constants, dtype
+        self._changes = source.adapter.changes if source.adapter else {}
         config = load_config(source.folder).get_text_config()
         config.tie_word_embeddings = self._model.tied  # beside a vision tower, the outer config says
         with torch.device("meta"):
@@ -68,13 +70,16 @@ class LayerwiseModel:
     def scale_weights(self, factor: float) -> None:
         """From here on, the trained weights are this multiple of the source's. It drops all gradients."""
         self._factor = factor
+        self._read_factor = lru_cache(4)(self._read)  # a layer's experts ask for the same stacks
         self._ends.zero_grad()
         self._fill(self._ends, "")
 
     def weight(self, name: str) -> torch.Tensor:
-        """Rounded as the trainer's are."""
-        stored = self._source.read(name).to(self._device)
-        return stored if name in self._constants else stored.to(self._weights_dtype) * self._factor
+        """With what an adapter adds to it."""
+        if change := self._changes.get(name):
+            left, right = change.factors(self._read_factor)
+            return self._read(name) + change.scale * left @ right
+        return self._read(name)
 
     @torch.no_grad()
     def forward(self, traces: Sequence[Trace]) -> None:
@@ -112,7 +117,27 @@ class LayerwiseModel:
                 total.backward()
                 assert states.grad is not None
                 trace.state_gradients[index] = states.grad.cpu()
-            return self._gradients(layer, f"model.layers.{index}.")
+            gradients = self._gradients(layer, f"model.layers.{index}.")
+        return self._adapter_gradients(gradients) if self._changes else gradients
+
+    def _read(self, name: str) -> torch.Tensor:
+        """Rounded as the trainer's are."""
+        stored, adapter = self._source.read(name).to(self._device), self._source.adapter
+        if name in self._constants:
+            return stored
+        factor = self._factor if not adapter or name in adapter.shapes else 1.0
+        return (stored.to(self._weights_dtype) * factor).to(self._dtype)
+
+    def _adapter_gradients(self, merged: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """By the chain rule, from those of the merged weights. The trainer never forms these."""
+        factors: dict[str, torch.Tensor] = {}
+        for name, gradient in merged.items():
+            if change := self._changes.get(name):
+                for factor in {change.a_name, change.b_name} - factors.keys():
+                    factors[factor] = self._read(factor).clone().requires_grad_()
+                left, right = change.factors(factors.__getitem__)
+                (change.scale * left @ right).backward(gradient.to(left))
+        return {name: factor.grad for name, factor in factors.items() if factor.grad is not None}
 
     def _embed(self, ids: torch.Tensor) -> torch.Tensor:
         self._ends.model(ids[None].to(self._device), use_cache=False)

@@ -23,12 +23,20 @@ REFERENCE_SHIFT = 0.3
 
 
 class ReferenceUpdate:
-    """`routing` is the trainer's, for each (episode, row) that has loss tokens. It is empty without experts."""
+    """`routing` is the trainer's, for each (episode, row) that has loss tokens. It is empty without experts.
+
+    `teacher_logprobs` has the teacher's log-probs of the same rows' loss tokens, if there is a teacher.
+    """
 
     def __init__(
-        self, model: LayerwiseModel, groups: Sequence[Group], config: Config, routing: Mapping[RowId, torch.Tensor]
+        self,
+        model: LayerwiseModel,
+        groups: Sequence[Group],
+        config: Config,
+        routing: Mapping[RowId, torch.Tensor],
+        teacher_logprobs: Mapping[RowId, torch.Tensor],
     ) -> None:
-        self._model = model
+        self._model, self._teacher_logprobs = model, teacher_logprobs
         self._traces: dict[RowId, Trace] = {}
         self._predictors: dict[RowId, torch.Tensor] = {}  # the places that predict a row's loss tokens
         for index, episode in enumerate(episode for group in groups for episode in group):
@@ -78,12 +86,17 @@ class ReferenceUpdate:
         weights = _token_weights(counts, config)
         slopes = self._router_slopes() if algorithm.router_aux_coef else None
         total = 0.0
-        for index, names in groupby(self._traces, lambda name: name.episode):
+        for index, members in groupby(self._traces, lambda name: name.episode):
+            names = list(members)
             rows = [(self._traces[name], self._predictors[name]) for name in names]
             states = torch.cat([trace.states[-1].requires_grad_()[places] for trace, places in rows])
             targets = torch.cat([trace.ids[places + 1] for trace, places in rows])
             logprobs, entropy = _predict(self._model, states, targets, config.rollout.temperature)
-            losses = _policy_term(logprobs, advantages[index].item(), algorithm.objective)
+            advantage = torch.full_like(logprobs, advantages[index].item())
+            if self._teacher_logprobs:
+                teacher = torch.cat([self._teacher_logprobs[name] for name in names]).to(logprobs)
+                advantage += config.teacher.coef * torch.where(teacher.isnan(), 0.0, teacher - logprobs.detach())
+            losses = _policy_term(logprobs, advantage, algorithm.objective)
             gap = logprobs.detach() + REFERENCE_SHIFT - logprobs
             k2 = gap**2 / 2
             kl = {"k1": k2 - (k2 + gap).detach(), "k2": k2, "k3": gap.exp() - gap - 1}[algorithm.kl_estimator]
@@ -153,7 +166,7 @@ def _kind(name: str) -> str:
     return re.sub(r"\.experts\.\d+", ".experts", name)
 
 
-def _policy_term(logprobs: torch.Tensor, advantage: float, objective: str) -> torch.Tensor:
+def _policy_term(logprobs: torch.Tensor, advantage: torch.Tensor, objective: str) -> torch.Tensor:
     """In a step's first update the ratio is 1, so nothing is clipped."""
     old = logprobs.detach()
     if objective == "clip":
@@ -162,7 +175,7 @@ def _policy_term(logprobs: torch.Tensor, advantage: float, objective: str) -> to
         return -advantage * (logprobs - old).mean().exp().expand(len(old))
     if objective == "cispo":
         return -advantage * logprobs
-    return load_function(objective)(logprobs=logprobs, old_logprobs=old, advantages=torch.full_like(old, advantage))
+    return load_function(objective)(logprobs=logprobs, old_logprobs=old, advantages=advantage)
 
 
 def _token_weights(loss_tokens: Sequence[Sequence[int]], config: Config) -> list[float]:

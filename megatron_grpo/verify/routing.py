@@ -1,7 +1,7 @@
 """The experts that the trainer chose for each token of each row."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -11,7 +11,9 @@ from megatron_grpo.models.layers.site import Routing
 from megatron_grpo.records import Group
 
 
-def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, torch.Tensor]:
+def record_routing(
+    network: Network, batches: list[MicroBatch], forward: Callable[[list[MicroBatch]], object] | None = None
+) -> dict[RowId, torch.Tensor]:
     """For each row, [the tokens that were computed, layers with experts, per token]. Collective."""
     seen: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -20,7 +22,7 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, t
         return routing
 
     with network.watching_routers(keep):
-        network.logprobs(batches)
+        (forward or network.logprobs)(batches)
     ranks = network.ranks
     shares = defaultdict(list)  # the ranks count through TP and then CP, as a micro-batch's tokens do
     for data, theirs in ranks.gather((ranks.place.data, seen)):

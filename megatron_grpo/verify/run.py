@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from megatron_grpo.errors import RunError, writing
 from megatron_grpo.learner import Learner
 from megatron_grpo.learner.dealing import spread
 from megatron_grpo.learner.diagnostics import Update
+from megatron_grpo.learner.parts import Part
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
@@ -22,7 +24,7 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Completion, Group, Request, Sampling
 from megatron_grpo.rollout.serving import Serving, create_engine
-from megatron_grpo.session.inputs import check_settings, open_shared_model
+from megatron_grpo.session.models import check_settings, open_student, open_teacher
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
@@ -30,7 +32,8 @@ from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.optimizer_step import step_errors
 from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate, completion_logprobs, routing_error
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
-from megatron_grpo.verify.shrinking import write_shrunken_model
+from megatron_grpo.verify.shrinking import random_adapter, write_shrunken_model
+from megatron_grpo.verify.teacher import check_teacher
 
 # By (dtype, full model). docs/normalisation.md has the errors measured without a fault, and with planted ones.
 _LIMITS = {
@@ -47,15 +50,16 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     ranks = Ranks(world, Layout.resolve(config.parallel, world.size))
     dtype = resolve_dtype(config.model.dtype, ranks.device)
     limit = tolerance or _LIMITS[dtype, full]
-    source = open_shared_model(config, ranks, weights=full)
-    check_settings(config, source)
+    source = open_student(config, ranks, weights=full)
+    teacher, adapter = open_teacher(config, source, ranks, weights=full), source.adapter
+    check_settings(config, source, teacher)
     real_folder, skipped = source.folder, _why_no_engine(config, full)
     with ExitStack() as stack:
         if not full:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
-            with writing(folder):
-                write_shrunken_model(source, config.parallel, dtype, folder)
-            source = open_model(str(folder))
+            source = _shrunken(source, config, dtype, 0, stack)
+            teacher = teacher and _shrunken(teacher, config, dtype, 1, stack)
+        if adapter and not (full and adapter.stored):
+            source = replace(source, adapter=random_adapter(adapter, source.architecture))
         config = _for_one_update(config, source)
         engine = None
         if ranks.is_leader and not skipped:
@@ -64,17 +68,20 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
             stack.callback(engine.close)
         serving = None if skipped else stack.enter_context(closing(Serving(config, ranks, engine)))
         stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
-        learner = Learner(config, source, ranks, dtype)
+        learner = Learner(config, source, ranks, dtype, teacher)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
         if config.algorithm.router_replay == "sampler":
             groups = subject.with_random_routing(groups, source.architecture)
+        if config.teacher.urls:
+            groups = subject.with_random_teacher(groups)
         precision = torch.float32 if full else torch.float64
         reference = LayerwiseModel(source, dtype, precision, ranks.device) if ranks.is_first else None
+        plain_teacher = LayerwiseModel(teacher, dtype, precision, ranks.device) if teacher and ranks.is_first else None
 
         with world.monitor.phase("train"):
-            findings, gradient_errors = _check_update(learner, reference, groups, config, limit)
+            findings, gradient_errors = _check_update(learner, reference, plain_teacher, groups, config, limit)
         with world.monitor.phase("sync"):
-            findings += _check_weights(learner, reference, source)
+            findings += _check_weights(learner, reference, source, limit)
         if serving:
             serving.connect(learner.policy.weights, learner.making_room)
             findings += _check_engine(serving, engine, reference, groups, config, ranks, limit)
@@ -87,6 +94,13 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
                 _conclude(findings, gradient_errors, skipped)
         ranks.barrier()
     ranks.close()
+
+
+def _shrunken(source: ModelSource, config: Config, dtype: torch.dtype, seed: int, stack: ExitStack) -> ModelSource:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
+    with writing(folder):
+        write_shrunken_model(source, config.parallel, dtype, folder, seed)
+    return open_model(str(folder))
 
 
 def _conclude(findings: list[Finding], gradient_errors: dict[str, float], engine_skipped: str | None) -> None:
@@ -117,7 +131,12 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
 
 
 def _check_update(
-    learner: Learner, reference: LayerwiseModel | None, groups: Sequence[Group], config: Config, limit: float
+    learner: Learner,
+    reference: LayerwiseModel | None,
+    plain_teacher: LayerwiseModel | None,
+    groups: Sequence[Group],
+    config: Config,
+    limit: float,
 ) -> tuple[list[Finding], dict[str, float]]:
     (part,) = learner.prepare(spread(groups, config, learner.policy.ranks))
     for tokens in part.tokens:
@@ -125,12 +144,16 @@ def _check_update(
     policy = learner.policy
     routing = record_routing(policy, part.batches) if policy.model.experts else {}
     update: Update = learner.backward(part)
-    expected = ReferenceUpdate(reference, groups, config, routing) if reference else None
+    teacher_logprobs, teacher_findings = check_teacher(learner, plain_teacher, groups, part, limit)
+    expected = ReferenceUpdate(reference, groups, config, routing, teacher_logprobs) if reference else None
     errors = _compare(
-        policy.model.shapes(), policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
+        policy.shapes, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
     )
     stepped = step_errors(policy, config.optimizer, update.grad_norm, part.batches)
     replay = config.algorithm.router_replay
+    # Under the sampler's routing the policy never gave what the reference does, which routes for itself.
+    is_shared = policy.adapter and config.algorithm.kl_coef and replay != "sampler"
+    drift = _reference_drift(learner, part) if is_shared else None
     # The step has moved the routers far, so that they would now choose other experts.
     replayed = record_routing(policy, part.batches) if replay != "none" else {}
     if not expected:
@@ -148,11 +171,24 @@ def _check_update(
         *([Finding("routing", expected.routing_error(), total_limit)] if routing and replay != "sampler" else []),
         *([Finding("router replay", share_that_differs(replayed, kept), 0.0, replay)] if replayed else []),
         worst_of("optimizer step", stepped, total_limit),
+        *([Finding("KL reference", drift, total_limit, "after the step")] if drift is not None else []),
+        *teacher_findings,
     ], errors
 
 
+def _reference_drift(learner: Learner, part: Part) -> float:
+    """With LoRA the reference shares the policy's weights. It must give what the policy gave before it moved."""
+    pairs = zip(learner.reference_logprobs(part.batches), part.tokens, strict=True)
+    gaps = [
+        (ref - tokens.old).abs() for ref, tokens in pairs if ref is not None and tokens.old is not None and len(ref)
+    ]
+    return learner.policy.ranks.max(torch.cat(gaps).mean().nan_to_num(torch.inf).item() if gaps else 0.0)
+
+
 @torch.no_grad()
-def _check_weights(learner: Learner, reference: LayerwiseModel | None, source: ModelSource) -> list[Finding]:
+def _check_weights(
+    learner: Learner, reference: LayerwiseModel | None, source: ModelSource, limit: float
+) -> list[Finding]:
     policy = learner.policy
     policy.load(source)  # undo the step
     for parameter in policy.parameters.values():
@@ -165,7 +201,8 @@ def _check_weights(learner: Learner, reference: LayerwiseModel | None, source: M
     if reference:
         reference.scale_weights(_WEIGHT_CHANGE)
     errors = _compare(policy.model.streamed(), policy.weights([0], _BUCKET_BYTES), error_of)
-    return [worst_of("weight stream", errors, 0.0)] if reference else []
+    rounding = limit / 16 if policy.adapter else 0.0  # of the merge
+    return [worst_of("weight stream", errors, rounding)] if reference else []
 
 
 @torch.no_grad()

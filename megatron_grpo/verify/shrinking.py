@@ -1,6 +1,8 @@
 """A small random model that keeps what layouts trip over in a real one."""
 
 import math
+import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,19 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from megatron_grpo.config.training import ParallelConfig
 from megatron_grpo.models import Architecture, ModelSource, open_model
 from megatron_grpo.models.families import load_config
+from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.lora.projections import all_projections
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import write_description, write_safetensors
 
 _WINDOW = 7  # shorter than most rows
+_ADAPTER_STRENGTH = 0.2  # beside a weight that keeps its input's size
 _BY_LAYER = ("layer_types", "no_rope_layers", "mlp_layer_types")
 
 
-def write_shrunken_model(source: ModelSource, parallel: ParallelConfig, dtype: torch.dtype, folder: Path) -> None:
+def write_shrunken_model(
+    source: ModelSource, parallel: ParallelConfig, dtype: torch.dtype, folder: Path, seed: int = 0
+) -> None:
     """It has the source's heads, biases, tying, rope and kinds of layers, and layers that the stages do not divide."""
     model, config = source.architecture, load_config(source.folder).get_text_config()
     _keep_layers(config, model, parallel.pipeline * parallel.virtual_pipeline)
@@ -30,7 +37,21 @@ def write_shrunken_model(source: ModelSource, parallel: ParallelConfig, dtype: t
     write_description(source.folder, folder, dtype)
     (folder / "generation_config.json").unlink(missing_ok=True)  # its token ids are of the real vocabulary
     config.to_json_file(folder / "config.json")
-    _write_random_weights(open_model(str(folder), weights=False).architecture, dtype, folder)
+    _write_random_weights(open_model(str(folder), weights=False).architecture, dtype, folder, seed)
+
+
+def random_adapter(real: Adapter, model: Architecture) -> Adapter:
+    """With each kind of projection that the real one adapts. With its Bs at 0, no A would have a gradient."""
+    by_name = {key.split(".", 2)[2]: size for key, size in real.sizes.items()}
+    sizes = {key: by_name[each.name] for key, each in all_projections(model).items() if each.name in by_name}
+    adapter = Adapter(model, real.sizes if model == real.model else sizes, real.rslora)
+
+    def draw(name: str) -> torch.Tensor:
+        shape, generator = adapter.shapes[name], torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        spread = _ADAPTER_STRENGTH / (adapter.scales[name] or 1.0) if name in adapter.scales else 1.0
+        return torch.randn(shape, generator=generator) * spread * shape[-1] ** -0.5
+
+    return replace(adapter, stored=draw)
 
 
 def _keep_layers(config: Any, model: Architecture, stages: int) -> None:
@@ -78,8 +99,8 @@ def _update(config: Any, **values: Any) -> None:
             setattr(config, field, value)
 
 
-def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path) -> None:
-    generator = torch.Generator().manual_seed(0)  # each rank writes its own copy, and they must agree
+def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)  # each rank writes its own copy, and they must agree
     weights = Bucket.empty(model.streamed(), dtype, torch.device("cpu"))
     for name, tensor in weights.tensors().items():
         noise = torch.randn(tensor.shape, generator=generator)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -56,6 +57,14 @@ def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
     return groups
 
 
+def with_random_teacher(groups: list[Group]) -> list[Group]:
+    """As from `teacher.urls`."""
+    draw = np.random.default_rng(0)
+    return _each_row(
+        groups, lambda row: replace(row, teacher_logprobs=draw.normal(-7, 1, len(row.loss_mask)).astype(np.float32))
+    )
+
+
 def with_random_routing(groups: list[Group], model: Architecture) -> list[Group]:
     """As from a sampler. Rows agree on the prefixes that they share, but every third strays from its third token on."""
     assert model.experts
@@ -67,4 +76,8 @@ def with_random_routing(groups: list[Group], model: Architecture) -> list[Group]
         chosen = np.stack([draw.random((layers, count)).argsort()[:, :per_token] for draw in draws])
         return replace(row, routing=np.sort(chosen).astype(np.int16))
 
-    return [tuple(replace(episode, rows=tuple(map(routed, episode.rows))) for episode in group) for group in groups]
+    return _each_row(groups, routed)
+
+
+def _each_row(groups: list[Group], change: Callable[[Row], Row]) -> list[Group]:
+    return [tuple(replace(episode, rows=tuple(map(change, episode.rows))) for episode in group) for group in groups]

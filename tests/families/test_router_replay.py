@@ -14,7 +14,7 @@ from megatron_grpo.learner.dealing import spread
 from megatron_grpo.models import open_model
 from megatron_grpo.rollout.files import Line, to_groups
 from megatron_grpo.rollout.replay import index_replay
-from megatron_grpo.session.inputs import check_settings
+from megatron_grpo.session.models import check_settings
 from tests import oracle
 from tests.layouts.driver import BUCKET_BYTES, collect, on_layout
 from tests.layouts.test_gradients import LIMIT, named

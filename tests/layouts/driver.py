@@ -7,12 +7,12 @@ from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.config import parse_config
 from megatron_grpo.learner import Learner
 from megatron_grpo.learner.dealing import spread
-from megatron_grpo.models import open_model
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import join_world
 from megatron_grpo.rollout.files import parse_line, to_groups
+from megatron_grpo.session.models import open_student, open_teacher
 from tests.ranks import run_ranks
 
 BUCKET_BYTES = 30_000  # several buckets, and the embedding is larger than one
@@ -44,7 +44,8 @@ def learners(parallel):
         def build(values):
             config = parse_config(values)
             dtype = resolve_dtype(config.model.dtype, ranks.device)
-            return Learner(config, open_model(config.model.path), ranks, dtype)
+            source = open_student(config, None, weights=True)
+            return Learner(config, source, ranks, dtype, open_teacher(config, source, None, weights=True))
 
         with megatron_groups(ranks, parallel.virtual_pipeline):
             yield build

@@ -22,7 +22,7 @@ def missing_norm_reduction():
     from megatron_grpo.backend import policy
 
     finalize = policy._finalize_gradients
-    policy._finalize_gradients = lambda by_heads, *args, **options: finalize([], *args, **options)
+    policy._finalize_gradients = lambda partial_sums, *args, **options: finalize({}, *args, **options)
 
 
 def doubled_cp_factor():

@@ -50,6 +50,15 @@ def test_a_recipe_trains_for_two_steps(name, model, questions, tmp_path):
     assert len(list(WEIGHTS["recorded_updates"](tmp_path / "run", updates))) == 2 * updates
 
 
+@pytest.mark.parametrize("name", ["distill", "lora_quickstart"])
+def test_a_recipe_for_a_cpu_trains_a_tiny_model(name, model, tiny_model, tmp_path):
+    overrides = [f"output_dir={tmp_path / 'run'}", f"model.path={model}", "data.eval_split=16", "train.steps=8"]
+    overrides += [f"teacher.path={tiny_model('qwen2')}", "optimizer.lr=0.01", "eval.temperature=1"]
+    megatron_grpo.train(load_config(name, overrides))
+    before, after = (json.loads(line)["teacher_kl"] for line in (tmp_path / "run/eval.jsonl").read_text().splitlines())
+    assert after < 0.9 * before
+
+
 def test_an_algorithm_brings_no_task_with_it():
     own = {"output_dir": "x", "model": {"path": "a/b"}, "data": {"train": "t"}, "rewards": [{"function": "f"}]}
     config = parse_config({"extends": "algorithms/dapo", **own})

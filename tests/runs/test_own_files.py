@@ -16,8 +16,8 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.learner import Learner
+from megatron_grpo.models import tensor_files
 from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.sync import folder as model_folder
 from megatron_grpo.telemetry.loggers import open_loggers
 from tests import oracle
 from tests.recorded import merged, replay_config, skewed_records, write_jsonl
@@ -206,7 +206,7 @@ def test_a_full_disk_is_reported_with_the_path(tmp_path, monkeypatch, name, writ
 
 
 def test_a_model_that_does_not_fit_on_the_disk_is_named_and_leaves_no_part(replayed, folder, monkeypatch, capsys):
-    monkeypatch.setattr(model_folder, "save_file", _no_room)
+    monkeypatch.setattr(tensor_files, "save_file", _no_room)
     with pytest.raises(RunError, match=f"cannot write {folder / 'model'}: .*No space left"):
         megatron_grpo.train(replayed(train={"steps": 1}))
     assert main(["export", str(folder), str(folder / "out")]) == 1
@@ -215,7 +215,7 @@ def test_a_model_that_does_not_fit_on_the_disk_is_named_and_leaves_no_part(repla
 
 
 def test_verify_names_its_temporary_folder_on_a_full_disk(replayed, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(model_folder, "save_file", _no_room)
+    monkeypatch.setattr(tensor_files, "save_file", _no_room)
     (config := tmp_path / "verify.yaml").write_text(json.dumps(replayed()))
     assert main(["verify", str(config)]) == 1
     assert re.search("cannot write .*/megatron-grpo-verify-.*No space left", capsys.readouterr().err)

@@ -70,6 +70,7 @@ _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
 class Traits:
     has_plugin: bool
     max_gap: float  # from the trainer's log-probs, with the same weights
+    has_lora: bool
 
 
 async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> Traits:
@@ -84,7 +85,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
         experts_on_cpu = config["parallel_config"]["is_moe_model"] and config["device_config"]["device"] == "cpu"
         problems = await _model_problems(server, config["model_config"], has_plugin, context)
         problems += _setting_problems(config, settings, context)
-        traits = Traits(has_plugin, _max_gap(config))
+        traits = Traits(has_plugin, _max_gap(config), bool(config.get("lora_config")))
     except (LookupError, TypeError) as error:
         raise InputError(f"{server} (vLLM {version}) describes itself in an unknown way: {error!r}") from None
     if settings.transport in ("broadcast", "shared") and not has_plugin:

@@ -21,11 +21,13 @@ from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import BORROWED
 from megatron_grpo.models.files import read_json
 from megatron_grpo.models.layers import DeltaNet
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.parallel.environment import users_environment
 from megatron_grpo.sync.folder import write_description
 
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 _CPU_CACHE_BYTES = 2**30
+_SERVED_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _TIKTOKEN = "tiktoken.model"  # Kimi's, whose class is in the folder's code
 # With torchrun's variables, a server would try to join the trainer's process group.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -56,6 +58,18 @@ class ServerSpec:
     source: ModelSource | None = None  # what `model` is, or was made from
     returns_routing: bool = False
 
+    @property
+    def starts_empty(self) -> bool:
+        return bool(self.source and (Path(self.model) != self.source.folder or not self.source.has_plain_names))
+
+    @property
+    def lora_rank(self) -> int | None:
+        """If it is to take adapters. On random weights, log-probs could not show that it does."""
+        adapter = self.source.adapter if self.source else None
+        if not adapter or self.starts_empty or reason_to_merge(adapter, self.settings):
+            return None
+        return _served_rank(adapter)
+
     def command(self, port: int) -> list[str]:
         settings = self.settings
         flags = [
@@ -70,7 +84,7 @@ class ServerSpec:
             "--disable-uvicorn-access-log",
             f"--worker-extension-cls={EXTENSION}",
         ]
-        if self.source and (Path(self.model) != self.source.folder or not self.source.has_plain_names):
+        if self.starts_empty:
             # vLLM knows fewer names than transformers, and a sync sets all weights anyway. Such a folder's config
             # may name a class with no head, which vLLM would serve for embeddings.
             flags += ["--load-format=dummy", "--runner=generate"]
@@ -78,6 +92,8 @@ class ServerSpec:
             flags.append("--language-model-only")  # a sync has no weights for the tower
         if self.returns_routing:
             flags.append("--enable-return-routed-experts")
+        if self.lora_rank:
+            flags += ["--enable-lora", f"--max-lora-rank={self.lora_rank}"]
         if not self.gpus:
             flags += self._cpu_flags()
         elif settings.colocate:
@@ -110,6 +126,8 @@ class ServerSpec:
         if self.source and any(rope.stretched_to for rope in self.source.architecture.ropes):
             # vLLM computes all of YaRN's positions, but takes max_position_embeddings for their end.
             required["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
+        if self.lora_rank:
+            required["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if self.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = [visible.split(",")[index].strip() if visible else str(index) for index in self.gpus]
@@ -167,6 +185,20 @@ def _replace_own_code(folder: Path) -> None:
         if fields.get("model_type") in BORROWED:
             fields["model_type"] = BORROWED[fields["model_type"]]
         path.write_text(json.dumps(fields))
+
+
+def _served_rank(adapter: Adapter) -> int | None:
+    largest = max(size.rank for size in adapter.sizes.values())
+    return next((rank for rank in _SERVED_RANKS if rank >= largest), None)
+
+
+def reason_to_merge(adapter: Adapter, settings: VllmConfig) -> str | None:
+    """Of those that are known without a server."""
+    if settings.merge_lora:
+        return "vllm.merge_lora is set"
+    if adapter.model.experts:
+        return "the model has experts"
+    return None if _served_rank(adapter) else f"vLLM takes ranks up to {_SERVED_RANKS[-1]}"
 
 
 def find_executable(settings: VllmConfig) -> str:

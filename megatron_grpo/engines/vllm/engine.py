@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,20 +14,22 @@ import torch
 from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine, EngineContext, Probe, Sender
 from megatron_grpo.engines.loop import BackgroundLoop, together
+from megatron_grpo.engines.vllm import adapters
 from megatron_grpo.engines.vllm.checks import Traits, check_server
-from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, servable
+from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, reason_to_merge, servable
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import Generation
 from megatron_grpo.engines.vllm.process import ServerProcess, is_loopback
-from megatron_grpo.engines.vllm.protocol import Weights, check_temperature
+from megatron_grpo.engines.vllm.protocol import UnusableError, Weights, check_temperature
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.engines.vllm.slots import Slots
 from megatron_grpo.engines.vllm.transports import FolderTransport, StreamTransport, Transport
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.models import open_model
+from megatron_grpo.models.lora import Adapter
 from megatron_grpo.open_files import reserve_open_files
 from megatron_grpo.records import Completion, Request
-from megatron_grpo.sync.buckets import Bucket
+from megatron_grpo.sync.buckets import Bucket, Form, checked, on_host
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class VllmEngine(Engine):
         self._traits: dict[Server, Traits] = {}  # on the first leader
         self._transport: Transport | None = None
         self._sender: Sender | None = None
+        self._adapter_folders: adapters.AdapterFolders | None = None  # on the first leader, if servers take the adapter
         self._loaded: Weights | None = None  # what the servers hold, if that is complete
         self._has_synced = False
         self._asleep = False
@@ -86,23 +90,24 @@ class VllmEngine(Engine):
                 self._sender = self._sender or self.inlet.open(0, self._context.device)
                 self._sender.send(buckets, version)
 
+    def wanted_forms(self) -> Sequence[Form]:
+        if not self._adapter_folders:
+            return ["merged"]
+        # An attached server may hold another checkpoint, or an earlier run's weights.
+        return ["base", "adapter"] if self._settings.urls and not self._has_synced else ["adapter"]
+
+    def load_adapter(self, buckets: Iterable[Bucket], version: int) -> None:
+        with self._updating(version):
+            if self._adapter_folders and self._context.adapter:
+                folder = self._adapter_folders.write(
+                    on_host(checked(buckets, self._context.adapter.shapes)).__getitem__
+                )
+                self.loop.run(self._fleet.on_each(lambda server: self._load_adapter(server, folder)))
+
     @contextmanager
     def receiving(self, version: int) -> Iterator[None]:
-        weights = Weights(version, self._run)
-        self._set_state(None, self._asleep)
-        # A failure leaves the servers paused, so that nobody samples from half an update.
-        if self._asleep:
-            self._call_all("/wake_up?tags=weights")
-        elif self._has_synced:
-            self._call_all("/pause?mode=keep&clear_cache=false")
-        else:  # an attached server may hold a dead run's requests
-            self._call_all("/pause?mode=abort")
-        with self._transport.receiving(version) if self._transport else nullcontext():
+        with self._updating(version), self._transport.receiving(version) if self._transport else nullcontext():
             yield
-        if self._transport:
-            self.loop.run(self._fleet.on_each(lambda server: self._publish(server, weights)))
-        self._has_synced = True
-        self._set_state(weights, self._asleep)
 
     def probe(self, requests: Sequence[Request]) -> list[Probe]:
         answers = self._fleet.on_each(lambda server: together(self._generation.complete(server, r) for r in requests))
@@ -113,10 +118,10 @@ class VllmEngine(Engine):
         ]
 
     def release(self) -> None:
-        # Level 2 drops the weights too. The next ones come from the trainer, so a copy in host memory is of no use.
         self._set_state(None, asleep=True)
         self._share_losses()
-        self._call_all("/sleep?level=2")
+        # Level 1 keeps the weights in host memory, which is of use only if the next sync brings just an adapter.
+        self._call_all(f"/sleep?level={1 if self._adapter_folders else 2}")
         for server, process in zip(self._servers, self._processes, strict=False):
             if server.loss:  # the trainer is about to need its memory
                 process.stop()
@@ -140,7 +145,26 @@ class VllmEngine(Engine):
                 self._sender.close()
             if self._transport:
                 self._transport.close()
+            if self._adapter_folders and not self._settings.urls:  # an attached server may read the last one again
+                self._adapter_folders.clear()
             self._scratch.close()
+
+    @contextmanager
+    def _updating(self, version: int) -> Iterator[None]:
+        weights = Weights(version, self._run)
+        self._set_state(None, self._asleep)
+        # A failure leaves the servers paused, so that nobody samples from half an update.
+        if self._asleep:
+            self._call_all("/wake_up?tags=weights")
+        elif self._has_synced:
+            self._call_all("/pause?mode=keep&clear_cache=false")
+        else:  # an attached server may hold a dead run's requests
+            self._call_all("/pause?mode=abort")
+        yield
+        if self._transport:
+            self.loop.run(self._fleet.on_each(lambda server: self._publish(server, weights)))
+        self._has_synced = True
+        self._set_state(weights, self._asleep)
 
     def _connect(self) -> None:
         settings, gather = self._settings, self._context.gather
@@ -157,7 +181,8 @@ class VllmEngine(Engine):
             self._servers, settings.max_requests, self._context.leader_index, self._context.leader_count
         )
         reserve_open_files("vllm.max_requests", self._slots.share + _SPARE_CONNECTIONS * len(self._servers))
-        self._generation = Generation(self._fleet, self._slots, self._context.routed)
+        adapter = gather(adapters.NAME if self._adapter_folders else None)[0]
+        self._generation = Generation(self._fleet, self._slots, self._context.routed, adapter)
         self.loop.start(self._generation.watch())
 
     def _prepare_servers(self) -> list[tuple[str, Path | None]]:
@@ -174,6 +199,9 @@ class VllmEngine(Engine):
         if settings.urls:  # an earlier run may have left them asleep
             for part in ("weights",) if settings.colocate else ("weights", "kv_cache"):
                 self.loop.run(together(server.call(f"/wake_up?tags={part}") for server in self._servers))
+            self._unload_adapters()
+        if context.adapter:
+            self._choose_form(context.adapter)
         # This is the first rank, which the others have already reached at that address. Node names may not resolve.
         machine = os.environ.get("MASTER_ADDR") or socket.gethostname()
         urls = settings.urls or [process.url_from_elsewhere(machine) for process in self._processes]
@@ -187,10 +215,48 @@ class VllmEngine(Engine):
         logger.info("vLLM is ready; weight transport: %s", self._transport.name)
         return [(url, server.log) for url, server in zip(urls, self._servers, strict=True)]
 
+    def _choose_form(self, adapter: Adapter) -> None:
+        self._adapter_folders = folders = adapters.AdapterFolders(adapter, self._folder, self._run)
+        if reason := reason_to_merge(adapter, self._settings):
+            logger.info("vLLM gets merged weights, as %s", reason)
+        elif reason := self.loop.run(self._try_adapters(adapter, folders)):
+            logger.warning("vLLM gets merged weights, which take longer to send, as %s", reason)
+        else:
+            logger.info("vLLM gets the adapter alone")
+            return
+        self._unload_adapters()
+        folders.clear()
+        self._adapter_folders = None
+
+    def _unload_adapters(self) -> None:
+        self.loop.run(together(adapters.unload(server) for server, traits in self._traits.items() if traits.has_lora))
+
+    async def _try_adapters(self, adapter: Adapter, folders: adapters.AdapterFolders) -> str | None:
+        """Why they cannot be sent."""
+        for server in self._servers:
+            if not self._traits[server].has_lora:
+                return (
+                    f"{server} runs without --enable-lora"
+                    if self._settings.urls
+                    else "it cannot read the model's files"
+                )
+            if self._settings.urls:  # an earlier run may have left it asleep, or paused
+                for path in ("/wake_up?tags=kv_cache", "/pause?mode=abort", "/resume"):
+                    await server.call(path)
+            if reason := await adapters.why_unfit(server, adapter, folders, self._context.max_tokens):
+                return reason
+        return None
+
+    async def _load_adapter(self, server: Server, folder: Path) -> None:
+        try:
+            await adapters.load(server, folder)
+        except UnusableError as error:
+            raise await server.failure(f"did not load the adapter: {error}") from None
+
     def _start_servers(self) -> None:
         settings, context = self._settings, self._context
         visible = torch.cuda.device_count() if context.device.type == "cuda" else 0
-        source = open_model(str(context.model_folder), audit=False)
+        source = replace(open_model(str(context.model_folder), audit=False), adapter=context.adapter)
         model, routing = self._scratch.enter_context(servable(source, context.dtype)), context.routed is not None
         for index, gpus in enumerate(assign_gpus(settings, visible, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))):
             spec = ServerSpec(

@@ -27,9 +27,9 @@ class _RefusedError(ServerLostError):
 class Generation:
     """All but `weights` is used on the engine's loop."""
 
-    def __init__(self, fleet: Fleet, slots: Slots, routed: Architecture | None) -> None:
+    def __init__(self, fleet: Fleet, slots: Slots, routed: Architecture | None, adapter: str | None) -> None:
         self.weights: Weights | None = None  # None while the servers hold nothing to sample from
-        self._fleet, self._slots, self._routed = fleet, slots, routed
+        self._fleet, self._slots, self._routed, self._adapter = fleet, slots, routed, adapter
         self._running = asyncio.Event()
         self._running.set()
         self._pauses = 0
@@ -89,7 +89,7 @@ class Generation:
                 await asyncio.sleep(delays.pop(0))
 
     async def _ask(self, server: Server, request: Request) -> Completion:
-        body = request_body(request)
+        body = request_body(request, self._adapter)
         while True:
             while not self._running.is_set():  # the next pause may have begun before this task woke
                 await self._running.wait()

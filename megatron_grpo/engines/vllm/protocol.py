@@ -13,6 +13,7 @@ from megatron_grpo.models.choices import decode_choices
 from megatron_grpo.records import Completion, Request, Sampling
 
 ROUTE = "/inference/v1/generate"
+SCORING_ROUTE = "/v1/completions"  # every server has it
 _NOT_FINITE = -9999.0  # vLLM's stand-in for NaN and −inf
 _MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, with only a warning
 
@@ -36,7 +37,7 @@ def check_temperature(temperature: float) -> None:
         raise InputError(f"vLLM cannot sample at temperature {temperature:g}; its least is {_MIN_TEMPERATURE}")
 
 
-def request_body(request: Request) -> dict[str, Any]:
+def request_body(request: Request, adapter: str | None = None) -> dict[str, Any]:
     sampling = request.sampling
     check_temperature(sampling.temperature)
     # Everything that a generation_config.json can set is spelled out, so an attached server's defaults never apply.
@@ -59,7 +60,31 @@ def request_body(request: Request) -> dict[str, Any]:
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
-    return {"token_ids": request.prompt_ids, "sampling_params": parameters}
+    return {"token_ids": request.prompt_ids, "sampling_params": parameters} | ({"model": adapter} if adapter else {})
+
+
+def scoring_body(ids: list[int], adapter: str | None = None) -> dict[str, Any]:
+    """vLLM takes a prompt's log-probs at temperature 1, and past its prefix cache."""
+    body = {"prompt": ids, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0.0}
+    return body | ({"model": adapter} if adapter else {})
+
+
+def is_logprob(value: float) -> bool:
+    return _NOT_FINITE < value < 1e-3  # rounding can leave one just above 0
+
+
+def read_scores(reply: Reply, ids: list[int]) -> list[float]:
+    """The log-probs of all ids but the first."""
+    if not reply.is_success:
+        raise UnusableError(str(reply))
+    try:
+        entries = json.loads(reply.content)["choices"][0]["prompt_logprobs"]
+        scores = [float(entry[str(id_)]["logprob"]) for id_, entry in zip(ids[1:], entries[1:], strict=True)]
+    except (ValueError, LookupError, TypeError):
+        raise UnusableError(f"the answer lacks the prompt's log-probs ({reply})") from None
+    if broken := [score for score in scores if not is_logprob(score)]:
+        raise UnusableError(f"it gave {broken[0]} as a log-prob")
+    return scores
 
 
 def read_completion(

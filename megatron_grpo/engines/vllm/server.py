@@ -110,7 +110,7 @@ class Server:
                 raise await self.failure(f"failed in the weight sync ({call}): {reply['error']}")
         return replies
 
-    async def wait_until_healthy(self, timeout: float) -> None:
+    async def wait_until_healthy(self, timeout: float, key: str = "vllm.urls") -> None:
         deadline, warned = time.monotonic() + timeout, False
         while not (response := await self._probe("/health", min(timeout, 5))) or not response.is_success:
             if response and not response.is_server_error:
@@ -118,7 +118,7 @@ class Server:
             if self._process and not self._process.running:
                 raise await self.failure("never became ready")
             if time.monotonic() > deadline:
-                limit = "vllm.start_timeout" if self._process else "check vllm.urls, or raise vllm.start_timeout"
+                limit = "vllm.start_timeout" if self._process else f"check {key}, or raise vllm.start_timeout"
                 raise await self.failure(f"was not ready within {timeout:g} s ({limit})")
             if not self._process and not warned:
                 logger.warning("No vLLM server is ready at %s; waiting for up to %g s", self.url, timeout)

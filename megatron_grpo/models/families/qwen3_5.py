@@ -12,5 +12,6 @@ def describe(config: Any) -> Architecture:
 
 
 def with_vision(config: Any, text: Architecture) -> Architecture:
-    names = Names("model.language_model.", carried=("model.visual.", *text.names.carried))
+    trunk = "model.language_model."
+    names = Names(trunk, carried=("model.visual.", *text.names.carried), modules=(trunk, "model."))
     return replace(text, tied=text.tied or config.tie_word_embeddings, names=names)

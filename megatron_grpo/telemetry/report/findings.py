@@ -15,7 +15,7 @@ def findings(run: Run) -> Iterator[str]:
     def steps_with(key: str) -> list[int]:
         return [step for step, value in series(run.metrics, key) if value > 0]
 
-    if (share := recent("zero_advantage_groups")) > 0.7:
+    if (share := recent("zero_advantage_groups")) > 0.7 and not series(run.metrics, "teacher_kl"):
         yield (
             f"In recent steps {share:.0%} of groups had equal rewards, and such groups teach nothing. The prompts are "
             "too hard or too easy for this model, or the reward does not recognise its answers: read the samples."

@@ -38,6 +38,7 @@ _SECTIONS = {
         "grad_norm": "Gradient norm",
         "lr": "Learning rate",
         "kl": "KL to the reference",
+        "teacher_kl": "Reverse KL to the teacher",
         "clip_fraction": "Share of tokens clipped",
         "logprob_gap": "Log-prob gap",
         "loss_tokens": "Loss tokens",
@@ -99,8 +100,11 @@ def _summary(runs: list[Run]) -> Iterator[tuple[str, list[str]]]:
     yield "Model", [run.settings.get("model.path", "–") for run in runs]
     yield "Steps", [f"{run.metrics[-1]['step'] if run.metrics else 0:,}" for run in runs]
     yield "Reward, first → last step", [change(series(run.metrics, "reward")) for run in runs]
+    has_teacher = any(series(run.metrics, "teacher_kl") for run in runs)
+    if has_teacher:
+        yield "Reverse KL to the teacher", [change(series(run.metrics, "teacher_kl")) for run in runs]
     for name in _set_names(runs):
-        for key in ("reward", "pass@1"):
+        for key in ("reward", "pass@1", *["teacher_kl"] * has_teacher):
             yield f"{name}: {key}", [change(series(run.evaluations.get(name, []), key)) for run in runs]
     seconds = [round(sum(value for _, value in series(run.metrics, "time/step"))) for run in runs]
     yield "Time in steps", [f"{s // 3600}:{s // 60 % 60:02}:{s % 60:02}" for s in seconds]
@@ -141,7 +145,7 @@ def _sections(runs: list[Run]) -> Iterator[tuple[str, list[Chart]]]:
         unused = [key for key in unused if key not in titles]
         yield section, draw(metrics, titles)
         if section == "Reward":
-            known = _SECTIONS["Reward"] | _SECTIONS["Completions"]
+            known = _SECTIONS["Reward"] | _SECTIONS["Completions"] | _SECTIONS["Update"]
             for name in _set_names(runs):
                 tables = [run.evaluations.get(name, []) for run in runs]
                 keys = [key for key in keys_of(tables) if key not in ("reward_std", "completion_length_max")]

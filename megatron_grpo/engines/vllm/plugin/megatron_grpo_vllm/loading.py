@@ -1,6 +1,6 @@
 """Put tensors with Hugging Face names into a running vLLM model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -22,20 +22,20 @@ class Update:
     def __init__(self, model: torch.nn.Module, model_config: Any, device: torch.device) -> None:
         self._model, self._model_config, self._device = model, model_config, device
         # A quantized model has parameters, such as scales, that no checkpoint tensor fills.
-        self._missing = set() if model_config.quantization else {name for name, _ in model.named_parameters()}
+        self._missing = set() if model_config.quantization else _plain(dict(model.named_parameters()))
         self._in_place = _keeps_checkpoint_layout(model)
         if not self._in_place:
             _repack_cpu_experts(model)
             (reload.start_reload if _HAS_RELOAD_MODES else reload.initialize_layerwise_reload)(model)
             # That leaves out the parameters that vLLM derives from others, such as latent attention's.
-            self._missing &= {name for name, _ in model.named_parameters(remove_duplicate=False)}
+            self._missing &= _plain(dict(model.named_parameters(remove_duplicate=False)))
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         """The tensors' memory is free for reuse when this returns."""
         # The layerwise reload holds on to a tensor until the rest of its layer has come.
         weights = ((name, tensor if self._in_place else tensor.clone()) for name, tensor in _by_expert(tensors))
         loaded = self._model.load_weights(weights)  # type: ignore[operator]
-        self._missing = set() if loaded is None else self._missing - set(loaded)
+        self._missing = set() if loaded is None else self._missing - _plain(loaded)
 
     def finish(self) -> list[str]:
         """Return the model's parameters that got nothing."""
@@ -49,6 +49,11 @@ class Update:
         """Put the layers back together, so that the next update finds a whole model."""
         with suppress(Exception):  # vLLM may object to the missing tensors
             self.finish()
+
+
+def _plain(names: Iterable[str]) -> set[str]:
+    """With --enable-lora, vLLM wraps each layer that an adapter could change."""
+    return {name.replace(".base_layer.", ".") for name in names}
 
 
 def _by_expert(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

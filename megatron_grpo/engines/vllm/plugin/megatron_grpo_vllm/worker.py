@@ -107,6 +107,8 @@ class _Calls:
 
     def _finish(self, update: Update) -> None:
         missing = update.finish()
+        if self._worker.vllm_config.lora_config:  # as after vLLM's own reload, which may rebuild the wrappers' state
+            getattr(self._worker.model_runner, "reset_lora_state", lambda: None)()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # sleeping would not free the buffers
         if missing:

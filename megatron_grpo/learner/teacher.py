@@ -1,0 +1,52 @@
+"""A teacher on the trainer's ranks. It runs forward on the student's own trees, through the same fused head."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from megatron_grpo.algorithm.objectives import HeadInput
+from megatron_grpo.backend.network import Network
+from megatron_grpo.batching.headers import Rollouts, describe
+from megatron_grpo.batching.packing import MicroBatch
+from megatron_grpo.config import Config
+from megatron_grpo.kernels.head import fused_linear_logprobs
+from megatron_grpo.learner.dealing import at_loss_tokens, deal_forward_only
+from megatron_grpo.models import ModelSource
+from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.records import Group
+
+
+class Teacher:
+    """Every method is collective."""
+
+    def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
+        self._config, self._ranks = config, ranks
+        self.network = Network(source, config, ranks, dtype, temperature=1.0)
+
+    @torch.no_grad()
+    def logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
+        """As `Network.logprobs`. An id beyond its vocabulary gets NaN, and as context it reads its last id instead."""
+        last = self.network.model.vocab_size - 1
+        results: list[torch.Tensor | None] = [None] * len(batches)
+
+        def keep(index: int, head: HeadInput) -> torch.Tensor:
+            own, _ = fused_linear_logprobs(head.hidden, head.weight, head.targets.clamp(max=last), head.softmax)
+            results[index] = head.whole(own.masked_fill(head.targets > last, torch.nan))
+            return own.new_zeros(())
+
+        self.network.run([replace(batch, tokens=batch.tokens.clamp(max=last)) for batch in batches], keep)
+        return results
+
+    def gaps(self, groups: Sequence[Group]) -> torch.Tensor:
+        """Leaders pass their groups. Between them, all ranks get each loss token's (sampler − teacher) once."""
+        ranks, gaps = self._ranks, [torch.zeros(0)]
+        shares = ranks.from_leaders([describe(group, self._config) for group in groups])
+        held = dict(enumerate(groups, sum(map(len, shares[: ranks.place.data]))))
+        rollouts = Rollouts([header for share in shares for header in share], held)
+        if any(episode.loss_tokens for episode in rollouts.episodes):
+            batches, rows = deal_forward_only(rollouts, self._config, self.network.model, ranks)
+            for batch, logprobs in zip(batches, self.logprobs(batches), strict=True):
+                if logprobs is not None and ranks.place.tensor == ranks.place.context == 0:
+                    gaps.append(at_loss_tokens(batch, rows, lambda row: row.logprobs) - logprobs.cpu())
+        return torch.cat(gaps)

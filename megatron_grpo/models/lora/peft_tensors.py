@@ -1,0 +1,152 @@
+"""Between an adapter's tensors and PEFT's adapter_model.safetensors.
+
+The two differ in the experts. PEFT flattens a stack, and nests one wrapper in the other if a layer has both.
+Adapters from transformers 4 have a pair for each expert's gate_proj, up_proj and down_proj instead.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from megatron_grpo.errors import InputError
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from megatron_grpo.models.lora.adapter import Adapter, Read, Size
+from megatron_grpo.models.lora.peft_config import MERGE_ADVICE, PeftConfig, read_peft_config
+from megatron_grpo.models.lora.projections import DOWN, EXPERTS, GATE_UP, Projection, all_projections
+from megatron_grpo.models.tensor_files import Stored, list_tensors
+
+_WRAPPER = "base_model.model."
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
+_IN_LAYERS = re.compile(r"((?:(?:language_)?model\.){0,3})(layers\.\d+\.)(.*)")
+_ONE_EXPERT = re.compile(rf"{EXPERTS}\.(\d+)\.(gate|up|down)_proj")
+
+
+@dataclass(frozen=True)
+class _Module:
+    """One pair in the file."""
+
+    name: str  # that PEFT matches its patterns with
+    factors: Mapping[str, Stored]  # "A" and "B"
+
+    def require_shapes(self, rank: int, inputs: int, outputs: int) -> None:
+        for letter, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            if (stored := self.factors[letter]).shape != shape:
+                raise InputError(
+                    f"{stored.path}: {stored.key} has shape {stored.shape}, but the model and {ADAPTER_CONFIG} imply "
+                    f"{shape}; is the adapter for another model?"
+                )
+
+    def read(self, letter: str) -> torch.Tensor:
+        stored = self.factors[letter]
+        if not (stored.is_float and (tensor := stored.read()).isfinite().all()):
+            raise InputError(f"{stored.path}: {stored.key} does not hold finite floating-point numbers")
+        return tensor
+
+
+def peft_tensors(adapter: Adapter, read: Read, trunk: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """`trunk` is one of the model's `Names.modules`; by default, the first."""
+    for index, pair in adapter.pairs():
+        prefix, name = adapter.model.layer_prefix(index), pair.projection.name
+        a, b = read(prefix + pair.a_name), read(prefix + pair.b_name)
+        if pair.projection.experts:
+            name = EXPERTS + ".base_layer" * (name == GATE_UP and f"layers.{index}.{DOWN}" in adapter.sizes)
+            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+        module = f"{_WRAPPER}{trunk or adapter.model.names.modules[0]}layers.{index}.{name}"
+        for letter, factor in (("A", a), ("B", b)):
+            yield f"{module}.lora_{letter}.weight", factor.clone(memory_format=torch.contiguous_format)
+
+
+def open_peft(folder: Path, model: Architecture) -> Adapter:
+    config, projections = read_peft_config(folder / ADAPTER_CONFIG), all_projections(model)
+    if not (path := folder / ADAPTER_WEIGHTS).is_file():
+        raise InputError(f"lora.path: {folder} has no {ADAPTER_WEIGHTS}; only safetensors are read")
+    modules = _list_modules(path)
+    found: dict[str, dict[tuple[int, str] | None, _Module]] = defaultdict(dict)
+    for name, factors in modules.items():
+        trunk, layer, inner = match.groups() if (match := _IN_LAYERS.fullmatch(name)) else ("", "", name)
+        inner, part = _projection_name(
+            inner, f"{name}.base_layer" not in modules and config.targets(f"{name}.gate_up_proj")
+        )
+        if projection := projections.get(layer + inner):
+            is_parameter = projection.is_router and config.targets(f"{name}.weight")
+            matched = name if part else trunk + layer + inner + ".weight" * is_parameter
+            found[layer + inner][part] = _Module(matched, factors)
+        elif match or "vis" not in name or factors["B"].read().any():  # all-linear wraps an unused vision tower too
+            raise InputError(
+                f"{path}: it adapts {name}, which is none of the projections in the model's layers. " + MERGE_ADVICE
+            )
+    if not found:
+        raise InputError(f"{path} adapts nothing in the model's layers")
+    sizes: dict[str, Size] = {}
+    readers: dict[str, Callable[[], torch.Tensor]] = {}
+    for key, projection in projections.items():
+        if parts := found.get(key):
+            sizes[key], read = (_whole if None in parts else _by_expert)(projection, parts, config)
+            readers |= {f"{model.names.trunk}{key}.lora_{letter}.weight": partial(read, letter) for letter in "AB"}
+    dropout = f"{folder}: lora_dropout is ignored, as with dropout an update would depend on the batching"
+    warnings = (dropout,) if config.lora_dropout else ()
+    return Adapter(model, sizes, config.use_rslora, lambda name: readers[name](), folder=folder, warnings=warnings)
+
+
+def _list_modules(path: Path) -> dict[str, dict[str, Stored]]:
+    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for stored in list_tensors([path]):
+        if not (match := _FACTOR.fullmatch(stored.key)):
+            raise InputError(f"{path}: {stored.key} is not the A or B of a layer's projection. {MERGE_ADVICE}")
+        modules[match[1]][match[2]] = stored
+    for name, factors in modules.items():
+        if len(factors) < 2:
+            raise InputError(f"{path}: {name} has only one of lora_A and lora_B")
+    return dict(modules)
+
+
+def _projection_name(module: str, wraps_gate_up: bool) -> tuple[str, tuple[int, str] | None]:
+    """And, of a pair for one expert, which expert and which of its matrices."""
+    if match := _ONE_EXPERT.fullmatch(module):
+        return DOWN if match[2] == "down" else GATE_UP, (int(match[1]), match[2])
+    if module == EXPERTS:
+        return GATE_UP if wraps_gate_up else DOWN, None
+    return GATE_UP if module == f"{EXPERTS}.base_layer" else module, None
+
+
+_Parts = Mapping[tuple[int, str] | None, _Module]
+_Opened = tuple[Size, Callable[[str], torch.Tensor]]  # the function reads "A" or "B"
+
+
+def _whole(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
+    module, experts = parts[None], projection.experts
+    size = config.size_of(module.name)
+    module.require_shapes(size.rank * (experts or 1), projection.inputs, projection.outputs)
+
+    def unflattened(letter: str) -> torch.Tensor:
+        flat = module.read(letter)
+        return flat.unflatten(0, (experts, -1)) if letter == "A" else flat.unflatten(1, (-1, experts)).permute(2, 0, 1)
+
+    return size, unflattened if experts else module.read
+
+
+def _by_expert(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
+    """As PEFT reads them: an expert's gate and up become one pair of twice the rank, with a block-diagonal B."""
+    matrices = ["gate", "up"] if projection.name == GATE_UP else ["down"]
+    sizes, example = {config.size_of(module.name) for module in parts.values()}, next(iter(parts.values()))
+    wanted = {(expert, matrix) for expert in range(projection.experts) for matrix in matrices}
+    if len(sizes) > 1 or parts.keys() != wanted or len(projection.sections) != len(matrices):
+        raise InputError(
+            f"{example.factors['A'].path}: beside {example.name}, each of the layer's {projection.experts} experts "
+            f"needs a {'_proj and an '.join(matrices)}_proj of the same rank and alpha"
+        )
+    ((rank, alpha),) = sizes
+    for module in parts.values():
+        module.require_shapes(rank, projection.inputs, projection.sections[0])
+
+    def stacked(letter: str) -> torch.Tensor:
+        experts = ([parts[expert, matrix].read(letter) for matrix in matrices] for expert in range(projection.experts))
+        return torch.stack([torch.cat(each) if letter == "A" else torch.block_diag(*each) for each in experts])
+
+    return Size(rank * len(matrices), alpha * len(matrices) ** (0.5 if config.use_rslora else 1)), stacked

@@ -1,0 +1,96 @@
+"""The matrices of a layer that can have an A and a B, found in its table and named as transformers names them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+
+from megatron_grpo.config.base import did_you_mean
+from megatron_grpo.config.lora import ALL_LINEAR
+from megatron_grpo.errors import InputError
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.layers import Layer
+from megatron_grpo.models.weights import Role, Weight
+
+EXPERTS = "mlp.experts"
+GATE_UP, DOWN = f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"
+
+
+@dataclass(frozen=True)
+class Projection:
+    name: str  # within the layer
+    module: str  # of the layer's table
+    role: Role  # how TP treats it. Expert TP treats an expert's two as a column and a row layer
+    inputs: int
+    sections: tuple[int, ...]  # of its outputs. A rank that has a part of them has that part of each section
+    first_output: int = 0  # among its module's
+    experts: int = 0
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.sections)
+
+    @property
+    def is_router(self) -> bool:
+        return self.module == "router"
+
+
+@cache
+def projections_of(layer: Layer) -> dict[str, Projection]:
+    """By name, in the order of use."""
+    modules = ((key.removesuffix(".weight"), weight) for key, weight in layer.table.items() if key.endswith(".weight"))
+    return {each.name: each for module, weight in modules for each in _projections(layer, module, weight)}
+
+
+def all_projections(model: Architecture) -> dict[str, Projection]:
+    """By `layers.N.` and the name."""
+    layers = enumerate(map(projections_of, model.layers))
+    return {f"layers.{index}.{name}": each for index, layer in layers for name, each in layer.items()}
+
+
+def select(model: Architecture, targets: str | Sequence[str]) -> list[str]:
+    """The keys of `all_projections` that end in one of the targets, as in PEFT."""
+    known = all_projections(model)
+    chosen: set[str] = set()
+    for target in (targets := [targets] if isinstance(targets, str) else targets):
+        if target == ALL_LINEAR:
+            chosen |= {key for key, projection in known.items() if not projection.is_router}
+        elif matches := {key for key in known if _is_named(model.names.modules[0] + key, target, targets)}:
+            chosen |= matches
+        else:
+            names = list(dict.fromkeys(key.rpartition(".")[2] for key in known))
+            raise InputError(
+                f"lora.targets: {target!r} is none of the projections in the model's layers, which are "
+                f"{', '.join(names)}{did_you_mean(target, names)}"
+            )
+    return [key for key in known if key in chosen]
+
+
+def _is_named(name: str, target: str, targets: Sequence[str]) -> bool:
+    halves = {"gate_proj", "up_proj"}
+    if name.endswith(GATE_UP) and target in halves:
+        if halves - set(targets):
+            raise InputError(
+                f"lora.targets: an expert's gate_proj and up_proj are one projection, so {target} needs the other too"
+            )
+        return True
+    return f".{name}".endswith(f".{target}")
+
+
+def _projections(layer: Layer, module: str, weight: Weight) -> Iterator[Projection]:
+    if weight.role is Role.EXPERT:
+        assert layer.experts
+        hidden, width, count = layer.hidden_size, layer.experts.width, layer.experts.count
+        if module == "experts_down":
+            yield Projection(DOWN, module, Role.ROW, width, (hidden,), experts=count)
+        else:  # a stored stack has gates and ups by turns
+            halves = (2 * width,) if weight.stacked else (width, width)
+            yield Projection(GATE_UP, module, Role.COLUMN, hidden, halves, experts=count)
+    elif len(weight.runs[0].shape) == 2:
+        first = 0
+        for name, group in groupby(weight.runs, lambda run: run.name):
+            runs = list(group)
+            outputs, inputs = runs[0].shape
+            sections = (outputs,) if weight.dim else tuple(run.length for run in runs)
+            yield Projection(name.removesuffix(".weight"), module, weight.role, inputs, sections, first)
+            first += outputs

@@ -1,0 +1,98 @@
+"""Open a run's models on all ranks, and refuse settings that do not suit them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megatron_grpo.config import Config
+from megatron_grpo.data.vocabulary import require_same_vocabulary
+from megatron_grpo.errors import InputError
+from megatron_grpo.import_path import require_keywords
+from megatron_grpo.models import ModelSource, open_model
+from megatron_grpo.models.fit import check_fit
+from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.lora.opening import open_adapter
+from megatron_grpo.models.source import audit_model
+from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.session.ledger import Ledger
+
+Opened = TypeVar("Opened", ModelSource, Adapter)
+
+
+def open_student(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
+    """With its adapter. Collective, if there are `ranks`."""
+    source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
+    if config.lora.is_on:
+        lora, model = config.lora, source.architecture
+        adapter = _shared(ranks, lora.path, lambda path: open_adapter(lora, path, model, config.seed))
+        source = replace(source, adapter=adapter)
+        _require_unmerged(source, lora.path)
+    if audit and (not ranks or ranks.is_first):
+        audit_model(source)
+    return source
+
+
+def open_teacher(
+    config: Config, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool = True
+) -> ModelSource | None:
+    """That of `teacher.path`. Collective, if there are `ranks`."""
+    if not config.teacher.path:
+        return None
+    teacher = _shared(ranks, config.teacher.path, lambda path: open_model(path, weights, False, "teacher.path"))
+    if audit and (not ranks or ranks.is_first):
+        audit_model(teacher)
+        require_same_vocabulary(student.folder, teacher.folder)
+    return teacher
+
+
+def check_settings(config: Config, source: ModelSource, teacher: ModelSource | None = None) -> None:
+    check_fit(source.architecture, config.parallel, teacher.architecture if teacher else None)
+    if config.algorithm.router_aux_coef and not source.architecture.experts:
+        raise InputError("algorithm.router_aux_coef is set, but the model has no experts")
+    if config.algorithm.router_replay != "none" and not source.architecture.experts:
+        raise InputError("algorithm.router_replay is set, but the model has no experts")
+    if ":" in config.algorithm.objective:
+        require_keywords(config.algorithm.objective, "logprobs", "old_logprobs", "advantages")
+    if ":" in config.algorithm.advantage:
+        require_keywords(config.algorithm.advantage, "rewards")
+    starts = {"model.path": source.folder, "teacher.path": teacher.folder if teacher else None}
+    starts["lora.path"] = source.adapter.folder if source.adapter else None
+    results = [(config.output_dir / name).resolve() for name in ("model", "adapter")[: 1 + config.lora.is_on]]
+    for key, folder in starts.items():
+        paths = (folder, *folder.glob("*.safetensors")) if folder else ()  # which may be links
+        if any(path.resolve().is_relative_to(result) for path in paths for result in results):
+            raise InputError(f"{key} is where this run would write its result; choose another output_dir")
+
+
+def check_teacher_context(teacher: ModelSource | None, max_tokens: int) -> None:
+    if teacher and max_tokens > (context := teacher.architecture.max_positions):
+        raise InputError(
+            f"teacher.path: the teacher's context is {context} tokens, and a row may have {max_tokens}; lower "
+            "data.max_prompt_tokens or rollout.max_new_tokens or, with an agent, agent.max_context_tokens"
+        )
+
+
+def _require_unmerged(source: ModelSource, path: str | None) -> None:
+    """A run's `model/` has the run's adapter in it, and so too the one that it started from."""
+    run = source.folder.parent
+    if not (path and source.folder.name == "model" and (ledger := Ledger.read(run))):
+        return
+    if path == ledger.settings.get("lora", {}).get("path") or Path(path).resolve() == (run / "adapter").resolve():
+        raise InputError(
+            f"model.path: {source.folder} has the adapter at lora.path merged in already; set lora.path=null"
+        )
+
+
+def _shared(ranks: Ranks | None, name: Any, open_one: Callable[[Any], Opened]) -> Opened:
+    """The first rank downloads alone. Others use its folder if they see it, and so do not all ask the hub."""
+    if not ranks:
+        return open_one(name)
+    opened = open_one(name) if ranks.is_first else None
+    folder: Path | None = ranks.from_first(opened.folder if opened else None)
+    if opened:
+        return opened
+    try:
+        return open_one(folder and str(folder))
+    except InputError:  # a cache on each node
+        return open_one(name)

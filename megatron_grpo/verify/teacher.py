@@ -1,0 +1,67 @@
+"""The teacher's log-probs that the reference takes: transformers' own, or those that the rows carry."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megatron_grpo.batching.packing import RowId
+from megatron_grpo.learner import Learner
+from megatron_grpo.learner.parts import Part
+from megatron_grpo.records import Group, Row
+from megatron_grpo.verify.findings import Finding
+from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
+from megatron_grpo.verify.reference import completion_logprobs, routing_error
+from megatron_grpo.verify.routing import record_routing
+
+
+def check_teacher(
+    learner: Learner, plain: LayerwiseModel | None, groups: Sequence[Group], part: Part, limit: float
+) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
+    """On the first rank, the log-probs that the reference is to take, and how far the trainer's are from them."""
+    if not (teacher := learner.teacher):
+        return _recorded(groups), []
+    model, ranks = teacher.network.model, learner.policy.ranks
+    routing = record_routing(teacher.network, part.batches, teacher.logprobs) if model.experts else {}
+    pairs = zip(part.batches, part.tokens, strict=True)
+    own = [(list(batch.paths), tokens.teacher.cpu()) for batch, tokens in pairs if tokens.teacher is not None]
+    batches = [each for share in ranks.gather(own) for each in share if each[0]]
+    if not plain:
+        return {}, []
+    expected, traces = _computed(plain, model.vocab_size, groups, routing)
+    # Where only one side has NaN, 1 is far from the other's log-prob.
+    gaps = [
+        torch.cat([expected[row] for row in rows]).nan_to_num(1.0) - actual.nan_to_num(1.0) for rows, actual in batches
+    ]
+    findings = [Finding("teacher log-probs", torch.cat(gaps).abs().mean().item(), limit)]
+    if routing:
+        findings.append(Finding("teacher routing", routing_error(traces), limit / 4))
+    return expected, findings
+
+
+def _recorded(groups: Sequence[Group]) -> dict[RowId, torch.Tensor]:
+    rows = _trained_rows(groups).items()
+    return {
+        name: torch.from_numpy(row.teacher_logprobs[row.loss_mask])
+        for name, row in rows
+        if row.teacher_logprobs is not None
+    }
+
+
+def _computed(
+    teacher: LayerwiseModel, vocab_size: int, groups: Sequence[Group], routing: dict[RowId, torch.Tensor]
+) -> tuple[dict[RowId, torch.Tensor], list[Trace]]:
+    """`routing` is what the trainer's teacher chose, if it has experts."""
+    rows = _trained_rows(groups)
+    ids = {name: torch.tensor([*row.prompt_ids, *row.completion_ids]).long() for name, row in rows.items()}
+    traces = [Trace(ids[name].clamp(max=vocab_size - 1), routing.get(name)) for name in rows]
+    logprobs = completion_logprobs(teacher, traces, [len(row.prompt_ids) for row in rows.values()], 1.0)
+    shares = zip(rows.items(), logprobs.split([len(row.completion_ids) for row in rows.values()]), strict=True)
+    return {
+        name: share.masked_fill(ids[name][len(row.prompt_ids) :] >= vocab_size, torch.nan)[row.loss_mask]
+        for (name, row), share in shares
+    }, traces
+
+
+def _trained_rows(groups: Sequence[Group]) -> dict[RowId, Row]:
+    episodes = enumerate(episode for group in groups for episode in group)
+    return {RowId(i, number): row for i, each in episodes for number, row in enumerate(each.rows) if row.loss_tokens}

@@ -1,0 +1,3 @@
+from tests.runs.conftest import live, prompts
+
+__all__ = ["live", "prompts"]

@@ -1,0 +1,88 @@
+"""`verify` passes runs with LoRA or a teacher, and catches a fault in either."""
+
+import re
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from megatron_grpo.algorithm.objectives import Objective
+from megatron_grpo.backend import policy
+from megatron_grpo.backend.adapted_site import AdaptedSite
+from megatron_grpo.backend.layers import LayerModule
+from megatron_grpo.cli.main import main
+from megatron_grpo.learner import teacher
+from tests.families.test_verify import SPLIT, _verify_each, case
+from tests.lora.support import adapter_for
+from tests.ranks import Job, run_ranks
+from tests.recorded import merged
+
+LORA = {"lora": {"rank": 4, "alpha": 12}, "algorithm": {"kl_coef": 0.1}}
+with_teacher, network = Objective._with_teacher, teacher.Network
+
+
+def summed_on_one_rank(site, x):
+    return x.chunk(site.tensor_size)[site.tensor_rank]
+
+
+# What is patched with what, and the line of the table that shows it.
+FAULTS = {
+    "A's product is not summed over TP": ((AdaptedSite, "_summed_over_heads", summed_on_one_rank), "gradients"),
+    "an expert's whole factor keeps one slice's gradient": (
+        (policy, "_SUMMED_OVER", {}),
+        "gradients",
+    ),
+    "the stream lacks the adapter": ((policy, "merged", lambda buckets, *rest: buckets), "weight stream"),
+    "the reference lacks the first adapter": ((LayerModule, "keep_initial_factors", lambda self: None), "KL reference"),
+    "the teacher has the rollouts' temperature": (
+        (teacher, "Network", lambda *rest, temperature: network(*rest)),
+        "teacher log-probs",
+    ),
+    "the teacher's term has no `old`": (
+        (
+            Objective,
+            "_with_teacher",
+            lambda self, head, tokens, logprobs: replace(
+                with_teacher(self, head, replace(tokens, old=torch.zeros_like(logprobs)), logprobs), old=tokens.old
+            ),
+        ),
+        "gradients",
+    ),
+}
+
+
+def _verify_with(fault, path):
+    with mock.patch.object(*FAULTS[fault][0]):
+        sys.exit(main(["verify", path]))
+
+
+def test_it_passes(tmp_path, tiny_model):
+    model, sparse = tiny_model("phi3"), {"teacher": {"path": tiny_model("qwen3_moe", vocab_size=260), "coef": 0.5}}
+    narrow = {"model": {"dtype": "bfloat16"}}
+    cases = [
+        case(tmp_path, tiny_model("gpt_oss"), merged(LORA, SPLIT, narrow, {"teacher": {"path": model}})),
+        case(tmp_path, tiny_model("gemma3"), merged(LORA, sparse, {"parallel": {"expert": 2}})),
+        case(tmp_path, model, merged(SPLIT, sparse, {"lora": {"path": adapter_for(model)}}), flags=["--full"]),
+        case(tmp_path, model, {"parallel": {"pipeline": 2}, "teacher": {"urls": ["http://127.0.0.1:9"]}}),  # not asked
+    ]
+    for (code, table), least in zip(run_ranks(2, _verify_each, cases)[0], (9, 9, 8, 6), strict=True):
+        print(table)
+        assert code == 0
+        assert len(re.findall(r"  ok\b", table)) >= least
+
+
+def test_each_fault_is_caught(tmp_path, tiny_model):
+    sections = merged(
+        LORA,
+        SPLIT,
+        {
+            "teacher": {"path": tiny_model()},
+            "rollout": {"temperature": 0.8, "engine": "replay", "replay_path": "unused"},
+        },
+    )
+    path, *_ = case(tmp_path, tiny_model("qwen3_moe"), sections)
+    for name, (_, check) in FAULTS.items():
+        outcome = Job(2, _verify_with, name, path).wait()
+        assert outcome.codes[0] == 1, name
+        assert re.search(f"{check} .*MISMATCH", outcome.output), outcome.output
