@@ -63,7 +63,8 @@ class Linear(torch.nn.Module):
             x = (tp.gather_from_sequence_parallel_region if split else tp.copy_to_tensor_model_parallel_region)(
                 x, group=group
             )
-        x = (_AccumulatingLinear.apply if self.fuse_wgrad_accumulation else F.linear)(x, self.weight)
+        accumulates = self.fuse_wgrad_accumulation and self.weight.requires_grad
+        x = (_AccumulatingLinear.apply if accumulates else F.linear)(x, self.weight)
         if self.parallel_mode == "row":
             x = (
                 tp.reduce_scatter_to_sequence_parallel_region if split else tp.reduce_from_tensor_model_parallel_region
