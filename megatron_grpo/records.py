@@ -1,7 +1,7 @@
 """The records that pass between data, engines, rewards and the learner."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ class Prompt:
     columns: Mapping[str, Any]  # the row's other values, which reward functions get by keyword
     origin: str  # file:line
     rendered: str | None = field(default=None, kw_only=True)  # the text that the model continued, once it is drawn
+    source: str | None = field(default=None, kw_only=True)  # its name in `data.mixture`, or its evaluation set's
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Score:
     reward: float | None  # None masks the episode
     parts: Mapping[str, float | None] = field(default_factory=dict)  # unweighted, by reward name
     failures: Mapping[str, str] = field(default_factory=dict)  # the cause, by reward name
+    metrics: Mapping[str, float] = field(default_factory=dict)  # what reward functions logged, to be averaged
+    extras: Mapping[str, Any] = field(default_factory=dict)  # JSON values that they logged, saved with the sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +133,14 @@ class Attempt:
     environment: bytes | None = None  # a snapshot, for rewards
 
 
+class DataRow(NamedTuple):
+    """The row of a data set that an episode answers. A replayed episode may not say."""
+
+    origin: str | None = None  # file:line
+    answer: Any = None  # the gold one
+    source: str | None = None  # as `Prompt.source`
+
+
 class EpisodeHeader(NamedTuple):
     """What every rank knows of an episode."""
 
@@ -139,6 +150,7 @@ class EpisodeHeader(NamedTuple):
     finish_reason: FinishReason | None
     weight_version: int | None
     counts: AgentCounts | None
+    source: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,15 +160,17 @@ class Episode:
     rows: tuple[Row, ...]
     score: Score
     counts: AgentCounts | None = None
+    data_row: DataRow = field(default_factory=DataRow)
 
     def header(self) -> EpisodeHeader:
         return EpisodeHeader(
-            self.score,
+            replace(self.score, extras={}) if self.score.extras else self.score,  # texts go only to the files
             completion_tokens=sum(row.sampled_tokens for row in self.rows),
             loss_tokens=sum(row.loss_tokens for row in self.rows),
             finish_reason=self.rows[-1].finish_reason,
             weight_version=min((r.weight_version for r in self.rows if r.weight_version is not None), default=None),
             counts=self.counts,
+            source=self.data_row.source,
         )
 
 

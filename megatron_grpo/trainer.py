@@ -3,12 +3,13 @@
 from megatron_grpo.config import Config
 from megatron_grpo.parallel.world import World
 from megatron_grpo.session.session import Session, open_session
+from megatron_grpo.telemetry.callbacks import Listener
 
 
-def run_training(config: Config, world: World, started: float) -> None:
-    with open_session(config, world, started) as session:
+def run_training(config: Config, world: World, started: float, listener: Listener | None = None) -> None:
+    with open_session(config, world, started, listener) as session:
         if session is not None:
-            _loop(session, config)
+            _loop(session, session.config)
 
 
 def _loop(run: Session, config: Config) -> None:

@@ -37,6 +37,7 @@ class Manifest(BaseModel):
     step: int
     next_draw: int
     untrained: list[int] | None = None  # draws before `next_draw`; format 1 has none, and `ahead.jsonl` tells
+    first_draw: int = 0  # of this `data.stage`
     optimizer: str
     updates: int  # that the optimizer's state has seen
     nonfinite_in_a_row: int

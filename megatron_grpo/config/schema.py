@@ -8,14 +8,15 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.config.base import Location, Section, did_you_mean
-from megatron_grpo.config.inputs import DataConfig, RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.checkpoint import CheckpointConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.config.lora import LoraConfig
 from megatron_grpo.config.reporting import EvalConfig, LoggingConfig
+from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names
 from megatron_grpo.config.slurm import SlurmConfig
 from megatron_grpo.config.teacher import TeacherConfig
 from megatron_grpo.config.training import (
     AlgorithmConfig,
-    CheckpointConfig,
     ModelConfig,
     OptimizerConfig,
     ParallelConfig,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data.prefill import join_prefill
 from megatron_grpo.data.template_clock import with_clock
 from megatron_grpo.data.tools import Tool, tools_to_show

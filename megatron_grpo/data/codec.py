@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data.chat import ChatTemplate
 from megatron_grpo.data.control_tokens import control_ids, is_closing_tag
 from megatron_grpo.data.harmony import Harmony

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data.codec import Codec
 from megatron_grpo.data.loading import Data
 from megatron_grpo.data.overlap import shared_rows

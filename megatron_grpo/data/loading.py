@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from megatron_grpo.config.inputs import DataConfig, Sources
+from megatron_grpo.config.data import DataConfig, Sources
 from megatron_grpo.data.latex import check_latex
 from megatron_grpo.data.overlap import shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_grpo.config.base import did_you_mean
-from megatron_grpo.config.inputs import Sources
+from megatron_grpo.config.data import Sources
 from megatron_grpo.data.csv_rows import read_csv
 from megatron_grpo.data.files import MAX_FILE_BYTES, read_head
 from megatron_grpo.data.generated import generate

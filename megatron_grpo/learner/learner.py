@@ -39,13 +39,19 @@ class Learner:
     """Every method is collective, and gives the same result on every rank."""
 
     def __init__(
-        self, config: Config, source: ModelSource, ranks: Ranks, dtype: torch.dtype, teacher: ModelSource | None = None
+        self,
+        config: Config,
+        source: ModelSource,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        teacher: ModelSource | None = None,
+        reference: ModelSource | None = None,
     ) -> None:
         self._config, self._ranks = config, ranks
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
-        needs_copy = config.algorithm.kl_coef and not source.adapter  # with LoRA, the policy is its own reference
-        self.reference = Network(source, config, ranks, dtype) if needs_copy else None
+        needs_copy = config.algorithm.kl_coef and (reference or not source.adapter)  # LoRA is its own reference
+        self.reference = Network(reference or source, config, ranks, dtype) if needs_copy else None
         self.teacher = Teacher(teacher, config, ranks, dtype) if teacher else None
         others = self.reference, self.teacher.network if self.teacher else None
         self.offloader = Offloader(self.policy, [network for network in others if network])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megatron_grpo.config.base import did_you_mean
-from megatron_grpo.config.inputs import RewardConfig
+from megatron_grpo.config.rewards import RewardConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import MAX_REWARD, Message, Prompt
 from megatron_grpo.rewards.gold import GOLD_COLUMNS

@@ -8,7 +8,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, Self
 
-from megatron_grpo.config.inputs import RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names
 from megatron_grpo.errors import RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from megatron_grpo.config.inputs import RewardConfig, reward_names
+from megatron_grpo.config.rewards import RewardConfig, reward_names
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.calling import GroupInput, Outcome, Traits, timed_out
 from megatron_grpo.user_code import LOAD_SECONDS, describe_exit, start_process

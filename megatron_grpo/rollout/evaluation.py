@@ -41,7 +41,7 @@ def evaluate(
         own, for_teacher = [], []
         with serving.at(step), ranks.monitor.phase("eval"):
             if runner:
-                for group in _complete_own(config, ranks, runner, name):
+                for group in _complete_own(config, ranks, runner, name, step):
                     own.append([episode.header() for episode in group])
                     if config.teacher.is_on:
                         for_teacher.append(group)
@@ -90,7 +90,7 @@ def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
     return next(iter(weights)) if list(weights.values()) == [1] else None
 
 
-def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str) -> Iterator[Group]:
+def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str, step: int) -> Iterator[Group]:
     settings, task = config.eval, runner.task
     rows = task.data.eval[name]
     sampling = Sampling(
@@ -104,5 +104,5 @@ def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str) 
     own, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
     for start in range(0, len(own), size):
         prompts = [(row, rows[row]) for row in own[start : start + size]]
-        futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}")
+        futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}", step)
         yield from (future.result() for future in futures)

@@ -13,8 +13,9 @@ from megatron_grpo.engines.base import Engine, SampleError
 from megatron_grpo.engines.loop import together
 from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.errors import RunError
-from megatron_grpo.records import ENGINE, Attempt, Completion, Episode, Group, Prompt, Request, Sampling, Score
+from megatron_grpo.records import ENGINE, Attempt, Completion, DataRow, Episode, Group, Prompt, Request, Sampling, Score
 from megatron_grpo.rewards.calling import GroupInput
+from megatron_grpo.rewards.gold import gold_answer
 from megatron_grpo.rollout.episode import single_turn, unanswered
 from megatron_grpo.rollout.shaping import masked
 from megatron_grpo.rollout.task import Task
@@ -27,18 +28,20 @@ class GroupRunner:
         self._engine, self._seed, self._teacher = engine, seed, teacher
 
     def start(
-        self, prompts: Sequence[tuple[int, Prompt]], size: int, sampling: Sampling, stream: str
+        self, prompts: Sequence[tuple[int, Prompt]], size: int, sampling: Sampling, stream: str, trained_steps: int
     ) -> list[Future[Group]]:
         """Each prompt comes with the number that seeds it within `stream`."""
 
         # From the loop, so that all requests reach the engine together, and its batches do not depend on timing.
         async def launch() -> list[Future[Group]]:
-            groups = (self._run(number, prompt, size, sampling, stream) for number, prompt in prompts)
+            groups = (self._run(number, prompt, size, sampling, stream, trained_steps) for number, prompt in prompts)
             return [asyncio.run_coroutine_threadsafe(group, asyncio.get_running_loop()) for group in groups]
 
         return self._engine.loop.run(launch())
 
-    async def _run(self, number: int, prompt: Prompt, size: int, sampling: Sampling, stream: str) -> Group:
+    async def _run(
+        self, number: int, prompt: Prompt, size: int, sampling: Sampling, stream: str, trained_steps: int
+    ) -> Group:
         codec, agent = self.task.codec, self.task.agent
         prompt, ids = replace(prompt, rendered=codec.render(prompt)), codec.encode(prompt)
         array = np.array(ids, np.int32)
@@ -65,6 +68,7 @@ class GroupRunner:
                 each.rows or unanswered(prompt, array),
                 Score(None, failures=each.failures) if each.failures else next(scores),
                 each.counts,
+                DataRow(prompt.origin, gold_answer(prompt.columns), prompt.source),
             )
             for each in attempts
         ]

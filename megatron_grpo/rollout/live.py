@@ -54,7 +54,7 @@ class LiveRollouts:
         self._buffer = Buffer(rollout.prompts_per_step, rollout.lag, position.next_draw, position.untrained)
         self._finished: dict[int, _Finished] = {}
         self._running: dict[int, Future[Group]] = {}  # this leader's
-        self._held = dict(position.held)
+        self._held, self._first_draw = dict(position.held), position.first_draw
         self._rewound: Position | None = None
         self._version = step
         self._watch = RewardWatch(config, speaks=ranks.is_first)
@@ -91,7 +91,10 @@ class LiveRollouts:
                 self._give_up()
 
     def position(self) -> Position:
-        return self._rewound or Position(self._buffer.next_draw, self._buffer.untrained, self._held | self._done())
+        buffer = self._buffer
+        return self._rewound or Position(
+            buffer.next_draw, buffer.untrained, self._held | self._done(), self._first_draw
+        )
 
     def metrics(self) -> dict[str, float]:
         runner = self._runner
@@ -121,11 +124,12 @@ class LiveRollouts:
         if self._runner and (own := [draw for draw in draws if draw % ranks.layout.data == ranks.place.data]):
             rollout, task = config.rollout, self._runner.task
             order = PromptSampler(len(task.data.train), config.seed, config.data.shuffle)
-            prompts = [(draw, task.data.train[order.row(draw)]) for draw in own]
+            prompts = [(draw, task.data.train[order.row(draw - self._first_draw)]) for draw in own]
             sampling = Sampling(
                 rollout.max_new_tokens, rollout.temperature, task.codec.stop_ids, stop_texts=rollout.stop
             )
-            self._running |= zip(own, self._runner.start(prompts, rollout.group_size, sampling, "train"), strict=True)
+            futures = self._runner.start(prompts, rollout.group_size, sampling, "train", self._version)
+            self._running |= zip(own, futures, strict=True)
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> bool:
         """False if a stop's grace ran out first."""

@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -56,7 +56,7 @@ class Replay:
 
     def __init__(self, steps: list[RecordedStep], config: Config, ranks: Ranks, position: Position) -> None:
         self._steps, self._config, self._ranks = steps, config, ranks
-        self._position = Position(position.next_draw, position.untrained)  # kept for a return to a live engine
+        self._position = replace(position, held={})  # kept for a return to a live engine
 
     def collect(self, step: int) -> Rollouts:
         with self._ranks.monitor.phase("generate"):

@@ -15,6 +15,7 @@ class Position:
     untrained: list[int] = field(default_factory=list)  # earlier draws that are still to be trained on
     # The finished ones that this leader holds, by draw. Those that no leader holds are generated again.
     held: dict[int, Group] = field(default_factory=dict)
+    first_draw: int = 0  # of this `data.stage`
 
 
 class RolloutSource(Protocol):

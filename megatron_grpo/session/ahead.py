@@ -29,4 +29,5 @@ def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architectu
     untrained = manifest.untrained
     if untrained is None:  # format 1 saved only once all of its latest draws had finished
         untrained = list(range(manifest.next_draw - ranks.from_first(len(groups)), manifest.next_draw))
-    return Position(manifest.next_draw, untrained, {untrained[index]: group for index, group in groups.items()})
+    held = {untrained[index]: group for index, group in groups.items()}
+    return Position(manifest.next_draw, untrained, held, manifest.first_draw)

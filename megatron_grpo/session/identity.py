@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 
 _SUBJECTS = {
@@ -11,6 +12,11 @@ _SUBJECTS = {
     "data": "the training prompts (data.train, or a setting that builds, holds out or drops its rows)",
     "replay": "the replayed rollouts that it has trained on",
 }
+
+
+def begins_stage(before: Mapping[str, str], config: Config) -> bool:
+    """Whether the user has raised `data.stage` since `before` was recorded."""
+    return config.rollout.engine != "replay" and config.data.stage > int(before.get("stage", 1))
 
 
 def require_same(before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, is_older: bool) -> None:

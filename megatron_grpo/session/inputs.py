@@ -28,8 +28,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config  # with the steps that `train.epochs` comes to
     source: ModelSource
     teacher: ModelSource | None  # of `teacher.path`
+    reference: ModelSource | None  # of `reference.path`
     task: Task | None  # on leaders, unless replaying
     recorded: list[RecordedStep]  # on the first rank, when replaying
     model_identity: dict[str, str]  # on the first rank
@@ -61,7 +63,7 @@ def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime)
     check_teacher_context(teacher, task.max_tokens if task else 0)
     source = open_student(config, ranks, weights=True, audit=False)
     teacher = open_teacher(config, source, ranks, weights=True, audit=not is_teacher_audited)
-    inputs = Inputs(source, teacher, task, recorded, {}, {}, began)
+    inputs = Inputs(config, source, teacher, None, task, recorded, {}, {}, began)
     if not ranks.is_first:
         return inputs
     if not is_on_disk:
@@ -85,7 +87,7 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
         recorded = _index_replay(config, source, teacher) if replay else []
         task = None if replay else stack.enter_context(open_task(config, source, None, began))
         check_teacher_context(teacher, task.max_tokens if task else 0)
-        inputs = Inputs(source, teacher, task, recorded, {}, {}, began)
+        inputs = Inputs(config, source, teacher, None, task, recorded, {}, {}, began)
         has_run = folder.read_status() or newest_first(folder.checkpoints)
         yield _fingerprinted(inputs, config) if has_run and source.has_weights else inputs
 

@@ -30,11 +30,14 @@ class Recorder:
         self._ranks.monitor.seconds.clear()
         self._since = time.monotonic()
 
-    def step(self, step: int, rollouts: Rollouts, result: StepResult, extra: Mapping[str, float]) -> None:
-        """Collective. Its times cover all since the last step's record, so they include an evaluation or a save."""
+    def step(self, step: int, rollouts: Rollouts, result: StepResult, extra: Mapping[str, float]) -> dict[str, Any]:
+        """Collective; the first rank gets the metrics.
+
+        Their times cover all since the last step's record, so they include an evaluation or a save.
+        """
         peak_memory = self._ranks.max(peak_memory_bytes(self._ranks.device))
         if self._progress is None:
-            return
+            return {}
         seconds = time.monotonic() - self._since
         metrics = {
             "step": step,
@@ -51,6 +54,7 @@ class Recorder:
         self._folder.append("metrics.jsonl", metrics)
         self._log(step, metrics, "")
         self._progress.step(metrics)
+        return metrics
 
     def evaluations(self, results: Sequence[Mapping[str, Any]]) -> None:
         for result in results:

@@ -24,6 +24,7 @@ from megatron_grpo.rollout.source import Position
 from megatron_grpo.session.ahead import read_ahead, write_ahead
 from megatron_grpo.session.changes import changed_settings, rollout_settings, with_defaults
 from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.session.identity import begins_stage
 from megatron_grpo.session.inputs import Inputs
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored, write_description, write_safetensors
 
@@ -98,6 +99,7 @@ class Checkpoints:
             step=step,
             next_draw=position.next_draw,
             untrained=position.untrained,
+            first_draw=position.first_draw,
             optimizer=self.config.optimizer.name,
             updates=learner.policy.updates,
             nonfinite_in_a_row=learner.nonfinite_in_a_row,
@@ -146,6 +148,8 @@ class Checkpoints:
         self._store.save(manifest, fill, self.config.checkpoint.keep)
 
     def _restore_position(self, path: Path, manifest: Manifest, dtype: torch.dtype) -> Position:
+        if begins_stage(manifest.identity, self.config):  # what was drawn ahead is of the earlier data
+            return Position(manifest.next_draw, first_draw=manifest.next_draw)
         ranks, position = self.ranks, read_ahead(path, manifest, self.ranks, self.inputs.source.architecture)
         held = sum(ranks.from_leaders(len(position.held)))
         failed = bool(ranks.max(any(episode.score.failures for group in position.held.values() for episode in group)))

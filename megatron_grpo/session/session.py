@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 
@@ -38,6 +39,7 @@ from megatron_grpo.session.start import Start
 from megatron_grpo.session.stops import Stops
 from megatron_grpo.sync.buckets import on_host
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
+from megatron_grpo.telemetry.callbacks import Event, Listener
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ class Session:
     learner: Learner
     recorder: Recorder
     writer: RolloutWriter
+    listener: Listener | None  # only the first rank's hears anything
 
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
         self.checkpoints.raise_if_failed()
@@ -74,7 +77,8 @@ class Session:
 
     def record(self, step: int, rollouts: Rollouts, result: StepResult) -> None:
         self.writer.write(step, rollouts, result.advantages)
-        self.recorder.step(step, rollouts, result, self.rollouts.metrics())
+        if metrics := self.recorder.step(step, rollouts, result, self.rollouts.metrics()):
+            self._notify("on_step", metrics)
         if step == self.start + 1:
             self.checkpoints.prepare(step, self.learner)
 
@@ -83,7 +87,10 @@ class Session:
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
             gaps = self.learner.teacher.gaps if self.learner.teacher else None
-            self.recorder.evaluations(evaluate(self.config, self.ranks, self.serving, self.runner, step, gaps))
+            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, gaps)
+            self.recorder.evaluations(results)
+            for result in results:
+                self._notify("on_evaluation", result)
         if step == 0:
             self.recorder.start_clock()
 
@@ -127,6 +134,10 @@ class Session:
         if self.serving and self.config.rollout.engine == "vllm" and self.config.vllm.urls:
             self.serving.hand_over(version=steps)  # these servers outlive the run
 
+    def _notify(self, event: Event, values: dict[str, Any]) -> None:
+        if self.ranks.is_first and self.listener and self.listener(event, values):
+            self.stops.request("callback")
+
     def _end_writing(self) -> None:
         self.writer.written.result()
         self.checkpoints.wait()
@@ -134,7 +145,7 @@ class Session:
 
 
 @contextmanager
-def open_session(config: Config, world: World, started: float) -> Iterator[Session | None]:
+def open_session(config: Config, world: World, started: float, listener: Listener | None) -> Iterator[Session | None]:
     """None if the run is already finished. Mistakes in the inputs surface before anything is loaded or written."""
     ranks = Ranks(world, Layout.resolve(config.parallel, world.size))
     with ExitStack() as stack:
@@ -144,7 +155,7 @@ def open_session(config: Config, world: World, started: float) -> Iterator[Sessi
         with world.monitor.phase("start-up"):
             began = ranks.from_first(folder.read_ledger().began if ranks.is_first else None)
             inputs = open_inputs(config, ranks, stack, began)
-            start = None
+            config, start = inputs.config, None
             if ranks.is_first:
                 stack.enter_context(locked(folder.path))
                 start = Start(config, folder, inputs)
@@ -154,7 +165,7 @@ def open_session(config: Config, world: World, started: float) -> Iterator[Sessi
             yield None
         else:
             with world.monitor.phase("load"):
-                session = _build(checkpoints, start, step, stops, stack)
+                session = _build(checkpoints, start, step, stops, listener, stack)
             yield session
         ranks.barrier()  # the first rank's servers and lock stay until all are done
     ranks.close()
@@ -172,7 +183,9 @@ def _find_step(start: Start | None, checkpoints: Checkpoints) -> int | None:
     return found[1].step if found else 0
 
 
-def _build(checkpoints: Checkpoints, start: Start | None, step: int, stops: Stops, stack: ExitStack) -> Session:
+def _build(
+    checkpoints: Checkpoints, start: Start | None, step: int, stops: Stops, listener: Listener | None, stack: ExitStack
+) -> Session:
     config, ranks, inputs, folder = checkpoints.config, checkpoints.ranks, checkpoints.inputs, checkpoints.folder
     dtype = resolve_dtype(config.model.dtype, ranks.device)
     kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
@@ -190,7 +203,7 @@ def _build(checkpoints: Checkpoints, start: Start | None, step: int, stops: Stop
             runner = GroupRunner(engine, inputs.task, config.seed, teacher)
         serving = stack.enter_context(closing(Serving(config, ranks, engine)))
     stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
-    learner = Learner(config, inputs.source, ranks, dtype, inputs.teacher)
+    learner = Learner(config, inputs.source, ranks, dtype, inputs.teacher, inputs.reference)
     position = checkpoints.restore(learner, dtype)
     rollouts: RolloutSource
     if serving:
@@ -217,5 +230,6 @@ def _build(checkpoints: Checkpoints, start: Start | None, step: int, stops: Stop
         rollouts=rollouts,
         learner=learner,
         recorder=recorder,
+        listener=listener,
         writer=stack.enter_context(RolloutWriter(folder, ranks, config.logging.rollout_groups)),
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from megatron_grpo.config.training import TrainConfig
 from megatron_grpo.parallel.ranks import Ranks
 
-_REASONS = (None, "time budget", "stop file", "SIGTERM", "SIGINT")
+_REASONS = (None, "time budget", "stop file", "SIGTERM", "SIGINT", "callback")
 
 
 class Stops:
@@ -35,6 +35,9 @@ class Stops:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
+    def request(self, reason: str) -> None:
+        self._seen, self._asked_at = reason, self._asked_at or time.monotonic()
+
     def agreed(self) -> str | None:
         """The reason to stop now, if any rank has one. Collective; call it once for each step."""
         reason = self._signal or self._seen
@@ -47,7 +50,7 @@ class Stops:
     def grace_left(self) -> float:
         """Seconds, as this rank sees it; infinite until a stop is asked for. From then on, `agreed` gives a reason."""
         if self._asked_at is None and self._ranks.is_first and self._stop_file.exists():
-            self._seen, self._asked_at = "stop file", time.monotonic()
+            self.request("stop file")
         return math.inf if self._asked_at is None else self._asked_at + self._grace - time.monotonic()
 
     def _own_reason(self) -> str | None:

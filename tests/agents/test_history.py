@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from megatron_grpo.agents.dialogue import Chat, Dialogue
 from megatron_grpo.agents.escaping import Escaper
 from megatron_grpo.agents.history import tool_message
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import Codec
 from megatron_grpo.rewards import math_answer
 from tests.agents.support import (

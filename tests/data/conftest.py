@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import Codec, load_data
 from tests.data.samples import BOS, EOS, TEMPLATE
 

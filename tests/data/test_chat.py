@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import check_lengths, lengths
 from megatron_grpo.data.loading import check_template_is_used
 from megatron_grpo.errors import InputError

@@ -8,7 +8,7 @@ import pytest
 import tiktoken
 from tiktoken._educational import bpe_train
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import Codec
 from megatron_grpo.errors import InputError
 from tests.data.samples import EOS, message, prompt

@@ -3,7 +3,7 @@
 import pytest
 
 from megatron_grpo.config import parse_config
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import check_lengths, load_data
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import PromptSampler, load_data, sample_seed
 from megatron_grpo.errors import InputError
 from tests.data.samples import contents

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from megatron_grpo.config.inputs import DataConfig
+from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data import Codec, check_lengths, lengths
 from megatron_grpo.errors import InputError
 from tests.data.samples import BOS, EOS, TEMPLATE, message, prompt

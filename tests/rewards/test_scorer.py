@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megatron_grpo.config.inputs import RewardConfig, ScoringConfig
+from megatron_grpo.config.rewards import RewardConfig, ScoringConfig
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Completion, Prompt, Score
 from megatron_grpo.rewards import Scorer, worker

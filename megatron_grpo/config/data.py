@@ -1,8 +1,7 @@
-"""Sections for what goes into a run: prompts and rewards."""
+"""The section for the prompts."""
 
 import re
 import string
-from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -21,6 +20,8 @@ class DataConfig(Section):
     """One evaluation set, written like `train`, or several as `name: source`."""
     eval_split: int = Field(0, ge=0)
     """Hold this many rows of `train` out for evaluation, chosen by `seed`."""
+    stage: int = Field(1, ge=1)
+    """Raise it to resume on other training prompts, as in a curriculum. They are drawn from their start."""
     prompt_key: str = Field("prompt", min_length=1)
     """The column with the prompt: a string, or a list of chat messages."""
     prompt_template: str | None = None
@@ -62,40 +63,3 @@ class DataConfig(Section):
         if self.eval_split and isinstance(self.eval, dict) and "held_out" in self.eval:
             raise ValueError("eval_split makes a set named held_out; give the one under eval another name")
         return self
-
-
-class RewardConfig(Section):
-    """One reward function. A sample's reward is the weighted sum. docs/rewards.md has the signatures."""
-
-    function: Annotated[str, Location.FUNCTION] = Field(min_length=1)
-    """A built-in's name, file.py:name or module:name."""
-    weight: float = 1.0
-    """Its weight in the sum. With 0 it is only a metric."""
-    name: str | None = Field(None, min_length=1)
-    """Its metric is `reward/<name>`. null: the function's name."""
-    kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Extra keyword arguments for the function."""
-
-
-def reward_names(rewards: Sequence[RewardConfig]) -> list[str]:
-    """Distinct names: a second `correct` becomes `correct_2`."""
-    names: list[str] = []
-    for reward in rewards:
-        name = stem = reward.name or reward.function.rpartition(":")[2]
-        copy = 1
-        while name in names:
-            copy += 1
-            name = f"{stem}_{copy}"
-        names.append(name)
-    return names
-
-
-class ScoringConfig(Section):
-    """The worker processes that run reward functions."""
-
-    timeout: float = Field(60.0, gt=0)
-    """Seconds that one function may spend on one group."""
-    workers: int = Field(1, ge=1, le=1024)
-    """Processes on each DP leader. Raise it for plain functions that are slow."""
-    concurrency: int = Field(64, ge=1, le=4096)
-    """Calls of async functions that may run at once on each DP leader."""
