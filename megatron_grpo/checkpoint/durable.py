@@ -76,7 +76,10 @@ def remove_folder(path: Path) -> None:
 
 def remove(path: Path) -> None:
     """A file, a folder or nothing. Of a link, only the link: what it points to has been put there to keep."""
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def clear_leftovers(folder: Path, names: str) -> None:

@@ -34,7 +34,10 @@ def _remove(folder: Path, manifest: Manifest) -> None:
         return
     for path in own:
         with suppress(OSError):  # a folder that is not empty
-            path.rmdir() if path.is_dir() else path.unlink()
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
     (folder / MANIFEST).unlink()  # last, so that the next save goes on after a kill
     logger.warning("%s is pruned, except for the files that were added to it or changed in it", folder)
 

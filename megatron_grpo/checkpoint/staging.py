@@ -54,8 +54,10 @@ class Staging:
 
 def _cgroup_limits() -> list[int]:
     """A container or a SLURM job may be allowed far less than its machine has."""
+    if not _OWN_CGROUPS.exists():
+        return []
     limits = []
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
             for folder in (own := Path(group.lstrip("/")), *own.parents):

@@ -44,9 +44,10 @@ class CheckpointStore:
                 continue
             if folder.name != (name := folder_name(manifest.step)):  # it would outlive, and displace, newer ones
                 raise InputError(f"{folder} holds step {manifest.step}; name it {name}, or move it away")
-            for path, damage in damaged.items() if ranks.is_first else ():
-                kept = _mark_damaged(path)
-                logger.warning("%s. It is now %s; falling back to step %d", damage, kept.name, manifest.step)
+            if ranks.is_first:
+                for path, damage in damaged.items():
+                    kept = _mark_damaged(path)
+                    logger.warning("%s. It is now %s; falling back to step %d", damage, kept.name, manifest.step)
             return folder, manifest
         if damaged:
             first = next(iter(damaged.values()))
@@ -67,9 +68,9 @@ class CheckpointStore:
             write(folder)
         with self._all_or_none(final):
             names = durable.file_names(folder) if ranks.is_first else None
-        own_names = self._own(ranks.from_first(names))
+        names_to_measure = self._share_of(ranks.from_first(names))
         with self._all_or_none(final):
-            sums = {name: measure(folder / name) for name in own_names}
+            sums = {name: measure(folder / name) for name in names_to_measure}
         files = {name: value for share in ranks.gather(sums) for name, value in share.items()}
         with self._all_or_none(final):
             if ranks.is_first:
@@ -95,14 +96,14 @@ class CheckpointStore:
     def _verify(self, folder: Path) -> Manifest:
         try:
             manifest = read_manifest(folder)
-            damage = find_damage(folder, manifest, self._own(sorted(manifest.files)))
+            damage = find_damage(folder, manifest, self._share_of(sorted(manifest.files)))
         except DamagedCheckpoint as error:
             damage = error.cause
         if causes := [cause for cause in self._ranks.gather(damage) if cause]:
             raise DamagedCheckpoint(folder, causes[0])
         return manifest
 
-    def _own(self, names: list[str]) -> list[str]:
+    def _share_of(self, names: list[str]) -> list[str]:
         return names[self._ranks.rank :: self._ranks.size]
 
 

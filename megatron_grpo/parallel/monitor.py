@@ -105,7 +105,9 @@ class Monitor:
                     self._answer(store)
                 if self.timeout is not None and silence.exceeds(self.timeout):
                     message = self._describe_hang(store)
-                    self._abort(store, message) if self._claim(store) else self._leave(store)
+                    if not self._claim(store):
+                        self._leave(store)
+                    self._abort(store, message)
         except dist.DistError as error:
             if not self._done.wait(_ROLL_CALL_SECONDS):  # at a clean end, the store's host may leave first
                 self._abort(store, f"rank {self._rank} lost the job's first node in {self._phase}: {error}")

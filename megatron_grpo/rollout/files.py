@@ -12,7 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.choices import decode_choices, encode_choices
-from megatron_grpo.records import MAX_REWARD, AgentCounts, Choices, Episode, FinishReason, Group, Row, Score
+from megatron_grpo.records import MAX_REWARD, AgentCounts, Choices, DataRow, Episode, FinishReason, Group, Row, Score
+from megatron_grpo.rollout.json_values import shortened, to_json_value
+
+_MAX_ANSWER = 4096  # characters; it is on every line, and may be megabytes of test cases
 
 # Without `fail_fast`, a long list of wrong values would cost an error object for each.
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], Field(fail_fast=True)]
@@ -43,8 +46,15 @@ class Line(BaseModel):
     counts: AgentCounts | None = None
     routing: Any = None  # read only for `router_replay: sampler`, as a user's file may have its own field by this name
     teacher_logprobs: Annotated[list[float | None], Field(fail_fast=True)] | None = None
+    origin: str | None = None
+    answer: Any = None
+    source: str | None = None
+    metrics: dict[str, Annotated[float, Field(strict=True, ge=-MAX_REWARD, le=MAX_REWARD)] | None] | None = None
+    extras: dict[str, Any] | None = None
 
-    @field_validator("sampled_spans", "counts", "teacher_logprobs", mode="wrap")
+    @field_validator(
+        "sampled_spans", "counts", "teacher_logprobs", "origin", "source", "metrics", "extras", mode="wrap"
+    )
     @classmethod
     def _ignore_another_form(cls, value: Any, read: Callable[[Any], Any]) -> Any:
         """A user's file may have fields of its own by these names."""
@@ -82,6 +92,10 @@ class Line(BaseModel):
         is_whole = self.teacher_logprobs and len(self.teacher_logprobs) == len(self.completion_ids)
         return np.array(self.teacher_logprobs, np.float32) if is_whole else None
 
+    def data_row(self) -> DataRow:
+        """Without an `origin`, a `source` is a user's own field, and must not split the metrics."""
+        return DataRow(self.origin, self.answer, self.source if self.origin else None)
+
     def choices(self, routed: Architecture | None) -> Choices | None:
         if routed is None or not self.mask().any():
             return None
@@ -118,7 +132,11 @@ def to_groups(lines: Iterable[Line], routed: Architecture | None = None) -> dict
 def format_group(
     step: int, number: int, group: Group, advantages: Sequence[float] | None = None, thinned: bool = False
 ) -> Iterator[bytes]:
+    answers = {id(episode.data_row.answer): episode.data_row.answer for episode in group}  # a live group has one
+    answers = {key: shortened(to_json_value(answer), _MAX_ANSWER) for key, answer in answers.items()}
     for index, episode in enumerate(group):
+        origin, answer, source = episode.data_row
+        logged = {"metrics": episode.score.metrics, "extras": episode.score.extras}
         is_trained = any(row.loss_tokens for row in episode.rows)
         for row in episode.rows:
             record = {
@@ -126,6 +144,9 @@ def format_group(
                 "group": number,
                 "episode": index,
                 **({"thinned": True} if thinned else {}),
+                "origin": to_json_value(origin),
+                **({"source": to_json_value(source)} if source else {}),
+                "answer": answers[id(answer)],
                 "reward": episode.score.reward,
                 "advantage": advantages[index] if advantages and is_trained else None,
                 "finish_reason": row.finish_reason,
@@ -135,6 +156,7 @@ def format_group(
                 **({"counts": episode.counts._asdict()} if episode.counts else {}),
                 "rewards": dict(episode.score.parts),
                 "failures": dict(episode.score.failures),
+                **{key: to_json_value(values) for key, values in logged.items() if values},
                 "weight_version": row.weight_version,
                 "weight_versions": None if row.weight_versions is None else row.weight_versions.tolist(),
                 "prompt_ids": row.prompt_ids.tolist(),
@@ -170,12 +192,17 @@ def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -
             teacher_logprobs=line.teacher_values(),
         )
 
-    return tuple(Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts) for lines in episodes)
+    return tuple(
+        Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts, lines[0].data_row()) for lines in episodes
+    )
 
 
 def _score(lines: Sequence[Line]) -> Score:
-    parts = {name: value for line in lines for name, value in (line.rewards or {}).items()}
-    return Score(lines[0].reward, parts, {name: why for line in lines for name, why in (line.failures or {}).items()})
+    def of_all_lines(field: str) -> dict[str, Any]:
+        return {name: value for line in lines for name, value in (getattr(line, field) or {}).items()}
+
+    metrics = {name: value for name, value in of_all_lines("metrics").items() if value is not None}
+    return Score(lines[0].reward, of_all_lines("rewards"), of_all_lines("failures"), metrics, of_all_lines("extras"))
 
 
 def _text(value: Any) -> str | None:

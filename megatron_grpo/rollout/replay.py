@@ -202,10 +202,11 @@ def _refuse_copies(files: list[Path]) -> None:
     """A group may span files, so a stray copy would double its episodes."""
     by_size: dict[int, list[Path]] = defaultdict(list)
     for path in files:
-        by_size[size := path.stat().st_size].append(path)
-        for other in by_size[size][:-1] if size else ():
-            if filecmp.cmp(other, path, shallow=False):
-                raise InputError(f"rollout.replay_path: {other} and {path} hold the same rollouts; remove one")
+        if size := path.stat().st_size:
+            for other in by_size[size]:
+                if filecmp.cmp(other, path, shallow=False):
+                    raise InputError(f"rollout.replay_path: {other} and {path} hold the same rollouts; remove one")
+            by_size[size].append(path)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, int, str]]:

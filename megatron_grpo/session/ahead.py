@@ -23,9 +23,10 @@ def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architectu
     names = sorted(name for name in manifest.files if re.fullmatch(r"ahead(-\d+)?\.jsonl", name))
     groups: dict[int, Group] = {}
     routed = model if manifest.config.get("algorithm", {}).get("router_replay") == "sampler" else None
-    for path in (folder / name for name in names[ranks.place.data :: ranks.layout.data] if ranks.is_leader):
-        with path.open("rb") as lines:
-            groups |= to_groups((parse_line(line, str(path)) for line in lines), routed)
+    if ranks.is_leader:
+        for name in names[ranks.place.data :: ranks.layout.data]:
+            with (folder / name).open("rb") as lines:
+                groups |= to_groups((parse_line(line, str(folder / name)) for line in lines), routed)
     untrained = manifest.untrained
     if untrained is None:  # format 1 saved only once all of its latest draws had finished
         untrained = list(range(manifest.next_draw - ranks.from_first(len(groups)), manifest.next_draw))

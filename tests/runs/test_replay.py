@@ -1,13 +1,20 @@
 import codecs
 import gzip
 import json
+import math
+from dataclasses import replace
+from datetime import date
+from decimal import Decimal
+from functools import reduce
 
+import numpy as np
 import pytest
 
 import megatron_grpo
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
+from megatron_grpo.records import DataRow, Score
 from megatron_grpo.rollout import replay
 from megatron_grpo.rollout.files import format_group, parse_line, to_groups
 from megatron_grpo.rollout.replay import index_replay
@@ -49,6 +56,28 @@ def test_masked_tokens_without_log_probs_count_in_the_length_unless_an_agent_wro
     assert [episode.header().completion_tokens for episode in to_groups(lines)[record["group"]]] == [3, 2]
 
 
+@pytest.mark.parametrize(
+    ("answer", "saved"),
+    [
+        ("007", "007"),
+        ({"ids": (1, np.int64(2)), 3: [math.nan, np.array([0.5])]}, {"ids": [1, 2], "3": [None, [0.5]]}),
+        ([Decimal("1.10"), date(2024, 2, 29), b"a\xff", "\ud83d"], ["1.10", "2024-02-29", "a\\xff", "\\ud83d"]),
+        (reduce(lambda inner, _: [inner], range(300), 1), reduce(lambda inner, _: [inner], range(32), "…")),
+        (["case"] * 10_000, json.dumps(["case"] * 10_000)[:4096] + "…"),
+    ],
+    ids=["text", "numpy", "parquet", "deep", "long"],
+)
+def test_any_gold_answer_and_what_rewards_logged_are_saved_and_read_back(answer, saved):
+    ((episode,),) = to_groups([parse_line(json.dumps(RECORDS[0]), "a line")]).values()
+    score = Score(1.0, metrics={"digits": 3.0, "ratio": math.nan}, extras={"guess": ["7", None]})
+    (text,) = format_group(1, 0, (replace(episode, score=score, data_row=DataRow("a.jsonl:3", answer, "maths")),))
+    assert json.loads(text, parse_constant=pytest.fail)["answer"] == saved
+    (group,) = to_groups([parse_line(text, "a line")]).values()
+    assert group[0].data_row == ("a.jsonl:3", saved, "maths")
+    assert group[0].score == replace(score, metrics={"digits": 3.0})
+    assert json.loads(next(format_group(1, 0, group)))["answer"] == saved
+
+
 def test_other_spellings_read_the_same(read, tmp_path):
     expected = read(write_jsonl(tmp_path / "clean.jsonl", RECORDS))
     lines = [json.dumps(record | {"note": "a\u2028b"}, ensure_ascii=False) for record in RECORDS]
@@ -56,7 +85,8 @@ def test_other_spellings_read_the_same(read, tmp_path):
     assert read(tmp_path / "windows.jsonl") == expected
     nulls = dict.fromkeys(("finish_reason", "logprobs", "loss_mask", "rewards", "failures"))  # as a table exports gaps
     assert read(write_jsonl(tmp_path / "nulls.jsonl", [nulls | record for record in RECORDS])) == expected
-    own = {"counts": {"words": 3}, "sampled_spans": "all"}  # a user's fields, by the names of an agent's
+    own = {"counts": {"words": 3}, "sampled_spans": "all"}  # a user's fields, by the names of ours
+    own |= {"origin": [1], "source": "my notes", "metrics": {"judge": "good"}, "extras": "none"}
     assert read(write_jsonl(tmp_path / "own.jsonl", [record | own for record in RECORDS])) == expected
     interleaved = sorted(RECORDS, key=lambda record: -record["group"])
     assert read(write_jsonl(tmp_path / "interleaved.jsonl", interleaved)) == expected

@@ -47,7 +47,7 @@ ONE_STEP_A_LAUNCH = {"train": {"time_budget": 1e-3}}
     ids=["schedule", "bfloat16-overlapped", "sgd", "lag-and-refills"],
 )
 def test_stopping_after_each_step_changes_nothing(live, sections):
-    """Faults 33 and 34."""
+    """The prompts keep their order across epochs, and the KL reference stays the first model."""
     sections = merged(sections, {"algorithm": KL, "train": {"steps": 4}})
     for step in (1, 2, 3):
         run = train(merged(live(**sections), ONE_STEP_A_LAUNCH))
@@ -153,7 +153,6 @@ def _die_in(phase):
 
 
 def test_a_kill_in_each_phase_of_a_save_leaves_a_checkpoint(live):
-    """Fault 35."""
     checkpoint = {"every": 1, "keep": 1}
     unbroken = train(live("unbroken"))
     first = train(live("first", checkpoint=checkpoint, train={"steps": 1}))

@@ -35,13 +35,13 @@ def test_a_run_writes_what_the_manual_says(live):
     ]
     for record in run.rollouts:
         ids = record["completion_ids"]
-        assert record["loss_mask"] == [1] * len(ids)  # fault 23: the EOS counts
+        assert record["loss_mask"] == [1] * len(ids)  # the EOS counts
         assert len(record["logprobs"]) == len(ids)
         assert record["finish_reason"] == ("stop" if ids[-1] == EOS else "length")
         assert record["reward"] == sum(token > 130 for token in ids) / len(ids)
     assert {record["finish_reason"] for record in run.rollouts} == {"stop", "length"}
-    assert any(max(record["completion_ids"]) >= 259 for record in run.rollouts)  # fault 18: beyond the tokenizer
-    # Fault 25: the text would tokenize to other ids, and the gap shows that the trainer saw the sampled ones.
+    assert any(max(record["completion_ids"]) >= 259 for record in run.rollouts)  # beyond the tokenizer
+    # The text would tokenize to other ids, and the gap shows that the trainer saw the sampled ones.
     assert any(tiny_tokenizer().encode(r["completion"]) != r["completion_ids"] for r in run.rollouts)
     assert max(run.column("logprob_gap")) < 1e-5
     for line in run.metrics:
@@ -63,7 +63,7 @@ def test_it_learns(live):
     [("qwen3", {"data": 3}), ("qwen2", {"tensor": 2, "pipeline": 2}), ("qwen3_moe", {"expert": 2, "pipeline": 2})],
 )
 def test_a_whole_run_is_the_same_at_another_layout(live, family, parallel):
-    """Fault 28 too: the same seeds give the same tokens."""
+    """Seeds do not depend on the rank, so the tokens are the same too."""
     sections = {"algorithm": {"updates_per_step": 2, "epochs": 2, "kl_coef": 0.1}, "rollout": {"bucket_mib": 0.02}}
     one, many = train(live("one", family, **sections)), train(live("many", family, parallel=parallel, **sections))
     assert [r["completion_ids"] for r in one.rollouts] == [r["completion_ids"] for r in many.rollouts]
@@ -72,7 +72,7 @@ def test_a_whole_run_is_the_same_at_another_layout(live, family, parallel):
         assert many.column(key) == pytest.approx(one.column(key), rel=1e-3, abs=1e-6), key
     assert max(many.column("logprob_gap")) < 1e-5
     assert oracle.worst_error(many.weights, one.weights)[0] < 1e-4
-    assert sorted(many.rows_drawn[:10]) == list(range(10))  # fault 41: the epoch runs on into step 3
+    assert sorted(many.rows_drawn[:10]) == list(range(10))  # the epoch runs on into step 3
 
 
 def test_replaying_a_run_reproduces_it(live, tmp_path):
@@ -92,7 +92,6 @@ def test_bfloat16_trains_and_exports_in_bfloat16(live):
 
 
 def test_generation_config_sets_stop_ids_and_nothing_else(live, tmp_path):
-    """Faults 27 and 23."""
     config = live("plain", train={"steps": 1})
     folder = Path(shutil.copytree(config["model"]["path"], tmp_path / "tuned"))
     plain = train(config).rollouts
