@@ -14,6 +14,7 @@ from megatron_grpo.config.foreign import FOREIGN_KEYS
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.tree import Node, guess_type
 from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import OBJECT_PREFIX
 
 Key = tuple[str | int, ...]
 
@@ -206,7 +207,7 @@ def _anchor(value: str, node: Node, location: Location) -> str:
         return f"{_absolute(file, node.origin.folder)}:{name}" if file.endswith(".py") else value
     # A run's outputs and inputs cannot live in the package.
     folder = Path.cwd() if node.origin.shipped else node.origin.folder
-    if location is Location.SOURCE and value.startswith(("generated:", "hub:")):
+    if location is Location.SOURCE and value.startswith(("generated:", "hub:", OBJECT_PREFIX)):
         return value
     if location is Location.PROGRAM and "/" not in value:
         return value
