@@ -20,9 +20,14 @@ def write_run(folder, steps=30, lr="1.0e-06", **metrics):
     )
     write("eval.jsonl", ({"step": s, "set": "held_out", "prompts": 9, "pass@1": 0.25 + s / 60} for s in (0, steps)))
     sample = {"step": 1, "group": 0, "prompt_ids": [1], "completion_ids": [5, 2], "prompt": "What?"}
+    sample |= {"origin": "train.jsonl:7", "answer": "<b>42</b>"}
     scored = {"completion": HOSTILE, "reward": 1.0, "advantage": 0.707, "rewards": {"right": 1}, "failures": {}}
     failed = {"completion": None, "reward": None, "advantage": None, "failures": {"right": "KeyError: <b>"}}
     write("rollouts/step-000001.jsonl", [sample | scored, sample | failed])
+    (folder / "evaluations" / "held_out").mkdir(parents=True)
+    for step in (0, 1, steps):
+        evaluated = {"step": step, "completion": f"said at {step}.", "origin": "test.jsonl:3", "answer": 0}
+        write(f"evaluations/held_out/step-{step:06d}.jsonl", [sample | scored | evaluated | {"advantage": None}])
     return folder
 
 

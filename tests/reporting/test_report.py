@@ -8,6 +8,8 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from megatron_grpo.telemetry.report import charts, render_report
 from megatron_grpo.telemetry.report.conversation import sampled_tokens
+from megatron_grpo.telemetry.report.findings import findings
+from megatron_grpo.telemetry.report.runs import Run
 from tests.reporting.conftest import HOSTILE, write_run
 
 
@@ -46,6 +48,33 @@ def test_curves_summary_and_samples(run):
     assert len(heights) == 30
     for text in ("0.25 → 0.75", "0:01:00", "+0.707", "masked", "right failed: KeyError: <b>", "ids [5, 2]"):
         assert text in page.text
+
+
+def test_samples_name_their_row_and_gold_answer_and_the_first_evaluation_meets_the_last(run):
+    training, evaluation = Page(render_report([run])).text.split("Samples")[-1].split("Evaluation: held_out")
+    assert "Row train.jsonl:7Gold answer <b>42</b>" in training
+    assert evaluation.count("Row test.jsonl:3Gold answer 0") == 2
+    assert [f"said at {step}." in evaluation for step in (0, 1, 30)] == [True, False, True]
+    assert "masked" not in evaluation
+
+
+@pytest.mark.parametrize(
+    ("steps", "earlier", "later", "expected"),
+    [
+        (8, {"truncated": 1.0, "zero_advantage_groups": 1.0}, {"truncated": 0.0, "zero_advantage_groups": 0.5}, None),
+        (8, {"truncated": 0.0}, {"truncated": 0.5}, "In steps 5 to 8, 50% of completions"),
+        (20, {"teacher_kl": 1.0}, {"zero_advantage_groups": 1.0}, "In steps 11 to 20, 100% of groups"),
+        (20, {}, {"teacher_kl": 1.0, "zero_advantage_groups": 1.0}, None),
+        (20, {"entropy": 2.0}, {"entropy": None}, None),
+        (20, {"entropy": 2.0}, {"entropy": 0.1}, "from 2.00 in steps 1 to 10 to 0.10 in steps 11 to 20"),
+        (20, {"staleness": 1}, {"logprob_gap": 0.5, "staleness": 0}, "differed by 0.50"),
+        (20, {"logprob_gap": 0.5, "clip_fraction": 1.0}, {"logprob_gap": 0.5, "staleness": 1}, None),
+    ],
+)
+def test_a_warning_about_recent_steps_uses_only_those(steps, earlier, later, expected):
+    metrics = [{"step": step} | (later if step > steps / 2 else earlier) for step in range(1, steps + 1)]
+    found = list(findings(Run("run", {}, metrics, {}, {}, {})))
+    assert [expected in text for text in found] == [True] if expected else not found
 
 
 def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path):

@@ -3,26 +3,56 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from megatron_grpo.telemetry.report.runs import Run, series
+from megatron_grpo.telemetry.report.runs import Record, Run, number, series
 
 _RECENT_STEPS = 10
 
 
 def findings(run: Run) -> Iterator[str]:
-    def recent(key: str) -> float:
-        return fmean([value for _, value in series(run.metrics[-_RECENT_STEPS:], key)] or [0.0])
+    # Of a short run, the later half: it may well have got over how it began.
+    count = min(_RECENT_STEPS, (len(run.metrics) + 1) // 2)
+    if count:
+        yield from _of_recent_steps(run.metrics[-count:], run.settings)
+        yield from _of_entropy(run.metrics)
+        yield from _of_failures(run.metrics)
 
-    def steps_with(key: str) -> list[int]:
-        return [step for step, value in series(run.metrics, key) if value > 0]
 
-    if (share := recent("zero_advantage_groups")) > 0.7 and not series(run.metrics, "teacher_kl"):
+def _of_recent_steps(recent: list[Record], settings: dict[str, str]) -> Iterator[str]:
+    """It is given no earlier step, so none can raise a warning or hide one."""
+    is_taught = series(recent, "teacher_kl") and settings.get("teacher.coef") not in ("0", "0.0")
+    if (share := _mean(recent, "zero_advantage_groups")) > 0.7 and not is_taught:
         yield (
-            f"In recent steps {share:.0%} of groups had equal rewards, and such groups teach nothing. The prompts are "
-            "too hard or too easy for this model, or the reward does not recognise its answers: read the samples."
+            f"In {_span(recent)}, {share:.0%} of groups had equal rewards, and such groups teach nothing. The prompts "
+            "are too hard or too easy for this model, or the reward does not recognise its answers: read the samples."
         )
-    if (share := recent("truncated")) > 0.3:
-        limits = "rollout.max_new_tokens" + ", or ran out of turns or context" * bool(recent("turns"))
-        yield f"In recent steps {share:.0%} of completions were cut off at {limits}."
+    if (share := _mean(recent, "truncated")) > 0.3:
+        others = ", or ran out of turns or context" if series(recent, "turns") else ""
+        yield f"In {_span(recent)}, {share:.0%} of completions were cut off at rollout.max_new_tokens{others}."
+    if (gap := _mean([step for step in recent if not number(step.get("staleness"))], "logprob_gap")) > 0.05:
+        yield (
+            f"In {_span(recent)}, the engine's and the trainer's log-probs differed by {gap:.2f} a token, so training "
+            "is off-policy. See algorithm.importance."
+        )
+    if (share := _mean(recent, "clip_fraction")) > 0.2 and settings.get("algorithm.objective") != "gspo":
+        yield (
+            f"In {_span(recent)}, {share:.0%} of tokens were clipped: lower optimizer.lr, or make fewer updates a step."
+        )
+
+
+def _of_entropy(metrics: list[Record]) -> Iterator[str]:
+    first, recent = metrics[:_RECENT_STEPS], metrics[-_RECENT_STEPS:]
+    before, now = _mean(first, "entropy"), _mean(recent, "entropy")
+    if len(metrics) >= 2 * _RECENT_STEPS and series(recent, "entropy") and now < 0.2 * before:
+        yield (
+            f"Entropy fell from {before:.2f} in {_span(first)} to {now:.2f} in {_span(recent)}: the model explores "
+            "little now."
+        )
+
+
+def _of_failures(metrics: list[Record]) -> Iterator[str]:
+    def steps_with(key: str) -> list[int]:
+        return [step for step, value in series(metrics, key) if value > 0]
+
     explained = {*steps_with("reward_failures"), *steps_with("engine_failures"), *steps_with("agent_failures")}
     for key, what in (
         ("reward_failures", "A reward function failed, which masks its samples unless its weight is 0,"),
@@ -33,14 +63,15 @@ def findings(run: Run) -> Iterator[str]:
         ("skipped_updates", "Updates were skipped, for a non-finite gradient or for want of loss tokens,"),
     ):
         if (steps := steps_with(key)) and not (key == "unscored" and set(steps) <= explained):
-            yield f"{what} in {len(steps)} of {len(run.metrics)} steps, first in step {steps[0]}."
-    entropy = [value for _, value in series(run.metrics, "entropy")]
-    if len(entropy) >= 2 * _RECENT_STEPS and recent("entropy") < 0.2 * (start := fmean(entropy[:_RECENT_STEPS])):
-        yield f"Entropy fell from {start:.2f} to {recent('entropy'):.2f}: the model explores little now."
-    if (gap := recent("logprob_gap")) > 0.05 and not recent("staleness"):
-        yield (
-            f"The engine's and the trainer's log-probs differ by {gap:.2f} a token, so training is off-policy. "
-            "See algorithm.importance."
-        )
-    if (share := recent("clip_fraction")) > 0.2 and run.settings.get("algorithm.objective") != "gspo":
-        yield f"In recent steps {share:.0%} of tokens were clipped: lower optimizer.lr, or make fewer updates a step."
+            last = f" and last in step {steps[-1]}" if len(steps) > 1 else ""
+            yield f"{what} in {len(steps)} of {len(metrics)} steps, first in step {steps[0]}{last}."
+
+
+def _mean(records: list[Record], key: str) -> float:
+    """0 where none of them has it."""
+    return fmean([value for _, value in series(records, key)] or [0.0])
+
+
+def _span(records: list[Record]) -> str:
+    first, last = records[0]["step"], records[-1]["step"]
+    return f"step {last}" if first == last else f"steps {first} to {last}"

@@ -24,6 +24,8 @@ _SECTIONS = {
         "agent_failures": "Episodes lost to the agent",
         "unscored": "Samples with no score",
     },
+    "Logged by rewards": {"logged/": ""},
+    "By source": {"source/": ""},
     "Completions": {
         "completion_length": "Mean length in tokens",
         "completion_length_max": "Longest completion",

@@ -17,6 +17,7 @@ from megatron_grpo.errors import InputError
 
 Record = dict[str, Any]
 Episode = list[Record]  # its rows
+Samples = dict[int, list[list[Episode]]]  # a few groups of a few steps
 Points = list[tuple[int, float]]
 
 MAX_LINE = 64 << 20  # characters
@@ -24,6 +25,7 @@ _MAX_CONFIG_BYTES = 4 << 20
 _SAMPLED_STEPS = 4
 _GROUPS_READ = 64
 _GROUPS_SHOWN = 3
+_EVALUATED_SHOWN = 8  # of one prompt's samples
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Run:
     settings: dict[str, str]  # by dotted key
     metrics: list[Record]  # in step order
     evaluations: dict[str, list[Record]]  # by set, in step order
-    samples: dict[int, list[list[Episode]]]  # a few groups of a few steps
+    samples: Samples
+    evaluation_samples: dict[str, Samples]  # by the name of the set's folder
 
 
 def number(value: Any) -> float | None:
@@ -66,6 +69,7 @@ def _read_run(folder: Path, name: str) -> Run:
         _by_step(list(_read_records(folder / "metrics.jsonl"))),
         {set_name: _by_step(records) for set_name, records in sets.items()},
         _read_samples(folder / "rollouts"),
+        {path.name: _read_evaluation_samples(path) for path in sorted(folder.glob("evaluations/*/"))},
     )
 
 
@@ -120,17 +124,28 @@ def _read_settings(path: Path) -> dict[str, str]:
         raise InputError(f"{path}: not valid YAML: {error}") from None
 
 
-def _read_samples(folder: Path) -> dict[int, list[list[Episode]]]:
+def _read_samples(folder: Path) -> Samples:
     files = sorted(folder.glob("step-*.jsonl"))
     spread = {round(index * (len(files) - 1) / (_SAMPLED_STEPS - 1)) for index in range(_SAMPLED_STEPS) if files}
     samples = {}
     for index in sorted(spread):
-        grouped = itertools.groupby(_read_records(files[index]), lambda record: record.get("group"))
-        if groups := [list(group) for _, group in itertools.islice(grouped, _GROUPS_READ)]:
+        if groups := _read_groups(files[index], _GROUPS_READ):
             # Groups that teach something, or that failed, come first.
             groups.sort(key=lambda group: not any(r.get("advantage") or r.get("failures") for r in group))
             samples[groups[0][0]["step"]] = list(map(_episodes, groups[:_GROUPS_SHOWN]))
     return samples
+
+
+def _read_evaluation_samples(folder: Path) -> Samples:
+    """The same prompts in the first evaluation and in the last, so that they can be compared."""
+    files = sorted(folder.glob("step-??????*.jsonl"))
+    steps = filter(None, (_read_groups(file, _GROUPS_SHOWN) for file in dict.fromkeys(files[:1] + files[-1:])))
+    return {groups[0][0]["step"]: [_episodes(group)[:_EVALUATED_SHOWN] for group in groups] for groups in steps}
+
+
+def _read_groups(file: Path, count: int) -> list[list[Record]]:
+    grouped = itertools.groupby(_read_records(file), lambda record: record.get("group"))
+    return [list(group) for _, group in itertools.islice(grouped, count)]
 
 
 def _episodes(group: list[Record]) -> list[Episode]:
