@@ -14,22 +14,26 @@ def run_training(config: Config, world: World, started: float, listener: Listene
 
 def _loop(run: Session, config: Config) -> None:
     step, last = run.start, config.train.steps
+    if _is_due(step, config.checkpoint.export_every) and not run.was_exported(step):
+        run.export(step)
     if step == 0 or (_evaluates(step, config) and not run.was_evaluated(step)):
         run.evaluate(step)
     stop = run.stops.agreed()
     while step < last and not stop:
-        rollouts = run.rollouts.collect(step + 1)
-        if rollouts is None:
-            stop = run.stops.agreed()
-            if step > run.start and not _is_due(step, config.checkpoint.every):
+        with run.profiling(step + 1):
+            rollouts = run.rollouts.collect(step + 1)
+            if rollouts is None:  # a stop came first
+                stop = run.stops.agreed()
                 run.save(step, is_last=True)
-            break
-        step += 1
-        result = run.learn(step, rollouts)
+                break
+            step += 1
+            result = run.learn(step, rollouts)
         run.record(step, rollouts, result)
         stop = run.stops.agreed()
         if step == last or stop or _is_due(step, config.checkpoint.every):
             run.save(step, is_last=step == last or stop is not None)
+        if _is_due(step, config.checkpoint.export_every):
+            run.export(step)
         if _evaluates(step, config) and (step == last or not stop):  # a stop leaves it to the resume
             run.evaluate(step)
     if stop and step < last:
@@ -43,4 +47,4 @@ def _evaluates(step: int, config: Config) -> bool:
 
 
 def _is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
+    return step > 0 and every is not None and step % every == 0

@@ -14,14 +14,22 @@ class Background:
         self.latest.set_result(None)
 
     def start(self, work: Callable[[], None]) -> None:
+        """Waits for the work before."""
+        self.wait()
+        self.follow_with(work)
+
+    def follow_with(self, work: Callable[[], None]) -> None:
+        """Returns at once. If the work before fails, this is not done, and has the same error."""
+
         def run() -> None:
             try:
+                earlier.result()
                 work()
                 outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
 
-        self.wait()
+        earlier = self.latest
         outcome = self.latest = Future()
         threading.Thread(target=run, name=self._name, daemon=True).start()
 

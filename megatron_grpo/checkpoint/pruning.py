@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_grpo.checkpoint import durable
+from megatron_grpo.checkpoint.best import Best
 from megatron_grpo.checkpoint.manifest import MANIFEST, Manifest, folder_name, measure, readable_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -13,8 +14,12 @@ _LARGE_BYTES = 1 << 24
 
 
 def prune(checkpoints: Path, keep: int) -> None:
+    """All but the `keep` newest and the best."""
+    best = Best.read(checkpoints)
     ours = [(path, found) for path, found in readable_checkpoints(checkpoints) if path.name == folder_name(found.step)]
     for folder, manifest in ours[keep:]:
+        if best and manifest.step == best.step:
+            continue
         if folder.is_symlink():
             folder.unlink()
         else:

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from megatron_grpo.config.base import MAX_SAMPLES, Section
 
@@ -37,10 +37,16 @@ class EvalConfig(Section):
 
 
 class LoggingConfig(Section):
-    """What is written beside `metrics.jsonl`."""
+    """What is shown, and what is written beside `metrics.jsonl`."""
 
     rollout_groups: int | None = Field(None, ge=0)
     """How many of each step's groups go to `rollouts/`. null: all, which replay needs. 0: no files."""
+    eval_groups: int | None = Field(None, ge=0)
+    """How many prompts of each evaluation set have their completions saved. null: all. 0: no files."""
+    sample_every: int | None = Field(10, ge=1)
+    """Steps between the samples that the console shows. null shows none."""
+    profile_steps: tuple[PositiveInt, ...] = ()
+    """Each rank writes a torch profiler trace of these steps under `profiles/`, as in `[3, 4]`."""
     tensorboard: bool = False
     """Write event files under `tensorboard/` in `output_dir`."""
     wandb_project: str | None = Field(None, min_length=1)

@@ -17,6 +17,7 @@ from types import TracebackType
 from typing import NoReturn
 
 import torch.distributed as dist
+from torch.profiler import record_function
 
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
@@ -63,7 +64,8 @@ class Monitor:
     def phase(self, name: str) -> Iterator[None]:
         """Name and time what this rank does. Phases do not nest, and one lasts in reports until the next begins."""
         self._enter(name)
-        yield
+        with record_function(f"phase/{name}"):  # for logging.profile_steps
+            yield
         self.seconds[name] += time.monotonic() - self._since
 
     def __enter__(self) -> "Monitor":

@@ -1,14 +1,15 @@
 """Evaluate the engine's weights on the named sets. Seeds are apart from training's, and the same every time."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from megatron_grpo.config import Config
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.records import EpisodeHeader, Group, Sampling
+from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.serving import Serving
 from megatron_grpo.rollout.summary import first_failures, pass_at_k, summarize_episodes
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # From the leaders' groups, a share on each rank of the loss tokens' (sampler − teacher). Collective.
 TeacherGaps = Callable[[Sequence[Group]], torch.Tensor]
+SaveGroup = Callable[[int, Group], None]  # on a leader, with the prompt's place in its set
 
 _EPISODES_AT_ONCE = 65_536  # on a leader; each that waits takes some memory
 
@@ -27,9 +29,13 @@ def evaluate(
     serving: Serving,
     runner: GroupRunner | None,
     step: int,
+    saving: Callable[[str], AbstractContextManager[SaveGroup]],
     teacher: TeacherGaps | None = None,
 ) -> list[dict[str, Any]]:
-    """One result for each set, from one version of the weights. Collective; only leaders have a `runner`."""
+    """One result for each set, from one version of the weights. Collective; only leaders have a `runner`.
+
+    `saving` is entered on every rank, with each set's name.
+    """
     names = ranks.from_first(list(runner.task.data.eval) if runner else None)
     settings, results = config.eval, []
     is_plain = (settings.temperature, settings.top_p, settings.top_k) == (1, 1, None)
@@ -38,17 +44,19 @@ def evaluate(
             "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
         )
     for name in names:
-        own, for_teacher = [], []
-        with serving.at(step), ranks.monitor.phase("eval"):
+        headers, for_teacher = [], []
+        with serving.at(step), ranks.monitor.phase("eval"), saving(name) as save:
             if runner:
-                for group in _complete_own(config, ranks, runner, name, step):
-                    own.append([episode.header() for episode in group])
+                for number, group in _complete_share(config, ranks, runner, name, step):
+                    save(number, group)
+                    headers.append([episode.header() for episode in group])
                     if config.teacher.is_on:
                         for_teacher.append(group)
-            groups = [group for share in ranks.from_leaders(own) for group in share]
+            groups = [group for share in ranks.from_leaders(headers) for group in share]
         episodes = [episode for group in groups for episode in group]
-        for subject, cause in first_failures(episodes).items() if ranks.is_first else ():
-            logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
+        if ranks.is_first:
+            for subject, cause in first_failures(episodes).items():
+                logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
         with ranks.monitor.phase("eval"):  # only now, as a colocated teacher was off its device
             teacher_kl = _teacher_kl((teacher or _recorded_gaps)(for_teacher), ranks) if config.teacher.is_on else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
@@ -65,6 +73,20 @@ def evaluate(
             }
         )
     return results
+
+
+def named_metrics(result: Mapping[str, Any]) -> dict[str, float]:
+    """A result's numbers, under the names that loggers and `checkpoint.best` use."""
+    numbers = {key: value for key, value in result.items() if isinstance(value, int | float) and key != "step"}
+    return {f"eval/{result['set']}/{key}": value for key, value in numbers.items()}
+
+
+def metric_names(config: Config) -> list[str]:
+    """Those of a result that are known before any evaluation, from the summary of a made-up group."""
+    score = Score(0.0, dict.fromkeys(config.reward_weights, 0.0))
+    group = [EpisodeHeader(score, 1, 1, "stop", 0, AgentCounts(1, 0, 0) if config.agent.is_on else None)]
+    names = [*pass_at_k([group * config.eval.samples], 1.0), *summarize_episodes(group)]
+    return [*names, "teacher_kl"] if config.teacher.is_on else names
 
 
 def _recorded_gaps(groups: Sequence[Group]) -> torch.Tensor:
@@ -90,7 +112,10 @@ def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
     return next(iter(weights)) if list(weights.values()) == [1] else None
 
 
-def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str, step: int) -> Iterator[Group]:
+def _complete_share(
+    config: Config, ranks: Ranks, runner: GroupRunner, name: str, step: int
+) -> Iterator[tuple[int, Group]]:
+    """This leader's groups, each with its prompt's place in the set."""
     settings, task = config.eval, runner.task
     rows = task.data.eval[name]
     sampling = Sampling(
@@ -101,8 +126,9 @@ def _complete_own(config: Config, ranks: Ranks, runner: GroupRunner, name: str, 
         top_k=settings.top_k,
         stop_texts=config.rollout.stop,
     )
-    own, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
-    for start in range(0, len(own), size):
-        prompts = [(row, rows[row]) for row in own[start : start + size]]
+    share, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
+    for start in range(0, len(share), size):
+        numbers = share[start : start + size]
+        prompts = [(number, rows[number]) for number in numbers]
         futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}", step)
-        yield from (future.result() for future in futures)
+        yield from zip(numbers, (future.result() for future in futures), strict=True)

@@ -22,7 +22,7 @@ from megatron_grpo.session.ledger import Ledger
 from megatron_grpo.session.superseded import Superseded
 from megatron_grpo.sync.adapter import write_adapter
 from megatron_grpo.sync.buckets import Bucket
-from megatron_grpo.sync.folder import write_description, write_safetensors
+from megatron_grpo.sync.folder import write_model
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class FinalModel:
     """On the first rank. `source` is the model that the run began with, and `source_name` what the config calls it."""
 
     def __init__(self, run: RunFolder, source: ModelSource, source_name: str, ledger: Ledger) -> None:
-        self._run, self._source, self._source_name, self._ledger = run, source, source_name, ledger
+        self._run, self._source, self._source_name, self.ledger = run, source, source_name, ledger
         self._adapter_names = [f"adapter/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if source.adapter]
         self._folders = [run.model, run.adapter] if source.adapter else [run.model]
 
@@ -43,7 +43,7 @@ class FinalModel:
     @property
     def step(self) -> int:
         """Of the weights that it holds; 0 if there are none."""
-        return self._ledger.model_step if self._weight_names() or self._present(self._adapter_names[1:]) else 0
+        return self.ledger.model_step if self._weight_names() or self._present(self._adapter_names[1:]) else 0
 
     def is_whole(self) -> bool:
         try:
@@ -56,8 +56,8 @@ class FinalModel:
         for folder in self._folders:
             if folder.is_file() and not folder.is_symlink():
                 raise InputError(f"{folder} is a file, where the run will write its {folder.name}; move it away")
-        if self._ledger.model_is_listed and (foreign := self._unlisted(self._names_in_the_way())):
-            state = "is not as this run wrote it" if self._ledger.settings else "exists"
+        if self.ledger.model_is_listed and (foreign := self._unlisted(self._names_in_the_way())):
+            state = "is not as this run wrote it" if self.ledger.settings else "exists"
             raise InputError(
                 f"{self._run.path / foreign[0]} {state}, and the run would replace it when it finishes; "
                 "move it away, or choose another output_dir"
@@ -67,15 +67,14 @@ class FinalModel:
         self, buckets: Iterable[Bucket], factors: Mapping[str, torch.Tensor], dtype: torch.dtype, step: int
     ) -> None:
         """`factors` are the adapter's tensors."""
-        run, ledger = self._run, self._ledger
+        run, ledger = self._run, self.ledger
         with ExitStack() as stack:
             drafts = {
                 path: stack.enter_context(durable.building(path, durable.partial(path))) for path in self._folders
             }
             if self._source.adapter:
                 write_adapter(self._source.adapter, factors.__getitem__, self._source_name, drafts[run.adapter])
-            write_description(self._source.folder, drafts[run.model], dtype)
-            write_safetensors(buckets, drafts[run.model])
+            write_model(self._source, buckets, dtype, drafts[run.model])
             names = self._names_in_the_way()
             self._put_aside(self._unlisted(names), Superseded(run.path), "that the run cannot tell to be its own")
             written = {
@@ -100,13 +99,13 @@ class FinalModel:
         """Weights of a later step have no checkpoint, so they are the only copy."""
         if self.step > step:
             self._put_aside(self._names_in_the_way(), superseded, f"of step {self.step}")
-        if self._ledger.model_step > step:
+        if self.ledger.model_step > step:
             self._forget_weights()
-            self._ledger.model_step = 0
+            self.ledger.model_step = 0
 
     def _forget_weights(self) -> None:
         """If they turn up here again, a user has put them back, and may have no other copy."""
-        self._ledger.files = {entry for entry in self._ledger.files if not _WEIGHTS.fullmatch(Path(entry[0]).name)}
+        self.ledger.files = {entry for entry in self.ledger.files if not _WEIGHTS.fullmatch(Path(entry[0]).name)}
 
     def _put_aside(self, names: list[str], superseded: Superseded, which: str) -> None:
         for name in names:
@@ -127,4 +126,4 @@ class FinalModel:
         return [name for name in names if os.path.lexists(self._run.path / name)]
 
     def _unlisted(self, names: list[str]) -> list[str]:
-        return [name for name in names if not self._ledger.lists(self._run.path, name)]
+        return [name for name in names if not self.ledger.lists(self._run.path, name)]

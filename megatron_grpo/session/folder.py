@@ -6,13 +6,13 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.checkpoint.manifest import MANIFEST, measure, newest_first, readable_checkpoints
+from megatron_grpo.checkpoint.manifest import MANIFEST, folder_name, measure, newest_first, readable_checkpoints
 from megatron_grpo.errors import InputError, writing
 from megatron_grpo.session.ledger import LEDGER, Ledger
 from megatron_grpo.session.superseded import Superseded
@@ -25,6 +25,9 @@ _LOGS = ("metrics.jsonl", "eval.jsonl")
 _CONFIG = "config.yaml"
 _SPARE_CONFIG = "config.resolved.yaml"  # where config.yaml is the user's
 _ROLLOUTS = r"step-(\d{6,})\.jsonl"
+# The files that a run writes for a step: a glob of their folders, and their name, whose group is the step.
+_STEP_FILES = {"rollouts": _ROLLOUTS, "evaluations/*": _ROLLOUTS, "profiles": r"step-(\d{6,})-rank-\d+\.json\.gz"}
+_EXPORT = r"step-(\d{6,})"
 
 
 class RunFolder:
@@ -44,6 +47,7 @@ class RunFolder:
             names = [*_LOGS, "rollouts", "model", *(durable.partial(path).name for path in (self.model, self.adapter))]
             if not _is_empty_file(self.stop_file):
                 names.append(self.stop_file.name)
+            names += [str(path.relative_to(self.path)) for _, path in self._step_files()]
         else:
             names = [] if Ledger.read(self.path) else ["model"]
         if taken := [name for name in names if os.path.lexists(self.path / name)]:
@@ -54,11 +58,13 @@ class RunFolder:
         """Refuse an input that the run would append to, replace or move, under whatever name it is reached."""
         names = (*_LOGS, self._status.name, self.stop_file.name, LEDGER)
         own = [self.path / name for name in names if (self.path / name).exists()]
-        rollouts, draft = (self.path / "rollouts").resolve(), durable.partial(self.model).resolve()
+        exports = map(self.export_folder, self.read_ledger().exports if self.exports() else ())
+        own_folders = [path.resolve() for path in (durable.partial(self.model), *exports)]
+        step_names = {folder.resolve(): name for folder, name in self._step_folders().items()}
         for path in filter(os.path.exists, paths):
             real = path.resolve()
-            is_rollouts = real.parent == rollouts and re.fullmatch(_ROLLOUTS, real.name)
-            if is_rollouts or real.is_relative_to(draft) or any(map(real.samefile, own)):
+            is_of_a_step = real.parent in step_names and re.fullmatch(step_names[real.parent], real.name)
+            if is_of_a_step or any(map(real.is_relative_to, own_folders)) or any(map(real.samefile, own)):
                 raise InputError(
                     f"{key}: {path} is one of the files that the run in {self.path} writes; "
                     "move it elsewhere, or choose another output_dir"
@@ -96,7 +102,8 @@ class RunFolder:
         self.write_status("running", step)
         durable.remove(durable.partial(self.model))
         self._cut_logs(step, superseded)
-        self._cut_rollouts(step, superseded)
+        self._cut_step_files(step, superseded)
+        self._cut_exports(step, ledger, superseded)
         if not _holds(config, text):
             if os.path.lexists(config):
                 superseded.move(config, config.name)
@@ -111,13 +118,25 @@ class RunFolder:
     def has_evaluation(self, step: int) -> bool:
         return step in map(_step_of, _lines(self.path / "eval.jsonl"))
 
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        results = [json.loads(line) for line in _lines(self.path / "eval.jsonl") if math.isfinite(_step_of(line))]
+        return [result for result in results if isinstance(result["step"], int) and "set" in result]
+
     def rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.jsonl"
 
-    def rollouts_share(self, step: int, rank: int) -> Path:
-        """Where a leader leaves its lines of a step for the first rank."""
-        file = self.rollouts_file(step)
-        return durable.partial(file.with_name(f"{file.name}.{rank}"))
+    def evaluation_file(self, set_name: str, step: int) -> Path:
+        return self.path / "evaluations" / _as_file_name(set_name) / f"step-{step:06d}.jsonl"
+
+    def profile_file(self, step: int, rank: int) -> Path:
+        return self.path / "profiles" / f"step-{step:06d}-rank-{rank}.json.gz"
+
+    def export_folder(self, step: int) -> Path:
+        return self.path / "exports" / folder_name(step)
+
+    def exports(self) -> dict[int, Path]:
+        """By step, whoever wrote them."""
+        return dict(_numbered(self.path / "exports", _EXPORT))
 
     def append(self, log: Literal["metrics.jsonl", "eval.jsonl"], record: Mapping[str, Any]) -> None:
         with writing(self.path / log):
@@ -143,13 +162,47 @@ class RunFolder:
                 durable.write_bytes((self.path / name).resolve(), lines[:kept])  # a link stays one
                 logger.info("going back to step %d; the rest of %s is now in %s", step, name, superseded.path)
 
-    def _cut_rollouts(self, step: int, superseded: Superseded) -> None:
-        folder = self.path / "rollouts"
-        folder.mkdir(exist_ok=True)
-        durable.clear_leftovers(folder, rf"{_ROLLOUTS}(\.\d+)?")
-        for path in folder.iterdir():
-            if (match := re.fullmatch(_ROLLOUTS, path.name)) and int(match[1]) > step:
-                superseded.move(path, path.name)
+    def _step_folders(self) -> dict[Path, str]:
+        """With the pattern of the names that the run writes in each."""
+        return {path: name for glob, name in _STEP_FILES.items() for path in self.path.glob(glob) if path.is_dir()}
+
+    def _step_files(self) -> list[tuple[int, Path]]:
+        return [each for folder, name in self._step_folders().items() for each in _numbered(folder, name)]
+
+    def _cut_step_files(self, step: int, superseded: Superseded) -> None:
+        (self.path / "rollouts").mkdir(exist_ok=True)
+        for folder, name in self._step_folders().items():
+            durable.clear_leftovers(folder, rf"{name}(\.\d+)?")
+        # An evaluation that is not logged is made again: the one before training, or one that a kill cut short.
+        is_evaluated = self.has_evaluation(step)
+        for number, path in self._step_files():
+            name = str(path.relative_to(self.path))
+            if number > step or (number == step and name.startswith("evaluations/") and not is_evaluated):
+                superseded.move(path, name.removeprefix("rollouts/"))
+
+    def _cut_exports(self, step: int, ledger: Ledger, superseded: Superseded) -> None:
+        """Only the run's own: `export` may have been given such a name too."""
+        if (self.path / "exports").is_dir():
+            durable.clear_leftovers(self.path / "exports", _EXPORT)
+        later = {number for number in ledger.exports if number > step}
+        for number, path in self.exports().items():
+            if number in later:
+                superseded.move(path, str(path.relative_to(self.path)))
+        if later:
+            ledger.exports -= later
+            ledger.write(self.path)
+
+
+def _numbered(folder: Path, name: str) -> Iterator[tuple[int, Path]]:
+    for path in sorted(folder.glob("step-*")):
+        if match := re.fullmatch(name, path.name):
+            yield int(match[1]), path
+
+
+def _as_file_name(name: str) -> str:
+    """A name that has to be changed gets a checksum, so that two sets never share a folder."""
+    safe = re.sub(r"^\W|[^\w.-]", "_", name)[:60]
+    return name if name and safe == name else f"{safe}-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
 
 
 def _parse_status(path: Path) -> dict[str, Any]:

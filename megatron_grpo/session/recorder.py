@@ -9,12 +9,15 @@ from megatron_grpo.config import Config
 from megatron_grpo.learner import StepResult
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.rollout.evaluation import named_metrics
 from megatron_grpo.rollout.summary import summarize_step
 from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.telemetry.console import say
 from megatron_grpo.telemetry.loggers import open_loggers
 from megatron_grpo.telemetry.memory import peak_memory_bytes
 from megatron_grpo.telemetry.peak_flops import peak_flops
 from megatron_grpo.telemetry.progress import Progress, describe_evaluation
+from megatron_grpo.telemetry.sample import describe_sample
 
 
 class Recorder:
@@ -36,6 +39,7 @@ class Recorder:
         Their times cover all since the last step's record, so they include an evaluation or a save.
         """
         peak_memory = self._ranks.max(peak_memory_bytes(self._ranks.device))
+        sample = self._sample(step, rollouts)
         if self._progress is None:
             return {}
         seconds = time.monotonic() - self._since
@@ -52,17 +56,19 @@ class Recorder:
         }
         self.start_clock()
         self._folder.append("metrics.jsonl", metrics)
-        self._log(step, metrics, "")
-        self._progress.step(metrics)
+        self._log(step, metrics)
+        self._progress.step(metrics, dict.fromkeys(name for each in rollouts.episodes for name in each.score.parts))
+        if sample:
+            say(sample)
         return metrics
 
     def evaluations(self, results: Sequence[Mapping[str, Any]]) -> None:
         for result in results:
             if self._progress:
                 self._folder.append("eval.jsonl", result)
-                self._log(result["step"], result, f"eval/{result['set']}/")
+                self._log(result["step"], named_metrics(result))
                 when = f"after step {result['step']}" if result["step"] else "before training"
-                self._progress.say(f"{when}, {describe_evaluation(result)}")
+                say(f"{when}, {describe_evaluation(result)}")
 
     def close(self) -> None:
         while self._loggers:
@@ -70,13 +76,20 @@ class Recorder:
         if self._progress:
             self._progress.close()
 
+    def _sample(self, step: int, rollouts: Rollouts) -> str | None:
+        """The step's first episode, if one is due. The leader that holds it cuts it down before it is sent."""
+        every = self._config.logging.sample_every
+        if not (every and step % every == 0 and self._ranks.is_leader):
+            return None
+        text = describe_sample(step, rollouts.held[0][0]) if 0 in rollouts.held else None
+        return next(filter(None, self._ranks.gather_among_leaders(text)), None)
+
     def _utilization(self, flops: float) -> dict[str, float]:
         ranks = self._ranks
         rate = flops / ranks.monitor.seconds["train"] / ranks.layout.world_size
         peak = peak_flops(ranks.device, resolve_dtype(self._config.model.dtype, ranks.device))
         return {"tflops_per_second": rate / 1e12} | ({"mfu": rate / peak} if peak else {})
 
-    def _log(self, step: int, values: Mapping[str, Any], prefix: str) -> None:
-        numbers = {prefix + key: v for key, v in values.items() if isinstance(v, int | float) and key != "step"}
+    def _log(self, step: int, values: Mapping[str, Any]) -> None:
         for logger in self._loggers:
-            logger.log(step, numbers)
+            logger.log(step, values)

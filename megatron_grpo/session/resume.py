@@ -12,7 +12,9 @@ import torch
 
 from megatron_grpo.backend.state import State, load_state, state_to_save
 from megatron_grpo.checkpoint.background import Background
+from megatron_grpo.checkpoint.best import Best
 from megatron_grpo.checkpoint.manifest import MODEL_FILES, TENSORS, UNTRAINED, AdapterSizes, Manifest
+from megatron_grpo.checkpoint.pruning import prune
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Checkpoints:
-    """Every method but `raise_if_failed` is collective. Leaving its block waits for a save that is under way."""
+    """Methods are collective, but for `mark_best` and `raise_if_failed`. Leaving its block waits for a save."""
 
     config: Config
     ranks: Ranks
@@ -46,6 +48,7 @@ class Checkpoints:
         self._staging, self._background = Staging(self.ranks), Background("checkpoint")
         self._abandoned = threading.Event()
         self._found: tuple[Path, Manifest] | None = None
+        self.newest_step = 0  # of a checkpoint that is on disk, or on its way there
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +67,7 @@ class Checkpoints:
     def find_newest(self) -> tuple[Path, Manifest] | None:
         """The checkpoint that `restore` will load."""
         self._found = self._store.newest_whole()
+        self.newest_step = self._found[1].step if self._found else 0
         return self._found
 
     def restore(self, learner: Learner, dtype: torch.dtype) -> Position:
@@ -81,7 +85,8 @@ class Checkpoints:
         """After a launch's first step, once the optimizer has state: get host memory ready, if a save will use it."""
         settings = self.config.checkpoint
         steps_before_last = range(step, self.config.train.steps)
-        if settings.background and settings.every and any(s % settings.every == 0 for s in steps_before_last):
+        periods = [period for period in (settings.every, settings.best and self.config.eval.every) if period]
+        if settings.background and any(s % period == 0 for s in steps_before_last for period in periods):
             tensors = self._state(learner).tensors
             if self._staging.has_room(tensors):
                 self._background.start(partial(self._staging.allocate, tensors))
@@ -94,7 +99,7 @@ class Checkpoints:
         Nothing is written until `after` has succeeded.
         """
         self._background.wait()
-        adapter = self.inputs.source.adapter
+        self.newest_step, adapter = step, self.inputs.source.adapter
         manifest = Manifest(
             step=step,
             next_draw=position.next_draw,
@@ -117,6 +122,15 @@ class Checkpoints:
             self._write(manifest, state, position, dtype, after)
         else:
             self._background.start(partial(self._write, manifest, state.held_in(copies), position, dtype, after))
+
+    def mark_best(self, best: Best) -> None:
+        """On the first rank. The earlier best stays marked, and so is kept, until this one is whole and on disk."""
+
+        def mark() -> None:
+            best.write(self.folder.checkpoints)
+            prune(self.folder.checkpoints, self.config.checkpoint.keep)
+
+        self._background.follow_with(mark)
 
     def wait(self) -> None:
         self._background.wait()

@@ -1,20 +1,18 @@
 """Write each step's rollouts file while training goes on. Leaders encode their groups; the first rank joins them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Self
 
 from megatron_grpo.batching.headers import Rollouts
-from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.background import Background
-from megatron_grpo.errors import RunError, writing
-from megatron_grpo.parallel import heartbeat
+from megatron_grpo.errors import writing
 from megatron_grpo.parallel.ranks import Channel, Ranks
 from megatron_grpo.rollout.files import format_group
 from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.session.joined_file import JoinedFile, all_or_none
 
 
 class RolloutWriter:
@@ -45,48 +43,13 @@ class RolloutWriter:
             self._background.start(partial(self._write, step, rollouts, advantages))
 
     def _write(self, step: int, rollouts: Rollouts, advantages: Sequence[float]) -> None:
-        channel, path = self._channel, self._folder.rollouts_file(step)
-        share = self._folder.rollouts_share(step, channel.rank)
-        try:
-            with self._all_or_none(), writing(path):
-                encoded = dict(self._encode(step, rollouts, advantages))
-                if encoded and not channel.is_first:
-                    with share.open("wb") as file:
-                        file.writelines(encoded.values())
-            sizes = channel.gather({number: len(lines) for number, lines in encoded.items()})
-            with self._all_or_none():
-                if channel.is_first:
-                    durable.write_bytes(path, self._in_order(step, encoded, sizes))
-        finally:
-            share.unlink(missing_ok=True)
-
-    def _encode(self, step: int, rollouts: Rollouts, advantages: Sequence[float]) -> Iterator[tuple[int, bytes]]:
         starts = [0, *accumulate(len(header.episodes) for header in rollouts.headers)]
-        kept = range(len(rollouts.headers))[: self._most_groups]
-        for number, group in sorted(rollouts.held.items()):
-            if number in kept:
-                own = advantages[starts[number] : starts[number + 1]]
-                yield number, b"".join(format_group(step, number, group, own, len(kept) < len(rollouts.headers)))
-                heartbeat.beat()
-
-    def _in_order(self, step: int, own: dict[int, bytes], sizes: Sequence[dict[int, int]]) -> Iterator[bytes]:
-        holders = {number: rank for rank, held in enumerate(sizes) for number in held}
-        with ExitStack() as stack:
-            shares = {
-                rank: stack.enter_context(self._folder.rollouts_share(step, rank).open("rb"))
-                for rank in set(holders.values()) - {0}
-            }
-            for number, rank in sorted(holders.items()):
-                yield shares[rank].read(sizes[rank][number]) if rank else own[number]
-                heartbeat.beat()
-
-    @contextmanager
-    def _all_or_none(self) -> Iterator[None]:
-        """All ranks end a stage together, and if it failed on any, all raise."""
-        cause = None
-        try:
-            yield
-        except RunError as error:
-            cause = str(error)
-        if causes := [cause for cause in self._channel.gather(cause) if cause]:
-            raise RunError(causes[0])
+        kept, path = range(len(rollouts.headers))[: self._most_groups], self._folder.rollouts_file(step)
+        is_thinned = len(kept) < len(rollouts.headers)
+        with JoinedFile(path, self._channel) as file:
+            with all_or_none(self._channel), writing(path):
+                for number, group in sorted(rollouts.held.items()):
+                    if number in kept:
+                        of_group = advantages[starts[number] : starts[number + 1]]
+                        file.add(number, format_group(step, number, group, of_group, is_thinned))
+            file.publish()

@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -28,17 +27,21 @@ from megatron_grpo.rollout.probe import Prober
 from megatron_grpo.rollout.replay import Replay
 from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
 from megatron_grpo.rollout.source import RolloutSource
+from megatron_grpo.session.best import BestChoice, check_best_metric
+from megatron_grpo.session.evaluation_writer import saving_completions
+from megatron_grpo.session.exports import Exports
 from megatron_grpo.session.final_model import FinalModel
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.inputs import Inputs, open_inputs
 from megatron_grpo.session.lock import locked
+from megatron_grpo.session.profiler import tracing
 from megatron_grpo.session.recorder import Recorder
 from megatron_grpo.session.resume import Checkpoints
 from megatron_grpo.session.rollout_writer import RolloutWriter
 from megatron_grpo.session.start import Start
 from megatron_grpo.session.stops import Stops
-from megatron_grpo.sync.buckets import on_host
-from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
+from megatron_grpo.sync.buckets import Form, on_host, send_shards
+from megatron_grpo.sync.folder import SHARD_BYTES
 from megatron_grpo.telemetry.callbacks import Event, Listener
 
 logger = logging.getLogger(__name__)
@@ -55,6 +58,8 @@ class Session:
     inputs: Inputs
     folder: RunFolder
     final_model: FinalModel | None  # on the first rank
+    exports: Exports | None  # likewise
+    best: BestChoice | None  # likewise
     checkpoints: Checkpoints
     stops: Stops
     serving: Serving | None  # unless the run replays
@@ -64,6 +69,11 @@ class Session:
     recorder: Recorder
     writer: RolloutWriter
     listener: Listener | None  # only the first rank's hears anything
+
+    def profiling(self, step: int) -> AbstractContextManager[None]:
+        if step not in self.config.logging.profile_steps:
+            return nullcontext()
+        return tracing(self.folder.profile_file(step, self.ranks.rank), self.ranks)
 
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
         self.checkpoints.raise_if_failed()
@@ -87,8 +97,10 @@ class Session:
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
             gaps = self.learner.teacher.gaps if self.learner.teacher else None
-            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, gaps)
+            saving = partial(saving_completions, self.folder, self.ranks, self.config.logging.eval_groups, step)
+            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, gaps)
             self.recorder.evaluations(results)
+            self._keep_if_best(step, results)
             for result in results:
                 self._notify("on_evaluation", result)
         if step == 0:
@@ -98,13 +110,26 @@ class Session:
         return self.ranks.from_first(self.ranks.is_first and self.folder.has_evaluation(step))
 
     def save(self, step: int, is_last: bool) -> None:
-        """Unless it is this launch's last, the checkpoint is written while training goes on."""
-        if self.config.checkpoint.every is not None:
+        """Unless it is this launch's last, the checkpoint is written while training goes on. No step is saved twice."""
+        if self.config.checkpoint.every is not None and step > self.checkpoints.newest_step:
             if is_last or not self.config.rollout.streaming:
                 self.rollouts.wait_for_pending()
             position = self.rollouts.position()
             with self.ranks.monitor.phase("checkpoint"):
                 self.checkpoints.save(step, self.learner, position, self.dtype, is_last, after=self.writer.written)
+
+    def export(self, step: int) -> None:
+        policy = self.learner.policy
+        form: Form = "adapter" if policy.adapter else "merged"
+        with self.ranks.monitor.phase("export"):
+            buckets = policy.weights([0], SHARD_BYTES, form=form)
+            if self.exports:
+                self.exports.write(step, buckets, self.dtype)
+            else:
+                send_shards(buckets)
+
+    def was_exported(self, step: int) -> bool:
+        return self.ranks.from_first(self.ranks.is_first and step in self.folder.exports())
 
     def stop(self, step: int, reason: str) -> None:
         self._end_writing()
@@ -125,14 +150,23 @@ class Session:
             factors = on_host(policy.weights([0], SHARD_BYTES, form="adapter")) if policy.adapter else {}
             buckets = policy.weights([0], SHARD_BYTES)
             if self.final_model:
-                carried = read_as_stored(self.inputs.source.weights.carried, SHARD_BYTES)
-                self.final_model.write(chain(buckets, carried), factors, self.dtype, steps)
+                self.final_model.write(buckets, factors, self.dtype, steps)
                 folder.clear_stop_file()
                 folder.write_status("finished", steps, identity=self.inputs.identity(steps))
                 logger.info("finished %d steps; the model is in %s", steps, self.final_model)
-            next(buckets, None)  # on the other ranks it yields nothing, but sends their shards
+                if self.best and self.best.record:
+                    logger.info("the best checkpoint is %s", self.best)
+            else:
+                send_shards(buckets)
         if self.serving and self.config.rollout.engine == "vllm" and self.config.vllm.urls:
             self.serving.hand_over(version=steps)  # these servers outlive the run
+
+    def _keep_if_best(self, step: int, results: list[dict[str, Any]]) -> None:
+        record = self.best.consider(step, results) if self.best else None
+        if self.ranks.from_first(record is not None):
+            self.save(step, is_last=False)
+        if record:
+            self.checkpoints.mark_best(record)
 
     def _notify(self, event: Event, values: dict[str, Any]) -> None:
         if self.ranks.is_first and self.listener and self.listener(event, values):
@@ -157,6 +191,8 @@ def open_session(config: Config, world: World, started: float, listener: Listene
             inputs = open_inputs(config, ranks, stack, began)
             config, start = inputs.config, None
             if ranks.is_first:
+                if inputs.task:
+                    check_best_metric(config, inputs.task.data.eval)
                 stack.enter_context(locked(folder.path))
                 start = Start(config, folder, inputs)
             checkpoints = stack.enter_context(Checkpoints(config, ranks, folder, inputs))
@@ -189,11 +225,16 @@ def _build(
     config, ranks, inputs, folder = checkpoints.config, checkpoints.ranks, checkpoints.inputs, checkpoints.folder
     dtype = resolve_dtype(config.model.dtype, ranks.device)
     kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
+    exports = Exports(config, folder, inputs.source, start.final_model.ledger) if start else None
+    if exports:
+        exports.require_free(step)
     if ranks.is_first:
         logger.info("training %s in %s on %s, %s", config.model.path, dtype, ranks.device.type, ranks.layout)
         logger.info("kernels: %s", kernels.description)
         if inputs.source.adapter:
             logger.info("LoRA: %s", inputs.source.adapter)
+        if late := [number for number in config.logging.profile_steps if number > config.train.steps]:
+            logger.warning("logging.profile_steps has %d, but the run ends at step %d", late[0], config.train.steps)
     serving = runner = None
     if config.rollout.engine != "replay":
         engine, teacher = None, stack.enter_context(remote_teacher(config, inputs.source, inputs.task, ranks))
@@ -223,6 +264,8 @@ def _build(
         inputs=inputs,
         folder=folder,
         final_model=start.final_model if start else None,
+        exports=exports,
+        best=BestChoice(config, folder) if start else None,
         checkpoints=checkpoints,
         stops=stops,
         serving=serving,

@@ -23,6 +23,9 @@ class Bucket:
     def empty(cls, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> "Bucket":
         return cls(shapes, torch.empty(sum(map(math.prod, shapes.values())), dtype=dtype, device=device))
 
+    def to(self, device: torch.device) -> "Bucket":
+        return Bucket(self.shapes, self.data.to(device))
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """Views into `data`."""
         parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
@@ -32,6 +35,12 @@ class Bucket:
 def on_host(buckets: Iterable[Bucket]) -> dict[str, torch.Tensor]:
     """A whole stream at once, which suits only an adapter's."""
     return {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.tensors().items()}
+
+
+def send_shards(buckets: Iterator[Bucket]) -> None:
+    """Run a stream on a rank that is not among its destinations. There it sends the rank's shards, and yields none."""
+    for _ in buckets:
+        raise AssertionError("a destination must receive its buckets")
 
 
 def plan_buckets(shapes: Shapes, dtype: torch.dtype, bucket_bytes: int) -> list[Shapes]:

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -30,8 +31,11 @@ def read_buckets(source: ModelSource, dtype: torch.dtype, device: torch.device, 
     buckets = map(read, plan_buckets(source.architecture.shapes(), dtype, bucket_bytes))
     factor = lru_cache(4)(source.read)  # the tensors of a layer's experts ask for the same stacks
     yield from merged(buckets, source.adapter, factor) if source.adapter else buckets
-    for bucket in read_as_stored(source.constants, bucket_bytes):
-        yield Bucket(bucket.shapes, bucket.data.to(device))
+    yield from read_constants(source, device, bucket_bytes)
+
+
+def read_constants(source: ModelSource, device: torch.device, bucket_bytes: int) -> Iterator[Bucket]:
+    return (bucket.to(device) for bucket in read_as_stored(source.constants, bucket_bytes))
 
 
 def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator[Bucket]:
@@ -43,6 +47,12 @@ def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator
             for name, tensor in bucket.tensors().items():
                 tensor.copy_(tensors[name].read())
             yield bucket
+
+
+def write_model(source: ModelSource, buckets: Iterable[Bucket], dtype: torch.dtype, folder: Path) -> None:
+    """The trainer's stream, with the config, the tokenizer and the tensors that it leaves out, from `source`."""
+    write_description(source.folder, folder, dtype)
+    write_safetensors(chain(buckets, read_as_stored(source.weights.carried, SHARD_BYTES)), folder)
 
 
 def write_safetensors(buckets: Iterable[Bucket], folder: Path) -> None:

@@ -1,41 +1,48 @@
-"""A progress bar on a terminal, and one plain line for each step anywhere else."""
+"""One line for each step, and below the lines a progress bar on a terminal."""
 
 import sys
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
+from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
 
+from megatron_grpo.telemetry.console import say
+
 _SHOWN = {
-    "reward": "reward",
-    "loss": "loss",
-    "grad_norm": "grad",
-    "completion_length": "length",
-    "kl": "kl",
-    "teacher_kl": "teacher kl",
+    "completion_length": "length {:.0f}",
+    "truncated": "truncated {:.0%}",
+    "loss": "loss {:.3g}",
+    "grad_norm": "grad {:.3g}",
+    "kl": "kl {:.3g}",
+    "teacher_kl": "teacher kl {:.3g}",
 }
-_SHOWN_IF_ANY = ("reward_failures", "engine_failures", "unscored", "skipped_updates")
+_SHOWN_IF_ANY = ("reward_failures", "engine_failures", "agent_failures", "unscored", "skipped_updates")
+_TIMED_STEPS = 100  # enough to include evaluations and saves, yet it follows completions that grow
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
 
 class Progress:
+    """What matters is in the lines, because a bar is cut to the terminal's width."""
+
     def __init__(self, done: int, steps: int) -> None:
         self._steps = steps
-        self._bar = tqdm(initial=done, total=steps, unit="step", dynamic_ncols=True) if sys.stderr.isatty() else None
+        self._seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._bar = (
+            tqdm(initial=done, total=steps, bar_format=_BAR, dynamic_ncols=True) if sys.stderr.isatty() else None
+        )
 
-    def step(self, metrics: Mapping[str, Any]) -> None:
-        shown = {label: metrics[key] for key, label in _SHOWN.items() if metrics.get(key) is not None}
-        if not _has_rewards(metrics):
-            shown.pop("reward", None)
-        shown |= {key: metrics[key] for key in _SHOWN_IF_ANY if metrics[key]}
-        text = ", ".join(f"{label} {value:.3g}" for label, value in shown.items())
+    def step(self, metrics: Mapping[str, Any], reward_names: Iterable[str]) -> None:
+        self._seconds.append(metrics["time/step"])
+        left = f"{tqdm.format_interval(fmean(self._seconds) * (self._steps - metrics['step']))} left"
+        parts = [_describe_rewards(metrics, reward_names)] if _has_rewards(metrics) else []
+        parts += [form.format(metrics[key]) for key, form in _SHOWN.items() if metrics.get(key) is not None]
+        parts += [f"{key} {metrics[key]}" for key in _SHOWN_IF_ANY if metrics.get(key)]
         if self._bar is not None:
-            self._bar.set_postfix_str(text, refresh=False)
+            self._bar.set_postfix_str(left, refresh=False)
             self._bar.update()
-        else:
-            self.say(f"step {metrics['step']}/{self._steps}: {text}, {metrics['time/step']:.1f} s")
-
-    def say(self, text: str) -> None:
-        tqdm.write(text, file=sys.stderr)
+        say(f"step {metrics['step']}/{self._steps}: {', '.join(parts)}, {metrics['time/step']:.1f} s, {left}")
 
     def close(self) -> None:
         if self._bar is not None:
@@ -55,6 +62,16 @@ def describe_evaluation(result: Mapping[str, Any]) -> str:
     parts += [f"teacher kl {result['teacher_kl']:.3f}"] if result.get("teacher_kl") is not None else []
     parts += [f"{result['unscored']} unscored"] if result["unscored"] else []
     return f"{result['set']}: {', '.join(parts)}"
+
+
+def _describe_rewards(metrics: Mapping[str, Any], names: Iterable[str]) -> str:
+    def show(mean: float | None) -> str:
+        return "none" if mean is None else f"{mean:.3g}"
+
+    means = {name: metrics[f"reward/{name}"] for name in names}
+    if list(means.values()) in ([], [metrics["reward"]]):  # one function that is the whole reward
+        return f"reward {show(metrics['reward'])}"
+    return f"reward {show(metrics['reward'])} ({', '.join(f'{name} {show(mean)}' for name, mean in means.items())})"
 
 
 def _has_rewards(record: Mapping[str, Any]) -> bool:

@@ -1,0 +1,131 @@
+"""What the `eval` command does: evaluate `model.path` with any `lora.path`, or a checkpoint, and save the outcome."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_grpo.checkpoint import durable
+from megatron_grpo.checkpoint.manifest import Manifest
+from megatron_grpo.checkpoint.weights import find_checkpoint, read_for_engine, read_verified
+from megatron_grpo.config import Config, dump_config
+from megatron_grpo.config.lora import LoraConfig
+from megatron_grpo.config.training import ParallelConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.models import ModelSource
+from megatron_grpo.models.fingerprints import model_identity
+from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.parallel.layout import Layout
+from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.evaluation import TeacherGaps, evaluate
+from megatron_grpo.rollout.groups import GroupRunner
+from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
+from megatron_grpo.rollout.task import open_task
+from megatron_grpo.session.evaluation_writer import saving_completions
+from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.session.models import check_teacher_context, open_student, open_teacher
+from megatron_grpo.sync.buckets import Bucket, Form
+from megatron_grpo.sync.folder import read_buckets
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None) -> list[dict[str, Any]]:
+    """Collective. `checkpoint` is a path, "best" or "latest"."""
+    ranks = Ranks(world, Layout(data=world.size))  # under torchrun, every rank takes a share of the prompts
+    # The run may be training meanwhile, and its servers read their weights from its folder.
+    config = given.model_copy(update={"output_dir": given.output_dir / "eval", "parallel": ParallelConfig()})
+    if checkpoint is None:
+        source, step, began = open_student(config, ranks, weights=True), 0, None
+        read = partial(read_buckets, source)
+    else:
+        path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
+        source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
+        read = partial(read_for_engine, path, manifest, source)
+    dtype, teacher = resolve_dtype(config.model.dtype, world.device), open_teacher(config, source, ranks, weights=True)
+
+    def weights(destinations: Sequence[int], bucket_bytes: int, by_stage: bool, form: Form) -> Iterator[Bucket]:
+        return read(dtype, world.device, bucket_bytes) if world.rank in destinations else iter(())
+
+    with ExitStack() as stack:
+        task = stack.enter_context(open_task(config, source, ranks, began))
+        check_teacher_context(teacher, task.max_tokens)
+        remote = stack.enter_context(remote_teacher(config, source, task, ranks))
+        merged = replace(source, adapter=None)  # the engine gets weights with the adapter in them
+        engine = stack.enter_context(closing(create_engine(config, merged, dtype, task.max_tokens, ranks)))
+        serving, runner = Serving(config, ranks, engine), GroupRunner(engine, task, config.seed, remote)
+        serving.connect(weights)
+        gaps = stack.enter_context(_teaching(teacher, config, ranks, dtype)) if teacher else None
+        made = _make_folder(config, ranks)
+        folder, most_groups = RunFolder(made or config.output_dir), config.logging.eval_groups if made else 0
+        saving = partial(saving_completions, folder, ranks, most_groups, step)
+        results = evaluate(config, ranks, serving, runner, step, saving, gaps)
+    if made and ranks.is_first:
+        durable.write_bytes(made / "config.yaml", [dump_config(given).encode()])
+        for result in results:
+            folder.append("eval.jsonl", result)
+        logger.info("the completions and results are in %s", made)
+    return results
+
+
+def _open_checkpoint(name: str, output_dir: Path) -> tuple[Path, Manifest]:
+    path = find_checkpoint(output_dir if name in ("best", "latest") else Path(name).expanduser(), best=name == "best")
+    logger.info("evaluating %s", path)
+    return path, read_verified(path)
+
+
+def _open_base(config: Config, ranks: Ranks, manifest: Manifest) -> ModelSource:
+    """The model that the run began with. An engine starts from its folder, and an adapter is added to its weights."""
+    source = open_student(config.model_copy(update={"lora": LoraConfig()}), ranks, weights=True, audit=False)
+    if ranks.is_first:
+        identity = model_identity(source)
+        if changed := [key for key, digest in identity.items() if manifest.identity.get(key, digest) != digest]:
+            raise InputError(
+                f"model.path: {config.model.path} differs in {', '.join(changed)} from the model that the "
+                f"checkpoint's run began with, at {manifest.config['model']['path']}. Give that model, or evaluate "
+                "the folder that `megatron-grpo export` makes"
+            )
+    return source
+
+
+def _make_folder(config: Config, ranks: Ranks) -> Path | None:
+    """The first free `eval/N/`, so that nothing is overwritten. None if nothing is to be saved, or can be."""
+    folder = None
+    if ranks.is_first and config.logging.eval_groups != 0:
+        try:
+            folder = _make_numbered(config.output_dir)
+        except OSError as error:  # as with a colleague's run
+            logger.warning("the completions are not saved: cannot write to %s: %s", config.output_dir, error.strerror)
+    folder = ranks.from_first(folder)
+    if folder and not all(ranks.gather(folder.is_dir())):
+        if ranks.is_first:
+            logger.warning("the completions are not saved: some ranks do not see %s", folder)
+        return None
+    return folder
+
+
+def _make_numbered(parent: Path) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    numbers = count(1)
+    while True:
+        with suppress(FileExistsError):  # also if another job has just made it
+            (folder := parent / str(next(numbers))).mkdir()
+            return folder
+
+
+@contextmanager
+def _teaching(source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> Iterator[TeacherGaps]:
+    """It is loaded anew for each set, and so is not on the device while a colocated server is awake."""
+    # Megatron takes seconds to import, and only a teacher needs it.
+    from megatron_grpo.backend.groups import megatron_groups
+    from megatron_grpo.learner.teacher import Teacher
+
+    with megatron_groups(ranks, 1):
+        yield lambda groups: Teacher(source, config, ranks, dtype).gaps(groups)
