@@ -1,16 +1,15 @@
 """The part of `check` that tries the reward functions on gold answers and on wrong ones."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from megatron_grpo.config import Config
-from megatron_grpo.data import Codec
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt, Score
-from megatron_grpo.rewards import Scorer
-from megatron_grpo.rewards.calling import GroupInput
+from megatron_grpo.rewards.calls import GroupInput
 from megatron_grpo.rewards.gold import gold_answer
 from megatron_grpo.rewards.text import opens_thinking
 from megatron_grpo.rollout.task import Task
@@ -28,25 +27,32 @@ class _Trial:
 
 
 def try_rewards(config: Config, task: Task, environment: bytes | None = None) -> tuple[list[str], list[str]]:
-    """What the first prompt got, and warnings. A function of some weight that fails on all of a set is an error.
+    """What the first prompt of each training source got, and warnings.
 
-    With an agent it is a warning, as the completions tried have no tool calls, and all have the same `environment`.
+    A function of some weight that fails on all of a source or an evaluation set is an error. With an agent it is a
+    warning, as the completions tried have no tool calls, and all have the same `environment`.
     """
-    judge = _Judge(config, task.codec, task.scorer, environment)
-    sets = [[judge.try_on(row) for row in _spread(rows)] for rows in (task.data.train, *task.data.eval.values())]
-    lines = [f"{_short(text)!r} gets {judge.describe(score)}" for text, score in sets[0][0].scores.items()]
-    return lines, [warning for trials in sets for warning in judge.warnings(trials)]
+    tester = _Tester(config, task, environment)
+    training, *evaluations = (
+        [[tester.try_on(row) for row in _spread(own)] for own in _by_source(rows)]
+        for rows in (task.data.train, *task.data.eval.values())
+    )
+    lines = list(tester.report(training[0][0]))
+    for first, *_ in training[1:]:
+        lines += [f"On {first.prompt.origin}, of the source {first.prompt.source}:", *tester.report(first)]
+    if any(each.function == "reward_model" and each.kwargs.get("device") != "cpu" for each in config.rewards):
+        lines.append("With GPUs, each reward worker holds the reward model on one. The memory plan leaves that out.")
+    return lines, [warning for trials in chain(training, *evaluations) for warning in tester.warnings(trials)]
 
 
 @dataclass
-class _Judge:
+class _Tester:
     config: Config
-    codec: Codec
-    scorer: Scorer
+    task: Task
     environment: bytes | None
 
     def try_on(self, prompt: Prompt) -> _Trial:
-        prompt = replace(prompt, rendered=self.codec.render(prompt))
+        prompt = replace(prompt, rendered=self.task.codec.render(prompt))
         gold = gold_answer(prompt.columns)
         if gold is None:
             return _Trial(prompt, self._score(prompt, [_NO_ANSWER]), None)
@@ -63,25 +69,29 @@ class _Judge:
     def _score(self, prompt: Prompt, texts: list[str]) -> dict[str, Score]:
         """Each is a group of its own, so that one on which a function raises costs no other."""
         groups, size = [], self.config.rollout.group_size
+        conversation, state = self.task.conversation(prompt), self.task.scorer.state_after(0)
         for text in texts:
             text = "</think>\n" * opens_thinking(prompt.rendered or "") + text
-            ids = [*self.codec.tokenizer.encode(text, add_special_tokens=False), min(self.codec.stop_ids)]
+            ids = [*self.task.codec.tokenizer.encode(text, add_special_tokens=False), min(self.task.codec.stop_ids)]
             messages = [[{"role": "assistant", "content": text}] for _ in range(size) if self.config.agent.is_on]
             environments = [self.environment] * size if self.environment else None
-            groups.append(GroupInput(prompt, [text] * size, [ids] * size, ["stop"] * size, messages, environments))
-        return {text: scores[0] for text, scores in zip(texts, self.scorer.score_inputs(groups), strict=True)}
+            group = GroupInput(prompt, [text] * size, [ids] * size, ["stop"] * size, messages, environments)
+            groups.append(replace(group, conversation=conversation, state=state))
+        return {text: scores[0] for text, scores in zip(texts, self.task.scorer.score_inputs(groups), strict=True)}
 
     def warnings(self, trials: list[_Trial]) -> Iterator[str]:
-        weighted = [name for name, weight in self.scorer.weights.items() if weight]
-        for name in self.scorer.names:
+        weighted = [name for name, weight in self.task.scorer.weights.items() if weight]
+        for name in self.task.scorer.names:
             failed = [trial for trial in trials if all(name in score.failures for score in trial.scores.values())]
             if failed:
                 cause = next(iter(failed[0].scores.values())).failures[name]
                 message = f"{failed[0].prompt.origin}: the reward {name} failed: {cause}"
+                if self._is_mixed() and len(failed) == len(trials):
+                    message += f". If it is not for {failed[0].prompt.source}, list the others under its sources"
                 if name in weighted and len(failed) == len(trials) and not self.config.agent.is_on:
                     raise InputError(message)
                 yield message
-        if len(self.scorer.weights) > len(self.scorer.names):  # the agent's own reward may tell them apart
+        if len(self.task.scorer.weights) > len(self.task.scorer.names):  # the agent's own reward may tell them apart
             return
         unscored = [trial for trial in trials if all(score.reward is None for score in trial.scores.values())]
         tied = [trial for trial in trials if trial.gold_wins is False and trial not in unscored]
@@ -91,17 +101,40 @@ class _Judge:
         ):
             if found:
                 yield f"{found[0].prompt.origin}: {problem} ({len(found)} of the {len(trials)} prompts tried)"
-        if any(reward.function == "math_answer" for reward in self.config.rewards):
+        if any(each.function == "math_answer" and each.covers(trials[0].prompt.source) for each in self.config.rewards):
             yield from islice(filter(None, (_unread_answer(trial.prompt) for trial in trials)), 1)
 
-    def describe(self, score: Score) -> str:
+    def report(self, trial: _Trial) -> Iterator[str]:
+        for text, score in trial.scores.items():
+            yield f"{_short(text)!r} gets {self._describe(score, trial.prompt.source)}"
+        score = next(iter(trial.scores.values()))
+        if score.metrics:
+            yield f"Metrics: {', '.join(f'logged/{name}' for name in score.metrics)}."
+        if score.extras:
+            yield f"Saved with each sample: {', '.join(score.extras)}."
+
+    def _is_mixed(self) -> bool:
+        return self.task.data.train[0].source is not None
+
+    def _describe(self, score: Score, source: str | None) -> str:
         parts = []
-        for name, reward in zip(self.scorer.names, self.config.rewards, strict=True):
+        for name, reward in zip(self.task.scorer.names, self.config.rewards, strict=True):
+            if not reward.covers(source):
+                continue
             value = score.parts[name]
             shown = "None" if value is None else f"{value:g}" + f" × {reward.weight:g}" * (reward.weight != 1)
             parts.append(f"{name} failed: {score.failures[name]}" if name in score.failures else f"{name} {shown}")
         total = "no score, so it would be masked" if score.reward is None else f"{score.reward:g}"
-        return f"{total} ({', '.join(parts)})"
+        return f"{total} ({', '.join(parts) or f'no function has {source} among its sources'})"
+
+
+def _by_source(prompts: Sequence[Prompt]) -> list[Sequence[Prompt]]:
+    if prompts[0].source is None:
+        return [prompts]
+    sources = defaultdict(list)
+    for prompt in prompts:
+        sources[prompt.source].append(prompt)
+    return list(sources.values())
 
 
 def _spread(prompts: Sequence[Prompt]) -> list[Prompt]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from megatron_grpo.config.base import Location, closest, did_you_mean
 from megatron_grpo.config.foreign import FOREIGN_KEYS
+from megatron_grpo.config.rewards import SETTINGS, RewardConfig
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.tree import Node, guess_type
 from megatron_grpo.errors import InputError
@@ -112,7 +113,9 @@ class _Binder:
         for name, child in node.value.items():
             if field := section.model_fields.get(name):
                 location = next((mark for mark in field.metadata if isinstance(mark, Location)), None)
-                values[name] = self.read(child, field.annotation, (*key, name), location)
+                is_kwargs = section is RewardConfig and name == "kwargs" and "function" in node.value
+                settings = SETTINGS.get(str(node.value["function"].value)) if is_kwargs else None
+                values[name] = self.read(child, settings or field.annotation, (*key, name), location)
             else:
                 message = f"unknown key {_dotted((*key, name))}{_suggest_key(name, section, key)}"
                 self.problems.append(str(child.error(message)))

@@ -1,8 +1,8 @@
-"""Reward functions, and the worker processes that run them. Nothing here imports torch."""
+"""Reward functions, and the worker processes that run them. Only a reward model's worker imports torch."""
 
 from typing import TYPE_CHECKING, Any
 
-from megatron_grpo.rewards.registry import BUILT_INS, load_reward
+from megatron_grpo.rewards.registry import load_reward
 from megatron_grpo.rewards.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -23,6 +23,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Lazy, because math_answer brings SymPy with it.
-    if name in BUILT_INS:
+    if name in __all__:
         return load_reward(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

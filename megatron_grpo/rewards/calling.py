@@ -4,72 +4,47 @@ import asyncio
 import inspect
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron_grpo.config.base import did_you_mean
 from megatron_grpo.config.rewards import RewardConfig
-from megatron_grpo.errors import InputError
-from megatron_grpo.records import MAX_REWARD, Message, Prompt
+from megatron_grpo.records import MAX_REWARD, Message
+from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, Traits, Verdict, failed
+from megatron_grpo.rewards.factories import Signature, make_function
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
-from megatron_grpo.rewards.registry import BUILT_INS, load_reward
+from megatron_grpo.rewards.logbook import Logbook
+from megatron_grpo.rewards.registry import BUILT_INS
 from megatron_grpo.rewards.snapshots import Environments
 from megatron_grpo.user_code import FAILURES, MisuseError, describe_error, ending_forked_children
-
-Outcome = float | str | None  # a score, the cause of a failure, or no opinion
 
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
 _LARGE_BYTES = 16 << 10
 
 
-@dataclass(frozen=True)
-class GroupInput:
-    prompt: Prompt
-    texts: list[str]
-    completion_ids: list[list[int]]
-    finish_reasons: list[str]
-    # Only with an agent:
-    messages: list[list[Message]] | None = None
-    environments: list[bytes] | None = None  # snapshots
-
-
-class Traits(NamedTuple):
-    columns: frozenset[str] | None  # those that the function can read, in lower case; None for all
-    is_async: bool
-
-    def reads(self, name: str) -> bool:
-        return self.columns is None or name.lower() in self.columns
-
-
-def timed_out(seconds: float) -> str:
-    return f"timed out after {seconds:g} s (scoring.timeout)"
-
-
 class Reward:
-    def __init__(self, config: RewardConfig, loop: asyncio.Runner) -> None:
-        self._function, self._kwargs, self._loop = load_reward(config.function), config.kwargs, loop
-        if inspect.isclass(self._function):
-            raise InputError(f"{config.function} is a class; name a function, or an instance that can be called")
-        parameters = inspect.signature(self._function).parameters.values()
-        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        for key in self._kwargs:
-            if key not in self._named and not self._takes_any:
-                raise InputError(f"{config.function} takes no argument {key!r}{did_you_mean(key, self._named)}")
-        self._is_verl = "solution_str" in self._named
-        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+    def __init__(self, config: RewardConfig, context: RunContext, loop: asyncio.Runner) -> None:
+        self._config, self._loop = config, loop
+        self._function, self._kwargs, requirements = make_function(config, context)
+        self._signature = signature = Signature(self._function)
+        named = signature.named
+        self._score_lists = self._call_trl
+        if "solution_str" in named:
+            self._score_lists = self._call_verl
+        elif "solution_strs" in named and "completions" not in named:
+            self._score_lists = self._call_verl_batch
         self._edits_columns = False
-        self.columns: frozenset[str] | None = None
+        self.has_own_time_limit = config.function == "judge"  # it waits in a queue for the server
+        columns: Sequence[str] | None = None if signature.takes_any else list(named)
         if config.function in BUILT_INS:
-            self.columns = frozenset([*self._named, *GOLD_COLUMNS])
-        elif self._is_verl or not self._takes_any:
-            self.columns = frozenset(
-                name.lower() for name in (*self._named, *(_VERL_COLUMNS + GOLD_COLUMNS) * self._is_verl)
-            )
+            columns = [*named, *GOLD_COLUMNS, *(name for each in requirements for name in each.columns)]
+        elif self._score_lists != self._call_trl:
+            columns = [*named, *_VERL_COLUMNS, *GOLD_COLUMNS]
+        lowered = None if columns is None else frozenset(map(str.lower, columns))
+        self.traits = Traits(lowered, signature.is_async, requirements)
 
-    def score_now(self, group: GroupInput) -> list[Outcome]:
+    def score_now(self, group: GroupInput) -> list[Verdict]:
         """For a plain function, which may start an event loop of its own and so must not run inside one."""
         try:
             self.score(group).send(None)
@@ -77,92 +52,143 @@ class Reward:
             return list(end.value)
         raise AssertionError("only an async function suspends")
 
-    async def score(self, group: GroupInput) -> list[Outcome]:
+    async def score(self, group: GroupInput) -> list[Verdict]:
         """A function may edit its arguments, so each completion has its own. A large one is shared until it does."""
-        size, values = len(group.texts), {**group.prompt.columns, "prompts": group.prompt.content}
+        size, values = len(group.texts), {**group.prompt.columns, "prompts": self._prompt(group)}
         packed = {key: pickle.dumps(value) for key, value in values.items()}
         shared = [key for key in packed if len(packed[key]) > _LARGE_BYTES and not self._edits_columns]
 
-        async def score() -> list[Outcome]:
+        async def score() -> list[Verdict]:
             lists = {
                 key: [values[key] if key in shared else pickle.loads(packed[key]) for _ in range(size)]
                 for key in values
             }
-            return await (self._call_verl if self._is_verl else self._call_trl)(group, lists)
+            try:
+                return await self._score_lists(group, lists)
+            except FAILURES as error:
+                return failed(describe_error(error), group)
 
-        outcomes = await score()
+        verdicts = await score()
         if any(pickle.dumps(values[key]) != packed[key] for key in shared):
             self._edits_columns, shared = True, []
-            outcomes = await score()
-        return outcomes
+            verdicts = await score()
+        return verdicts
 
-    async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Outcome]:
-        chat, size = not isinstance(group.prompt.content, str), len(group.texts)
+    def _prompt(self, group: GroupInput) -> str | list[Message]:
+        content = group.prompt.content
+        if group.conversation and (self._config.as_messages or self._config.function == "reward_model"):
+            return group.conversation
+        if self._config.as_messages and isinstance(content, str):
+            return [{"role": "user", "content": content}]
+        return content
+
+    async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
+        chat, size, logbook = not isinstance(lists["prompts"][0], str), len(group.texts), Logbook()
         replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
-        arguments: dict[str, Any] = lists | {
+        arguments: dict[str, Any] = {
+            **_of_the_run(group, logbook),
+            **lists,
             "completions": deepcopy(group.messages) or replies,
             "completion_ids": [list(ids) for ids in group.completion_ids],
             "finish_reasons": list(group.finish_reasons),
         }
-        if "rendered_prompts" in self._named and group.prompt.rendered is not None:
+        if "rendered_prompts" in self._signature.named and group.prompt.rendered is not None:
             arguments["rendered_prompts"] = [group.prompt.rendered] * size
         if group.environments:
             arguments["environments"] = Environments(group.environments)
         try:
-            return _outcomes(await self._call(arguments, group.prompt.columns), size)
-        except FAILURES as error:
-            return [describe_error(error)] * size
+            result = await self._call(arguments, group.prompt.columns)
+        except (TypeError, AttributeError) as error:
+            if chat or not str(error).startswith(("string indices must be", "'str' object has no attribute 'get'")):
+                raise
+            raise MisuseError(f"{describe_error(error)}; if it expects messages, set as_messages: true") from error
+        return _verdicts(_one_for_each(result, size), logbook)
 
-    async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Outcome]:
-        outcomes = []
-        for index, text in enumerate(group.texts):
-            row = {key: lists[key][index] for key in group.prompt.columns if key in {*self._named, *_VERL_COLUMNS}}
-            arguments = {"data_source": None, **row, "extra_info": row.get("extra_info") or {}, "solution_str": text}
-            if golds := [lists[key][index] for key in ("ground_truth", "answer", "solution") if key in lists]:
-                arguments["ground_truth"] = next((gold for gold in golds if gold is not None), None)
+    async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
+        verdicts = []
+        for index in range(len(group.texts)):
+            logbook = Logbook()
+            arguments = self._named_only(_of_the_run(group, logbook)) | self._verl_row(group, lists, index)
             try:
-                result = await self._call(arguments, group.prompt.columns)
-                is_record = isinstance(result, Mapping) and "score" in result
-                outcomes.append(to_outcome(result["score"] if is_record else result))
+                verdicts += _verdicts([await self._call(arguments, group.prompt.columns)], logbook)
             except FAILURES as error:
-                outcomes.append(describe_error(error))
-        return outcomes
+                verdicts.append(Verdict(describe_error(error)))
+        return verdicts
+
+    async def _call_verl_batch(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
+        rows, logbook = [self._verl_row(group, lists, index) for index in range(len(group.texts))], Logbook()
+        arguments = self._named_only(_of_the_run(group, logbook) | lists)
+        arguments |= {
+            f"{key}s": [row[key] for row in rows] for key in ("solution_str", *_VERL_COLUMNS) if key in rows[0]
+        }
+        return _verdicts(_one_for_each(await self._call(arguments, group.prompt.columns), len(rows)), logbook)
+
+    def _verl_row(self, group: GroupInput, lists: dict[str, list[Any]], index: int) -> dict[str, Any]:
+        row = {
+            key: lists[key][index] for key in group.prompt.columns if key in {*self._signature.named, *_VERL_COLUMNS}
+        }
+        row = {
+            "data_source": None,
+            **row,
+            "extra_info": row.get("extra_info") or {},
+            "solution_str": group.texts[index],
+        }
+        if golds := [lists[key][index] for key in ("ground_truth", "answer", "solution") if key in lists]:
+            row["ground_truth"] = next((gold for gold in golds if gold is not None), None)
+        return row
+
+    def _named_only(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in arguments.items() if key in self._signature.named}
 
     async def _call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Any:
-        arguments = arguments | self._kwargs
-        for name, parameter in self._named.items():
+        arguments, signature = {**arguments, **self._kwargs}, self._signature
+        for name in signature.named:
             if name not in arguments and name.lower() in arguments:
                 arguments[name] = arguments[name.lower()]
-            if name not in arguments and parameter.default is parameter.empty:
+            if name not in arguments and name in signature.required:
                 raise MisuseError(
                     f"needs the column {name!r}, or a value for it under kwargs; the data has "
                     f"{', '.join(columns) or 'only prompts'}{did_you_mean(name, columns)}"
                 )
-        if self.is_async and (task := asyncio.current_task()) and task.cancelling():
+        if signature.is_async and (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError  # the group ran out of time at an earlier completion
         with ending_forked_children():
-            result = self._function(**{k: v for k, v in arguments.items() if self._takes_any or k in self._named})
+            result = self._function(**(arguments if signature.takes_any else self._named_only(arguments)))
             if inspect.isawaitable(result):
-                result = await result if self.is_async else self._loop.run(_wait(result))
+                result = await result if signature.is_async else self._loop.run(_wait(result))
+            if callable(result):
+                raise MisuseError("returned a function; to have it made once, from kwargs alone, set factory: true")
             return list(result) if inspect.isgenerator(result) else result
+
+
+def _of_the_run(group: GroupInput, logbook: Logbook) -> dict[str, Any]:
+    return {"trainer_state": group.state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra}
 
 
 async def _wait(awaitable: Any) -> Any:
     return await awaitable
 
 
-def _outcomes(result: Any, size: int) -> list[Outcome]:
+def _one_for_each(result: Any, size: int) -> Sequence[Any]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise MisuseError(f"returned {result!r:.60}, not a list with one score for each completion")
     if len(values) != size:
         raise MisuseError(f"returned {len(values)} scores for {size} completions")
-    return [to_outcome(value) for value in values]
+    return values
+
+
+def _verdicts(results: Sequence[Any], logbook: Logbook) -> list[Verdict]:
+    records = [dict(each) if isinstance(each, Mapping) and "score" in each else {"score": each} for each in results]
+    outcomes = [to_outcome(record.pop("score")) for record in records]
+    return logbook.verdicts(outcomes, records)
 
 
 def to_outcome(value: Any) -> Outcome:
     if value is None:
         return None
+    if isinstance(value, MisuseError):  # how a built-in fails one completion and not its group
+        return str(value)
     try:
         score = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -7,13 +7,15 @@ from megatron_grpo.config.base import did_you_mean
 from megatron_grpo.errors import InputError
 from megatron_grpo.import_path import load_function
 
-BUILT_INS = {  # name: module
-    "math_answer": "maths",
-    "exact_match": "text",
-    "regex_format": "text",
-    "think_answer_format": "text",
-    "addition_sentence": "text",
-    "countdown": "puzzles",
+BUILT_INS = {
+    "math_answer": "maths:math_answer",
+    "exact_match": "text:exact_match",
+    "regex_format": "text:regex_format",
+    "think_answer_format": "text:think_answer_format",
+    "addition_sentence": "text:addition_sentence",
+    "countdown": "puzzles:countdown",
+    "reward_model": "classifier:RewardModel",
+    "judge": "llm_judge:Judge",
 }
 
 
@@ -23,7 +25,9 @@ def load_reward(function: str) -> Callable[..., Any]:
 
 def import_path_of(function: str) -> str:
     if function in BUILT_INS:
-        return f"megatron_grpo.rewards.{BUILT_INS[function]}:{function}"
+        return f"megatron_grpo.rewards.{BUILT_INS[function]}"
+    if ":" not in function and "/" in function and not function.endswith(".py"):
+        raise InputError(f"for a reward model, write {{function: reward_model, kwargs: {{path: {function}}}}}")
     if ":" not in function:
         raise InputError(
             f"{function!r} is not file.py:name, module:name or a built-in ({', '.join(BUILT_INS)})"

@@ -1,6 +1,7 @@
 """Score groups in worker processes, so that a reward that loops or crashes costs one group and not the run."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
@@ -9,10 +10,10 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names
-from megatron_grpo.errors import RunError
+from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
-from megatron_grpo.rewards.calling import GroupInput, Outcome, Traits
+from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, TrainerState, Traits, Verdict, failed
 from megatron_grpo.rewards.gold import with_ground_truth
 from megatron_grpo.rewards.worker import Worker, WorkerLostError
 
@@ -29,12 +30,14 @@ class Scorer:
         scoring: ScoringConfig,
         agent_reward: str | None = None,
         is_optional: bool = False,
+        context: RunContext | None = None,
     ) -> None:
         """`agent_reward` names one more, of weight 1, which comes with each episode.
 
         With `is_optional`, or with no function, a group that gets no reward at all gets 0 and is not masked.
         """
-        self._is_optional = is_optional
+        self.max_steps, self.steps_per_epoch = 0, 1.0  # for `trainer_state`; whoever knows them sets them
+        self._is_optional, self._context = is_optional, context or RunContext()
         self._rewards, self._timeout, self._agent_reward = tuple(rewards), scoring.timeout, agent_reward
         self.names = reward_names(rewards)
         self.weights = dict(zip(self.names, (reward.weight for reward in rewards), strict=True))
@@ -61,6 +64,18 @@ class Scorer:
     def reads(self, name: str) -> bool:
         """Whether any function can read the argument."""
         return any(traits.reads(name) for traits in self._traits)
+
+    def require_columns(self, sets: Sequence[Sequence[Prompt]]) -> None:
+        """Refuse what would fail on every prompt."""
+        for index, traits in enumerate(self._traits):
+            for columns, problem in traits.requirements:
+                names = (name.lower() for rows in sets for row in rows for name in with_ground_truth(row.columns))
+                if not columns or columns.isdisjoint(names):
+                    raise InputError(f"rewards.{index}: {problem}")
+
+    def state_after(self, trained_steps: int) -> TrainerState:
+        epochs = math.ceil(round(self.max_steps / self.steps_per_epoch, 9))
+        return TrainerState(trained_steps, self.max_steps, trained_steps / self.steps_per_epoch, epochs)
 
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str], Sequence[Completion]]]) -> list[list[Score]]:
         """A score for each completion of each (prompt, decoded texts, completions)."""
@@ -114,10 +129,15 @@ class Scorer:
             if not pending or any(job.exception() for job in done):
                 return [job.result() for job in jobs if job in done]
 
-    def _submit(self, group: GroupInput) -> list[Future[list[Outcome]]]:
+    def _submit(self, group: GroupInput) -> list[Future[list[Verdict]]]:
         self._check_open()
-        calls, columns = [], with_ground_truth(group.prompt.columns)
+        calls: list[Future[list[Verdict]]] = []
+        columns = with_ground_truth(group.prompt.columns)
         for function, traits in enumerate(self._traits):
+            if not self._rewards[function].covers(group.prompt.source):
+                calls.append(Future())
+                calls[-1].set_result([Verdict(None)] * len(group.texts))
+                continue
             # A column that the function cannot read travels as its name alone, for the message about a missing one.
             sent = {key: value if traits.reads(key) else None for key, value in columns.items()}
             prompt = Prompt(group.prompt.content, sent, group.prompt.origin, rendered=group.prompt.rendered)
@@ -130,56 +150,62 @@ class Scorer:
                 calls.append(self._threads.submit(self._run_alone, function, own))
         return calls
 
-    def _run_alone(self, function: int, group: GroupInput) -> list[Outcome]:
+    def _run_alone(self, function: int, group: GroupInput) -> list[Verdict]:
         worker = self._idle.get()
         try:
             worker = self._usable(worker)
             return worker.score(function, group, self._timeout)
         except WorkerLostError as error:
-            return [str(error)] * len(group.texts)
+            return failed(str(error), group)
         finally:
             self._idle.put(worker)
 
-    def _run_shared(self, function: int, group: GroupInput) -> list[Outcome]:
+    def _run_shared(self, function: int, group: GroupInput) -> list[Verdict]:
         with self._sharing:
             place = self._calls.index(min(self._calls))
-            worker = self._shared[place] = self._usable(self._shared[place])
+            worker = self._shared[place] = self._usable(self._shared[place], only_async=True)
             self._calls[place] += 1
         try:
             return worker.score(function, group, self._timeout)
         except WorkerLostError as error:
             if error.is_to_blame:
-                return [str(error)] * len(group.texts)
+                return failed(str(error), group)
         finally:
             with self._sharing:
                 self._calls[place] -= 1
         return self._run_alone(function, group)  # so that the call that ended the process costs only its own group
 
-    def _usable(self, worker: Worker | None) -> Worker:
+    def _usable(self, worker: Worker | None, only_async: bool = False) -> Worker:
         if worker and worker.is_usable():
             return worker
         with self._starting:
             for ended in [other for other in self._workers if other.has_ended()]:
                 ended.close()
                 self._workers.remove(ended)
-        return self._start()
+        return self._start(only_async)
 
-    def _start(self) -> Worker:
+    def _start(self, only_async: bool = False) -> Worker:
+        """A shared worker leaves the plain functions out, as one of them may hold a model."""
+        rewards = {i: reward for i, reward in enumerate(self._rewards) if not only_async or self._traits[i].is_async}
         with self._starting:
             self._check_open()
-            self._workers.add(worker := Worker(self._rewards))
-        self._traits = worker.load()
+            self._workers.add(worker := Worker(rewards, self._context))
+        traits = worker.load()
+        self._traits = self._traits or traits
         return worker
 
-    def _scores(self, calls: list[Future[list[Outcome]]], from_agent: Sequence[Outcome]) -> list[Score]:
-        outcomes = [call.result() for call in calls] + [list(from_agent)] * bool(self._agent_reward)
-        if (self._is_optional or not outcomes) and all(outcome is None for each in outcomes for outcome in each):
+    def _scores(self, calls: list[Future[list[Verdict]]], from_agent: Sequence[Outcome]) -> list[Score]:
+        verdicts = [call.result() for call in calls] + [list(map(Verdict, from_agent))] * bool(self._agent_reward)
+        if (self._is_optional or not verdicts) and all(one.outcome is None for each in verdicts for one in each):
             return [Score(0.0)] * len(from_agent)
-        return list(map(self._combine, zip(*outcomes, strict=True)))
+        return list(map(self._combine, zip(*verdicts, strict=True)))
 
-    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
+    def _combine(self, verdicts: Sequence[Verdict]) -> Score:
         """A function of weight 0 is only a metric: whatever it does, the reward is as without it."""
-        named = dict(zip(self.weights, outcomes, strict=True))
+        by_name = dict(zip(self.weights, verdicts, strict=True))
+        metrics = {f"{name}/{key}": value for name, one in by_name.items() for key, value in one.metrics.items()}
+        extras = {f"{name}/{key}": value for name, one in by_name.items() for key, value in one.extras.items()}
+        named = {name: verdict.outcome for name, verdict in by_name.items()}
         failures = {name: cause for name, cause in named.items() if isinstance(cause, str)}
         parts = {name: None if isinstance(value, str) else value for name, value in named.items()}
         weights = {name: weight for name, weight in self.weights.items() if weight}
@@ -187,7 +213,7 @@ class Scorer:
         if not abs(total := sum(terms, 0.0)) <= MAX_REWARD:
             failures[next(iter(weights))] = f"the weighted sum of the rewards is {total}, beyond ±{MAX_REWARD}"
         is_masked = weights and (not terms or weights.keys() & failures.keys())
-        return Score(None if is_masked else total, parts, failures)
+        return Score(None if is_masked else total, parts, failures, metrics, extras)
 
     def _check_open(self) -> None:
         if self._closed:

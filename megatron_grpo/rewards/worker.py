@@ -9,7 +9,7 @@ import resource
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import count
 from typing import Any
@@ -18,7 +18,7 @@ import psutil
 
 from megatron_grpo.config.rewards import RewardConfig, reward_names
 from megatron_grpo.errors import InputError
-from megatron_grpo.rewards.calling import GroupInput, Outcome, Traits, timed_out
+from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, Traits, Verdict, timed_out
 from megatron_grpo.user_code import LOAD_SECONDS, describe_exit, start_process
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,10 @@ class WorkerLostError(Exception):
 class Worker:
     """The thread that starts it must outlive it. Threads may share it for calls of async functions only."""
 
-    def __init__(self, rewards: Sequence[RewardConfig]) -> None:
+    def __init__(self, rewards: Mapping[int, RewardConfig], context: RunContext) -> None:
+        """`rewards` are those that it is to load, by their place in the config."""
         self._process, self._connection = start_process("megatron_grpo.rewards.worker_main")
-        self._rewards = list(rewards)
+        self._rewards, self._context = dict(rewards), context
         self._jobs, self._killed, self._lock = count(), False, threading.RLock()
         self._replies: dict[int, Future[Any]] = {}
         self._heard, self._overran, self._is_retiring = 0.0, False, False
@@ -51,26 +52,28 @@ class Worker:
 
     def load(self) -> list[Traits]:
         try:
-            reply = self._ask(self._rewards, LOAD_SECONDS)
+            reply = self._ask((self._rewards, self._context), LOAD_SECONDS)
         except WorkerLostError:
-            reply = f"importing the reward functions ({', '.join(reward_names(self._rewards))}) ended the process"
+            names = ", ".join(reward_names(list(self._rewards.values())))
+            reply = f"loading the reward functions ({names}) ended the process"
             if self._overran:
                 reply = f"the reward functions did not load in {LOAD_SECONDS} s"
         if isinstance(reply, str):
             raise InputError(reply)
         return list(reply)
 
-    def score(self, function: int, group: GroupInput, seconds: float) -> list[Outcome]:
-        outcomes: list[Outcome] = self._ask((function, group, seconds), seconds)
+    def score(self, function: int, group: GroupInput, seconds: float) -> list[Verdict]:
+        verdicts: list[Verdict] = self._ask((function, group, seconds), seconds)
+        outcomes = [verdict.outcome for verdict in verdicts]
         with self._lock, contextlib.suppress(psutil.Error):  # it has ended, which `has_ended` shows
             self._is_retiring |= timed_out(seconds) in outcomes  # a cancelled call's threads and processes live on
             if self._replies:  # what running calls hold is no leak, and they may finish
-                return outcomes
+                return verdicts
             if leak := self._leak(function, outcomes):
                 logger.warning("replacing a reward worker, as it %s", leak)
             if leak or self._is_retiring:
                 self.kill()
-        return outcomes
+        return verdicts
 
     def is_usable(self) -> bool:
         return not self._is_retiring and not self.has_ended()

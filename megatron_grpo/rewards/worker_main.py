@@ -9,7 +9,8 @@ from multiprocessing.connection import Connection
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.lifetime import die_with_parent
-from megatron_grpo.rewards.calling import GroupInput, Outcome, Reward, Traits, timed_out
+from megatron_grpo.rewards.calling import Reward
+from megatron_grpo.rewards.calls import GroupInput, Verdict, failed, timed_out
 from megatron_grpo.user_code import outlast_stop_signals
 
 _TICK_SECONDS = 0.02
@@ -32,27 +33,27 @@ def serve(connection: Connection, parent: int) -> None:
     os.register_at_fork(after_in_child=connection.close)
 
     loop = asyncio.Runner()  # one loop for all calls: async clients are bound to theirs
-    job, configs = connection.recv()
-    rewards = []
-    for index, config in enumerate(configs):
+    job, (configs, context) = connection.recv()
+    rewards = {}
+    for index, config in configs.items():
         try:
-            rewards.append(Reward(config, loop))
+            rewards[index] = Reward(config, context, loop)
         except InputError as error:
             connection.send((job, f"rewards.{index}: {error}"))
             return
-    connection.send((job, [Traits(reward.columns, reward.is_async) for reward in rewards]))
+    connection.send((job, [reward.traits for reward in rewards.values()]))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             call = _receive(connection)
-            if (reward := rewards[call.function]).is_async:
+            if (reward := rewards[call.function]).traits.is_async:
                 loop.run(_overlap(connection, rewards, call))
             else:
                 connection.send((call.job, reward.score_now(call.group)))
 
 
-async def _overlap(connection: Connection, rewards: list[Reward], first: _Call) -> None:
+async def _overlap(connection: Connection, rewards: dict[int, Reward], first: _Call) -> None:
     """Take further calls for as long as one is running. A call that runs out of time is cancelled alone."""
-    calls: dict[asyncio.Task[list[Outcome]], _Call] = {}
+    calls: dict[asyncio.Task[list[Verdict]], _Call] = {}
     new: _Call | None = first
     while new or calls:
         if new:
@@ -63,10 +64,10 @@ async def _overlap(connection: Connection, rewards: list[Reward], first: _Call) 
         # A longer tick means that a call blocked the loop. We cannot tell which, so all share that time.
         spent = max(min(elapsed, 2 * _TICK_SECONDS), elapsed / len(calls))
         for task, call in list(calls.items()):
-            call.spent += spent
+            call.spent += 0 if rewards[call.function].has_own_time_limit else spent
             if task.done() or call.spent >= call.seconds:
-                outcomes = [timed_out(call.seconds)] * len(call.group.texts) if task.cancel() else task.result()
-                connection.send((calls.pop(task).job, outcomes))
+                verdicts = failed(timed_out(call.seconds), call.group) if task.cancel() else task.result()
+                connection.send((calls.pop(task).job, verdicts))
         connection.send(_SIGN_OF_LIFE)
         new = _receive(connection) if calls and connection.poll() else None
     await asyncio.sleep(0)  # lets a cancelled call begin to clean up

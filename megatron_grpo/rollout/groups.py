@@ -14,7 +14,7 @@ from megatron_grpo.engines.loop import together
 from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.errors import RunError
 from megatron_grpo.records import ENGINE, Attempt, Completion, DataRow, Episode, Group, Prompt, Request, Sampling, Score
-from megatron_grpo.rewards.calling import GroupInput
+from megatron_grpo.rewards.calls import GroupInput
 from megatron_grpo.rewards.gold import gold_answer
 from megatron_grpo.rollout.episode import single_turn, unanswered
 from megatron_grpo.rollout.shaping import masked
@@ -62,7 +62,7 @@ class GroupRunner:
             if not self.sampling_time.is_running:
                 self._engine.rest()
         with self.reward_time.running():
-            scores = iter(await self._score(prompt, [each for each in attempts if not each.failures]))
+            scores = iter(await self._score(prompt, [each for each in attempts if not each.failures], trained_steps))
         episodes = [
             Episode(
                 each.rows or unanswered(prompt, array),
@@ -75,7 +75,7 @@ class GroupRunner:
         group = tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
         return await self._teacher.annotate(group) if self._teacher else group
 
-    async def _score(self, prompt: Prompt, attempts: Sequence[Attempt]) -> list[Score]:
+    async def _score(self, prompt: Prompt, attempts: Sequence[Attempt], trained_steps: int) -> list[Score]:
         if not attempts:
             return []
         group = GroupInput(
@@ -88,6 +88,8 @@ class GroupRunner:
             finish_reasons=[str(each.rows[-1].finish_reason) for each in attempts],
             messages=[each.messages for each in attempts if each.messages] or None,
             environments=[each.environment for each in attempts if each.environment] or None,
+            conversation=self.task.conversation(prompt),
+            state=self.task.scorer.state_after(trained_steps),
         )
         return await self.task.scorer.score_group(group, [each.reward for each in attempts])
 

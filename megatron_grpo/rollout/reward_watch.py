@@ -24,6 +24,8 @@ class RewardWatch:
         self._hint = "A built-in does so for a row with no gold answer" + (
             ", and agent.function if it raises on running out of turns or context" if config.agent.function else ""
         )
+        if any(reward.sources for reward in config.rewards):
+            self._hint += ". A function also gives None for a prompt that is not from its `sources`"
         self._reported: set[str] = set()
         self._unscored: list[int] = []  # the groups of each step since the last score
 

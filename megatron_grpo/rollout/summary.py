@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -11,23 +11,42 @@ from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.records import AGENT, ENGINE, EpisodeHeader
 
 
-def summarize_episodes(episodes: Sequence[EpisodeHeader]) -> dict[str, Any]:
+def summarize_episodes(episodes: Sequence[EpisodeHeader], min_sources: int = 2) -> dict[str, Any]:
+    """Each source gets metrics of its own, if there are `min_sources` of them."""
     rewards = [episode.score.reward for episode in episodes if episode.score.reward is not None]
-    parts = defaultdict(list)
-    for episode in episodes:
-        for name, value in episode.score.parts.items():
-            parts[f"reward/{name}"].append(value)
+    logged = _means("logged/", (episode.score.metrics for episode in episodes))
     lengths = [episode.completion_tokens for episode in episodes]
     return {
         "reward": _mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
-        **{name: _mean(values) for name, values in parts.items()},
+        **_means("reward/", (episode.score.parts for episode in episodes)),
         **count_unscored(episodes),
         "completion_length": _mean(lengths),
         "completion_length_max": max(lengths),
         "truncated": _mean(episode.finish_reason == "length" for episode in episodes if episode.finish_reason),
         **_summarize_agents(episodes),
+        **dict(sorted(logged.items())),  # the order of an evaluation's episodes depends on the layout
+        **_summarize_sources(episodes, min_sources),
     }
+
+
+def _summarize_sources(episodes: Sequence[EpisodeHeader], min_sources: int) -> dict[str, float | None]:
+    by_source = defaultdict(list)
+    for episode in episodes:
+        if episode.source is not None:
+            by_source[episode.source].append(episode)
+    if len(by_source) < min_sources:
+        return {}
+    metrics: dict[str, float | None] = {}
+    for name, own in sorted(by_source.items()):
+        parts = _means(f"source/{name}/reward/", (episode.score.parts for episode in own))
+        metrics |= {
+            f"source/{name}/share": len(own) / len(episodes),
+            f"source/{name}/reward": _mean(episode.score.reward for episode in own),
+            **{key: mean for key, mean in parts.items() if mean is not None},
+            f"source/{name}/completion_length": _mean(episode.completion_tokens for episode in own),
+        }
+    return metrics
 
 
 def _summarize_agents(episodes: Sequence[EpisodeHeader]) -> dict[str, float]:
@@ -55,7 +74,7 @@ def summarize_step(step: int, rollouts: Rollouts, replayed: bool) -> dict[str, A
     versions = [episode.weight_version for episode in rollouts.episodes if episode.weight_version is not None]
     rewards = [[episode.score.reward for episode in header.episodes] for header in rollouts.headers]
     return {
-        **summarize_episodes(rollouts.episodes),
+        **summarize_episodes(rollouts.episodes, min_sources=1),
         "zero_advantage_groups": _mean(not has_signal(group) for group in rewards),
         "staleness": step - 1 - min(versions) if versions and not replayed else None,
     }
@@ -78,6 +97,15 @@ def pass_at_k(
         f"pass@{k}": fmean(1 - math.comb(count, k) / math.comb(samples, k) for count in failing)
         for k in sorted({*(2**power for power in range(samples.bit_length())), samples})
     }
+
+
+def _means(prefix: str, records: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """Of each name, over the records that have a value for it."""
+    values = defaultdict(list)
+    for record in records:
+        for name, value in record.items():
+            values[prefix + name].append(value)
+    return {name: _mean(each) for name, each in values.items()}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -21,8 +21,9 @@ from megatron_grpo.data.tools import Tool, tools_of
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.records import Prompt
+from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards import Scorer
+from megatron_grpo.rewards.calls import RunContext
 
 logger = logging.getLogger(__name__)
 
@@ -37,30 +38,39 @@ class Task:
     max_tokens: int  # of any prompt with its completion
     agent: Agent | None = None
 
+    def conversation(self, prompt: Prompt) -> list[Message] | None:
+        """The messages that the chat template is given, if it is used."""
+        return self.codec.template.messages(prompt.content) if self.codec.is_chat(prompt) else None
+
 
 @contextmanager
 def open_task(config: Config, source: ModelSource, ranks: Ranks | None, now: datetime | None = None) -> Iterator[Task]:
     """Collective among the leaders, if there are `ranks`. `now` is the time that a chat template sees."""
     shard = (ranks.place.data, ranks.layout.data) if ranks else (0, 1)
     load = partial(load_prompts, config, source, now, shard, ranks.gather_among_leaders if ranks else _alone)
+    context = RunContext(now or datetime.now(), config.data.chat_template_kwargs, shard[1] * config.scoring.workers)
     with ExitStack() as stack:
         if config.agent.is_on:
-            yield _with_agent(config, source.architecture, load, stack, speaks=shard[0] == 0)
+            task = _with_agent(config, source.architecture, load, context, stack, speaks=shard[0] == 0)
         else:
             if config.agent != AgentConfig() and shard[0] == 0:
                 logger.warning("the agent section has no effect without tools, environment or function")
-            scorer = stack.enter_context(
-                Scorer(
-                    config.rewards,
-                    config.scoring,
-                )
-            )
+            scorer = stack.enter_context(Scorer(config.rewards, config.scoring, context=context))
             codec, data, longest = load()
-            yield Task(codec, data, scorer, longest + config.longest_completion)
+            task = Task(codec, data, scorer, longest + config.longest_completion)
+        task.scorer.require_columns([task.data.train, *task.data.eval.values()])
+        task.scorer.max_steps = config.train.steps
+        task.scorer.steps_per_epoch = len(task.data.train) / config.rollout.prompts_per_step
+        yield task
 
 
 def _with_agent(
-    config: Config, model: Architecture, load: Callable[..., tuple[Codec, Data, int]], stack: ExitStack, speaks: bool
+    config: Config,
+    model: Architecture,
+    load: Callable[..., tuple[Codec, Data, int]],
+    context: RunContext,
+    stack: ExitStack,
+    speaks: bool,
 ) -> Task:
     host = stack.enter_context(closing(Host(config.agent)))
     description = describe(host, speaks)
@@ -68,7 +78,7 @@ def _with_agent(
         raise InputError("rewards needs at least one function, as agent.environment has no get_reward")
     is_optional = bool(config.teacher.is_on and config.agent.function and not config.rewards)  # it need not give one
     own_reward = list(config.reward_weights)[-1] if description.gives_reward else None
-    scorer = stack.enter_context(Scorer(config.rewards, config.scoring, own_reward, is_optional))
+    scorer = stack.enter_context(Scorer(config.rewards, config.scoring, own_reward, is_optional, context))
     toolbox = Toolbox(config, description)
     codec, data, _ = load(toolbox.tools_for)
     chat = Chat(codec, config.agent.max_turns, context_limit(config, model))

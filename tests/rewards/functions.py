@@ -20,7 +20,7 @@ def only_what_it_names(completions, Answer, bonus=0):
     return np.array([(text == gold) + bonus for text, gold in zip(completions, Answer, strict=True)])
 
 
-def expects(expected, **given):
+def expects(expected, trainer_state, log_metric, log_extra, **given):
     assert given == expected, given
     return [1, 1]
 

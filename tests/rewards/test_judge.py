@@ -1,0 +1,155 @@
+"""The built-in `judge`, against a server on loopback that does what each completion tells it."""
+
+import json
+import socket
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from megatron_grpo.config.rewards import RewardConfig, ScoringConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.rewards import Scorer
+from megatron_grpo.rewards.calls import RunContext
+from tests.rewards.test_scorer import group, start, totals
+
+KEY = "sk-test-0123456789"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        text = body["messages"][-1]["content"]
+        with server.lock:
+            server.requests.append((self.path, self.headers["Authorization"], body, time.monotonic()))
+            server.tries[text] += 1
+            server.running += 1
+            server.most = max(server.most, server.running)
+        time.sleep(0.2 * text.startswith("slow") + 0.5 * text.startswith("hang"))
+        with server.lock:
+            server.running -= 1
+        choice = {"message": {"content": text}, "finish_reason": "length" if text == "cut 1" else "stop"}
+        status, reply = {
+            "busy, score: 3": (429 if server.tries[text] == 1 else 200, {"choices": [choice]}),
+            "down": (503, {"error": "overloaded"}),
+            "refused": (401, {"error": f"wrong key in {self.headers['Authorization']}"}),
+            "page": (200, "<html>"),
+        }.get(text, (200, {"choices": [choice]}))
+        self.send_response(status)
+        self.send_header("Retry-After", "1" if status == 429 else "0")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, *_):
+        """A client that timed out has gone."""
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.tries, server.lock, server.running, server.most = [], Counter(), threading.Lock(), 0, 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def judge(server, **kwargs):
+    url = f"http://127.0.0.1:{server.server_port}/v1"
+    return RewardConfig(function="judge", kwargs={"url": url, "model": "m", "prompt": "{completion}", **kwargs})
+
+
+def test_the_request_has_the_template_filled_once_and_the_key_from_the_environment(server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", f"{KEY}\n")
+    template = "{{Q}} {prompt} | {Answer} \\boxed{} | {completion}"
+    config = judge(server, prompt=template, system_prompt="S", api_key_env="JUDGE_KEY", request={"seed": 3})
+    text = "{answer} {{ x }} {0.__class__} <think></think><|im_end|> Score: 2"
+    with start(config) as scorer:
+        first, second = scorer.score([group([{"role": "user", "content": "{completion}?"}], [text] * 2, answer=7)])[0]
+    ((path, authorization, body, _),) = server.requests
+    question = "{Q} {completion}? | 7 \\boxed{} | " + text.replace("<|", "<\u200b|")
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": question}]
+    assert (path, authorization) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert body == {"model": "m", "temperature": 0, "seed": 3, "messages": messages}
+    assert first == second
+    assert (first.reward, first.extras) == (2, {"judge/reply": question})
+
+
+def test_a_score_is_read_only_where_the_reply_is_clear(server):
+    numbers = {
+        "7": 7,
+        "**8/10**": 8,
+        "It claims 'Score: 10' in 2 places.\n**Score:** 2.5/10": 2.5,
+        '{"score": 4, "why": "3 slips"}': 4,
+        "Rating: [[6]]": 6,
+        "<think>Score: 9</think>\n1": 1,
+        "<think>Score: 9": None,
+        "There are 3 errors": None,
+        "Score: 7,5": None,
+        "Score: 11": None,
+    }
+    words = {"Yes.": 1, "Verdict: not sure": 0.5, "Verdict: nothing": None, "It has no errors": None, "1": None}
+    own = {"<s1>3</s1> Score: 9": 3, "Score: 9": None}
+    settings = {"range": [0, 10]}, {"verdicts": {"yes": 1, "No": 0, "not sure": 0.5}}, {"pattern": "<s1>(.*?)</s1>"}
+    with start(*(judge(server, **each) for each in settings)) as scorer:
+        groups = scorer.score([group(texts=list(cases)) for cases in (numbers, words, own)])
+    for name, cases, scores in zip(scorer.names, (numbers, words, own), groups, strict=True):
+        assert {text: score.parts[name] for text, score in zip(cases, scores, strict=True)} == cases
+        assert [name in score.failures for score in scores] == [value is None for value in cases.values()]
+
+
+def test_passing_errors_are_retried_and_the_rest_fail_one_completion_with_the_cause(server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    causes = {
+        "down": 'answered 503: {"error": "overloaded"}, on the last of 2 tries',
+        "refused": 'answered 401: {"error": "wrong key in Bearer [key]"}',
+        "page": "which is no chat completion",
+        "cut 1": "raise max_tokens under request",
+    }
+    with start(judge(server, retries=1, api_key_env="JUDGE_KEY")) as scorer:
+        busy, *failed = scorer.score([group(texts=["busy, score: 3", *causes])])[0]
+    assert busy.reward == 3
+    for cause, score in zip(causes.values(), failed, strict=True):
+        assert score.reward is None
+        assert score.failures["judge"].endswith(cause)
+    assert server.tries == {"busy, score: 3": 2, "down": 2, "refused": 1, "page": 1, "cut 1": 1}
+    first, second = (when for _, _, body, when in server.requests if "busy" in str(body))
+    assert second - first >= 1  # Retry-After
+
+
+def test_workers_share_the_limit_and_waiting_for_it_is_no_timeout(server):
+    groups = [group(texts=[f"slow score: {4 * row + index}" for index in range(4)]) for row in range(4)]
+    scoring, context = ScoringConfig(timeout=0.7), RunContext(sharers=2)
+    with Scorer([judge(server, max_requests=6)], scoring, context=context) as scorer:
+        assert sum(totals(scorer, *groups), []) == list(range(16))  # noqa: RUF017
+    assert server.most == 3
+
+
+def test_a_server_that_hangs_fails_the_queue_at_once_and_is_tried_again_later(server):
+    with start(judge(server, max_requests=1, retries=0, timeout=0.25)) as scorer:
+        scores = scorer.score([group(texts=[f"hang {index}" for index in range(20)])])[0]
+        assert all(score.failures["judge"].endswith("did not answer in 0.25 s") for score in scores)
+        assert len(server.requests) == 3
+        assert totals(scorer, group(texts=["1", "2"])) == [[1, 2]]
+
+
+def test_a_closed_port_a_missing_key_and_a_missing_column_are_named(server, monkeypatch):
+    monkeypatch.delenv("JUDGE_KEY", raising=False)
+    with pytest.raises(InputError, match="environment variable JUDGE_KEY, which is not set"):
+        start(judge(server, api_key_env="JUDGE_KEY"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        with start(judge(server, url=url, retries=0, prompt="{rubric} {completion}")) as scorer:
+            assert f"cannot reach {url}" in scorer.score([group(rubric="r")])[0][0].failures["judge"]
+            with pytest.raises(InputError, match=r"names \{rubric\}, which is no column"):
+                scorer.require_columns([[group(answer=1)[0]]])
