@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from megatron_grpo.config.base import Location, closest, did_you_mean
-from megatron_grpo.config.foreign import FOREIGN_KEYS
+from megatron_grpo.config.base import Location, Section, did_you_mean
+from megatron_grpo.config.hints import hint, verl_hints
 from megatron_grpo.config.rewards import SETTINGS, RewardConfig
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.tree import Node, guess_type
@@ -19,7 +19,7 @@ from megatron_grpo.passed_objects import OBJECT_PREFIX
 
 Key = tuple[str | int, ...]
 
-_MAX_PROBLEMS = 10
+_MAX_PROBLEMS = 60  # enough for a hint on each line of a config from TRL or verl
 
 
 def bind(root: Node) -> Config:
@@ -64,12 +64,13 @@ def child_type(annotation: Any, part: str | int) -> Any:
     return None
 
 
-def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section]]]:
+    """Each with the section that holds it."""
     for name, field in section.model_fields.items():
-        yield prefix + name
+        yield prefix + name, section
         for option in options(field.annotation):
             if is_section(option):
-                yield from _all_keys(option, f"{prefix}{name}.")
+                yield from all_keys(option, f"{prefix}{name}.")
 
 
 def _dotted(key: Key) -> str:
@@ -117,9 +118,17 @@ class _Binder:
                 settings = SETTINGS.get(str(node.value["function"].value)) if is_kwargs else None
                 values[name] = self.read(child, settings or field.annotation, (*key, name), location)
             else:
-                message = f"unknown key {_dotted((*key, name))}{_suggest_key(name, section, key)}"
-                self.problems.append(str(child.error(message)))
+                self._unknown(child, section, key, name)
         return values
+
+    def _unknown(self, node: Node, section: type[BaseModel], parent: Key, name: str) -> None:
+        if len(self.problems) > _MAX_PROBLEMS:  # it will only be counted
+            self.problems.append(_dotted((*parent, name)))
+            return
+        key = _dotted((*parent, name))
+        if not (hints := list(verl_hints(key, node))):
+            hints = [(key, node, hint(_dotted(parent), name, dict(all_keys()), list(section.model_fields)))]
+        self.problems += [str(place.error(f"unknown key {unknown}; {text}")) for unknown, place, text in hints]
 
     def _scalar(self, node: Node, kinds: list[Any], key: Key, location: Location | None) -> Any:
         value = node.value
@@ -183,23 +192,6 @@ def _shape(annotation: Any) -> str:
         elif kind is not type(None):
             shapes.append("one value" if _is_scalar(kind) else "a mapping")
     return " or ".join(dict.fromkeys(shapes))
-
-
-def _suggest_key(name: str, section: type[BaseModel], parent: Key) -> str:
-    everywhere = list(_all_keys(Config))
-    if _dotted((*parent, name)) in everywhere:
-        return f"; in a file, nest it: {name.replace('.', ': {')}: ...{'}' * name.count('.')}"
-    if elsewhere := [key for key in everywhere if key.rpartition(".")[2] == name]:
-        return f"; did you mean {' or '.join(elsewhere)}?"
-    if name in FOREIGN_KEYS:
-        return f"; did you mean {FOREIGN_KEYS[name]}?"
-    prefix = f"{_dotted(parent)}." if parent else ""
-    if close := closest(name, section.model_fields):
-        return f"; did you mean {prefix}{close}?"
-    by_leaf = {key.rpartition(".")[2]: key for key in everywhere}
-    if close := closest(name, by_leaf):
-        return f"; did you mean {by_leaf[close]}?"
-    return f"; the keys here are {', '.join(section.model_fields)}"
 
 
 def _anchor(value: str, node: Node, location: Location) -> str:
