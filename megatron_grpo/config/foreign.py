@@ -18,6 +18,7 @@ _AUTOMATIC = "there is nothing to set: sequences are always packed, and train.ke
 _RESUME = "a run resumes by itself from the checkpoints in its output_dir"
 _EVERY_STEP = "every step is logged"
 _EVALUATES = "with data.eval, a run evaluates before and after training, and also as eval.every says"
+_FIXED_ENTROPY = "the entropy bonus has one fixed weight, algorithm.entropy_coef"
 _EVAL_BATCH = "an evaluation needs no batch size"
 _HUB_DATA = _use("data.train", "Write hub:NAME:SPLIT, or hub:NAME:CONFIG:SPLIT")
 _OF_A_FACTORY = _use("rewards.N.kwargs", "They go to the factory that rewards.N.function names")
@@ -99,6 +100,10 @@ TRL = {
     "delta": _use("algorithm.dual_clip"),
     "beta": _use("algorithm.kl_coef"),
     "sync_ref_model": "the reference stays fixed; start a second run from the first one's model to move it",
+    "use_adaptive_entropy": _FIXED_ENTROPY,
+    "entropy_coef_min": _FIXED_ENTROPY,
+    "entropy_coef_max": _FIXED_ENTROPY,
+    "entropy_coef_delta": _FIXED_ENTROPY,
     "router_aux_loss_coef": _use("algorithm.router_aux_coef"),
     "mask_truncated_completions": _use("algorithm.mask_truncated"),
     "gradient_checkpointing": _use("train.recompute"),
@@ -211,6 +216,7 @@ _VERL = {
         "weight_decay": _use("optimizer.weight_decay"),
         "clip_grad": _use("optimizer.max_grad_norm"),
         "lr_scheduler_type": _use("optimizer.schedule"),
+        "warmup_style": _use("optimizer.schedule"),
         "lr_decay_style": _use("optimizer.schedule"),
         "lr_warmup_steps": _use("optimizer.warmup_steps"),
         "lr_warmup_steps_ratio": _WARM_UP,
@@ -299,6 +305,8 @@ GUESSES = {
     "data.path": _use("data.train"),
     "data.epochs": _use("train.epochs"),
     "rollout.max_model_len": _use("data.max_prompt_tokens", "A sequence is at most that plus rollout.max_new_tokens"),
+    "rollout.topk": _WHOLE_DISTRIBUTION,
+    "rollout.topp": _WHOLE_DISTRIBUTION,
     "agent.max_steps": _use("agent.max_turns"),
     "vllm.tensor_parallel_size": _use("vllm.tensor"),
     "optimizer.epsilon": _use("optimizer.eps"),

@@ -2,9 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from megatron_grpo.config.base import Section, closest
+from megatron_grpo.config.base import Section
 from megatron_grpo.config.foreign import GUESSES, OPEN_R1, TRL, VERL
 from megatron_grpo.config.tree import Node
 
@@ -35,10 +35,9 @@ def hint(parent: str, name: str, known: Mapping[str, type[Section]], here: list[
     movable = _movable_keys(known) if parent in _RUN_WIDE else {}
     if name in movable:
         return f"did you mean {movable[name]}?"
-    if close := closest(name, here):
-        return f"did you mean {prefix}{close}?"
-    if not namesakes and (near := difflib.get_close_matches(name.lower(), movable, n=1, cutoff=0.85)):
-        return f"did you mean {movable[near[0]]}?"
+    nearby = movable | {own: prefix + own for own in here}
+    if not namesakes and (meant := _misspelt(name, nearby)):
+        return f"did you mean {nearby[meant]}?"
     others = " and ".join(f"{key} ({_subject(known[key])})" if "." in key else key for key in namesakes)
     return f"the keys here are {', '.join(here)}" + f". Elsewhere the name has its own meaning: {others}" * bool(others)
 
@@ -65,6 +64,14 @@ def _movable_keys(known: Mapping[str, type[Section]]) -> dict[str, str]:
     """By name."""
     keys = [key for key in known if key.rpartition(".")[0] in _RUN_WIDE]
     return {_leaf(key): key for key in keys if "_" in _leaf(key) or _leaf(key) in _CLEAR_WORDS}
+
+
+def _misspelt(name: str, names: Iterable[str]) -> str | None:
+    """Stricter than `closest`: keys that merely share a word, as min_lr and lr do, mean other things."""
+    close = difflib.get_close_matches(
+        name.lower().replace("-", "_"), list(names), n=1, cutoff=0.8 if len(name) > 4 else 0.75
+    )
+    return close[0] if close else None
 
 
 def _subject(section: type[Section]) -> str:

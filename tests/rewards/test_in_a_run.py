@@ -1,0 +1,52 @@
+"""What rewards are told by a run and what it records of them, and what `check` says of them."""
+
+import json
+
+import pytest
+
+import megatron_grpo
+from megatron_grpo.cli.main import main
+from tests.recorded import write_jsonl
+from tests.rewards.test_foreign_rewards import HABITS
+
+
+@pytest.fixture
+def config(tiny_model, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"row {row}", "answer": "1"} for row in range(8)])
+    return {
+        "output_dir": str(tmp_path / "run"),
+        "model": {"path": str(tiny_model("llama"))},
+        "data": {"train": str(rows), "eval": {"test": str(rows)}, "system_prompt": "Be brief."},
+        "rewards": [
+            {"function": f"{HABITS}:annealed"},
+            {"function": f"{HABITS}:roles", "as_messages": True, "weight": 0},
+            {"function": f"{HABITS}:compute_score", "sources": ["test"]},
+        ],
+        "rollout": {"prompts_per_step": 2, "group_size": 2, "max_new_tokens": 4},
+        "train": {"steps": 2},
+        "checkpoint": {"every": None},
+    }
+
+
+def test_a_run_gives_rewards_its_progress_and_records_what_they_log(config, tmp_path):
+    megatron_grpo.train(config)
+    steps, evaluations = (
+        [json.loads(line) for line in (tmp_path / "run" / name).read_text().splitlines()]
+        for name in ("metrics.jsonl", "eval.jsonl")
+    )
+    names = "global_step", "max_steps", "epoch", "num_train_epochs"
+    assert [[step[f"logged/annealed/{name}"] for name in names] for step in steps] == [[0, 2, 0, 1], [1, 2, 0.25, 1]]
+    assert [each["logged/annealed/global_step"] for each in evaluations] == [0, 2]
+    assert steps[0]["reward/roles"] == 12  # a system message, the user's, and a reply
+    assert steps[0]["reward/compute_score"] is None
+    assert evaluations[0]["logged/compute_score/acc"] == 0
+
+
+def test_check_shows_what_rewards_log_and_refuses_a_factory_without_its_argument(config, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    assert main(["check", str(tmp_path / "run.yaml")]) == 0
+    printed = capsys.readouterr().out
+    assert "'1' gets 1 (annealed 1, roles 12 × 0)" in printed
+    assert "Metrics: logged/annealed/global_step" in printed
+    assert main(["check", str(tmp_path / "run.yaml"), f"rewards.0.function={HABITS}:get_length_reward"]) == 2
+    assert "get_length_reward needs 'per_character' under kwargs" in capsys.readouterr().err
