@@ -67,10 +67,9 @@ def _movable_keys(known: Mapping[str, type[Section]]) -> dict[str, str]:
 
 
 def _misspelt(name: str, names: Iterable[str]) -> str | None:
-    """Stricter than `closest`: keys that merely share a word, as min_lr and lr do, mean other things."""
-    close = difflib.get_close_matches(
-        name.lower().replace("-", "_"), list(names), n=1, cutoff=0.8 if len(name) > 4 else 0.75
-    )
+    """Stricter than `closest`: keys that merely share a word, as rollout_is and rollout do, mean other things."""
+    of_like_length = [other for other in names if abs(len(other) - len(name)) <= 2]
+    close = difflib.get_close_matches(name.lower().replace("-", "_"), of_like_length, n=1, cutoff=0.75)
     return close[0] if close else None
 
 

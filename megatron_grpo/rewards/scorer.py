@@ -66,8 +66,10 @@ class Scorer:
         return any(traits.reads(name) for traits in self._traits)
 
     def require_columns(self, sets: Sequence[Sequence[Prompt]]) -> None:
-        """Refuse what would fail on every prompt."""
+        """Refuse what would fail on every prompt. A function of weight 0 may, as the run is as without it."""
         for index, traits in enumerate(self._traits):
+            if not self._rewards[index].weight:
+                continue
             for columns, problem in traits.requirements:
                 names = (name.lower() for rows in sets for row in rows for name in with_ground_truth(row.columns))
                 if not columns or columns.isdisjoint(names):

@@ -15,7 +15,6 @@ from megatron_grpo.errors import InputError
 
 PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
 COMING = {"train.epochs", "reference.path", "data.mixture", "data.split_seed"}
-COMING |= {"checkpoint.best", "checkpoint.export_every", "logging.sample_every"}
 OURS = {*dict(all_keys()), *(f"rewards.N.{name}" for name in RewardConfig.model_fields), *COMING}
 JUDGE = "rewards: [{function: judge, kwargs: {url: 'http://127.0.0.1:1/v1', model: m, prompt: '{completion}'}}]"
 

@@ -20,7 +20,7 @@ def config(tiny_model, tmp_path):
         "rewards": [
             {"function": f"{HABITS}:annealed"},
             {"function": f"{HABITS}:roles", "as_messages": True, "weight": 0},
-            {"function": f"{HABITS}:compute_score", "sources": ["test"]},
+            {"function": f"{HABITS}:compute_score", "weight": 0},
         ],
         "rollout": {"prompts_per_step": 2, "group_size": 2, "max_new_tokens": 4},
         "train": {"steps": 2},
@@ -38,7 +38,8 @@ def test_a_run_gives_rewards_its_progress_and_records_what_they_log(config, tmp_
     assert [[step[f"logged/annealed/{name}"] for name in names] for step in steps] == [[0, 2, 0, 1], [1, 2, 0.25, 1]]
     assert [each["logged/annealed/global_step"] for each in evaluations] == [0, 2]
     assert steps[0]["reward/roles"] == 12  # a system message, the user's, and a reply
-    assert steps[0]["reward/compute_score"] is None
+    sample = json.loads((tmp_path / "run/rollouts/step-000001.jsonl").read_bytes().splitlines()[1])
+    assert sample["extras"] == {"compute_score/pred": sample["completion"]}
     assert evaluations[0]["logged/compute_score/acc"] == 0
 
 
@@ -46,7 +47,7 @@ def test_check_shows_what_rewards_log_and_refuses_a_factory_without_its_argument
     (tmp_path / "run.yaml").write_text(json.dumps(config))
     assert main(["check", str(tmp_path / "run.yaml")]) == 0
     printed = capsys.readouterr().out
-    assert "'1' gets 1 (annealed 1, roles 12 × 0)" in printed
+    assert "'1' gets 1 (annealed 1, roles 12 × 0, compute_score 1 × 0)" in printed
     assert "Metrics: logged/annealed/global_step" in printed
     assert main(["check", str(tmp_path / "run.yaml"), f"rewards.0.function={HABITS}:get_length_reward"]) == 2
     assert "get_length_reward needs 'per_character' under kwargs" in capsys.readouterr().err
