@@ -61,7 +61,8 @@ class JudgeClient:
     def _session(self) -> aiohttp.ClientSession:
         """Made at first use, as it needs the running loop. It ends with the worker."""
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            # The loop rests between steps, so it would not see a server close a connection that was kept open.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=aiohttp.ClientTimeout(total=self._settings.timeout),
             trust_env=True,  # for a cluster's proxy

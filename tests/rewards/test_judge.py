@@ -130,7 +130,7 @@ def test_workers_share_the_limit_and_waiting_for_it_is_no_timeout(server):
     groups = [group(texts=[f"slow score: {4 * row + index}" for index in range(4)]) for row in range(4)]
     scoring, context = ScoringConfig(timeout=0.7), RunContext(sharers=2)
     with Scorer([judge(server, max_requests=6)], scoring, context=context) as scorer:
-        assert sum(totals(scorer, *groups), []) == list(range(16))  # noqa: RUF017
+        assert [reward for row in totals(scorer, *groups) for reward in row] == list(range(16))
     assert server.most == 3
 
 
