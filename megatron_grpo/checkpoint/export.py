@@ -49,7 +49,7 @@ def export_checkpoint(
             if adapter:
                 write_safetensors(_merged(_open_base(base, manifest), adapter, dtype, shard_bytes), draft)
             else:
-                write_safetensors(_whole(folder, manifest, model, dtype, shard_bytes), draft)
+                write_safetensors(_all_tensors(folder, manifest, model, dtype, shard_bytes), draft)
         if in_place:
             durable.publish_model_into(draft, destination)
         else:
@@ -57,7 +57,9 @@ def export_checkpoint(
     logger.info("exported step %d to %s", manifest.step, destination)
 
 
-def _whole(folder: Path, manifest: Manifest, model: Architecture, dtype: torch.dtype, size: int) -> Iterator[Bucket]:
+def _all_tensors(
+    folder: Path, manifest: Manifest, model: Architecture, dtype: torch.dtype, size: int
+) -> Iterator[Bucket]:
     names = (name for name in manifest.files if Path(name).match(f"{UNTRAINED}/*.safetensors"))
     untrained = {each.key: each for each in list_tensors(folder / name for name in sorted(names))}
     return chain(read_tensors(folder, model.shapes(), dtype, size), read_as_stored(untrained, size))

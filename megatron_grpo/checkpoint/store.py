@@ -108,8 +108,10 @@ class CheckpointStore:
 
 
 def _mark_damaged(path: Path) -> Path:
-    names = (f"damaged-{path.name}" + f".{number}" * (number > 1) for number in count(1))
-    return path.rename(next(free for name in names if not os.path.lexists(free := path.with_name(name))))
+    target, numbers = path.with_name(f"damaged-{path.name}"), count(2)
+    while os.path.lexists(target):
+        target = path.with_name(f"damaged-{path.name}.{next(numbers)}")
+    return path.rename(target)
 
 
 def _cause(error: BaseException) -> str:

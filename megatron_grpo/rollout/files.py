@@ -112,7 +112,9 @@ def parse_line(text: str | bytes, origin: str) -> Line:
         if first["type"] in ("json_invalid", "model_type"):
             message += "; each line must be one JSON object"
         elif field and first["type"] != "missing":
-            message += f", not {first['input']!r:.40}" + "; null masks an episode" * (field == "reward")
+            message += f", not {first['input']!r:.40}"
+            if field == "reward":
+                message += "; null masks an episode"
         raise InputError(f"{origin}: {field}: {message}" if field else f"{origin}: {message}") from None
 
 

@@ -57,14 +57,14 @@ class RunFolder:
     def require_untouched(self, key: str, paths: Iterable[Path]) -> None:
         """Refuse an input that the run would append to, replace or move, under whatever name it is reached."""
         names = (*_LOGS, self._status.name, self.stop_file.name, LEDGER)
-        own = [self.path / name for name in names if (self.path / name).exists()]
+        own_files = [self.path / name for name in names if (self.path / name).exists()]
         exports = map(self.export_folder, self.read_ledger().exports if self.exports() else ())
         own_folders = [path.resolve() for path in (durable.partial(self.model), *exports)]
         step_names = {folder.resolve(): name for folder, name in self._step_folders().items()}
         for path in filter(os.path.exists, paths):
             real = path.resolve()
             is_of_a_step = real.parent in step_names and re.fullmatch(step_names[real.parent], real.name)
-            if is_of_a_step or any(map(real.is_relative_to, own_folders)) or any(map(real.samefile, own)):
+            if is_of_a_step or any(map(real.is_relative_to, own_folders)) or any(map(real.samefile, own_files)):
                 raise InputError(
                     f"{key}: {path} is one of the files that the run in {self.path} writes; "
                     "move it elsewhere, or choose another output_dir"

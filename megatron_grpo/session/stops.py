@@ -27,8 +27,9 @@ class Stops:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
+        earlier = {}
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            earlier = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:
@@ -42,7 +43,7 @@ class Stops:
         """The reason to stop now, if any rank has one. Collective; call it once for each step."""
         reason = self._signal or self._seen
         if self._ranks.is_first:
-            reason = reason or self._own_reason()
+            reason = reason or self._file_or_budget()
         if agreed := _REASONS[int(self._ranks.max(_REASONS.index(reason)))]:
             self._asked_at = self._asked_at or time.monotonic()
         return agreed
@@ -53,7 +54,7 @@ class Stops:
             self.request("stop file")
         return math.inf if self._asked_at is None else self._asked_at + self._grace - time.monotonic()
 
-    def _own_reason(self) -> str | None:
+    def _file_or_budget(self) -> str | None:
         now = time.time()
         self._longest_step = max(self._longest_step, now - (self._last_check or now))
         self._last_check = now

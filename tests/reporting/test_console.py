@@ -29,7 +29,7 @@ def test_each_step_shows_rewards_length_truncation_and_time_left(monkeypatch, is
         "step 12/132: reward 0.75 (right 0.25, format none), length 1234, truncated 12%, unscored 1000, 20.0 s, "
         "1:00:00 left\n"
     ) in console.getvalue()
-    assert ("\r" in console.getvalue()) == is_terminal
+    assert ("| 12/132 [" in console.getvalue()) == is_terminal
 
 
 @settings(max_examples=20)

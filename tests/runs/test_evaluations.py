@@ -91,7 +91,7 @@ def test_a_watched_run_trains_the_same_and_what_it_keeps_is_that_steps(live, hel
     assert f"{held_out}:1" in (run.folder / "eval/1/report.html").read_text()
 
 
-def test_with_lora_exports_are_adapters_and_a_checkpoint_is_evaluated(live, held_out, capsys):
+def test_with_lora_exports_are_adapters_and_a_checkpoint_is_evaluated(live, held_out, tmp_path, capsys, caplog):
     sections = {"lora": {"rank": 2}, "optimizer": {"lr": 0.05}, "train": {"steps": 1}, "logging": {"eval_groups": 2}}
     config = live(data={"eval": held_out}, eval=SAMPLED, checkpoint={"export_every": 1}, **sections)
     run, path = train(config), write_config(config)
@@ -106,6 +106,11 @@ def test_with_lora_exports_are_adapters_and_a_checkpoint_is_evaluated(live, held
     before, after = (tokens(run.folder / f"evaluations/eval/step-00000{step}.jsonl") for step in (0, 1))
     assert tokens(run.folder / "eval/2/evaluations/eval/step-000001.jsonl") == after != before
     assert len(after) == 2 * 2
+
+    (tmp_path / "read-only").touch()  # root may write to any folder, but not into a file
+    assert main(["eval", path, "--checkpoint", str(run.folder), f"output_dir={tmp_path / 'read-only'}"]) == 0
+    assert "the completions are not saved" in caplog.text
+    assert json.loads(capsys.readouterr().out) == read_jsonl(run.folder / "eval.jsonl")[-1]
 
     for arguments, message in [
         (["--checkpoint", "best"], "has no best checkpoint"),

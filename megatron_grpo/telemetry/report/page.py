@@ -102,11 +102,12 @@ def _summary(runs: list[Run]) -> Iterator[tuple[str, list[str]]]:
     yield "Model", [run.settings.get("model.path", "–") for run in runs]
     yield "Steps", [f"{run.metrics[-1]['step'] if run.metrics else 0:,}" for run in runs]
     yield "Reward, first → last step", [change(series(run.metrics, "reward")) for run in runs]
-    has_teacher = any(series(run.metrics, "teacher_kl") for run in runs)
-    if has_teacher:
+    evaluated = ["reward", "pass@1"]
+    if any(series(run.metrics, "teacher_kl") for run in runs):
+        evaluated.append("teacher_kl")
         yield "Reverse KL to the teacher", [change(series(run.metrics, "teacher_kl")) for run in runs]
     for name in _set_names(runs):
-        for key in ("reward", "pass@1", *["teacher_kl"] * has_teacher):
+        for key in evaluated:
             yield f"{name}: {key}", [change(series(run.evaluations.get(name, []), key)) for run in runs]
     seconds = [round(sum(value for _, value in series(run.metrics, "time/step"))) for run in runs]
     yield "Time in steps", [f"{s // 3600}:{s // 60 % 60:02}:{s % 60:02}" for s in seconds]
