@@ -58,7 +58,8 @@ class RunFolder:
         """Refuse an input that the run would append to, replace or move, under whatever name it is reached."""
         names = (*_LOGS, self._status.name, self.stop_file.name, LEDGER)
         own_files = [self.path / name for name in names if (self.path / name).exists()]
-        exports = map(self.export_folder, self.read_ledger().exports if self.exports() else ())
+        exported_steps = self.read_ledger().exports if self.exports() else set()
+        exports = map(self.export_folder, exported_steps)
         own_folders = [path.resolve() for path in (durable.partial(self.model), *exports)]
         step_names = {folder.resolve(): name for folder, name in self._step_folders().items()}
         for path in filter(os.path.exists, paths):
