@@ -116,6 +116,7 @@ def test_a_reward_model_s_path_is_relative_to_the_file_and_its_settings_survive_
     config = load("rewards: [{function: reward_model, kwargs: {path: ./rm, max_tokens: 1e3, truncate: true}}]")
     assert config.rewards[0].kwargs == {"path": f"{tmp_path}/project/rm", "max_tokens": 1000, "truncate": True}
     assert load(dump_config(config)) == config
+    assert problem(load, "rewards: [{function: reward_model}]").endswith(":1: rewards.0.kwargs.path is required")
     config = load(JUDGE, "rewards.0.kwargs={verdicts: {yes: 1, no: 0}, range: [0, 1], request: {temperature: null}}")
     assert config.rewards[0].kwargs["verdicts"] == {"yes": 1, "no": 0}
     assert load(dump_config(config)) == config

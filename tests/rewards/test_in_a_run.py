@@ -1,11 +1,19 @@
 """What rewards are told by a run and what it records of them, and what `check` says of them."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import megatron_grpo
 from megatron_grpo.cli.main import main
+from megatron_grpo.cli.reward_trials import try_rewards
+from megatron_grpo.config import parse_config
+from megatron_grpo.data import Codec
+from megatron_grpo.errors import InputError
+from megatron_grpo.records import Prompt
+from megatron_grpo.rewards import Scorer
+from megatron_grpo.rollout.task import Task
 from tests.recorded import write_jsonl
 from tests.rewards.test_foreign_rewards import HABITS
 
@@ -51,3 +59,21 @@ def test_check_shows_what_rewards_log_and_refuses_a_factory_without_its_argument
     assert "Metrics: logged/annealed/global_step" in printed
     assert main(["check", str(tmp_path / "run.yaml"), f"rewards.0.function={HABITS}:get_length_reward"]) == 2
     assert "get_length_reward needs 'per_character' under kwargs" in capsys.readouterr().err
+
+
+def test_check_tries_each_source_of_a_mixture_however_small(tiny_model, config):
+    rows = [Prompt("p", {"answer": "1"}, "a:1", source="math")] * 5000 + [Prompt("p", {}, "a:2", source="chat")]
+
+    def tried(**settings):
+        parsed = parse_config(config | {"rewards": [{"function": "exact_match", **settings}]})
+        with Scorer(parsed.rewards, parsed.scoring) as scorer:
+            data = SimpleNamespace(train=rows, eval={})
+            return try_rewards(parsed, Task(Codec(tiny_model("llama"), parsed.data), data, scorer, 100))
+
+    with pytest.raises(InputError, match=r"a:2: .*needs the column 'answer'.* If it is not for chat, list the others"):
+        tried()
+    lines, warnings = tried(sources=["math"])
+    assert lines[0] == "'1' gets 1 (exact_match 1)"
+    assert lines[2] == "On a:2, of the source chat:"
+    assert lines[3].endswith("masked (no function has chat among its sources)")
+    assert warnings == ["a:2: no completion gets a score, so all would be masked (1 of the 1 prompts tried)"]
