@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import is_object, load_function_object
 
 # A user's file is a submodule of this one, named by its path. So two files may share a stem, and the processes of
 # a `spawn` pool, which are told only a function's module name, can import it too.
@@ -35,6 +36,8 @@ sys.meta_path.append(_UserFiles)
 
 
 def load_function(import_path: str) -> Callable[..., Any]:
+    if is_object(import_path):
+        return load_function_object(import_path)
     source, _, name = import_path.rpartition(":")
     if not source or not name:
         raise InputError(f"{import_path!r} is not of the form file.py:name or module:name")

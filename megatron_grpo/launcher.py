@@ -1,53 +1,77 @@
 """`megatron_grpo.train`: run a config in this process, or on as many local ranks as its layout needs."""
 
+import functools
 import gc
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_grpo.config import Config, dump_config, load_config, parse_config
+from megatron_grpo.config.objects import extract_objects
 from megatron_grpo.config.training import TrainConfig
 from megatron_grpo.errors import InputError, writing
 from megatron_grpo.parallel.environment import is_rank
 from megatron_grpo.parallel.layout import Layout
-from megatron_grpo.parallel.spawn import run_local_ranks
+from megatron_grpo.parallel.spawn import launchers_listener, run_local_ranks
+from megatron_grpo.passed_objects import sharing
+from megatron_grpo.telemetry.callbacks import Callbacks, Listener
 
 if TYPE_CHECKING:
     from megatron_grpo.parallel.world import World
+    from megatron_grpo.result import Run
 
 
-def train(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> None:
+def train(config: Config | Mapping[str, Any] | str | os.PathLike[str], *, callbacks: Iterable[Any] = ()) -> "Run":
     """Train, or resume. `config` is a YAML file, a shipped config's name, a mapping with the same keys, or a Config.
+
+    In a mapping, data may be a `datasets.Dataset` or a list of dicts, and a function may be the object itself.
+    A callback is a function of each step's metrics, or an object with `on_step` or `on_evaluation`. It runs in this
+    process, and stops the run by returning True.
 
     Under torchrun, call it on every rank; a failure there ends the process, because its peers may be blocked.
     """
+    listener = Callbacks(callbacks)
+    values, objects = extract_objects(config) if isinstance(config, Mapping) else ({}, {})
 
+    @functools.cache
     def resolve() -> Config:
         if isinstance(config, Config):
             return config
-        return parse_config(config) if isinstance(config, Mapping) else load_config(os.fspath(config))
+        return parse_config(values) if isinstance(config, Mapping) else load_config(os.fspath(config))
 
-    launch_training(resolve)
+    with sharing(objects) if objects else nullcontext():
+        launch_training(resolve, listener or None)
+    gc.collect()  # the run's weights and process groups are in cycles, and a notebook's next run needs their room
+    listener.raise_if_failed()
+
+    from megatron_grpo.result import Run
+
+    return Run.read(resolve().output_dir, resolve().lora.is_on)
 
 
-def launch_training(resolve: Callable[[], Config]) -> None:
+def launch_training(resolve: Callable[[], Config], listener: Listener | None = None) -> None:
     started = time.time()
 
     def job(config: Config, world: "World") -> None:
         with _first_import_of("megatron.core"):
             from megatron_grpo.trainer import run_training
 
-        run_training(config, world, started)
+        run_training(config, world, started, listener or launchers_listener())
 
-    launch(resolve, job, ["train"])
+    launch(resolve, job, ["train"], listener)
 
 
-def launch(resolve: Callable[[], Config], job: Callable[[Config, "World"], None], command: Sequence[str]) -> None:
+def launch(
+    resolve: Callable[[], Config],
+    job: Callable[[Config, "World"], None],
+    command: Sequence[str],
+    listener: Listener | None = None,
+) -> None:
     """Run `job` on every rank. Ranks that have to be started run `command` with the resolved config."""
     config = None
     # Ranks read a faulty config again after they have met, so that its mistake is reported once.
@@ -57,7 +81,7 @@ def launch(resolve: Callable[[], Config], job: Callable[[Config, "World"], None]
         with tempfile.TemporaryDirectory(prefix="megatron-grpo-") as scratch:
             with writing(path := Path(scratch) / "config.yaml"):
                 path.write_text(dump_config(config), encoding="utf-8")
-            run_local_ranks([*command, str(path)], size)
+            run_local_ranks([*command, str(path)], size, listener)
         return
     with _first_import_of("torch"):
         from megatron_grpo.parallel.world import join_world

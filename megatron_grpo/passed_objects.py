@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from megatron_grpo.errors import InputError, writing
 
 OBJECT_PREFIX = "<object "
+OBJECTS_NOTICE = "config.yaml cannot rebuild this run's Python objects. To resume, repeat the call of train."
 _FOLDER_VARIABLE = "MEGATRON_GRPO_OBJECTS"
 
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -12,6 +13,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each later collection would walk all of torch, transformers and the tests
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,8 @@ class Policy(Network):
         self.parameters = self.factors if self.adapter else self.base  # those that are trained
         self.shapes = self.adapter.shapes if self.adapter else self.model.shapes()  # and their tensors, on all ranks
         if self.adapter:
-            self._freeze_base(keeps_initial=bool(config.algorithm.kl_coef and self.adapter.stored))
+            is_own_reference = config.algorithm.kl_coef and not config.reference.path
+            self._freeze_base(keeps_initial=bool(is_own_reference and self.adapter.stored))
         for name, parameter in self.parameters.items():
             workarounds.mark_tensor_parallel(parameter, self.shards[name].dim, self._is_tensor_copy(name))
         reduction = DistributedDataParallelConfig(

@@ -49,6 +49,7 @@ def run(options: argparse.Namespace) -> None:
     target = Target.find(config, options.world_size, options.gpu_gib)
     warnings: list[str] = []
     with rehearse_inputs(config) as inputs:
+        config = inputs.config
         if task := inputs.task:
             longest = _longest_prompt(task.data, task.codec)
             _show("Data", *_describe_data(task.data, longest))
@@ -58,13 +59,13 @@ def run(options: argparse.Namespace) -> None:
                 lines, more = try_rewards(config, task, environment)
                 _show("Rewards, tried on that prompt", *lines)
                 warnings += more
-            _show("Each step", *_describe_batch(config, len(task.data.train)))
+            _show("Each step", *_describe_batch(config, task.data, int(inputs.stage.get("stage_began", 0))))
         else:
             prompt, tokens = replayed_sizes(inputs.recorded, config)
             longest = max(prompt, tokens - config.episode_tokens)
             _show("Rollouts", f"The records in {config.rollout.replay_path} are valid. They set each step's size.")
-        teacher = inputs.teacher.architecture if inputs.teacher else None
-        plan = Plan(config, inputs.source.architecture, target, longest, inputs.source.adapter, teacher)
+        teacher, reference = (each.architecture if each else None for each in (inputs.teacher, inputs.reference))
+        plan = Plan(config, inputs.source.architecture, target, longest, inputs.source.adapter, teacher, reference)
         _show("Model", *_describe_models(plan))
         _show("Layout", *describe_layout(plan))
         if warnings:
@@ -119,6 +120,8 @@ def _describe_models(plan: "Plan") -> Iterator[str]:
         yield f"LoRA: {plan.adapter}."
     if plan.teacher:
         yield f"Teacher: {_describe_model(plan.teacher, 'frozen')}"
+    if plan.reference:
+        yield f"KL reference: {_describe_model(plan.reference, 'frozen')}"
 
 
 def _describe_model(model: Architecture, kind: str) -> str:
@@ -136,8 +139,8 @@ def _describe_data(data: Data, longest: int) -> Iterator[str]:
     yield f"The longest prompt has {longest:,} tokens."
 
 
-def _describe_batch(config: Config, rows: int) -> Iterator[str]:
-    rollout, algorithm, steps = config.rollout, config.algorithm, config.train.steps
+def _describe_batch(config: Config, data: Data, earlier_steps: int) -> Iterator[str]:
+    rollout, algorithm, steps = config.rollout, config.algorithm, max(0, config.train.steps - earlier_steps)
     prompts, updates = rollout.prompts_per_step, algorithm.updates_per_step * algorithm.epochs
     yield (
         f"Draws {_count(prompts, 'prompt')} and samples {_count(rollout.group_size, 'completion')} for each: "
@@ -152,10 +155,15 @@ def _describe_batch(config: Config, rows: int) -> Iterator[str]:
         f"a completion is trained on {'once' if algorithm.epochs == 1 else f'{algorithm.epochs} times'}."
     )
     yield f"Packs them into micro-batches of {config.train.micro_batch_tokens:,} tokens, which changes no update."
+    passes = steps * prompts / len(data.train)
     yield (
         f"In {_count(steps, 'step')} that is {_count(steps * updates, 'update')} and "
-        f"{'at least ' * bool(rollout.max_refills)}{steps * prompts / rows:,.2f} passes over the training prompts."
+        f"{'at least ' * bool(rollout.max_refills)}{passes:,.2f} passes over the training prompts."
     )
+    for name, weight in data.weights.items():
+        share, rows = weight / sum(data.weights.values()), len(data.train.spans[name])
+        passes = steps * prompts * share / rows
+        yield f"{name} gets {share:.1%} of the draws: {passes:,.2f} passes over its {_count(rows, 'prompt')}."
 
 
 def _count(number: int, noun: str) -> str:

@@ -20,7 +20,7 @@ def run(options: argparse.Namespace) -> None:
 def fetch(config: Config) -> None:
     """By opening them as a run does, so that nothing that it asks for is missing."""
     from megatron_grpo.data import load_data
-    from megatron_grpo.session.models import open_student, open_teacher
+    from megatron_grpo.session.models import open_reference, open_student, open_teacher
 
     if config.rollout.engine != "replay":
         load_data(config.data, config.seed)
@@ -28,6 +28,8 @@ def fetch(config: Config) -> None:
     logger.info("the data is readable, and the model is in %s", source.folder)
     if teacher := open_teacher(config, source, None, weights=True):
         logger.info("the teacher is in %s", teacher.folder)
+    if reference := open_reference(config, source, None, weights=True):
+        logger.info("the KL reference is in %s", reference.folder)
 
 
 def offline_variables() -> dict[str, str]:

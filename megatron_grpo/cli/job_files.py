@@ -7,10 +7,13 @@ from pathlib import Path
 from megatron_grpo.config import Config
 from megatron_grpo.data.sources import find_files
 from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import find_object
 from megatron_grpo.rewards.registry import import_path_of
 
 
 def require_files(config: Config) -> None:
+    for name in config.object_names:
+        find_object(name)
     slurm = config.slurm
     preparation = " ".join([slurm.setup, *slurm.srun_options, str(slurm.python)])
     for key, name in _named_paths(config):
@@ -27,16 +30,16 @@ def require_files(config: Config) -> None:
 def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
     functions = {"algorithm.objective": config.algorithm.objective, "algorithm.advantage": config.algorithm.advantage}
     models = {"model.path": config.model.path, "lora.path": config.lora.path, "teacher.path": config.teacher.path}
+    models["reference.path"] = config.reference.path
     yield from ((key, path) for key, path in models.items() if path and os.path.isabs(path))
     if config.rollout.engine == "replay":
         yield "rollout.replay_path", str(config.rollout.replay_path)
     else:
         functions |= {f"rewards.{i}": import_path_of(reward.function) for i, reward in enumerate(config.rewards)}
         functions |= config.agent.import_paths
-        sets = config.data.eval.values() if isinstance(config.data.eval, dict) else [config.data.eval]
-        for sources in (config.data.train, *sets):
-            names = [sources] if isinstance(sources, str) else sources or ()
-            yield from (("data.", name) for name in names if not name.startswith(("hub:", "generated:")))
+        for key, name in config.data.named_sources():
+            if not name.startswith(("hub:", "generated:")):
+                yield key, name
     for key, function in functions.items():
         if (file := function.rpartition(":")[0]).endswith(".py"):
             yield key, file

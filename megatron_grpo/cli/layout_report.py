@@ -59,7 +59,11 @@ def _fitting_servers(plan: Plan) -> Changes | None:
 
 def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple[tuple, str]]:
     model = plan.model
-    sparse = model if model.experts else plan.teacher or model
+    sparse = (
+        model
+        if model.experts
+        else next((each for each in (plan.teacher, plan.reference) if each and each.experts), model)
+    )
     tensors = [size for size in tensor_sizes(model) if size <= _MAX_TENSOR]
     pipelines = [size for size in range(1, len(model.layers) + 1) if ranks % size == 0]
     for tensor, pipeline, context, expert in product(tensors, pipelines, (1, 2, 4, 8), expert_sizes(sparse)):

@@ -77,9 +77,10 @@ class Plan:
     prompt_tokens: int
     adapter: Adapter | None = None
     teacher: Architecture | None = None
+    reference: Architecture | None = None  # of `reference.path`
 
     def __post_init__(self) -> None:
-        check_fit(self.model, self.config.parallel, self.teacher)
+        check_fit(self.model, self.config.parallel, self.teacher, self.reference)
         vllm, gpus = self.config.vllm, self.target.server_gpus
         heads = math.gcd(*(layer.mixer.heads for layer in self.model.kinds))
         if self.starts_servers and heads % vllm.tensor:
@@ -90,7 +91,9 @@ class Plan:
     @property
     def stages(self) -> list[StageMemory]:
         layout, on_gpu = self.target.layout, self.target.on_gpu
-        return estimate_memory(self.model, self.config, layout, on_gpu, self.prompt_tokens, self.adapter, self.teacher)
+        return estimate_memory(
+            self.model, self.config, layout, on_gpu, self.prompt_tokens, self.adapter, self.teacher, self.reference
+        )
 
     @property
     def trainer(self) -> Need:

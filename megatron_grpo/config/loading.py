@@ -14,6 +14,7 @@ from megatron_grpo.config.binding import bind, child_type, options
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.tree import MAX_DEPTH, Node, Origin, from_python, guess_type, merge, read_file, read_text
 from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import OBJECTS_NOTICE
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_FILES = 32
@@ -39,7 +40,8 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 def dump_config(config: Config) -> str:
     """YAML that loads back to an equal config, from any folder."""
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    text = yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    return f"# {OBJECTS_NOTICE}\n{text}" if config.object_names else text
 
 
 def _load(reference: Node, chain: tuple[Path, ...], opened: list[Path]) -> Node:

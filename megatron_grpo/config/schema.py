@@ -20,10 +20,12 @@ from megatron_grpo.config.training import (
     ModelConfig,
     OptimizerConfig,
     ParallelConfig,
+    ReferenceConfig,
     RolloutConfig,
     TrainConfig,
 )
 from megatron_grpo.config.vllm import VllmConfig
+from megatron_grpo.passed_objects import is_object
 
 
 class Config(Section):
@@ -34,6 +36,7 @@ class Config(Section):
     model: ModelConfig
     lora: LoraConfig = LoraConfig()
     teacher: TeacherConfig = TeacherConfig()
+    reference: ReferenceConfig = ReferenceConfig()
     parallel: ParallelConfig = ParallelConfig()
     data: DataConfig = DataConfig()
     rewards: tuple[RewardConfig, ...] = ()
@@ -65,10 +68,14 @@ class Config(Section):
         rollout, algorithm = self.rollout, self.algorithm
         if self.parallel.overlap_param_gather and self.optimizer.name != "adamw":
             raise ValueError("parallel.overlap_param_gather needs optimizer.name: adamw")
+        if self.reference.path and not algorithm.kl_coef:
+            raise ValueError("reference.path has no effect unless algorithm.kl_coef is above 0")
         if rollout.engine == "replay":
+            if self.train.steps is None:
+                raise ValueError("a replay has no passes over data; set train.steps in place of train.epochs")
             return self
-        if not self.data.train:
-            raise ValueError("data.train is required, unless rollout.engine is replay")
+        if not self.data.train and not self.data.mixture:
+            raise ValueError("data.train is required, unless there is a data.mixture or rollout.engine is replay")
         if not (names := list(self.reward_weights)) and not self.teacher.is_on:
             raise ValueError(
                 "rewards needs at least one function, unless agent.function or agent.environment gives the reward, "
@@ -118,6 +125,15 @@ class Config(Section):
         own = self.agent.function or self.agent.environment
         rewards = (*self.rewards, RewardConfig(function=own)) if own else self.rewards
         return dict(zip(reward_names(rewards), (reward.weight for reward in rewards), strict=True))
+
+    @property
+    def object_names(self) -> list[str]:
+        """Of the Python objects that stand in for data or functions. A replay needs only those of its loss."""
+        names = [self.algorithm.objective, self.algorithm.advantage]
+        if self.rollout.engine != "replay":
+            names += [name for _, name in self.data.named_sources()]
+            names += [*(reward.function for reward in self.rewards), *self.agent.import_paths.values()]
+        return list(filter(is_object, names))
 
     @property
     def episode_tokens(self) -> int:

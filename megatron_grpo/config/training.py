@@ -1,7 +1,7 @@
 """Sections for the model, its layout and the update."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,7 +9,7 @@ from megatron_grpo.config.base import MAX_NEW_TOKENS, MAX_RANKS, MAX_SAMPLES, MA
 
 
 class ModelConfig(Section):
-    """The model to start from, which is also the KL reference."""
+    """The model to start from, which is also the KL reference unless `reference` names another."""
 
     path: Annotated[str, Location.PATH_OR_NAME] = Field(min_length=1)
     """A Hugging Face name or folder, with safetensors weights."""
@@ -19,6 +19,13 @@ class ModelConfig(Section):
     """local: Megatron's own. transformer_engine needs the `te` extra and a GPU; see docs/gpu.md."""
     float32_logits: bool = False
     """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows `logprob_gap`."""
+
+
+class ReferenceConfig(Section):
+    """The model that the KL term pulls towards."""
+
+    path: Annotated[str | None, Location.PATH_OR_NAME] = Field(None, min_length=1)
+    """A Hugging Face name or folder with the policy's vocabulary. null: the policy before step 1."""
 
 
 class ParallelConfig(Section):
@@ -161,7 +168,7 @@ class AlgorithmConfig(Section):
     updates_per_step: int = Field(1, ge=1)
     """Equal parts that a step's groups are cut into, each with its own optimizer step."""
     epochs: int = Field(1, ge=1, le=10_000)
-    """Passes over those parts."""
+    """Passes over those parts, as in PPO. `train.epochs` counts passes over the data."""
     importance: Literal["auto", "none", "token", "sequence"] = "auto"
     """Correct for an engine that differs from the trainer. auto: token when `rollout.lag` is above 0."""
     importance_mode: Literal["truncate", "mask"] = "truncate"
@@ -191,11 +198,20 @@ class AlgorithmConfig(Section):
 KernelName = Literal["auto", "torch", "cpp", "triton", "transformer_engine"]
 
 
+# None only until the data is loaded, where `sized_by_epochs` fills it in.
+if TYPE_CHECKING:
+    _Steps = int
+else:
+    _Steps = int | None
+
+
 class TrainConfig(Section):
     """The length of the run, and settings for memory and speed."""
 
-    steps: int = Field(100, ge=1)
-    """Steps to train."""
+    steps: _Steps = Field(100, ge=1)
+    """Steps to train. null: as many as `epochs` comes to."""
+    epochs: float | None = Field(None, gt=0, le=1e9)
+    """In place of `steps`: passes over the training prompts, rounded up to a whole step."""
     micro_batch_tokens: int = Field(4096, ge=1)
     """Token budget of a micro-batch, over all CP ranks. A longer row trains alone, and rows that share a prompt may
     fill 1.5 times its length."""
@@ -213,6 +229,17 @@ class TrainConfig(Section):
     """Seconds from launch. The run saves and stops when one more step would not fit."""
     stop_grace: float = Field(10.0, ge=0)
     """Seconds that a run which is asked to stop waits for unfinished groups. It then saves without them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_replace_steps(cls, values: Any) -> Any:
+        return {"steps": None, **values} if isinstance(values, dict) and values.get("epochs") else values
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ValueError("steps needs a value, unless epochs is set")
+        return self
 
 
 def capacity(micro_batch_tokens: int, shared_prompt: int) -> int:

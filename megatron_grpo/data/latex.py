@@ -26,22 +26,30 @@ _NO_ARGUMENT = re.compile(
 
 
 def check_latex(config: DataConfig) -> None:
-    for key in ("prompt_template", "system_prompt", "assistant_prefix"):
-        if eaten := _EATEN.search(getattr(config, key) or ""):
+    templates = {"data.prompt_template": config.prompt_template}
+    templates |= {f"data.mixture.{name}.prompt_template": each.prompt_template for name, each in config.mixture.items()}
+    texts = templates | {"data.system_prompt": config.system_prompt, "data.assistant_prefix": config.assistant_prefix}
+    for key, text in texts.items():
+        if eaten := _EATEN.search(text or ""):
             meant = f"\\{_ESCAPES[eaten[0][0]]}{eaten[0][1:]}"
             raise InputError(
-                f"data.{key}: the {meant[:2]} of {meant} was read as a control character; "
+                f"{key}: the {meant[:2]} of {meant} was read as a control character; "
                 f"put the text in single quotes, or write \\{meant}"
             )
+    for key, template in templates.items():
+        _check_arguments(key, template or "")
+
+
+def _check_arguments(key: str, template: str) -> None:
     before = ""  # the prompt so far, with a digit for each column
-    for literal, name, _, _ in string.Formatter().parse(config.prompt_template or ""):
+    for literal, name, _, _ in string.Formatter().parse(template):
         before += literal + "{}" * (name == "")
         if not name:
             continue
         if (command := _BEFORE_ARGUMENT.search(before[-200:])) and not _NO_ARGUMENT.fullmatch(command["name"] or ""):
             written, field = command[0].replace("{", "{{").replace("}", "}}"), "{" + name + "}"
             raise InputError(
-                f"data.prompt_template: {written}{field} would put the column {name!r} there, without the braces; "
+                f"{key}: {written}{field} would put the column {name!r} there, without the braces; "
                 f"write {written}{{{field}}} to keep it as text, or {written}{{{{{field}}}}} for the column in braces"
             )
         before += "0"

@@ -79,7 +79,7 @@ def check_lengths(
     if shard[0] == 0:
         for warning in warnings.values():
             logger.warning("%s", warning)
-    return Data(kept[0], dict(zip(data.eval, kept[1:], strict=True)), with_repeats), longest
+    return Data(kept[0], dict(zip(data.eval, kept[1:], strict=True)), with_repeats, data.weights), longest
 
 
 def _describe_overlong(prompts: PromptSet, label: str, parts: Sequence[_Measured], limit: str) -> str:

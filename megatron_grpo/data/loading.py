@@ -1,19 +1,21 @@
 """From a config's `data` section to the training and evaluation sets."""
 
 import gc
+import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatron_grpo.config.data import DataConfig, Sources
 from megatron_grpo.data.latex import check_latex
 from megatron_grpo.data.overlap import shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
 from megatron_grpo.data.prompts import PromptSet
-from megatron_grpo.data.sampler import permutation
+from megatron_grpo.data.sampler import Mixture, PromptSampler, permutation
 from megatron_grpo.data.sources import open_sources
 from megatron_grpo.errors import InputError
+from megatron_grpo.records import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -24,39 +26,47 @@ class Data:
     eval: dict[str, PromptSet]
     # Where rows left `train` for repeating a held-out prompt: `train` with them still in.
     with_repeats: PromptSet | None = None
+    weights: dict[str, float] = field(default_factory=dict)  # of a mixture's sources
+
+    def __post_init__(self) -> None:
+        if empty := [name for name in self.weights if name not in self.train.spans]:
+            raise InputError(
+                f"data.mixture.{empty[0]}: no prompt is left to train on, as each is overlong or repeats a held-out one"
+            )
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the training rows, whatever files they came from.
+        """A hash of the training rows, whatever files they came from, and of a mixture's weights.
 
         Repeats of held-out prompts count, so that a run that began by training on them can still resume.
         """
-        return (self.with_repeats or self.train).fingerprint
+        rows = self.with_repeats or self.train
+        if not self.weights:
+            return rows.fingerprint
+        parts = [(name, weight, rows.select(rows.spans[name]).fingerprint) for name, weight in self.weights.items()]
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+    def draw(self, number: int, seed: int, config: DataConfig) -> Prompt:
+        """The prompt of a draw, counted from the start of `data.stage`."""
+        name, turn = Mixture(self.weights).turn(number) if self.weights else (None, number)
+        rows = self.train.spans[name]
+        stream = (f"/stage/{config.stage}" if config.stage > 1 else "") + (f"/source/{name}" if name else "")
+        return self.train[rows[PromptSampler(len(rows), seed, config.shuffle, stream).row(turn)]]
 
 
 def load_data(config: DataConfig, seed: int) -> Data:
-    if not config.train:
+    if config.mixture:
+        parts = {name: _read(config.mixture[name].path, config, name) for name in config.weights}
+        train = PromptSet.join(list(parts.values()))
+    elif config.train:
+        train = _read(config.train, config, None)
+    else:
         raise InputError("data.train is required")
-    prompt_format = PromptFormat(config.prompt_key, config.prompt_template, config.tools_key)
-
-    def read(sources: Sources) -> PromptSet:
-        with suppress(MemoryError), _collector_paused():
-            return PromptSet.read(open_sources(sources, prompt_format.columns), prompt_format)
-        # Only here are the rows read so far freed.
-        names = sources if isinstance(sources, str) else ", ".join(sources)
-        raise InputError(f"{names}: the rows do not fit in the memory that this process may use")
-
-    train = read(config.train)
     check_latex(config)
-    named = config.eval if isinstance(config.eval, dict) else {"eval": config.eval}
-    sets = {name: read(sources) for name, sources in named.items() if sources}
+    sets = {name: _read(paths, config, name if config.mixture else None) for name, paths in config.eval_sets.items()}
     if not config.eval_split:
-        return Data(train, sets)
-    if config.eval_split >= len(train):
-        raise InputError(
-            f"data.eval_split ({config.eval_split}) leaves nothing to train on: data.train has {len(train)} rows"
-        )
-    held_out = sorted(permutation(len(train), f"{seed}/split")[: config.eval_split].tolist())
+        return Data(train, sets, weights=config.weights)
+    held_out = _choose_held_out(train, config.eval_split, seed if config.split_seed is None else config.split_seed)
     sets["held_out"], train = train.select(held_out), train.without(held_out)
     repeats = shared_rows(train, sets["held_out"], config.system_prompt)
     if len(repeats) == len(train):
@@ -64,7 +74,34 @@ def load_data(config: DataConfig, seed: int) -> Data:
             f"data.eval_split ({config.eval_split}) leaves nothing to train on: every other row of data.train repeats "
             "a held-out prompt. Lower it, or name an evaluation set in data.eval"
         )
-    return Data(train.without(repeats), sets, train) if repeats else Data(train, sets)
+    return (
+        Data(train.without(repeats), sets, train, config.weights)
+        if repeats
+        else Data(train, sets, None, config.weights)
+    )
+
+
+def _read(sources: Sources, config: DataConfig, name: str | None) -> PromptSet:
+    key, template = config.prompt_key, config.prompt_template
+    if (own := config.mixture.get(name or "")) and (own.prompt_key or own.prompt_template):
+        key, template = own.prompt_key or key, own.prompt_template
+    prompt_format = PromptFormat(key, template, config.tools_key)
+    with suppress(MemoryError), _collector_paused():
+        return PromptSet.read(open_sources(sources, prompt_format.columns), prompt_format, name)
+    # Only here are the rows read so far freed.
+    names = sources if isinstance(sources, str) else ", ".join(sources)
+    raise InputError(f"{names}: the rows do not fit in the memory that this process may use")
+
+
+def _choose_held_out(train: PromptSet, count: int, seed: int) -> list[int]:
+    """So many rows of each source. A source's choice does not depend on the others."""
+    chosen = []
+    for name, rows in train.spans.items():
+        if count >= len(rows):
+            key = f"data.mixture.{name}" if name else "data.train"
+            raise InputError(f"data.eval_split ({count}) leaves nothing to train on: {key} has {len(rows)} rows")
+        chosen += [rows[place] for place in permutation(len(rows), f"{seed}/split")[:count].tolist()]
+    return sorted(chosen)
 
 
 def check_template_is_used(data: Data, config: DataConfig) -> None:

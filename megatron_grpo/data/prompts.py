@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NamedTuple, Self, overload
 
 from megatron_grpo.data.arrow_values import ArrowRow, Restore
@@ -20,6 +22,7 @@ class _Header(NamedTuple):
     """Shared by the rows of one file that have the same columns."""
 
     source: str
+    source_name: str | None  # in a mixture
     folded: tuple[str, ...]
     written: tuple[str, ...]
     prompt_format: PromptFormat
@@ -62,7 +65,7 @@ class PromptSet(Sequence[Prompt]):
         self._columns = {column: fold(column) for column in columns}
 
     @classmethod
-    def read(cls, sources: Iterable[tuple[str, Rows]], prompt_format: PromptFormat) -> Self:
+    def read(cls, sources: Iterable[tuple[str, Rows]], prompt_format: PromptFormat, name: str | None = None) -> Self:
         rows: list[_Row] = []
         columns: dict[str, None] = {}
         for source, records in sources:
@@ -71,7 +74,7 @@ class PromptSet(Sequence[Prompt]):
                 keys, values = tuple(record), tuple(record.values())
                 try:
                     if (header := headers.get(keys)) is None:
-                        header = headers[keys] = _header(source, record, prompt_format)
+                        header = headers[keys] = _header(source, name, record, prompt_format)
                         columns |= dict.fromkeys(header.folded + header.written)
                     content = header.content(values)
                     # These are built again for each draw, to save memory. Here a broken one is refused with its line.
@@ -84,6 +87,10 @@ class PromptSet(Sequence[Prompt]):
             if not headers:
                 raise InputError(f"{source}: has no rows")
         return cls(rows, [column for column in columns if fold(column) != "prompt"])
+
+    @classmethod
+    def join(cls, sets: Sequence["PromptSet"]) -> Self:
+        return cls([row for each in sets for row in each._rows], [name for each in sets for name in each._columns])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -99,7 +106,9 @@ class PromptSet(Sequence[Prompt]):
         own = header.columns(values)
         columns, origin = {name: own.get(key) for name, key in self._columns.items()}, f"{header.source}:{line}"
         tools = header.tools(values)
-        return PromptWithTools(content, columns, origin, tools) if tools else Prompt(content, columns, origin)
+        if tools:
+            return PromptWithTools(content, columns, origin, tools, source=header.source_name)
+        return Prompt(content, columns, origin, source=header.source_name)
 
     def contents(self) -> Iterable[str | list[Message]]:
         """Much faster than building each `Prompt`."""
@@ -111,6 +120,13 @@ class PromptSet(Sequence[Prompt]):
     def without(self, indices: Iterable[int]) -> "PromptSet":
         dropped = set(indices)
         return self.select(index for index in range(len(self)) if index not in dropped)
+
+    @functools.cached_property
+    def spans(self) -> dict[str | None, range]:
+        """The rows of each source of a mixture. Without one, all rows are under None."""
+        sizes = Counter(row.header.source_name for row in self._rows)
+        ends = accumulate(sizes.values())
+        return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -126,7 +142,7 @@ class PromptSet(Sequence[Prompt]):
         return digest.hexdigest()
 
 
-def _header(source: str, record: Mapping[str, Any], prompt_format: PromptFormat) -> _Header:
+def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_format: PromptFormat) -> _Header:
     keys = tuple(record)
     folded = tuple(map(fold, keys))
     if len(set(folded)) < len(folded):
@@ -141,4 +157,4 @@ def _header(source: str, record: Mapping[str, Any], prompt_format: PromptFormat)
     for_model = [each.for_model for each in restorers.values()]
     for_rewards = {key: each.for_rewards for key, each in restorers.items() if each.for_rewards}
     written = tuple(key.strip() for key in keys)
-    return _Header(source, folded, written, prompt_format, positions, tools, for_model, for_rewards)
+    return _Header(source, name, folded, written, prompt_format, positions, tools, for_model, for_rewards)

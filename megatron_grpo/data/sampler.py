@@ -2,11 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
+
+_HALF = Fraction(1, 2)
 
 
 def sample_seed(run_seed: int, draw: int, sample: int, stream: str = "train") -> int:
@@ -14,7 +18,7 @@ def sample_seed(run_seed: int, draw: int, sample: int, stream: str = "train") ->
     return _hash(f"{run_seed}/{draw}/{sample}/{stream}") >> 1
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=64)  # each source of a mixture is in an epoch of its own
 def permutation(size: int, key: str) -> NDArray[np.intp]:
     """Rows sorted by their SplitMix64 hash. numpy's own shuffle may change between versions, and break a resume."""
     state = np.arange(1, size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(_hash(key))
@@ -36,6 +40,7 @@ class PromptSampler:
     size: int
     seed: int
     shuffle: bool
+    stream: str = ""  # gives a source or a stage an order of its own
 
     def __post_init__(self) -> None:
         if self.size < 1:
@@ -43,23 +48,30 @@ class PromptSampler:
 
     def row(self, draw: int) -> int:
         epoch, position = divmod(draw, self.size)
-        return int(permutation(self.size, f"{self.seed}/epoch/{epoch}")[position]) if self.shuffle else position
-
-    def steps(self, prompts_per_step: int, steps: int) -> "Steps":
-        return Steps(self, prompts_per_step, steps)
+        return (
+            int(permutation(self.size, f"{self.seed}{self.stream}/epoch/{epoch}")[position])
+            if self.shuffle
+            else position
+        )
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The rows of each step of a run."""
+class Mixture:
+    """Sources take turns in proportion to their weights, evenly spread and with no chance in it.
 
-    sampler: PromptSampler
-    prompts_per_step: int
-    steps: int
+    A source's k-th turn comes at the time (k + ½) / weight, and draws are all the turns in the order of time.
+    """
 
-    def __len__(self) -> int:
-        return self.steps
+    weights: Mapping[str, float]
 
-    def __iter__(self) -> Iterator[list[int]]:
-        for first in range(0, self.steps * self.prompts_per_step, self.prompts_per_step):
-            yield [self.sampler.row(first + offset) for offset in range(self.prompts_per_step)]
+    def turn(self, draw: int) -> tuple[str, int]:
+        """The draw's source, and how many earlier draws went to it."""
+        weights = {name: Fraction(str(weight)) for name, weight in self.weights.items()}
+        # Rounding adds at most half a turn for each source, so this time lies before the draw's.
+        time = max(0, draw - len(weights)) / sum(weights.values(), Fraction())
+        taken = {name: math.floor(time * weight + _HALF) for name, weight in weights.items()}
+        while True:
+            name = min(weights, key=lambda name: ((taken[name] + _HALF) / weights[name], name))
+            if sum(taken.values()) == draw:
+                return name, taken[name]
+            taken[name] += 1

@@ -12,9 +12,11 @@ from megatron_grpo.data.csv_rows import read_csv
 from megatron_grpo.data.files import MAX_FILE_BYTES, read_head
 from megatron_grpo.data.generated import generate
 from megatron_grpo.data.json_rows import read_json
+from megatron_grpo.data.object_rows import read_object
 from megatron_grpo.data.prompts import Rows
 from megatron_grpo.data.table_rows import read_hub, read_parquet
 from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import is_object
 
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -26,6 +28,8 @@ def open_sources(sources: Sources, columns: Sequence[str]) -> Iterator[tuple[str
             yield source, enumerate(generate(source), 1)
         elif source.startswith("hub:"):
             yield source, read_hub(source)
+        elif is_object(source):
+            yield source, read_object(source)
         else:
             for path in find_files(Path(source)):
                 yield str(path), _read_file(path, columns)

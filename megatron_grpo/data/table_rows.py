@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from megatron_grpo.data.arrow_values import arrow_rows
 from megatron_grpo.data.parquet_size import MAX_ROWS, check_size
@@ -36,6 +37,11 @@ def read_hub(source: str) -> Rows:
         table = datasets.load_dataset(name, rest[0] if len(rest) == 2 else None, split=rest[-1] if rest else "train")
     except Exception as error:
         raise InputError(f"{source}: cannot load this data set: {error}") from error
+    return read_dataset(table, source)
+
+
+def read_dataset(table: Any, source: str) -> Rows:
+    """`table` is a `datasets.Dataset`."""
     if len(table) > MAX_ROWS:
         raise InputError(f"{source}: a data set may hold {MAX_ROWS:,} rows at most; slice it, as in train[:1000000]")
     return enumerate(arrow_rows(table.with_format("arrow").iter(_BATCH)), 1)

@@ -1,4 +1,4 @@
-"""Whether a teacher reads a student's token ids as the student means them."""
+"""Whether a teacher or a KL reference reads a student's token ids as the student means them."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,13 +11,13 @@ MAX_UNKNOWN = 1024  # ids of the student's that the teacher's tokenizer may lack
 Difference = tuple[int, str, str | None]  # an id, the student's token, and the teacher's if it has one
 
 
-def require_same_vocabulary(student: Path, teacher: Path) -> None:
+def require_same_vocabulary(student: Path, teacher: Path, key: str = "teacher.path") -> None:
     try:
         ours, theirs = _tokens(student), _tokens(teacher)
     except InputError as error:
-        raise InputError(f"teacher.path: cannot compare the two vocabularies: {error}") from None
+        raise InputError(f"{key}: cannot compare the two vocabularies: {error}") from None
     differences = ((id_, text, theirs.get(id_)) for id_, text in sorted(ours.items()) if theirs.get(id_) != text)
-    check_differences(differences, f"teacher.path: {teacher}")
+    check_differences(differences, f"{key}: {teacher}")
 
 
 def check_differences(differences: Iterable[Difference], teacher: str) -> None:

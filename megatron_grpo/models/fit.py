@@ -21,13 +21,19 @@ def expert_sizes(model: Architecture) -> list[int]:
     return _divisors(model.experts.count) if model.experts else [1]
 
 
-def check_fit(model: Architecture, parallel: ParallelConfig, teacher: Architecture | None = None) -> None:
-    _check_one(model, without_idle_experts(parallel, model) if teacher and teacher.experts else parallel)
-    if teacher:
+def check_fit(
+    model: Architecture,
+    parallel: ParallelConfig,
+    teacher: Architecture | None = None,
+    reference: Architecture | None = None,
+) -> None:
+    frozen = {role: each for role, each in (("teacher", teacher), ("KL reference", reference)) if each}
+    _check_one(model, without_idle_experts(parallel, model) if any(f.experts for f in frozen.values()) else parallel)
+    for role, each in frozen.items():
         try:
-            _check_one(teacher, without_idle_experts(parallel, teacher))
+            _check_one(each, without_idle_experts(parallel, each))
         except InputError as error:
-            raise InputError(f"the teacher shares the student's layout, but {error}") from None
+            raise InputError(f"the {role} shares the student's layout, but {error}") from None
 
 
 def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
@@ -68,7 +74,7 @@ def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
 
 
 def without_idle_experts(parallel: ParallelConfig, model: Architecture) -> ParallelConfig:
-    """Of a student and its teacher, only one may have experts. The other leaves their sizes aside."""
+    """A model without experts leaves their sizes to the student, teacher or reference that has some."""
     return parallel if model.experts else parallel.model_copy(update={"expert": 1, "expert_tensor": None})
 
 

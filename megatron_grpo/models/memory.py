@@ -44,13 +44,14 @@ def estimate_memory(
     prompt_tokens: int,
     adapter: Adapter | None = None,
     teacher: Architecture | None = None,
+    reference: Architecture | None = None,
 ) -> list[StageMemory]:
     size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
     sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
     needs = {layer: _activations(layer, config, sizing) for layer in model.kinds}
-    # A teacher runs forward before the student does, and holds one layer's activations at a time.
-    teacher_layers = teacher.kinds if teacher else []
-    passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in teacher_layers]
+    # A teacher or a reference runs forward before the student does, and holds one layer's activations at a time.
+    frozen_layers = [layer for each in (teacher, reference) if each for layer in each.kinds]
+    passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in frozen_layers]
     vocabulary = _vocabulary(model, layout)
     longest = prompt_tokens + _row_growth(config, prompt_tokens)
     budget = capacity(config.train.micro_batch_tokens, prompt_tokens if config.train.share_prompts else 0)
@@ -75,12 +76,15 @@ def estimate_memory(
         logit_size = 4 + size if config.model.float32_logits and size == 2 else size
         head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
         keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
+        kl_weights = trained.total if keeps_start else 0
+        if reference:
+            kl_weights = _model_share(reference, layout, chunks, stage).total
         stages.append(
             StageMemory(
                 weights=(frozen + trained.total) * size,
                 gradients=trained.total * 4,
                 optimizer=int(updated * state),
-                reference=trained.total * size if keeps_start else 0,
+                reference=kl_weights * size,
                 teacher=_model_share(teacher, layout, chunks, stage).total * size if teacher else 0,
                 engine=_engine(model, config, layout, size, prompt_tokens) if first else 0,
                 activations=int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing])),

@@ -9,6 +9,7 @@ from datetime import timedelta
 # Our own launcher names a file to meet in, so that no port is opened for it, and gives its process id.
 STORE_VARIABLE = "MEGATRON_GRPO_STORE"
 PARENT_VARIABLE = "MEGATRON_GRPO_PARENT"
+LISTENER_VARIABLE = "MEGATRON_GRPO_LISTENER"  # the first rank's handle on a connection to it, for callbacks
 
 # The monitor ends a job that hangs, and says where. No store or collective should give up before it does.
 PATIENCE = timedelta(days=7)

@@ -7,12 +7,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any
 
 from megatron_grpo.errors import RunError
-from megatron_grpo.parallel.environment import PARENT_VARIABLE, STORE_VARIABLE
+from megatron_grpo.parallel.environment import LISTENER_VARIABLE, PARENT_VARIABLE, STORE_VARIABLE
 
 _GRACE_SECONDS = 10.0  # after one rank has failed, for the others to say why and leave
 
@@ -25,8 +27,8 @@ class RanksFailed(RunError):
         self.code = code
 
 
-def run_local_ranks(arguments: Sequence[str], size: int) -> None:
-    """Run `python -m megatron_grpo ARGUMENTS` as each of `size` ranks."""
+def run_local_ranks(arguments: Sequence[str], size: int, listener: Callable[..., Any] | None = None) -> None:
+    """Run `python -m megatron_grpo ARGUMENTS` as each of `size` ranks. The first can call `listener` here."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks: list[subprocess.Popen] = []
     with ExitStack() as stack:
@@ -42,25 +44,43 @@ def run_local_ranks(arguments: Sequence[str], size: int) -> None:
             STORE_VARIABLE: str(Path(scratch) / "store"),
             PARENT_VARIABLE: str(os.getpid()),
         }
+        ours, theirs = (stack.enter_context(end) for end in Pipe())
         for rank in map(str, range(size)):
+            own = {LISTENER_VARIABLE: str(theirs.fileno())} if listener and rank == "0" else {}
             # In sessions of their own, ranks get a terminal's Ctrl-C once, from us.
             ranks.append(
                 subprocess.Popen(
                     [sys.executable, "-m", "megatron_grpo", *arguments],
-                    env=environment | {"RANK": rank, "LOCAL_RANK": rank},
+                    env=environment | {"RANK": rank, "LOCAL_RANK": rank} | own,
+                    pass_fds=[theirs.fileno()] if own else [],
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,
                 )
             )
-        _wait(ranks)
+        _wait(ranks, ours, listener)
 
 
-def _wait(ranks: list[subprocess.Popen]) -> None:
+def launchers_listener() -> Callable[..., Any] | None:
+    """On the first rank that `run_local_ranks` started: a function that calls its `listener`, if it has one."""
+    if not (handle := os.environ.pop(LISTENER_VARIABLE, None)):
+        return None
+    os.set_inheritable(int(handle), False)
+    connection = Connection(int(handle))
+
+    def call(*arguments: Any) -> Any:
+        connection.send(arguments)
+        return connection.recv()
+
+    return call
+
+
+def _wait(ranks: list[subprocess.Popen], calls: Connection, listener: Callable[..., Any] | None) -> None:
     deadline = float("inf")
     while None in (codes := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
         if any(codes):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        time.sleep(0.05)
+        if calls.poll(0.05) and listener:
+            calls.send(listener(*calls.recv()))
     for rank, code in enumerate(codes):
         if code and code < 0:
             hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""

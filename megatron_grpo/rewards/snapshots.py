@@ -7,6 +7,8 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
+
 
 def take_snapshot(environment: Any) -> bytes:
     """Attributes that cannot be copied, such as a connection or a lock, are left out."""
@@ -50,6 +52,6 @@ def _pickled(value: Any) -> bytes | None:
     """None unless it loads again. A copy of what has `__del__` would release the original's resources."""
     with suppress(Exception):  # a class may refuse in any way
         if not hasattr(type(value), "__del__"):
-            pickle.loads(pickled := pickle.dumps(value))
+            pickle.loads(pickled := cloudpickle.dumps(value))  # its class may be a notebook's
             return pickled
     return None

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from megatron_grpo.algorithm.advantages import has_signal
 from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe
 from megatron_grpo.config import Config
-from megatron_grpo.data import PromptSampler
 from megatron_grpo.errors import RunError
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import ENGINE, Group, Sampling
@@ -123,8 +122,7 @@ class LiveRollouts:
         draws = self._buffer.admit(steps, self._version)
         if self._runner and (own := [draw for draw in draws if draw % ranks.layout.data == ranks.place.data]):
             rollout, task = config.rollout, self._runner.task
-            order = PromptSampler(len(task.data.train), config.seed, config.data.shuffle)
-            prompts = [(draw, task.data.train[order.row(draw - self._first_draw)]) for draw in own]
+            prompts = [(draw, task.data.draw(draw - self._first_draw, config.seed, config.data)) for draw in own]
             sampling = Sampling(
                 rollout.max_new_tokens, rollout.temperature, task.codec.stop_ids, stop_texts=rollout.stop
             )

@@ -11,10 +11,11 @@ from pydantic import ValidationError
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.agent import AgentConfig
+from megatron_grpo.passed_objects import code_digest, is_object
 
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
-    "data": {"train", "eval", "eval_split", "max_prompt_tokens", "drop_overlong"},
+    "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"},
     "rollout": {"max_sequences", "bucket_mib", "max_refills", "replay_path"},
     "agent": {"concurrency", "tools", "environment", "function"},  # these three are compared without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
@@ -41,12 +42,15 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
 def code_sources(config: Config) -> dict[str, str]:
     """A digest of the file that defines each reward, tool or agent. What that file imports is not followed."""
     rewards = {f"rewards[{index}]": reward.function for index, reward in enumerate(config.rewards)}
-    files = {key: source_file(function) for key, function in (rewards | config.agent.import_paths).items()}
-    return {
-        f"the code of {key}": hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-        for key, path in files.items()
-        if path and path.is_file()
-    }
+    digests = {key: _code_digest(function) for key, function in (rewards | config.agent.import_paths).items()}
+    return {f"the code of {key}": digest for key, digest in digests.items() if digest}
+
+
+def _code_digest(function: str) -> str | None:
+    if is_object(function):
+        return code_digest(function)
+    path = source_file(function)
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12] if path and path.is_file() else None
 
 
 def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
 
 def source_file(function: str) -> Path | None:
     """Found without importing it: the user's code runs only in the workers."""
-    source = function.rpartition(":")[0]
+    source = "" if is_object(function) else function.rpartition(":")[0]
     if source.endswith(".py"):
         return Path(source)
     package, *inner = source.split(".")

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from megatron_grpo.checkpoint.manifest import readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 
 _SUBJECTS = {
     "weights": "the weights at model.path",
     "lora": "the lora section (whether it is on, its rank, alpha or targets, or the adapter at its path)",
-    "data": "the training prompts (data.train, or a setting that builds, holds out or drops its rows)",
+    "data": "the training prompts (data.train or data.mixture, or a setting that builds, holds out or drops its rows)",
     "replay": "the replayed rollouts that it has trained on",
 }
 
@@ -19,12 +20,31 @@ def begins_stage(before: Mapping[str, str], config: Config) -> bool:
     return config.rollout.engine != "replay" and config.data.stage > int(before.get("stage", 1))
 
 
+def stage_identity(config: Config) -> dict[str, str]:
+    """Which `data.stage` this is, and after which step it began. Empty for the first."""
+    if config.data.stage == 1 or config.rollout.engine == "replay":
+        return {}
+    newest = next((manifest for _, manifest in readable_checkpoints(config.output_dir / "checkpoints")), None)
+    began = 0
+    if newest:
+        began = newest.step if begins_stage(newest.identity, config) else int(newest.identity.get("stage_began", 0))
+    return {"stage": str(config.data.stage), "stage_began": str(began)}
+
+
 def require_same(before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, is_older: bool) -> None:
     """`is_older`: version 0.1 recorded `before`."""
     before, now = {"lora": "", **before}, {"lora": "", **now}
+    stage, stage_now = int(before.pop("stage", 1)), int(now.get("stage", 1))
+    if "data" in now and stage_now < stage:
+        raise InputError(f"cannot continue the run in {output_dir}: it is at data.stage {stage}, not {stage_now}")
+    if stage_now > stage:
+        before.pop("data", None)
+    before.pop("stage_began", None)
     if changed := [key for key in before if now.get(key, before[key]) != before[key]]:
         subjects = " and ".join(_SUBJECTS.get(key, f"{key} at model.path") for key in changed)
         advice = "Put that back, or choose another output_dir"
+        if changed == ["data"]:
+            advice += f". To go on with the new prompts, set data.stage={stage + 1}"
         if is_older and changed == ["data"]:
             advice += (
                 ". If you changed nothing, the version that began the run misread some rows, such as a second header. "

@@ -16,11 +16,20 @@ from megatron_grpo.models import ModelSource
 from megatron_grpo.models.fingerprints import adapter_identity, model_identity
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.passed_objects import find_object
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task
 from megatron_grpo.session.changes import code_sources, source_file
 from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.session.models import check_settings, check_teacher_context, open_student, open_teacher
+from megatron_grpo.session.identity import stage_identity
+from megatron_grpo.session.length import sized_by_epochs
+from megatron_grpo.session.models import (
+    check_settings,
+    check_teacher_context,
+    open_reference,
+    open_student,
+    open_teacher,
+)
 from megatron_grpo.telemetry.loggers import require_loggers
 
 logger = logging.getLogger(__name__)
@@ -34,6 +43,7 @@ class Inputs:
     reference: ModelSource | None  # of `reference.path`
     task: Task | None  # on leaders, unless replaying
     recorded: list[RecordedStep]  # on the first rank, when replaying
+    stage: dict[str, str]  # see `stage_identity`
     model_identity: dict[str, str]  # on the first rank
     sources: dict[str, str]  # on the first rank: see `Manifest.sources`
     began: datetime  # the run's date
@@ -41,19 +51,21 @@ class Inputs:
     def identity(self, step: int) -> dict[str, str]:
         """On the first rank. A replay may gain later steps, so only those up to `step` count."""
         if self.task:
-            return self.model_identity | {"data": self.task.data.fingerprint}
+            return self.model_identity | self.stage | {"data": self.task.data.fingerprint}
         digests = "".join(recorded.digest for recorded in self.recorded[:step])
         return self.model_identity | {"replay": hashlib.sha256(digests.encode()).hexdigest()[:32]}
 
 
 def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime) -> Inputs:
+    for name in config.object_names:
+        find_object(name)
     source = open_student(config, ranks, weights=False, audit=False)
     is_on_disk = ranks.is_first and source.has_weights
     if is_on_disk:
         _audit(source, config)
     teacher = open_teacher(config, source, ranks, weights=False)
-    is_teacher_audited = teacher and teacher.has_weights
-    check_settings(config, source, teacher)
+    reference = open_reference(config, source, ranks, weights=False)
+    check_settings(config, source, teacher, reference)
     if ranks.is_first:
         require_untouched_inputs(config, source)
     require_loggers(config)
@@ -61,9 +73,15 @@ def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime)
     recorded = _index_replay(config, source, teacher) if replay and ranks.is_first else []
     task = stack.enter_context(open_task(config, source, ranks, began)) if ranks.is_leader and not replay else None
     check_teacher_context(teacher, task.max_tokens if task else 0)
+    check_teacher_context(reference, task.max_tokens if task else 0, "reference")
+    stage, prompts = ranks.from_first(
+        (stage_identity(config), len(task.data.train) if task else 0) if ranks.is_first else None
+    )
+    config = _sized(config, task, prompts, stage)
     source = open_student(config, ranks, weights=True, audit=False)
-    teacher = open_teacher(config, source, ranks, weights=True, audit=not is_teacher_audited)
-    inputs = Inputs(config, source, teacher, None, task, recorded, {}, {}, began)
+    teacher = open_teacher(config, source, ranks, weights=True, audit=not (teacher and teacher.has_weights))
+    reference = open_reference(config, source, ranks, weights=True, audit=not (reference and reference.has_weights))
+    inputs = Inputs(config, source, teacher, reference, task, recorded, stage, {}, {}, began)
     if not ranks.is_first:
         return inputs
     if not is_on_disk:
@@ -79,7 +97,8 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
     source = open_student(config, None, weights=False, audit=False)
     _audit(source, config)
     teacher = open_teacher(config, source, None, weights=False)
-    check_settings(config, source, teacher)
+    reference = open_reference(config, source, None, weights=False)
+    check_settings(config, source, teacher, reference)
     require_untouched_inputs(config, source)
     require_loggers(config)
     with ExitStack() as stack:
@@ -87,17 +106,26 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
         recorded = _index_replay(config, source, teacher) if replay else []
         task = None if replay else stack.enter_context(open_task(config, source, None, began))
         check_teacher_context(teacher, task.max_tokens if task else 0)
-        inputs = Inputs(config, source, teacher, None, task, recorded, {}, {}, began)
+        check_teacher_context(reference, task.max_tokens if task else 0, "reference")
+        stage = stage_identity(config)
+        config = _sized(config, task, len(task.data.train) if task else 0, stage)
+        inputs = Inputs(config, source, teacher, reference, task, recorded, stage, {}, {}, began)
         has_run = folder.read_status() or newest_first(folder.checkpoints)
         yield _fingerprinted(inputs, config) if has_run and source.has_weights else inputs
 
 
+def _sized(config: Config, task: Task | None, prompts: int, stage: dict[str, str]) -> Config:
+    if config.rollout.engine != "replay":
+        config = sized_by_epochs(config, prompts, int(stage.get("stage_began", 0)))
+    if task:
+        task.scorer.max_steps = config.train.steps
+    return config
+
+
 def require_untouched_inputs(config: Config, source: ModelSource) -> None:
-    folder, data = RunFolder(config.output_dir), config.data
-    sets = data.eval.values() if isinstance(data.eval, dict) else [data.eval]
-    for key, names in (("data.train", data.train), *(("data.eval", names) for names in sets)):
-        for name in [names] if isinstance(names, str) else names or ():
-            folder.require_untouched(key, _files(name))
+    folder = RunFolder(config.output_dir)
+    for key, name in config.data.named_sources():
+        folder.require_untouched(key, _files(name))
     if replay := config.rollout.replay_path:
         folder.require_untouched("rollout.replay_path", [replay])
     folder.require_untouched("rewards", filter(None, (source_file(reward.function) for reward in config.rewards)))

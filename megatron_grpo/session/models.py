@@ -37,17 +37,36 @@ def open_teacher(
     config: Config, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool = True
 ) -> ModelSource | None:
     """That of `teacher.path`. Collective, if there are `ranks`."""
-    if not config.teacher.path:
+    return _open_frozen("teacher", config.teacher.path, student, ranks, weights, audit)
+
+
+def open_reference(
+    config: Config, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool = True
+) -> ModelSource | None:
+    """That of `reference.path`. Collective, if there are `ranks`."""
+    reference = _open_frozen("reference", config.reference.path, student, ranks, weights, audit)
+    if reference and (theirs := reference.architecture.vocab_size) < (ours := student.architecture.vocab_size):
+        raise InputError(f"reference.path: it has {theirs:,} embeddings, and the policy can sample {ours:,} tokens")
+    return reference
+
+
+def _open_frozen(
+    role: str, name: str | None, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool
+) -> ModelSource | None:
+    if not name:
         return None
-    teacher = _shared(ranks, config.teacher.path, lambda path: open_model(path, weights, False, "teacher.path"))
+    source = _shared(ranks, name, lambda path: open_model(path, weights, False, f"{role}.path"))
     if audit and (not ranks or ranks.is_first):
-        audit_model(teacher)
-        require_same_vocabulary(student.folder, teacher.folder)
-    return teacher
+        audit_model(source)
+        require_same_vocabulary(student.folder, source.folder, f"{role}.path")
+    return source
 
 
-def check_settings(config: Config, source: ModelSource, teacher: ModelSource | None = None) -> None:
-    check_fit(source.architecture, config.parallel, teacher.architecture if teacher else None)
+def check_settings(
+    config: Config, source: ModelSource, teacher: ModelSource | None = None, reference: ModelSource | None = None
+) -> None:
+    frozen = {role: each for role, each in (("teacher", teacher), ("reference", reference)) if each}
+    check_fit(source.architecture, config.parallel, **{role: each.architecture for role, each in frozen.items()})
     if config.algorithm.router_aux_coef and not source.architecture.experts:
         raise InputError("algorithm.router_aux_coef is set, but the model has no experts")
     if config.algorithm.router_replay != "none" and not source.architecture.experts:
@@ -56,8 +75,8 @@ def check_settings(config: Config, source: ModelSource, teacher: ModelSource | N
         require_keywords(config.algorithm.objective, "logprobs", "old_logprobs", "advantages")
     if ":" in config.algorithm.advantage:
         require_keywords(config.algorithm.advantage, "rewards")
-    starts = {"model.path": source.folder, "teacher.path": teacher.folder if teacher else None}
-    starts["lora.path"] = source.adapter.folder if source.adapter else None
+    starts = {"model.path": source.folder, "lora.path": source.adapter.folder if source.adapter else None}
+    starts |= {f"{role}.path": each.folder for role, each in frozen.items()}
     results = [(config.output_dir / name).resolve() for name in ("model", "adapter")[: 1 + config.lora.is_on]]
     for key, folder in starts.items():
         paths = (folder, *folder.glob("*.safetensors")) if folder else ()  # which may be links
@@ -65,10 +84,10 @@ def check_settings(config: Config, source: ModelSource, teacher: ModelSource | N
             raise InputError(f"{key} is where this run would write its result; choose another output_dir")
 
 
-def check_teacher_context(teacher: ModelSource | None, max_tokens: int) -> None:
-    if teacher and max_tokens > (context := teacher.architecture.max_positions):
+def check_teacher_context(source: ModelSource | None, max_tokens: int, role: str = "teacher") -> None:
+    if source and max_tokens > (context := source.architecture.max_positions):
         raise InputError(
-            f"teacher.path: the teacher's context is {context} tokens, and a row may have {max_tokens}; lower "
+            f"{role}.path: the {role}'s context is {context} tokens, and a row may have {max_tokens}; lower "
             "data.max_prompt_tokens or rollout.max_new_tokens or, with an agent, agent.max_context_tokens"
         )
 

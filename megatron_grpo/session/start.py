@@ -10,6 +10,7 @@ import yaml
 from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import OBJECTS_NOTICE
 from megatron_grpo.session.changes import changed_settings, with_defaults
 from megatron_grpo.session.final_model import FinalModel
 from megatron_grpo.session.folder import RunFolder
@@ -79,6 +80,8 @@ class Start:
 
     def begin(self, step: int) -> None:
         """The first change to the folder, once nothing can refuse the launch any more."""
+        if self.config.object_names:
+            logger.warning("%s", OBJECTS_NOTICE)
         ledger, superseded = self._ledger, Superseded(self.folder.path)
         ledger.began, ledger.settings, ledger.sources = self.inputs.began, self._settings, self.inputs.sources
         self.final_model.go_back_to(step, superseded)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from megatron_grpo.errors import InputError
 
 Event = Literal["on_step", "on_evaluation"]
@@ -15,7 +17,8 @@ class Callbacks:
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         self._handlers: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
-        for index, callback in enumerate(callbacks):
+        self._error: Exception | None = None
+        for index, callback in enumerate(callbacks if isinstance(callbacks, Iterable) else [callbacks]):
             own = [(event, getattr(callback, event)) for event in get_args(Event) if hasattr(callback, event)]
             if isinstance(callback, type):
                 raise InputError(f"callbacks[{index}] is the class {callback.__name__}; pass an instance")
@@ -27,7 +30,25 @@ class Callbacks:
                 )
             self._handlers += own or [("on_step", callback)]
 
+    def __bool__(self) -> bool:
+        return bool(self._handlers)
+
     def __call__(self, event: Event, values: dict[str, Any]) -> bool:
-        # Only True itself stops, as a lambda may well return what `file.write` did.
-        answers = [handler(deepcopy(values)) is True for own, handler in self._handlers if own == event]
-        return any(answers)
+        """A callback that raises stops the run too, so that its steps are saved before the caller gets the error."""
+        if self._error:
+            return True
+        try:
+            answers = [handler(deepcopy(values)) for own, handler in self._handlers if own == event]
+        except Exception as error:
+            self._error = error
+            return True
+        return any(map(_is_true, answers))
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+
+def _is_true(answer: Any) -> bool:
+    """Not just truthy, as a lambda may well return what `file.write` did."""
+    return isinstance(answer, bool | np.bool_) and bool(answer)

@@ -24,16 +24,16 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Completion, Group, Request, Sampling
 from megatron_grpo.rollout.serving import Serving, create_engine
-from megatron_grpo.session.models import check_settings, open_student, open_teacher
+from megatron_grpo.session.models import check_settings, open_reference, open_student, open_teacher
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
+from megatron_grpo.verify.frozen import check_kl_reference, check_teacher
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.optimizer_step import step_errors
 from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate, completion_logprobs, routing_error
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
 from megatron_grpo.verify.shrinking import random_adapter, write_shrunken_model
-from megatron_grpo.verify.teacher import check_teacher
 
 # By (dtype, full model). docs/normalisation.md has the errors measured without a fault, and with planted ones.
 _LIMITS = {
@@ -52,12 +52,14 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     limit = tolerance or _LIMITS[dtype, full]
     source = open_student(config, ranks, weights=full)
     teacher, adapter = open_teacher(config, source, ranks, weights=full), source.adapter
-    check_settings(config, source, teacher)
+    kl_reference = open_reference(config, source, ranks, weights=full)
+    check_settings(config, source, teacher, kl_reference)
     real_folder, skipped = source.folder, _why_no_engine(config, full)
     with ExitStack() as stack:
         if not full:
             source = _shrunken(source, config, dtype, 0, stack)
             teacher = teacher and _shrunken(teacher, config, dtype, 1, stack)
+            kl_reference = kl_reference and _shrunken(kl_reference, config, dtype, 2, stack)
         if adapter and not (full and adapter.stored):
             source = replace(source, adapter=random_adapter(adapter, source.architecture))
         config = _for_one_update(config, source)
@@ -68,18 +70,22 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
             stack.callback(engine.close)
         serving = None if skipped else stack.enter_context(closing(Serving(config, ranks, engine)))
         stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
-        learner = Learner(config, source, ranks, dtype, teacher)
+        learner = Learner(config, source, ranks, dtype, teacher, kl_reference)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
         if config.algorithm.router_replay == "sampler":
             groups = subject.with_random_routing(groups, source.architecture)
         if config.teacher.urls:
             groups = subject.with_random_teacher(groups)
         precision = torch.float32 if full else torch.float64
-        reference = LayerwiseModel(source, dtype, precision, ranks.device) if ranks.is_first else None
-        plain_teacher = LayerwiseModel(teacher, dtype, precision, ranks.device) if teacher and ranks.is_first else None
+        reference, plain_teacher, plain_kl = (
+            LayerwiseModel(each, dtype, precision, ranks.device) if each and ranks.is_first else None
+            for each in (source, teacher, kl_reference)
+        )
 
         with world.monitor.phase("train"):
-            findings, gradient_errors = _check_update(learner, reference, plain_teacher, groups, config, limit)
+            findings, gradient_errors = _check_update(
+                learner, reference, plain_teacher, plain_kl, groups, config, limit
+            )
         with world.monitor.phase("sync"):
             findings += _check_weights(learner, reference, source, limit)
         if serving:
@@ -134,14 +140,19 @@ def _check_update(
     learner: Learner,
     reference: LayerwiseModel | None,
     plain_teacher: LayerwiseModel | None,
+    plain_kl: LayerwiseModel | None,
     groups: Sequence[Group],
     config: Config,
     limit: float,
 ) -> tuple[list[Finding], dict[str, float]]:
     (part,) = learner.prepare(spread(groups, config, learner.policy.ranks))
-    for tokens in part.tokens:
-        tokens.ref = None if tokens.ref is None else tokens.ref + REFERENCE_SHIFT
-    policy = learner.policy
+    policy, kl_findings = learner.policy, []
+    refs = [tokens.ref for tokens in part.tokens]
+    if config.reference.path and learner.reference:
+        kl_findings = check_kl_reference(learner.reference, plain_kl, config.rollout.temperature, groups, part, limit)
+        refs = policy.logprobs(part.batches)  # between random models, the KL term would drown the others
+    for tokens, ref in zip(part.tokens, refs, strict=True):
+        tokens.ref = None if ref is None else ref + REFERENCE_SHIFT
     routing = record_routing(policy, part.batches) if policy.model.experts else {}
     update: Update = learner.backward(part)
     teacher_logprobs, teacher_findings = check_teacher(learner, plain_teacher, groups, part, limit)
@@ -152,7 +163,7 @@ def _check_update(
     stepped = step_errors(policy, config.optimizer, update.grad_norm, part.batches)
     replay = config.algorithm.router_replay
     # Under the sampler's routing the policy never gave what the reference does, which routes for itself.
-    is_shared = policy.adapter and config.algorithm.kl_coef and replay != "sampler"
+    is_shared = config.algorithm.kl_coef and not learner.reference and replay != "sampler"
     drift = _reference_drift(learner, part) if is_shared else None
     # The step has moved the routers far, so that they would now choose other experts.
     replayed = record_routing(policy, part.batches) if replay != "none" else {}
@@ -172,6 +183,7 @@ def _check_update(
         *([Finding("router replay", share_that_differs(replayed, kept), 0.0, replay)] if replayed else []),
         worst_of("optimizer step", stepped, total_limit),
         *([Finding("KL reference", drift, total_limit, "after the step")] if drift is not None else []),
+        *kl_findings,
         *teacher_findings,
     ], errors
 

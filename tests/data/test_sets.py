@@ -84,10 +84,8 @@ def test_the_fingerprint_sees_every_column(read):
     assert read("a.csv", "prompt,answer\na,1").fingerprint != read("a.csv", "prompt,answer\na,2").fingerprint
 
 
-def test_fault_41_ten_prompts_three_a_step():
-    steps = PromptSampler(10, seed=0, shuffle=True).steps(3, 10)
-    rows = [row for step in steps for row in step]
-    assert len(steps) == len(list(steps)) == 10
+def test_each_epoch_has_every_prompt_once_in_a_new_order():
+    rows = list(map(PromptSampler(10, seed=0, shuffle=True).row, range(30)))
     assert [sorted(rows[start : start + 10]) for start in (0, 10, 20)] == [list(range(10))] * 3
     assert rows[:10] != rows[10:20]
 
@@ -96,9 +94,8 @@ def test_fault_41_ten_prompts_three_a_step():
 @given(st.integers(1, 40), st.integers(0, 2**70), st.booleans(), st.integers(1, 50), st.integers(0, 6))
 def test_no_prompt_is_ever_an_epoch_ahead(size, seed, shuffle, per_step, count):
     drawn = Counter(dict.fromkeys(range(size), 0))
-    for step in PromptSampler(size, seed, shuffle).steps(per_step, count):
-        drawn.update(step)
-        assert len(step) == per_step
+    for draw in range(per_step * count):
+        drawn[PromptSampler(size, seed, shuffle).row(draw)] += 1
         assert max(drawn.values()) - min(drawn.values()) <= 1
     assert (len(drawn), drawn.total()) == (size, per_step * count)
 

@@ -12,7 +12,7 @@ from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import join_world
 from megatron_grpo.rollout.files import parse_line, to_groups
-from megatron_grpo.session.models import open_student, open_teacher
+from megatron_grpo.session.models import open_reference, open_student, open_teacher
 from tests.ranks import run_ranks
 
 BUCKET_BYTES = 30_000  # several buckets, and the embedding is larger than one
@@ -45,7 +45,13 @@ def learners(parallel):
             config = parse_config(values)
             dtype = resolve_dtype(config.model.dtype, ranks.device)
             source = open_student(config, None, weights=True)
-            return Learner(config, source, ranks, dtype, open_teacher(config, source, None, weights=True))
+            return Learner(
+                config,
+                source,
+                ranks,
+                dtype,
+                *(each(config, source, None, weights=True) for each in (open_teacher, open_reference)),
+            )
 
         with megatron_groups(ranks, parallel.virtual_pipeline):
             yield build

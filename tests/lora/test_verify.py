@@ -12,7 +12,7 @@ from megatron_grpo.backend import policy
 from megatron_grpo.backend.adapted_site import AdaptedSite
 from megatron_grpo.backend.layers import LayerModule
 from megatron_grpo.cli.main import main
-from megatron_grpo.learner import teacher
+from megatron_grpo.learner import learner, teacher
 from tests.families.test_verify import SPLIT, _verify_each, case
 from tests.lora.support import adapter_for
 from tests.ranks import Job, run_ranks
@@ -35,6 +35,10 @@ FAULTS = {
     ),
     "the stream lacks the adapter": ((policy, "merged", lambda buckets, *rest: buckets), "weight stream"),
     "the reference lacks the first adapter": ((LayerModule, "keep_initial_factors", lambda self: None), "KL reference"),
+    "reference.path runs at temperature 1": (
+        (learner, "Network", lambda *rest: network(*rest, temperature=1.0)),
+        "KL reference log-probs",
+    ),
     "the teacher has the rollouts' temperature": (
         (teacher, "Network", lambda *rest, temperature: network(*rest)),
         "teacher log-probs",
@@ -59,14 +63,14 @@ def _verify_with(fault, path):
 
 def test_it_passes(tmp_path, tiny_model):
     model, sparse = tiny_model("phi3"), {"teacher": {"path": tiny_model("qwen3_moe", vocab_size=260), "coef": 0.5}}
-    narrow = {"model": {"dtype": "bfloat16"}}
+    narrow, reference = {"model": {"dtype": "bfloat16"}}, {"reference": {"path": tiny_model("qwen3_moe")}}
     cases = [
         case(tmp_path, tiny_model("gpt_oss"), merged(LORA, SPLIT, narrow, {"teacher": {"path": model}})),
-        case(tmp_path, tiny_model("gemma3"), merged(LORA, sparse, {"parallel": {"expert": 2}})),
+        case(tmp_path, tiny_model("gemma3"), merged(LORA, sparse, reference, {"parallel": {"expert": 2}})),
         case(tmp_path, model, merged(SPLIT, sparse, {"lora": {"path": adapter_for(model)}}), flags=["--full"]),
         case(tmp_path, model, {"parallel": {"pipeline": 2}, "teacher": {"urls": ["http://127.0.0.1:9"]}}),  # not asked
     ]
-    for (code, table), least in zip(run_ranks(2, _verify_each, cases)[0], (9, 9, 8, 6), strict=True):
+    for (code, table), least in zip(run_ranks(2, _verify_each, cases)[0], (9, 10, 8, 6), strict=True):
         print(table)
         assert code == 0
         assert len(re.findall(r"  ok\b", table)) >= least
@@ -81,8 +85,9 @@ def test_each_fault_is_caught(tmp_path, tiny_model):
             "rollout": {"temperature": 0.8, "engine": "replay", "replay_path": "unused"},
         },
     )
-    path, *_ = case(tmp_path, tiny_model("qwen3_moe"), sections)
     for name, (_, check) in FAULTS.items():
+        reference = {"reference": {"path": tiny_model()}} if name.startswith("reference.path") else {}
+        path, *_ = case(tmp_path, tiny_model("qwen3_moe"), sections | reference)
         outcome = Job(2, _verify_with, name, path).wait()
         assert outcome.codes[0] == 1, name
         assert re.search(f"{check} .*MISMATCH", outcome.output), outcome.output

@@ -1,10 +1,11 @@
-"""The teacher's log-probs that the reference takes: transformers' own, or those that the rows carry."""
+"""Compare a teacher's log-probs, and those of a KL reference that is another model, with transformers' own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from megatron_grpo.batching.packing import RowId
+from megatron_grpo.backend.network import Network
+from megatron_grpo.batching.packing import MicroBatch, RowId
 from megatron_grpo.learner import Learner
 from megatron_grpo.learner.parts import Part
 from megatron_grpo.records import Group, Row
@@ -13,6 +14,8 @@ from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.reference import completion_logprobs, routing_error
 from megatron_grpo.verify.routing import record_routing
 
+_Logprobs = list[torch.Tensor | None]  # for each micro-batch
+
 
 def check_teacher(
     learner: Learner, plain: LayerwiseModel | None, groups: Sequence[Group], part: Part, limit: float
@@ -20,21 +23,46 @@ def check_teacher(
     """On the first rank, the log-probs that the reference is to take, and how far the trainer's are from them."""
     if not (teacher := learner.teacher):
         return _recorded(groups), []
-    model, ranks = teacher.network.model, learner.policy.ranks
-    routing = record_routing(teacher.network, part.batches, teacher.logprobs) if model.experts else {}
-    pairs = zip(part.batches, part.tokens, strict=True)
-    own = [(list(batch.paths), tokens.teacher.cpu()) for batch, tokens in pairs if tokens.teacher is not None]
-    batches = [each for share in ranks.gather(own) for each in share if each[0]]
+    taken = [tokens.teacher for tokens in part.tokens]
+    return _check("teacher", teacher.network, teacher.logprobs, taken, plain, 1.0, groups, part, limit)
+
+
+def check_kl_reference(
+    network: Network,
+    plain: LayerwiseModel | None,
+    temperature: float,
+    groups: Sequence[Group],
+    part: Part,
+    limit: float,
+) -> list[Finding]:
+    taken = [tokens.ref for tokens in part.tokens]
+    return _check("KL reference", network, network.logprobs, taken, plain, temperature, groups, part, limit)[1]
+
+
+def _check(
+    role: str,
+    network: Network,
+    run: Callable[[Sequence[MicroBatch]], _Logprobs],
+    taken: _Logprobs,
+    plain: LayerwiseModel | None,
+    temperature: float,
+    groups: Sequence[Group],
+    part: Part,
+    limit: float,
+) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
+    routing = record_routing(network, part.batches, run) if network.model.experts else {}
+    own = [(list(batch.paths), each.cpu()) for batch, each in zip(part.batches, taken, strict=True) if each is not None]
+    batches = [each for share in network.ranks.gather(own) for each in share if each[0]]
     if not plain:
         return {}, []
-    expected, traces = _computed(plain, model.vocab_size, groups, routing)
+    expected, traces = _computed(plain, network.model.vocab_size, temperature, groups, routing)
     # Where only one side has NaN, 1 is far from the other's log-prob.
     gaps = [
         torch.cat([expected[row] for row in rows]).nan_to_num(1.0) - actual.nan_to_num(1.0) for rows, actual in batches
     ]
-    findings = [Finding("teacher log-probs", torch.cat(gaps).abs().mean().item(), limit)]
+    findings = [Finding(f"{role} log-probs", torch.cat(gaps).abs().mean().item(), limit)]
     if routing:
-        findings.append(Finding("teacher routing", routing_error(traces), limit / 4))
+        findings.append(Finding(f"{role} routing", routing_error(traces), limit / 4))
     return expected, findings
 
 
@@ -48,13 +76,17 @@ def _recorded(groups: Sequence[Group]) -> dict[RowId, torch.Tensor]:
 
 
 def _computed(
-    teacher: LayerwiseModel, vocab_size: int, groups: Sequence[Group], routing: dict[RowId, torch.Tensor]
+    plain: LayerwiseModel,
+    vocab_size: int,
+    temperature: float,
+    groups: Sequence[Group],
+    routing: dict[RowId, torch.Tensor],
 ) -> tuple[dict[RowId, torch.Tensor], list[Trace]]:
-    """`routing` is what the trainer's teacher chose, if it has experts."""
+    """`routing` is what the trainer's copy chose, if it has experts."""
     rows = _trained_rows(groups)
     ids = {name: torch.tensor([*row.prompt_ids, *row.completion_ids]).long() for name, row in rows.items()}
     traces = [Trace(ids[name].clamp(max=vocab_size - 1), routing.get(name)) for name in rows]
-    logprobs = completion_logprobs(teacher, traces, [len(row.prompt_ids) for row in rows.values()], 1.0)
+    logprobs = completion_logprobs(plain, traces, [len(row.prompt_ids) for row in rows.values()], temperature)
     shares = zip(rows.items(), logprobs.split([len(row.completion_ids) for row in rows.values()]), strict=True)
     return {
         name: share.masked_fill(ids[name][len(row.prompt_ids) :] >= vocab_size, torch.nan)[row.loss_mask]

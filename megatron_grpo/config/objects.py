@@ -1,0 +1,139 @@
+"""Take the data sets and functions out of a mapping that was passed to `train`, and leave a name for each."""
+
+import functools
+import hashlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from types import CodeType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from megatron_grpo.config.tree import MAX_DEPTH
+from megatron_grpo.errors import InputError
+from megatron_grpo.passed_objects import PassedObject, object_name
+
+_FUNCTION_KEY = re.compile(
+    r"rewards\.\d+\.function|agent\.(tools\.\d+|environment|function)|algorithm\.(objective|advantage)"
+)
+_DATA_KEY = re.compile(r"(?s)data\.(train(\.\d+)?|eval(\..+)?|mixture\..+\.path(\.\d+)?)")
+_SCALARS = (str, bytes, int, float, type(None))
+_DIGEST_DEPTH = 8
+
+
+def extract_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, PassedObject]]:
+    """The mapping with names in their place, and the objects by key. What can be imported gets its import path."""
+    objects: dict[str, PassedObject] = {}
+
+    def named(value: Any, key: str, depth: int) -> Any:
+        if _FUNCTION_KEY.fullmatch(key) and callable(value):
+            if path := _import_path(value):
+                return path
+            objects[key] = PassedObject(_pickled(value, key), _digest(value))
+            return f"{object_name(key)}:{_name(value)}"
+        if _DATA_KEY.fullmatch(key) and _is_data(value, key):
+            objects[key] = PassedObject(_pickled(value, key))
+            return object_name(key)
+        if key == "rewards":
+            value = _as_sections(value)
+        if isinstance(value, Mapping) and depth < MAX_DEPTH:
+            return {name: named(item, f"{key}.{name}", depth + 1) for name, item in value.items()}
+        if isinstance(value, list | tuple) and depth < MAX_DEPTH:
+            return [named(item, f"{key}.{index}", depth + 1) for index, item in enumerate(value)]
+        return value
+
+    return {key: named(value, str(key), 0) for key, value in values.items()}, objects
+
+
+def _as_sections(rewards: Any) -> Any:
+    """As in TRL, a reward may be just its function, and a list of one just that."""
+    rewards = [rewards] if callable(rewards) else rewards
+    if not isinstance(rewards, list | tuple):
+        return rewards
+    return [{"function": each} if callable(each) or isinstance(each, str) else each for each in rewards]
+
+
+def _is_data(value: Any, key: str) -> bool:
+    kinds = {kind.__name__ for kind in type(value).__mro__}  # by name, as neither library need be installed
+    if "DatasetDict" in kinds and key != "data.eval":
+        raise InputError(f"{key} has the splits {', '.join(map(str, value))}; pass one, as in dataset['train']")
+    if "IterableDataset" in kinds:
+        raise InputError(f"{key} is a stream, and a run needs all its rows at the start; pass list(dataset.take(N))")
+    if "DataFrame" in kinds:
+        raise InputError(f"{key} is a DataFrame; pass its rows, as in frame.to_dict('records')")
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Mapping)
+    return "Dataset" in kinds
+
+
+def _import_path(function: Any) -> str | None:
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
+    if module and getattr(module, name, None) is function and _is_importable(module):
+        return f"{module.__name__}:{name}"
+    return None
+
+
+def _is_importable(module: ModuleType) -> bool:
+    """By another process: not a script, a notebook, or a module that was loaded from a path."""
+    package = module.__name__.partition(".")[0]
+    return package != "__main__" and any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _pickled(value: Any, key: str) -> bytes:
+    with ExitStack() as stack:
+        module = sys.modules.get(getattr(_unwrapped(value), "__module__", ""))
+        if module and not _is_importable(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(value)
+        except Exception as error:
+            hint = "; open a connection, a lock or a file inside the function" * callable(value)
+            raise InputError(f"{key} cannot be copied to the run's other processes: {error}{hint}") from error
+
+
+def _unwrapped(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _name(function: Any) -> str:
+    own = getattr(function, "__name__", None) or getattr(_unwrapped(function), "__name__", type(function).__name__)
+    return re.sub(r"\W", "", own) or "function"  # <lambda>
+
+
+def _digest(function: Any) -> str:
+    """A pickle's own bytes would not do: they name the notebook's cell, which differs after each restart."""
+    return hashlib.sha256(ascii(list(_outline(function, _DIGEST_DEPTH))).encode()).hexdigest()[:12]
+
+
+def _outline(value: Any, depth: int) -> Iterator[Any]:
+    """Its code, and the numbers and texts that it is bound to. Lists and dicts may be its changing state."""
+    parts: list[Any] = []
+    if isinstance(value, _SCALARS):
+        yield value
+    elif isinstance(value, tuple):
+        parts = list(value)
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, value.co_names, *value.co_consts]
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, *value.keywords.items()]
+    elif inspect.ismethod(value):
+        parts = [value.__func__, *getattr(value.__self__, "__dict__", {}).items()]
+    elif inspect.isfunction(value):
+        parts = [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
+        if not _import_path(value):
+            parts += [value.__globals__.get(name) for name in value.__code__.co_names]
+            with suppress(ValueError):  # a variable that is not yet assigned
+                parts += [cell.cell_contents for cell in value.__closure__ or ()]
+    elif inspect.isclass(value):
+        parts = list(filter(inspect.isfunction, vars(value).values()))
+    elif callable(value):
+        parts = [type(value), *getattr(value, "__dict__", {}).items()]
+    if depth:
+        for part in parts:
+            yield from _outline(part, depth - 1)

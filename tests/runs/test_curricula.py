@@ -1,0 +1,82 @@
+"""Runs that are sized in passes, draw from a mixture, or go on with other data."""
+
+from collections import Counter
+
+import pytest
+
+import megatron_grpo
+from megatron_grpo.cli.main import main
+from megatron_grpo.config import load_config
+from megatron_grpo.errors import InputError
+from megatron_grpo.session.length import sized_by_epochs
+from tests.recorded import merged, write_jsonl
+from tests.runs.outputs import Run, train, write_config
+
+SHORT = {"prompts_per_step": 4, "group_size": 2, "max_new_tokens": 3}
+
+
+@pytest.fixture
+def harder(tmp_path):
+    return write_jsonl(tmp_path / "harder.jsonl", [{"prompt": f"row {row}"} for row in range(100, 107)])
+
+
+@pytest.mark.parametrize(("epochs", "prompts", "steps"), [(1, 80, 10), (1, 81, 11), (1.1, 800, 110), (1e-6, 5, 1)])
+def test_epochs_round_up_to_a_whole_step(epochs, prompts, steps):
+    config = load_config("quickstart", ["train.steps=null", f"train.epochs={epochs}", "rollout.prompts_per_step=8"])
+    assert sized_by_epochs(config, prompts, 0).train.steps == steps
+
+
+def test_steps_and_epochs_that_disagree_are_refused():
+    with pytest.raises(InputError, match=r"comes to 20 steps, but train\.steps is 7; set train\.steps=null"):
+        sized_by_epochs(
+            load_config("quickstart", ["train.steps=7", "train.epochs=2", "rollout.prompts_per_step=8"]), 80, 0
+        )
+    with pytest.raises(InputError, match="steps needs a value"):
+        load_config("quickstart", ["train.steps=null"])
+
+
+def test_a_run_in_epochs_decays_as_one_in_steps_and_its_config_replays(live, tmp_path, capsys):
+    settings = {"rollout": SHORT, "optimizer": {"schedule": "linear"}}
+    config = live(train={"steps": None, "epochs": 1.1}, **settings)
+    assert main(["check", write_config(config)]) == 0
+    assert "In 3 steps" in capsys.readouterr().out
+    run = megatron_grpo.train(config)
+    megatron_grpo.train(in_steps := live("steps", **settings))
+    Run(config).assert_identical(Run(in_steps))
+    replay = {"engine": "replay", "replay_path": run.folder / "rollouts"}
+    again = megatron_grpo.train(
+        {"extends": run.folder / "config.yaml", "output_dir": tmp_path / "b", "rollout": replay}
+    )
+    assert [line["loss"] for line in again.metrics] == [line["loss"] for line in run.metrics]
+
+
+def test_a_new_stage_draws_its_data_from_the_start_and_resumes_within_it(live, harder):
+    def curriculum(name, stop_at):
+        first = live(name, rollout=SHORT | {"lag": 1}, data={"shuffle": False}, train={"steps": 9})
+        megatron_grpo.train(first, callbacks=[lambda metrics: metrics["step"] == 2])  # with a step drawn ahead
+        second = merged(first, {"data": {"train": harder, "stage": 2}, "train": {"steps": None, "epochs": 1.5}})
+        run = megatron_grpo.train(second, callbacks=[lambda metrics: metrics["step"] == stop_at])
+        assert run.step == (stop_at or 5)
+        return second
+
+    whole, stopped = curriculum("whole", None), curriculum("stopped", 3)
+    assert Run(whole).rows_drawn == [*range(8), *range(100, 107), *range(100, 105)]
+    other = merged(stopped, {"data": {"train": "generated:addition"}})
+    with pytest.raises(InputError, match=r"the training prompts .* set data\.stage=3"):
+        megatron_grpo.train(other)
+    with pytest.raises(InputError, match=r"it is at data\.stage 2, not 1"):
+        megatron_grpo.train(merged(stopped, {"data": {"stage": 1}}))
+    assert megatron_grpo.train(stopped).step == 5
+    Run(stopped).assert_identical(Run(whole))
+    assert megatron_grpo.train(merged(whole, {"data": {"stage": 3}, "train": {"epochs": 0.5}})).step == 6
+
+
+def test_a_mixture_draws_the_same_at_any_layout(live, prompts, harder, capsys):
+    data = {"train": None, "mixture": {"easy": {"path": prompts}, "hard": {"path": harder, "weight": 3}}}
+    config = live(data=data, rollout=SHORT, train={"steps": 2})
+    assert main(["check", write_config(config)]) == 0
+    assert "hard gets 75.0% of the draws: 0.86 passes over its 7 prompts" in capsys.readouterr().out
+    megatron_grpo.train(config)
+    assert Counter(row >= 100 for row in Run(config).rows_drawn) == {True: 6, False: 2}
+    split = train(live("split", data=data, rollout=SHORT, train={"steps": 2}, parallel={"data": 2}))
+    assert split.rows_drawn == Run(config).rows_drawn
