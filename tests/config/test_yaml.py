@@ -9,19 +9,19 @@ from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError
 
 
-def test_fault_38_numbers_are_read_as_written(load):
+def test_numbers_are_read_as_written(load):
     config = load("optimizer: {lr: 1e-6}\ntrain: {steps: 010, micro_batch_tokens: 1e4}\nseed: 1_000")
     assert (config.optimizer.lr, config.train.steps) == (1e-6, 10)
     assert (config.train.micro_batch_tokens, config.seed) == (10_000, 1000)
 
 
 @pytest.mark.parametrize("text", ["12:00:00", "off", "010", "no", "1e-6", "2024-01-02", "true"])
-def test_fault_38_text_stays_text(load, text):
+def test_text_stays_text(load, text):
     assert load(f"data:\n  system_prompt: {text}").data.system_prompt == text
     assert load("", f"data.system_prompt={text}").data.system_prompt == text
 
 
-def test_fault_38_untyped_values_follow_json(load):
+def test_untyped_values_follow_json(load):
     config = load("data:\n  chat_template_kwargs: {time: 12:00:00, a: off, b: 010, c: 1e-6, d: false, e: '7', f: 7}")
     expected = {"time": "12:00:00", "a": "off", "b": "010", "c": 1e-6, "d": False, "e": "7", "f": 7}
     assert config.data.chat_template_kwargs == expected

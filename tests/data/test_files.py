@@ -64,7 +64,7 @@ def test_every_spelling_reads_the_same(read, name):
     assert data.fingerprint == read("reference.jsonl", JSONL).fingerprint
 
 
-def test_fault_40_values_are_unchanged(read, tmp_path):
+def test_values_are_unchanged(read, tmp_path):
     rows = ['{"prompt": "a\u2028b", "answer": 42}', "", '{"prompt": "c", "answer": "1/2"}', "  "]
     data = read("a.jsonl", "\ufeff" + "\r\n".join([*rows, '{"prompt": "d", "answer": "007"}']))
     assert pairs(data) == [("a\u2028b", 42), ("c", "1/2"), ("d", "007")]

@@ -15,7 +15,7 @@ from tests.data.samples import BOS, EOS, TEMPLATE, message, prompt
 @pytest.mark.parametrize(
     ("content", "settings"), [("hi", {}), ("<s>hi", {}), ("hi", {"chat_template": True}), ([message("user", "hi")], {})]
 )
-def test_fault_24_exactly_one_bos(make_codec, content, settings):
+def test_a_prompt_has_exactly_one_bos(make_codec, content, settings):
     ids = make_codec(**settings).encode(prompt(content))
     assert (ids[0], ids.count(BOS)) == (BOS, 1)
     assert ids[-1] != EOS
@@ -50,12 +50,12 @@ def test_template_problems_name_the_row(make_codec, tmp_path):
         Codec(tmp_path / "nothing", DataConfig())
 
 
-def test_fault_18_ids_beyond_the_tokenizer_decode_to_nothing(make_codec):
+def test_ids_beyond_the_tokenizer_decode_to_nothing(make_codec):
     codec = make_codec()
     assert codec.decode([*codec.encode(prompt("a , b")), 300, EOS]) == "a , b"
 
 
-def test_fault_23_every_stated_eos_stops(make_codec, tmp_path):
+def test_every_stated_eos_stops(make_codec, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 5}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
     codec = make_codec()
@@ -67,7 +67,7 @@ def jsonl(contents):
     return "".join(json.dumps({"prompt": content}) + "\n" for content in contents)
 
 
-def test_fault_39_an_overlong_prompt_in_the_last_row(read, make_codec, tmp_path):
+def test_an_overlong_prompt_in_the_last_row_is_reported(read, make_codec, tmp_path):
     data, codec = read("a.jsonl", jsonl(["x" * 9] * 20 + ["x" * 10])), make_codec()
     with pytest.raises(InputError, match=rf"^{tmp_path}/a.jsonl:21: this prompt has 11 tokens.*drop_overlong"):
         check_lengths(data, codec, DataConfig(), 10)

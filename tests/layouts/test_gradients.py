@@ -168,7 +168,7 @@ def test_model_variants(tiny_model, family, overrides):
 
 
 def test_a_context_shard_with_only_prompt_tokens(tiny_model):
-    """Fault 4: the only loss tokens are predicted by the prompt's last row."""
+    """The only loss tokens are predicted by the prompt's last row."""
     records = [record | {"completion_ids": record["completion_ids"][:1], "loss_mask": None} for record in RECORDS[3:7]]
     config = replay_config(tiny_model("qwen3"), parallel={"context": 2})
     assert_matches([merged(config, {"algorithm": {"objective": name}}) for name in ("clip", "gspo")], records)
@@ -179,7 +179,7 @@ def test_a_context_shard_with_only_prompt_tokens(tiny_model):
 )
 @pytest.mark.parametrize("kept", [(0, 1, 1, 1), (1, 0, 0, 0)], ids=["3-and-1", "1-and-0"])
 def test_ranks_with_unequal_work(tiny_model, family, parallel, kept):
-    """Fault 8: one replica gets the long sequence and fillers, or nothing but fillers."""
+    """One replica gets the long sequence and fillers, or nothing but fillers."""
     long = {"step": 1, "group": 0, "prompt_ids": [5, 6, 7], "completion_ids": list(range(60, 120)), "reward": 1.0}
     short = [
         long | {"completion_ids": [9 + i, 8, 7, 30], "reward": i / 8, "loss_mask": [kept[i]] * 4} for i in (1, 2, 3)
@@ -189,7 +189,7 @@ def test_ranks_with_unequal_work(tiny_model, family, parallel, kept):
 
 
 def test_a_fully_masked_sequence_changes_nothing(tiny_model):
-    """Fault 3. Without a reward it also leaves the advantages as they are."""
+    """Without a reward it also leaves the advantages as they are."""
     extra = RECORDS[0] | {"completion_ids": list(range(100)), "reward": None}
     configs = [replay_config(tiny_model("llama"), algorithm={"reduction": name}) for name in REDUCTIONS[:4]]
     plain, padded = train_steps(configs, [RECORDS]), train_steps(configs, [[*RECORDS, extra]])
@@ -200,7 +200,7 @@ def test_a_fully_masked_sequence_changes_nothing(tiny_model):
 
 @pytest.mark.parametrize("parallel", [{}, {"tensor": 2, "sequence": True}], ids=named)
 def test_the_balancing_loss_does_not_scale_with_tokens_or_layout(tiny_model, parallel):
-    """Fault 10. With equal rewards it is the whole gradient, and twice the rollouts give the same one."""
+    """With equal rewards it is the whole gradient, and twice the rollouts give the same one."""
     records = [record | {"reward": 1.0} for record in RECORDS]
     doubled = records + [record | {"group": record["group"] + 4} for record in records]
     folder, algorithm = tiny_model("qwen3_moe"), {"router_aux_coef": 0.5}

@@ -70,13 +70,13 @@ def test_every_update_matches(cases, parallel):
             # Later updates start from weights that already differ by rounding.
             assert oracle.worst_error(actual, gradients)[0] < 3e-5, algorithm
             assert report["loss"] == pytest.approx(loss, abs=1e-5), algorithm
-        assert reported[0]["clip_fraction"] == 0  # fault 22
+        assert reported[0]["clip_fraction"] == 0  # dropout is off, so the first update's ratio is 1
         if ":" not in algorithm.get("objective", ""):
             assert result["metrics"][0]["clip_fraction"] > 0, algorithm
 
 
 def test_importance_weights_scale_every_loss_path(tiny_model):
-    """Fault 9: a sampler 100 times as likely to emit each token shrinks the gradient 100 times."""
+    """A sampler 100 times as likely to emit each token shrinks the gradient 100 times."""
     folder = tiny_model("llama")
     records = [
         record | {"completion_ids": record["completion_ids"][:1], "loss_mask": None} for record in skewed_records()

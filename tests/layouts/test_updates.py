@@ -28,7 +28,7 @@ ADAM = {
         ("qwen2", {}),
         ("qwen3", {"tensor": 2, "pipeline": 2}),
         ("qwen2", {"data": 3}),
-        ("qwen2", {"data": 2, **OVERLAPPED}),  # fault 32
+        ("qwen2", {"data": 2, **OVERLAPPED}),  # the export must wait for the overlapped gather
         ("qwen3", {"data": 2, "pipeline": 2, "virtual_pipeline": 2, **OVERLAPPED}),
         ("qwen3_moe", {"expert": 2, **OVERLAPPED}),
         ("qwen3_moe", {"tensor": 2, "sequence": True, "expert_tensor": 1}),
@@ -69,7 +69,7 @@ def _parameters_after_training(build, config):
     "parallel", [{"tensor": 2}, {"tensor": 2, "sequence": True}, {"pipeline": 2, "data": 2}, {"pipeline": 3}], ids=named
 )
 def test_copies_stay_bit_equal(tiny_model, parallel, dtype):
-    """Fault 6: norms on TP ranks, and tied embeddings on the first and last stage."""
+    """The copies are norms on TP ranks, and tied embeddings on the first and last stage."""
     config = replay_config(tiny_model("qwen3"), parallel=parallel, optimizer=ADAM)
     config["model"]["dtype"] = dtype
     (start, first), *_, (_, last) = on_layout(config, _parameters_after_training, config)
@@ -85,7 +85,7 @@ def test_copies_stay_bit_equal(tiny_model, parallel, dtype):
 
 @pytest.mark.parametrize("data", [1, 2, 4])
 def test_each_update_holds_the_same_groups(tiny_model, data):
-    """Faults 7 and 2: each update is normalised by its own tokens, so where every token's loss is 1, it is 1."""
+    """Each update is normalised by its own tokens, so where every token's loss is 1, it is 1."""
     records = [
         {"step": 1, "group": group, "prompt_ids": [3], "completion_ids": [4] * (group + 1), "reward": 0.0}
         for group in range(16)
@@ -101,7 +101,7 @@ def test_each_update_holds_the_same_groups(tiny_model, data):
 
 @pytest.mark.parametrize("data", [1, 2])
 def test_token_mean_is_not_a_mean_of_means(tiny_model, data):
-    """Fault 1: token losses [4] and [0, 0, 0]."""
+    """Token losses [4] and [0, 0, 0] give 1, where a mean of means gives 2."""
     base = {"step": 1, "group": 0, "prompt_ids": [3, 4]}
     records = [base | {"completion_ids": [5], "reward": -4.0}, base | {"completion_ids": [5, 6, 7], "reward": 0.0}]
     config = replay_config(tiny_model(), parallel={"data": data}, algorithm={"advantage": "tests.custom:raw_rewards"})
@@ -128,7 +128,6 @@ def _learn_nothing(build, config):
 
 
 def test_an_update_without_loss_tokens_is_skipped(tiny_model):
-    """Fault 12."""
     config = replay_config(tiny_model(), parallel={"data": 2}, optimizer=ADAM, algorithm={"whiten_advantages": "step"})
     for metrics, unchanged in on_layout(config, _learn_nothing, config):
         assert unchanged
@@ -151,7 +150,6 @@ def _poison_last_rank(build, config):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_a_non_finite_gradient_on_one_rank_is_skipped_by_all(tiny_model, optimizer):
-    """Fault 16."""
     config = replay_config(
         tiny_model("qwen2"), parallel={"data": 2, "pipeline": 2}, optimizer=ADAM | {"name": optimizer}
     )
@@ -160,7 +158,7 @@ def test_a_non_finite_gradient_on_one_rank_is_skipped_by_all(tiny_model, optimiz
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_bfloat16_masters_come_from_the_loaded_weights(tiny_model, optimizer):
-    """Fault 21."""
+    """An update at lr 0 copies the master weights into the model, and must change nothing."""
     folder = tiny_model("qwen2")
     config = replay_config(folder, parallel={"data": 2}, optimizer={"name": optimizer, "lr": 0})
     (result,) = train_steps([merged(config, {"model": {"dtype": "bfloat16"}})], STEPS[:1])
@@ -179,7 +177,7 @@ def test_bfloat16_accumulates_steps_too_small_to_show(tiny_model):
 
 
 def test_vocabulary_padding_stays_out(tmp_path):
-    """Fault 17: 5 tokens at TP=2, where the second rank holds nothing but padding."""
+    """5 tokens at TP=2, where the second rank holds nothing but padding."""
     folder = save_tiny_model(tmp_path, "qwen2", vocab_size=5)
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"lm_head.weight": torch.zeros(5, 32)}, folder / "model.safetensors")

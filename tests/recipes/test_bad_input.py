@@ -34,7 +34,7 @@ def train(model, tmp_path):
     return train
 
 
-def test_faults_36_and_37_samples_with_no_score_are_masked_and_counted(train, tmp_path):
+def test_samples_with_no_score_are_masked_and_counted(train, tmp_path):
     train("none", "nan", "raise")
     samples = [json.loads(line) for line in (tmp_path / "run/rollouts/step-000001.jsonl").read_bytes().splitlines()]
     expected = [0, 0, None, pytest.approx(-0.7071, abs=1e-4), pytest.approx(0.7071, abs=1e-4), *[None] * 4]
@@ -44,12 +44,12 @@ def test_faults_36_and_37_samples_with_no_score_are_masked_and_counted(train, tm
     assert (metrics["reward"], metrics["reward_failures"], metrics["unscored"]) == (-0.25, 4, 5)
 
 
-def test_fault_36_a_step_where_all_fail_stops_the_run(train):
+def test_a_step_where_all_fail_stops_the_run(train):
     with pytest.raises(RunError, match="KeyError: 'raise'"):
         train("raise")
 
 
-def test_fault_39_an_overlong_last_row_stops_the_run_before_step_1(train, tmp_path):
+def test_an_overlong_last_row_stops_the_run_before_step_1(train, tmp_path):
     with pytest.raises(RunError, match=r"d.csv:11: this prompt has 3,000 tokens"):
         train(*["none"] * 9, "x" * 3000)
     assert not list(tmp_path.glob("run/rollouts/*"))

@@ -22,7 +22,7 @@ def advantages(rewards, **settings):
 
 @pytest.mark.parametrize("scale", SCALES)
 def test_equal_rewards_give_exactly_zero(scale):
-    """Faults 11, 15 and 37."""
+    """Also where the float32 mean is inexact, as for [10.1] * 16, and where some rewards are None."""
     rewards = [[10.1] * 16, [0.1] * 3, [0, 0], [1, 1], [-1, -1, None], [5], [None, None]]
     assert set(advantages(rewards, advantage_scale=scale)) == {0.0}
 

@@ -219,7 +219,6 @@ def test_float32_logits_are_not_rounded(tiny_model):
 
 
 def test_completions_end_at_any_stop_id_and_keep_it(tiny_model, engine_for):
-    """Fault 23."""
     completions = complete(engine_for(tiny_model()))
     assert {done.finish_reason for done in completions} == {"stop", "length"}
     for done in completions:
@@ -433,14 +432,12 @@ def test_tokens_follow_the_distribution(settings, expected):
     assert torch.allclose(logprobs, logits[0, tokens])
 
 
-def test_temperature():
-    """Fault 26: logits [2, 0] at 0.5."""
+def test_sampled_logprobs_are_at_the_sampling_temperature():
     _, logprobs = sample_tokens(torch.tensor([[2.0, 0.0]]), torch.zeros(1).double(), Sampling(1, 0.5, frozenset()))
     assert logprobs.item() == pytest.approx(-0.0181, abs=1e-4)
 
 
 def test_a_sync_replaces_everything_and_a_missing_tensor_is_named(tiny_model, engine_for):
-    """Fault 31."""
     engine, buckets = engine_for(tiny_model("qwen2")), buckets_of(tiny_model("qwen2"))
     before = complete(engine)
     engine.load_weights([Bucket(each.shapes, each.data * torch.nan) for each in buckets], version=2)

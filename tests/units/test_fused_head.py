@@ -128,8 +128,7 @@ def test_no_tokens_give_a_zero_loss_with_a_graph():
     assert not weight.grad.any()
 
 
-def test_temperature():
-    """Fault 26: logits [2, 0] at 0.5."""
+def test_logprobs_are_at_the_given_temperature():
     ones = torch.ones(1)
     output = fused_linear_policy_loss(
         ones[None], torch.tensor([[2.0], [0.0]]), torch.tensor([0]), ones, ones, temperature=0.5
@@ -138,7 +137,6 @@ def test_temperature():
 
 
 def test_huge_log_ratios_and_masked_garbage_leave_the_gradient_finite():
-    """Fault 13."""
     hidden, weight, targets, advantages, _ = inputs(4, 8, 20)
     logprobs = exact(hidden, weight, targets)[1].detach()
     offsets = torch.tensor([100.0, 100.0, math.nan, 0.0])
@@ -165,7 +163,7 @@ def _gradient_of_zero_logits():
 
 
 def test_vocabulary_parallel_gradient():
-    """Fault 5: 8 tokens on 2 ranks, and target 6."""
+    """Zero logits over 8 tokens on 2 ranks, and target 6."""
     first, second = run_ranks(2, _gradient_of_zero_logits)
     assert first + second == pytest.approx([-1 / 8] * 6 + [7 / 8, -1 / 8])
 

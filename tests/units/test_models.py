@@ -50,8 +50,7 @@ def edited(tiny_model, tmp_path):
     ],
     ids=["llama3-old", "llama3-new", "linear-old", "yarn"],
 )
-def test_rope_scaling(edited, changes):
-    """Fault 20."""
+def test_rope_scaling_matches_transformers(edited, changes):
     folder = edited(**changes)
     frequencies = open_model(folder).architecture.ropes[0].frequencies
     assert frequencies == pytest.approx(oracle.load(folder).model.rotary_emb.inv_freq.tolist())

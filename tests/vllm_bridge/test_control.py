@@ -135,7 +135,7 @@ def test_a_call_may_outlast_the_timeout_only_while_it_makes_progress(make_engine
         engine.loop.run(server.call("/stuck", progress=lambda: 7))
 
 
-def test_fault_30_a_colocated_server_wakes_in_two_parts_around_the_sync(make_engine, fake, weights):
+def test_a_colocated_server_wakes_in_two_parts_around_the_sync(make_engine, fake, weights):
     engine = make_engine(urls=[fake.url], colocate=True)
     for version in range(2):
         fake.calls.clear()

@@ -130,7 +130,7 @@ def second_logprob(entry):
         ({"token_ids": [5, 6], "finish_reason": "length"}, "ended early"),
     ],
 )
-def test_fault_14_a_broken_completion_is_an_error_that_names_the_sample(loaded, fake, changes, message):
+def test_a_broken_completion_is_an_error_that_names_the_sample(loaded, fake, changes, message):
     engine = loaded(fake)
     fake.routes[GENERATE] = lambda request: fake.completion(
         request, **(changes if request["sampling_params"]["seed"] == 13 else {})

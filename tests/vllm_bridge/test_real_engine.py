@@ -61,7 +61,7 @@ def assert_follows(engine, model, version):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_fault_29_a_cached_prompt_follows_each_sync_on_both_servers(make_engine, urls, draw, transport):
+def test_a_cached_prompt_follows_each_sync_on_both_servers(make_engine, urls, draw, transport):
     engine = make_engine(urls=urls, transport=transport)
     for version in (7, 8, 2):  # a resumed run goes back
         model, tensors = draw(version)
@@ -87,7 +87,7 @@ def test_shared_memory_is_refused_for_a_server_elsewhere(make_engine, urls, monk
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_faults_14_and_31_nan_is_reported_then_replaced_and_a_dropped_tensor_is_named(
+def test_nan_is_reported_then_replaced_and_a_dropped_tensor_is_named(
     make_engine, urls, draw, transport
 ):
     engine = make_engine(urls=urls, transport=transport)
@@ -164,7 +164,7 @@ def test_the_plugin_names_a_parameter_that_the_trainer_does_not_know(make_engine
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_fault_30_a_server_wakes_with_the_new_weights(make_engine, urls, draw, transport):
+def test_a_server_wakes_with_the_new_weights(make_engine, urls, draw, transport):
     engine = make_engine(urls=urls, transport=transport, colocate=True)
     for version in range(2):
         engine.release()
@@ -293,7 +293,7 @@ def test_a_server_with_another_model_is_refused(make_engine, urls, tmp_path):
         make_engine(other, urls=urls)
 
 
-def test_fault_27_a_stock_server_follows_and_its_sampling_defaults_do_not_apply(
+def test_a_stock_server_follows_and_its_sampling_defaults_do_not_apply(
     make_engine, model_folder, draw, monkeypatch
 ):
     monkeypatch.setenv("VLLM_API_KEY", "made-up")
