@@ -20,6 +20,8 @@ def run(options: argparse.Namespace) -> None:
 def fetch(config: Config) -> None:
     """By opening them as a run does, so that nothing that it asks for is missing."""
     from megatron_grpo.data import load_data
+    from megatron_grpo.rewards.calls import RunContext
+    from megatron_grpo.rewards.factories import make_function
     from megatron_grpo.session.models import open_reference, open_student, open_teacher
 
     if config.rollout.engine != "replay":
@@ -30,6 +32,11 @@ def fetch(config: Config) -> None:
         logger.info("the teacher is in %s", teacher.folder)
     if reference := open_reference(config, source, None, weights=True):
         logger.info("the KL reference is in %s", reference.folder)
+    for reward in config.rewards:
+        if reward.function == "reward_model" and config.rollout.engine != "replay":
+            on_cpu = reward.kwargs | {"device": "cpu", "dtype": "bfloat16"}  # a login node may have no GPU
+            make_function(reward.model_copy(update={"kwargs": on_cpu}), RunContext())
+            logger.info("the reward model %s is readable", reward.kwargs["path"])
 
 
 def offline_variables() -> dict[str, str]:

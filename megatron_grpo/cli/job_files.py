@@ -31,15 +31,18 @@ def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
     functions = {"algorithm.objective": config.algorithm.objective, "algorithm.advantage": config.algorithm.advantage}
     models = {"model.path": config.model.path, "lora.path": config.lora.path, "teacher.path": config.teacher.path}
     models["reference.path"] = config.reference.path
-    yield from ((key, path) for key, path in models.items() if path and os.path.isabs(path))
     if config.rollout.engine == "replay":
         yield "rollout.replay_path", str(config.rollout.replay_path)
     else:
         functions |= {f"rewards.{i}": import_path_of(reward.function) for i, reward in enumerate(config.rewards)}
         functions |= config.agent.import_paths
+        for index, reward in enumerate(config.rewards):
+            if reward.function == "reward_model":
+                models[f"rewards.{index}.kwargs.path"] = reward.kwargs["path"]
         for key, name in config.data.named_sources():
             if not name.startswith(("hub:", "generated:")):
                 yield key, name
+    yield from ((key, path) for key, path in models.items() if path and os.path.isabs(path))
     for key, function in functions.items():
         if (file := function.rpartition(":")[0]).endswith(".py"):
             yield key, file

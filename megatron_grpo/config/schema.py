@@ -94,6 +94,7 @@ class Config(Section):
                 f"eval.pass_on is {name!r}, but the rewards are named {', '.join(names) or '(there are none)'}"
                 + did_you_mean(name, names)
             )
+        self._check_reward_sources()
         if rollout.prompts_per_step % algorithm.updates_per_step:
             raise ValueError(
                 f"algorithm.updates_per_step ({algorithm.updates_per_step}) must divide "
@@ -113,6 +114,22 @@ class Config(Section):
                     f"server; it must be above vllm.{key} ({getattr(self.vllm, key):g})"
                 )
         return self
+
+    def _check_reward_sources(self) -> None:
+        known = [*self.data.mixture, *self.data.eval_sets]
+        for index, reward in enumerate(self.rewards):
+            if reward.sources and not self.data.mixture:
+                raise ValueError(f"rewards.{index}.sources needs a data.mixture, whose sources have names")
+            if unknown := [name for name in reward.sources if name not in known]:
+                raise ValueError(
+                    f"rewards.{index}.sources has {unknown[0]!r}, but the sources and evaluation sets are named "
+                    f"{', '.join(known)}{did_you_mean(unknown[0], known)}"
+                )
+        if not self.rewards or self.agent.function or self.agent.environment:  # these may score every source
+            return
+        for name in (*self.data.weights, *self.data.eval_sets):
+            if not any(reward.covers(name) for reward in self.rewards):
+                raise ValueError(f"no reward has {name!r} among its sources, so its completions would get no score")
 
     @property
     def colocated(self) -> bool:

@@ -12,6 +12,7 @@ from megatron_grpo.config.base import did_you_mean
 from megatron_grpo.config.rewards import RewardConfig
 from megatron_grpo.records import MAX_REWARD, Message
 from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, Traits, Verdict, failed
+from megatron_grpo.rewards.empty_columns import as_empty_column
 from megatron_grpo.rewards.factories import Signature, make_function
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
 from megatron_grpo.rewards.logbook import Logbook
@@ -85,8 +86,10 @@ class Reward:
     async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
         chat, size, logbook = not isinstance(lists["prompts"][0], str), len(group.texts), Logbook()
         replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
+        of_the_run = _of_the_run(group, logbook)
         arguments: dict[str, Any] = {
-            **_of_the_run(group, logbook),
+            **{name: as_empty_column(value, size) for name, value in of_the_run.items()},
+            **self._named_only(of_the_run),
             **lists,
             "completions": deepcopy(group.messages) or replies,
             "completion_ids": [list(ids) for ids in group.completion_ids],

@@ -59,7 +59,7 @@ def open_task(config: Config, source: ModelSource, ranks: Ranks | None, now: dat
             codec, data, longest = load()
             task = Task(codec, data, scorer, longest + config.longest_completion)
         task.scorer.require_columns([task.data.train, *task.data.eval.values()])
-        task.scorer.max_steps = config.train.steps
+        task.scorer.max_steps = config.train.steps or 0  # `train.epochs` is turned into steps later
         task.scorer.steps_per_epoch = len(task.data.train) / config.rollout.prompts_per_step
         yield task
 

@@ -30,7 +30,8 @@ from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
 from megatron_grpo.rollout.task import open_task
 from megatron_grpo.session.evaluation_writer import saving_completions
 from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.session.models import check_teacher_context, open_student, open_teacher
+from megatron_grpo.session.length import sized_by_epochs
+from megatron_grpo.session.models import check_context, open_student, open_teacher
 from megatron_grpo.sync.buckets import Bucket, Form
 from megatron_grpo.sync.folder import read_buckets
 
@@ -56,7 +57,9 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
 
     with ExitStack() as stack:
         task = stack.enter_context(open_task(config, source, ranks, began))
-        check_teacher_context(teacher, task.max_tokens)
+        check_context("teacher", teacher, task.max_tokens)
+        if config.train.steps is None:
+            task.scorer.max_steps = sized_by_epochs(config, len(task.data.train), earlier_steps=0).train.steps
         remote = stack.enter_context(remote_teacher(config, source, task, ranks))
         merged = replace(source, adapter=None)  # the engine gets weights with the adapter in them
         engine = stack.enter_context(closing(create_engine(config, merged, dtype, task.max_tokens, ranks)))

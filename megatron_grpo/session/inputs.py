@@ -19,13 +19,14 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.passed_objects import find_object
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task
+from megatron_grpo.session.best import check_best_metric
 from megatron_grpo.session.changes import code_sources, source_file
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.identity import stage_identity
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import (
+    check_context,
     check_settings,
-    check_teacher_context,
     open_reference,
     open_student,
     open_teacher,
@@ -72,8 +73,8 @@ def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime)
     replay = config.rollout.engine == "replay"
     recorded = _index_replay(config, source, teacher) if replay and ranks.is_first else []
     task = stack.enter_context(open_task(config, source, ranks, began)) if ranks.is_leader and not replay else None
-    check_teacher_context(teacher, task.max_tokens if task else 0)
-    check_teacher_context(reference, task.max_tokens if task else 0, "reference")
+    check_context("teacher", teacher, task.max_tokens if task else 0)
+    check_context("reference", reference, task.max_tokens if task else 0)
     stage, prompts = ranks.from_first(
         (stage_identity(config), len(task.data.train) if task else 0) if ranks.is_first else None
     )
@@ -105,8 +106,10 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
         replay = config.rollout.engine == "replay"
         recorded = _index_replay(config, source, teacher) if replay else []
         task = None if replay else stack.enter_context(open_task(config, source, None, began))
-        check_teacher_context(teacher, task.max_tokens if task else 0)
-        check_teacher_context(reference, task.max_tokens if task else 0, "reference")
+        check_context("teacher", teacher, task.max_tokens if task else 0)
+        check_context("reference", reference, task.max_tokens if task else 0)
+        if task:
+            check_best_metric(config, task.data.eval)
         stage = stage_identity(config)
         config = _sized(config, task, len(task.data.train) if task else 0, stage)
         inputs = Inputs(config, source, teacher, reference, task, recorded, stage, {}, {}, began)

@@ -84,7 +84,7 @@ def check_settings(
             raise InputError(f"{key} is where this run would write its result; choose another output_dir")
 
 
-def check_teacher_context(source: ModelSource | None, max_tokens: int, role: str = "teacher") -> None:
+def check_context(role: str, source: ModelSource | None, max_tokens: int) -> None:
     if source and max_tokens > (context := source.architecture.max_positions):
         raise InputError(
             f"{role}.path: the {role}'s context is {context} tokens, and a row may have {max_tokens}; lower "

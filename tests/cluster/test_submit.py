@@ -120,6 +120,7 @@ def test_paths_and_overrides_reach_the_job_as_text(dry_run, config, tmp_path, te
         (["rewards.0.function=grader.py:f"], "grader.py: no such file"),
         (["rewards.0.function=math_anwser"], "did you mean math_answer"),
         (["model.path=./nowhere"], "nowhere: no such file"),
+        (["rewards=[{function: reward_model, kwargs: {path: ./ranker}}]"], "ranker: no such file"),
         ([VLLM, "slurm.ranks_per_node=4"], "other nodes cannot reach"),
     ],
 )

@@ -14,8 +14,7 @@ from megatron_grpo.config.rewards import RewardConfig
 from megatron_grpo.errors import InputError
 
 PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
-COMING = {"train.epochs", "reference.path", "data.mixture", "data.split_seed"}
-OURS = {*dict(all_keys()), *(f"rewards.N.{name}" for name in RewardConfig.model_fields), *COMING}
+OURS = {*dict(all_keys()), *(f"rewards.N.{name}" for name in RewardConfig.model_fields)}
 JUDGE = "rewards: [{function: judge, kwargs: {url: 'http://127.0.0.1:1/v1', model: m, prompt: '{completion}'}}]"
 
 

@@ -122,3 +122,18 @@ def test_mistakes_are_named(data, message):
     with pytest.raises(InputError) as error:
         parse_config({"output_dir": "a", "model": {"path": "b"}, "rewards": [{"function": "c"}], "data": data})
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("data", "names", "message"),
+    [
+        ({}, ["sums", "poem"], r"has 'poem', but .* named sums, poems; did you mean poems\?"),
+        ({}, ["sums"], "no reward has 'poems' among its sources"),
+        ({"eval": {"aime": "aime.jsonl"}}, ["sums", "poems"], "no reward has 'aime' among its sources"),
+        ({"mixture": {}, "train": "rows.jsonl"}, ["sums"], "rewards.0.sources needs a data.mixture"),
+    ],
+)
+def test_a_rewards_sources_must_exist_and_leave_none_unscored(sources, data, names, message):
+    config = {"output_dir": "run", "model": {"path": "m"}, "data": {"mixture": sources} | data}
+    with pytest.raises(InputError, match=message):
+        parse_config(config | {"rewards": [{"function": "exact_match", "sources": names}]})

@@ -1,6 +1,8 @@
 """Rewards with the signatures and habits of open-r1's, TRL's and verl's."""
 
+import copy
 import enum
+import json
 import os
 
 import numpy as np
@@ -66,6 +68,11 @@ def annealed(completions, **kwargs):
     for name in ("global_step", "max_steps", "epoch", "num_train_epochs"):
         kwargs["log_metric"](name, getattr(state, name))
     return [len(text) * (1 - state.global_step / state.max_steps) for text in completions]
+
+
+def loops_over_its_columns(completions, **columns):
+    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return [json.loads(json.dumps(row))["level"] for row in copy.deepcopy(rows)]
 
 
 class Kind(enum.IntEnum):

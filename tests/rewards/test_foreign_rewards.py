@@ -68,6 +68,12 @@ def test_a_bad_factory_is_refused_before_any_group(config, message):
     assert re.search(message, problem)
 
 
+def test_a_function_can_loop_over_its_kwargs_as_lists():
+    reward = Reward(habit("loops_over_its_columns"), RunContext(), asyncio.Runner())
+    inputs = GroupInput(Prompt("p", {"level": 4}, ""), ["a", "b"], [[1], [2]], ["stop"] * 2)
+    assert [verdict.outcome for verdict in reward.score_now(inputs)] == [4, 4]
+
+
 def test_a_failure_names_the_key_that_mends_it():
     with start(habit("make_from_options"), habit("get_length_reward", kwargs={"per_character": -1})) as scorer:
         first, second = scorer.score([group()])[0][0].failures.values()

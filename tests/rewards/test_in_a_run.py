@@ -9,6 +9,7 @@ import megatron_grpo
 from megatron_grpo.cli.main import main
 from megatron_grpo.cli.reward_trials import try_rewards
 from megatron_grpo.config import parse_config
+from megatron_grpo.config.rewards import RewardConfig
 from megatron_grpo.data import Codec
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
@@ -59,13 +60,15 @@ def test_check_shows_what_rewards_log_and_refuses_a_factory_without_its_argument
     assert "Metrics: logged/annealed/global_step" in printed
     assert main(["check", str(tmp_path / "run.yaml"), f"rewards.0.function={HABITS}:get_length_reward"]) == 2
     assert "get_length_reward needs 'per_character' under kwargs" in capsys.readouterr().err
+    assert main(["check", str(tmp_path / "run.yaml"), "checkpoint.best=eval/test/rewrd"]) == 2
+    assert "did you mean eval/test/reward?" in capsys.readouterr().err
 
 
 def test_check_tries_each_source_of_a_mixture_however_small(tiny_model, config):
     rows = [Prompt("p", {"answer": "1"}, "a:1", source="math")] * 5000 + [Prompt("p", {}, "a:2", source="chat")]
 
     def tried(**settings):
-        parsed = parse_config(config | {"rewards": [{"function": "exact_match", **settings}]})
+        parsed = parse_config(config).model_copy(update={"rewards": [RewardConfig(function="exact_match", **settings)]})
         with Scorer(parsed.rewards, parsed.scoring) as scorer:
             data = SimpleNamespace(train=rows, eval={})
             return try_rewards(parsed, Task(Codec(tiny_model("llama"), parsed.data), data, scorer, 100))

@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+from megatron_grpo.cli.fetch import fetch
+from megatron_grpo.config import parse_config
 from megatron_grpo.config.rewards import RewardConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
@@ -81,3 +83,14 @@ def test_what_is_no_reward_model_is_refused(tmp_path):
             scores(folder, **kwargs)
     save_classifier(tmp_path / "bare", chat_template=None)
     assert "has no chat template" in scores(tmp_path / "bare", conversation=CHAT)[0]
+
+
+def test_fetch_opens_a_reward_model_without_the_gpu_that_it_will_run_on(tiny_model, tmp_path):
+    def config(path):
+        reward = {"function": "reward_model", "kwargs": {"path": str(path), "device": "cuda:3"}}
+        settings = {"model": {"path": tiny_model()}, "data": {"train": "generated:addition"}, "rewards": [reward]}
+        return parse_config({"output_dir": str(tmp_path / "run"), **settings})
+
+    fetch(config(save_classifier(tmp_path / "ranker")))
+    with pytest.raises(InputError, match="is no trained reward model"):
+        fetch(config(tiny_model()))

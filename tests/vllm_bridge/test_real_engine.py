@@ -87,9 +87,7 @@ def test_shared_memory_is_refused_for_a_server_elsewhere(make_engine, urls, monk
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_nan_is_reported_then_replaced_and_a_dropped_tensor_is_named(
-    make_engine, urls, draw, transport
-):
+def test_nan_is_reported_then_replaced_and_a_dropped_tensor_is_named(make_engine, urls, draw, transport):
     engine = make_engine(urls=urls, transport=transport)
     model, tensors = draw(1)
     engine.load_weights(stream({name: torch.full_like(tensor, torch.nan) for name, tensor in tensors.items()}), 0)
@@ -293,9 +291,7 @@ def test_a_server_with_another_model_is_refused(make_engine, urls, tmp_path):
         make_engine(other, urls=urls)
 
 
-def test_a_stock_server_follows_and_its_sampling_defaults_do_not_apply(
-    make_engine, model_folder, draw, monkeypatch
-):
+def test_a_stock_server_follows_and_its_sampling_defaults_do_not_apply(make_engine, model_folder, draw, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "made-up")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
