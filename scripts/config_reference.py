@@ -41,6 +41,10 @@ def table(section: type[BaseModel], prefix: str) -> Iterator[str]:
     yield "| Key | Type | Default | Meaning |\n| --- | --- | --- | --- |"
     if section is Config:
         yield "| `extends` | text or list | `null` | Files or shipped configs to start from. |"
+    yield from rows(section, prefix)
+
+
+def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         if section is Config and section_of(field):
             continue
@@ -50,6 +54,8 @@ def table(section: type[BaseModel], prefix: str) -> Iterator[str]:
         default = "required" if field.is_required() else f"`{json.dumps(value).strip(chr(34))}`"
         meaning = " ".join(field.description.split()).replace("|", "\\|").replace("*", "\\*")
         yield f"| `{prefix}{name}` | {type_of(field)} | {default} | {meaning} |"
+        if get_origin(field.annotation) is dict and is_section(entry := get_args(field.annotation)[1]):
+            yield from rows(entry, f"{prefix}{name}.NAME.")
 
 
 def type_of(field: FieldInfo) -> str:
