@@ -16,7 +16,7 @@ import transformers
 from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.config import parse_config
 from megatron_grpo.learner import Learner
-from megatron_grpo.learner.dealing import spread
+from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.models.families import find_family
 from megatron_grpo.parallel.layout import Layout
@@ -118,7 +118,7 @@ def _our_step(model: Any, job: Job, ranks: Ranks) -> Step:
         tuple(Episode((Row(pair[0, :1], pair[i, 1:], np.ones(job.length, bool)),), Score(1.0 - i)) for i in (0, 1))
         for pair in job.ids(model.vocab_size).reshape(-1, 2, job.length + 1)
     ]
-    return lambda: learner.learn(1, spread(groups, config, ranks))
+    return lambda: learner.learn(1, distribute_groups(groups, config, ranks))
 
 
 def _plain_step(model: Any, job: Job, device: torch.device) -> Step:

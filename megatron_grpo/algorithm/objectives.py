@@ -24,25 +24,25 @@ from megatron_grpo.kernels.token_terms import (
 class HeadInput:
     """What the backend hands over for a micro-batch. Under CP, this rank holds only some of its loss tokens."""
 
-    hidden: torch.Tensor  # [own loss tokens, H]
+    hidden: torch.Tensor  # [local loss tokens, H]
     weight: torch.Tensor  # this rank's slice of the output projection
-    targets: torch.Tensor  # [own loss tokens]
-    own: torch.Tensor  # [own loss tokens], their places among all of them
+    targets: torch.Tensor  # [local loss tokens]
+    local_indices: torch.Tensor  # [local loss tokens], their indices among all the micro-batch's loss tokens
     loss_tokens: int
     softmax: Softmax
     context_group: dist.ProcessGroup | None = None
     weight_grad: torch.Tensor | None = None  # where the weight's gradient may be summed directly
 
-    def whole(self, values: torch.Tensor) -> torch.Tensor:
-        """Values for all the loss tokens, from each CP rank's own. Only this rank's carry a gradient."""
+    def gather_loss_tokens(self, values: torch.Tensor) -> torch.Tensor:
+        """Join each CP rank's values into one for every loss token. Only this rank's keep their gradient."""
         if self.context_group is None or self.loss_tokens == 0:
             return values
-        others = values.new_zeros(self.loss_tokens).index_put_((self.own,), values.detach())
+        others = values.new_zeros(self.loss_tokens).index_put_((self.local_indices,), values.detach())
         dist.all_reduce(others, group=self.context_group)
-        return others.index_put((self.own,), values)
+        return others.index_put((self.local_indices,), values)
 
     def logprobs(self) -> torch.Tensor:
-        return self.whole(fused_linear_logprobs(self.hidden, self.weight, self.targets, self.softmax)[0])
+        return self.gather_loss_tokens(fused_linear_logprobs(self.hidden, self.weight, self.targets, self.softmax)[0])
 
 
 @dataclass
@@ -94,18 +94,18 @@ class Objective:
     def _fused(self, head: HeadInput, tokens: LossTokens) -> PolicyLossOutput:
         algorithm = self._algorithm
 
-        def own(values: torch.Tensor | None) -> Any:
-            return None if values is None else values[head.own]
+        def local(values: torch.Tensor | None) -> Any:
+            return None if values is None else values[head.local_indices]
 
         return fused_linear_policy_loss(
             head.hidden,
             head.weight,
             head.targets,
-            own(tokens.advantages),
-            own(tokens.weights),
-            old_logprobs=own(tokens.old),
-            ref_logprobs=own(tokens.ref),
-            sampler_logprobs=own(tokens.sampler) if self._importance == "token" else None,
+            local(tokens.advantages),
+            local(tokens.weights),
+            old_logprobs=local(tokens.old),
+            ref_logprobs=local(tokens.ref),
+            sampler_logprobs=local(tokens.sampler) if self._importance == "token" else None,
             objective="cispo" if algorithm.objective == "cispo" else "clip",
             clip_low=algorithm.clip_low,
             clip_high=algorithm.clip_high,
@@ -121,10 +121,10 @@ class Objective:
 
     def _by_sequence(self, head: HeadInput, tokens: LossTokens) -> PolicyLossOutput:
         algorithm = self._algorithm
-        own_logprobs, own_entropy = fused_linear_logprobs(
+        local_logprobs, local_entropy = fused_linear_logprobs(
             head.hidden, head.weight, head.targets, head.softmax, head.weight_grad
         )
-        logprobs = head.whole(own_logprobs)
+        logprobs = head.gather_loss_tokens(local_logprobs)
         old = logprobs.detach() if tokens.old is None else tokens.old
         losses, clipped = self._policy_term(logprobs, old, tokens)
         if self._importance != "none":
@@ -134,17 +134,17 @@ class Objective:
         if tokens.ref is not None:
             losses = losses + algorithm.kl_coef * kl_estimate(logprobs, tokens.ref, algorithm.kl_estimator)
         weighted = losses * tokens.weights
-        # The value is that of our own tokens. The gradient is that of all: they depend on ours through the episode.
-        loss = weighted[head.own].sum().detach() + (weighted - weighted.detach()).sum()
+        # The value counts only local tokens. The gradient counts all, as an episode's other tokens depend on these.
+        loss = weighted[head.local_indices].sum().detach() + (weighted - weighted.detach()).sum()
         if algorithm.entropy_coef:
-            loss = loss - algorithm.entropy_coef * (own_entropy * tokens.weights[head.own]).sum()
-        return PolicyLossOutput(loss, own_logprobs.detach(), own_entropy.detach(), clipped[head.own])
+            loss = loss - algorithm.entropy_coef * (local_entropy * tokens.weights[head.local_indices]).sum()
+        return PolicyLossOutput(loss, local_logprobs.detach(), local_entropy.detach(), clipped[head.local_indices])
 
     def _policy_term(
         self, logprobs: torch.Tensor, old: torch.Tensor, tokens: LossTokens
     ) -> tuple[torch.Tensor, torch.Tensor]:
         algorithm = self._algorithm
-        if not tokens.lengths:  # a filler still has to run backward, because other ranks wait for it there
+        if not tokens.lengths:  # an empty micro-batch still has to run backward, because other ranks wait for it there
             return logprobs, torch.zeros_like(logprobs, dtype=torch.bool)
         if self._custom:
             sequences = zip(*(x.split(tokens.lengths) for x in (logprobs, old, tokens.advantages)), strict=True)

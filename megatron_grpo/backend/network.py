@@ -128,7 +128,7 @@ class Network:
             hidden=hidden.squeeze(1).index_select(0, self._to_device(batch.predictors)),
             weight=self.chunks[-1].head_weight,
             targets=self._to_device(batch.targets),
-            own=self._to_device(batch.own),
+            local_indices=self._to_device(batch.local_indices),
             loss_tokens=sum(batch.lengths),
             softmax=self._softmax,
             context_group=self._groups.cp if self.ranks.layout.context > 1 else None,

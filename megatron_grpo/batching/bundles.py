@@ -17,7 +17,7 @@ _MAX_SHARING = 64  # unmerged tokens for each computed one. The head's inputs an
 
 
 class Bundle(NamedTuple):
-    """One branch, or parts that share a trunk."""
+    """One branch, or smaller bundles with a common prefix of `trunk` tokens. Counts are as in `Branch`."""
 
     tokens: int
     squares: int
@@ -47,7 +47,7 @@ def join(parts: Sequence[Bundle], trunk: int) -> Bundle:
 
 
 def split(bundle: Bundle, room: float, attention: float = 0.0) -> tuple[Bundle, Bundle | None]:
-    """What fits the room, and the rest. It takes at least one branch, from the costliest part."""
+    """The part whose cost fits in `room`, and the rest. It takes at least one branch, from the costliest part."""
     opened = []
     while bundle.parts and bundle.cost(attention) > room:
         trunk = bundle.trunk
@@ -71,8 +71,8 @@ class Bundler:
     budget: int
     longest_prompt: int
 
-    def limbs(self, tree: Tree) -> list[Bundle]:
-        """Bundles that are merged everywhere but on the tree's trunk."""
+    def bundles_above_trunk(self, tree: Tree) -> list[Bundle]:
+        """Merge the branches at every fork except the first, where the trunk ends."""
         trunk = tree.trunk
         forks: list[tuple[int, list[Bundle]]] = [(trunk, [])]  # those on the way to the current branch
         with_next = [*tree.shared[1:].tolist(), trunk]
@@ -88,16 +88,16 @@ class Bundler:
         return forks[0][1]
 
     def merge(self, bundles: list[Bundle], trunk: int) -> list[Bundle]:
-        """Bundles that share the trunk, in as few tokens as it finds."""
+        """Pack bundles that share the trunk into micro-batches, repeating as few tokens as it can."""
         if len(bundles) < 2:
             return bundles
-        if self.fits(whole := join(bundles, trunk)):
-            return [whole]
-        plain = self._best_fit(bundles, trunk, may_split=False)
-        if not trunk or len(plain) <= -(-(whole.tokens - trunk) // max(1, self._capacity(trunk) - trunk)):
-            return plain
-        tight = self._best_fit(bundles, trunk, may_split=True)
-        return min(plain, tight, key=lambda merged: sum(bundle.tokens for bundle in merged))
+        if self.fits(all_joined := join(bundles, trunk)):
+            return [all_joined]
+        unsplit = self._best_fit(bundles, trunk, may_split=False)
+        if not trunk or len(unsplit) <= -(-(all_joined.tokens - trunk) // max(1, self._capacity(trunk) - trunk)):
+            return unsplit
+        with_splits = self._best_fit(bundles, trunk, may_split=True)
+        return min(unsplit, with_splits, key=lambda merged: sum(bundle.tokens for bundle in merged))
 
     def fits(self, bundle: Bundle) -> bool:
         within_budget = bundle.tokens <= self._capacity(bundle.trunk)
@@ -110,7 +110,7 @@ class Bundler:
         return _MAX_SHARING * max(self.budget, tokens)
 
     def _best_fit(self, bundles: list[Bundle], trunk: int, may_split: bool) -> list[Bundle]:
-        """Largest first, each into the fullest bin with room. One over the capacity takes only its own prefixes."""
+        """Largest first, each into the fullest bin with room. An overfull bin takes only what adds no token."""
         space, ties = self._capacity(trunk) - trunk, count()
         queue = [(-bundle.tokens, next(ties), bundle) for bundle in bundles]
         heapq.heapify(queue)
@@ -121,7 +121,7 @@ class Bundler:
             if may_split and bundle.parts and rooms and 0 < rooms[-1][0] < bundle.tokens - trunk:
                 taken, rest = split(bundle, trunk + rooms[-1][0])
                 used = taken.tokens - trunk
-                # Room is worth its share of the trunk, which another bin would compute again.
+                # Split only if that repeats fewer tokens than it saves, as each further bin repeats the trunk.
                 if rest and used <= rooms[-1][0] and (used + rest.tokens - bundle.tokens) * space < used * trunk:
                     heapq.heappush(queue, (-rest.tokens, next(ties), rest))
                     bundle = taken

@@ -14,8 +14,8 @@ from megatron_grpo.batching.tree import Branch, Tree, common_length, sort_by_pre
 from megatron_grpo.config import Config
 from megatron_grpo.records import EpisodeHeader, Group
 
-# The lengths at which a prompt is hashed, 3% apart. Groups are planned as sharing the longest whose hashes agree.
-_MARKS = list(accumulate(range(600), lambda length, _: length + 1 + length // 32, initial=0))
+# The lengths at which a prompt is hashed, 3% apart. Two groups count as sharing the longest that agrees.
+_HASHED_LENGTHS = list(accumulate(range(600), lambda length, _: length + 1 + length // 32, initial=0))
 
 
 class HashedTree(NamedTuple):
@@ -40,7 +40,7 @@ class Rollouts:
     def episodes(self) -> list[EpisodeHeader]:
         return [episode for header in self.headers for episode in header.episodes]
 
-    def part(self, groups: range) -> "Rollouts":
+    def select(self, groups: range) -> "Rollouts":
         held = {index - groups.start: group for index, group in self.held.items() if index in groups}
         return Rollouts(self.headers[groups.start : groups.stop], held)
 
@@ -48,15 +48,18 @@ class Rollouts:
 def describe(group: Group, config: Config) -> GroupHeader:
     merge = config.train.share_prompts
     branches = list(_branches(group, whole_episodes=couples_tokens(config), merge=merge))
-    firsts = [group[branch.episode].rows[branch.rows[0]] for branch in branches]
-    keys = [row.merge_keys() for row in firsts]
+    first_rows = [group[branch.episode].rows[branch.rows[0]] for branch in branches]
+    keys = [row.merge_keys() for row in first_rows]
     order, shared = sort_by_prefix(keys, merge)
-    whole = Tree([branches[index] for index in order], np.array(shared, np.int64))
-    shortest_prompt = min((len(row.prompt_ids) for row in firsts), default=0)
+    group_tree = Tree([branches[index] for index in order], np.array(shared, np.int64))
+    shortest_prompt = min((len(row.prompt_ids) for row in first_rows), default=0)
     starts = [place for place, length in enumerate(shared) if place == 0 or (merge and length < shortest_prompt)]
     trees = []
     for start, stop in pairwise([*starts, len(branches)]):
-        tree, prompt = whole.select(range(start, stop)), keys[order[start]][: len(firsts[order[start]].prompt_ids)]
+        tree, prompt = (
+            group_tree.select(range(start, stop)),
+            keys[order[start]][: len(first_rows[order[start]].prompt_ids)],
+        )
         trees.append(HashedTree(_hash_prefixes(prompt[: (tree.trunk or len(prompt)) if merge else 0]), tree))
     prompts = [len(row.prompt_ids) for episode in group for row in episode.rows]
     return GroupHeader(tuple(episode.header() for episode in group), tuple(trees), max(prompts))
@@ -71,7 +74,7 @@ def merge_trees(headers: Sequence[GroupHeader]) -> Tree:
     before = np.zeros(0, np.uint32)
     for hashes, tree, first in sorted(trees, key=lambda each: each[0].tobytes()):
         branches += [branch._replace(episode=first + branch.episode) for branch in tree.branches]
-        shared += [_MARKS[common_length(before, hashes)], *tree.shared[1:].tolist()]
+        shared += [_HASHED_LENGTHS[common_length(before, hashes)], *tree.shared[1:].tolist()]
         before = hashes
     return Tree(branches, np.array(shared, np.int64))
 
@@ -87,5 +90,7 @@ def _branches(group: Group, whole_episodes: bool, merge: bool) -> Iterator[Branc
 
 def _hash_prefixes(ids: np.ndarray) -> NDArray[np.uint32]:
     """A collision would only make a micro-batch larger than planned: packing compares the tokens themselves."""
-    pieces = (ids[start:stop].tobytes() for start, stop in pairwise(takewhile(lambda mark: mark <= len(ids), _MARKS)))
+    pieces = (
+        ids[start:stop].tobytes() for start, stop in pairwise(takewhile(lambda mark: mark <= len(ids), _HASHED_LENGTHS))
+    )
     return np.array(list(accumulate(pieces, lambda crc, piece: zlib.crc32(piece, crc), initial=0))[1:], np.uint32)

@@ -32,16 +32,16 @@ class MicroBatch:
     paths: dict[RowId, Path]  # over all CP ranks, in the order of the loss tokens
     episodes: list[int]
     lengths: list[int]  # the loss tokens of each that are in this micro-batch
-    own: torch.Tensor  # which of those loss tokens this rank predicts
-    predictors: torch.Tensor  # [own], the token that predicts each
-    targets: torch.Tensor  # [own]
+    local_indices: torch.Tensor  # which of those loss tokens this rank predicts
+    predictors: torch.Tensor  # for each local loss token, the token that predicts it
+    targets: torch.Tensor  # the id of each local loss token
     computed: int  # tokens over all CP ranks, without padding
     squares: int  # as in `Branch`
     routing: torch.Tensor | None = None  # the sampler's, for each of `tokens`, if the rows have it
     tape: RoutingTape | None = None  # with router replay
 
     def sum_at_predictors(self, values: torch.Tensor) -> torch.Tensor:
-        """From a value for each of `own`, to one for each of `tokens`."""
+        """From a value for each of `local_indices`, to one for each of `tokens`."""
         return values.new_zeros(len(self.tokens)).index_add_(0, self.predictors, values)
 
 
@@ -55,17 +55,17 @@ class TokenSplit:
 class _Segment(NamedTuple):
     """Consecutive tokens of a row that no earlier row has."""
 
-    own: range
+    tokens: range
     context: Path
 
 
 def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
-    """Each row has a loss token. No rows give a filler, which is only padding."""
+    """Each row has a loss token. With no rows, the micro-batch is a filler: nothing but padding."""
     rows = dict(sorted(rows.items()))
     sources, segments, paths = _lay_out(list(rows.values()), merge)
-    tokens = _joined([row.fed_ids()[own] for row, own in sources])
-    routing = [row.routing[own] for row, own in sources if row.routing is not None]
-    positions = _joined([sum(map(len, context)) + np.arange(len(own)) for own, context in segments])
+    tokens = _joined([row.fed_ids()[new] for row, new in sources])
+    routing = [row.routing[new] for row, new in sources if row.routing is not None]
+    positions = _joined([sum(map(len, context)) + np.arange(len(piece)) for piece, context in segments])
     predictors = _joined(
         [
             _joined([np.arange(piece.start, piece.stop) for piece in path])[
@@ -80,14 +80,14 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
         lengths[name.episode] += row.loss_tokens
 
     spans, slots, width = _split_tokens(segments, split)
-    local = slots - split.context_rank * width  # each token's place on this rank, if it is here
-    here = (local >= 0) & (local < width)
-    padding = np.arange(np.count_nonzero(here), width)
+    local_slots = slots - split.context_rank * width  # each token's place on this rank, if it is here
+    is_local = (local_slots >= 0) & (local_slots < width)
+    padding = np.arange(np.count_nonzero(is_local), width)
     key_order = np.concatenate([slots, padding + split.context_rank * width])
-    own = np.flatnonzero(here[predictors])
+    local_indices = np.flatnonzero(is_local[predictors])
 
     def share_of(values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.pad(values[here], [(0, len(padding))] + [(0, 0)] * (values.ndim - 1)))
+        return torch.from_numpy(np.pad(values[is_local], [(0, len(padding))] + [(0, 0)] * (values.ndim - 1)))
 
     return MicroBatch(
         tokens=share_of(tokens),
@@ -97,9 +97,9 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
         paths=dict(zip(rows, paths, strict=True)),
         episodes=list(lengths),
         lengths=list(lengths.values()),
-        own=torch.from_numpy(own),
-        predictors=torch.from_numpy(local[predictors[own]]),
-        targets=torch.from_numpy(targets[own]),
+        local_indices=torch.from_numpy(local_indices),
+        predictors=torch.from_numpy(local_slots[predictors[local_indices]]),
+        targets=torch.from_numpy(targets[local_indices]),
         computed=len(tokens),
         squares=int((2 * positions + 1).sum()),
         routing=share_of(np.concatenate(routing)) if routing else None,
@@ -114,15 +114,15 @@ def _lay_out(rows: Sequence[Row], merge: bool) -> tuple[list[tuple[Row, slice]],
     path: Path = ()
     for index, shared in zip(*sort_by_prefix(keys, merge), strict=True):
         sources.append((rows[index], slice(shared, len(keys[index]))))
-        own, context = range(total, total := total + len(keys[index]) - shared), _first(path, shared)
+        tokens, context = range(total, total := total + len(keys[index]) - shared), _first_tokens(path, shared)
         if context and context == path:  # it extends the row before, as an episode's next turn does
-            own, context = range(segments.pop().own.start, total), context[:-1]
-        segments.append(_Segment(own, context))
-        paths[index] = path = (*context, own)
+            tokens, context = range(segments.pop().tokens.start, total), context[:-1]
+        segments.append(_Segment(tokens, context))
+        paths[index] = path = (*context, tokens)
     return sources, segments, paths
 
 
-def _first(path: Path, count: int) -> Path:
+def _first_tokens(path: Path, count: int) -> Path:
     pieces = []
     for piece in path:
         if count > 0:
@@ -141,19 +141,19 @@ def _split_tokens(segments: list[_Segment], split: TokenSplit) -> tuple[tuple[Sp
     A segment is cut into 2·CP parts, and rank r takes parts r and 2·CP − 1 − r. Later tokens attend to more
     keys, so this evens out the attention work as well as the tokens.
     """
-    size, total = split.context_size, segments[-1].own.stop if segments else 0
+    size, total = split.context_size, segments[-1].tokens.stop if segments else 0
     owners, offsets = np.empty(total, np.int64), np.empty(total, np.int64)
     counts, spans = [0] * size, []
-    for own, context in segments:
-        start = own.start
-        for owner, length in _zigzag(len(own), size, first_spare=own.start % size):
+    for tokens, context in segments:
+        start = tokens.start
+        for owner, length in _zigzag(len(tokens), size, first_spare=tokens.start % size):
             queries = range(counts[owner], counts[owner] + length)
             owners[start : start + length] = owner
             offsets[start : start + length] = np.arange(queries.start, queries.stop)
             start += length
             counts[owner] += length
             if length and owner == split.context_rank:
-                spans.append(Span(queries, range(own.start, start), context))
+                spans.append(Span(queries, range(tokens.start, start), context))
     width = -(-max(*counts, 1) // split.multiple_of) * split.multiple_of
     if padding := range(counts[split.context_rank], width):
         spans.append(Span(padding, range(total, total + len(padding))))

@@ -27,13 +27,13 @@ class Planner:
 
     def plan(self, tree: Tree, at_least: int = 0) -> Plan:
         shares = [tree.select(share) for share in self._balance(tree)] if self.ranks > 1 else [tree]
-        limbs = [self.bundler.limbs(share) for share in shares]
-        packed = [self.bundler.merge(own, share.trunk) for own, share in zip(limbs, shares, strict=True)]
+        unpacked = [self.bundler.bundles_above_trunk(share) for share in shares]
+        packed = [self.bundler.merge(bundles, share.trunk) for bundles, share in zip(unpacked, shares, strict=True)]
         count = -(-max(at_least, *map(len, packed)) // self.multiple_of) * self.multiple_of
         plan = []
-        for share, own, tight in zip(shares, limbs, packed, strict=True):
-            bundles = self._level(own, share.trunk, tight, count)
-            batches = [[share.branches[index] for index in bundle.branches()] for bundle in bundles]
+        for share, bundles, tightly_packed in zip(shares, unpacked, packed, strict=True):
+            evened = self._even_out(bundles, share.trunk, tightly_packed, count)
+            batches = [[share.branches[index] for index in bundle.branches()] for bundle in evened]
             plan.append(batches + [[] for _ in range(count - len(batches))])
         return plan
 
@@ -43,7 +43,7 @@ class Planner:
 
     def _balance(self, tree: Tree) -> list[list[int]]:
         """Keep bundles whole, unless splitting some makes the busiest rank clearly less busy."""
-        bundles = self.bundler.limbs(tree)
+        bundles = self.bundler.bundles_above_trunk(tree)
         if tree.trunk:
             bundles = self.bundler.merge(bundles, tree.trunk)
         best_load, best = self._deal(bundles, float("inf"))
@@ -73,14 +73,16 @@ class Planner:
                 heapq.heappush(queue, (-rest.cost(self._attention), origin, rest))
         return max(loads)[0], shares
 
-    def _level(self, limbs: list[Bundle], trunk: int, tight: list[Bundle], count: int) -> list[Bundle]:
+    def _even_out(self, bundles: list[Bundle], trunk: int, tightly_packed: list[Bundle], count: int) -> list[Bundle]:
         """Even out a rank's micro-batches, for the pipeline's sake, unless that does not fit or repeats much."""
         bins: list[list[Bundle]] = [[] for _ in range(count)]
         sizes = [(0, index) for index in range(count)]
-        for limb in sorted(limbs, key=lambda limb: -limb.tokens):
+        for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
             size, index = heapq.heappop(sizes)
-            bins[index].append(limb)
-            heapq.heappush(sizes, (size + limb.tokens - trunk, index))
-        level = [join(parts, trunk) for parts in bins if parts]
-        is_cheap = sum(bundle.tokens for bundle in level) <= _TOLERANCE * sum(bundle.tokens for bundle in tight)
-        return level if is_cheap and all(map(self.bundler.fits, level)) else tight
+            bins[index].append(bundle)
+            heapq.heappush(sizes, (size + bundle.tokens - trunk, index))
+        evened = [join(parts, trunk) for parts in bins if parts]
+        is_cheap = sum(bundle.tokens for bundle in evened) <= _TOLERANCE * sum(
+            bundle.tokens for bundle in tightly_packed
+        )
+        return evened if is_cheap and all(map(self.bundler.fits, evened)) else tightly_packed

@@ -118,8 +118,8 @@ def _blocks(spans: Sequence[Span], window: int | None, dtype: torch.dtype) -> It
 
 def _whole_rows(spans: Sequence[Span]) -> Iterator[_Block]:
     for span in spans:
-        yield _Block(span.queries, [span.own[-len(span.queries) :]], causal=True)
-        if earlier := span.own[: -len(span.queries)]:
+        yield _Block(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True)
+        if earlier := span.causal_keys[: -len(span.queries)]:
             yield _Block(span.queries, [earlier])
     # Neighbours that see the same piece of a prefix share one block.
     for depth in range(max(len(span.context) for span in spans)):
@@ -134,10 +134,10 @@ def _tiles(spans: Sequence[Span], window: int, dtype: torch.dtype) -> Iterator[_
     hidden = torch.full((_TILE, _TILE + window - 1), -torch.inf, dtype=dtype)
     band = hidden.tril(-1) + hidden.triu(window)
     for span in spans:
-        before = len(span.own) - len(span.queries)
+        before = len(span.causal_keys) - len(span.queries)
         for start in range(0, len(span.queries), _TILE):
             queries = span.queries[start : start + _TILE]
-            keys = Span(queries, span.own[: before + start + len(queries)], span.context).keys(window)
+            keys = Span(queries, span.causal_keys[: before + start + len(queries)], span.context).keys(window)
             end = len(queries) + window - 1
             yield _Block(queries, keys, mask=band[: len(queries), end - sum(map(len, keys)) : end].contiguous())
 

@@ -4,24 +4,24 @@ from typing import NamedTuple
 
 
 class Span(NamedTuple):
-    """Consecutive queries that see all the `context` keys, and the `own` keys causally.
+    """Consecutive queries that see all the `context` keys, and `causal_keys` up to their own place.
 
-    The queries are the last tokens of `own`, which starts earlier when another rank holds that part.
+    The queries are the last tokens of `causal_keys`, which start earlier when another rank holds that part.
     """
 
     queries: range
-    own: range
+    causal_keys: range
     context: tuple[range, ...] = ()  # the prefix, in the pieces that earlier sequences hold
 
     def row_length(self) -> int:
         """The tokens of the row, up to the last query."""
-        return sum(map(len, self.context)) + len(self.own)
+        return sum(map(len, self.context)) + len(self.causal_keys)
 
     def keys(self, window: int | None) -> list[range]:
         """The keys that any query sees, in the row's order, if each sees only its row's last `window` tokens."""
         hidden = 0 if window is None else self.row_length() - len(self.queries) - (window - 1)
         pieces = []
-        for piece in (*self.context, self.own):
+        for piece in (*self.context, self.causal_keys):
             if seen := piece[max(hidden, 0) :]:
                 pieces.append(seen)
             hidden -= len(piece)

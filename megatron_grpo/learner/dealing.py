@@ -19,10 +19,10 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group, Row
 
 
-def spread(groups: Sequence[Group], config: Config, ranks: Ranks) -> Rollouts:
-    """Groups that every rank has, as if the leaders had generated them in turn."""
-    own = range(ranks.place.data, len(groups), ranks.layout.data) if ranks.is_leader else ()
-    return Rollouts([describe(group, config) for group in groups], {index: groups[index] for index in own})
+def distribute_groups(groups: Sequence[Group], config: Config, ranks: Ranks) -> Rollouts:
+    """Share out groups that every rank has among the leaders, as if those had generated them in turn."""
+    local_indices = range(ranks.place.data, len(groups), ranks.layout.data) if ranks.is_leader else ()
+    return Rollouts([describe(group, config) for group in groups], {index: groups[index] for index in local_indices})
 
 
 def planner_for(headers: Sequence[GroupHeader], config: Config, model: Architecture, layout: Layout) -> Planner:
@@ -35,15 +35,17 @@ def planner_for(headers: Sequence[GroupHeader], config: Config, model: Architect
 
 
 def fetch_rows(rollouts: Rollouts, plan: Plan, ranks: Ranks) -> dict[RowId, Row]:
-    """Those of this replica's micro-batches. Collective."""
+    """Get the rows of this replica's micro-batches from the leaders that hold them. Collective."""
     shares = ranks.exchange_among_leaders(address_rows(rollouts, plan)) if ranks.is_leader else None
     return {name: row for share in ranks.from_own_leader(shares) for name, row in share.items()}
 
 
 def address_rows(rollouts: Rollouts, plan: Plan) -> list[dict[RowId, Row]]:
     """For each replica, those of its rows that this leader holds, without their texts."""
-    firsts = list(accumulate((len(header.episodes) for header in rollouts.headers), initial=0))
-    held = {firsts[g] + index: episode for g, group in rollouts.held.items() for index, episode in enumerate(group)}
+    first_episodes = list(accumulate((len(header.episodes) for header in rollouts.headers), initial=0))
+    held = {
+        first_episodes[g] + index: episode for g, group in rollouts.held.items() for index, episode in enumerate(group)
+    }
     return [
         {
             name: replace(held[name.episode].rows[name.row], prompt_text=None, text=None)
@@ -66,13 +68,13 @@ def pack_share(plan: Plan, rows: dict[RowId, Row], config: Config, ranks: Ranks)
 def deal_forward_only(
     rollouts: Rollouts, config: Config, model: Architecture, ranks: Ranks
 ) -> tuple[list[MicroBatch], dict[RowId, Row]]:
-    """This rank's micro-batches and their rows, apart from any update. Collective."""
+    """This rank's micro-batches and their rows, for a forward pass outside any update. Collective."""
     plan = planner_for(rollouts.headers, config, model, ranks.layout).plan(merge_trees(rollouts.headers))
     rows = fetch_rows(rollouts, plan, ranks)
     return pack_share(plan, rows, config, ranks), rows
 
 
-def at_loss_tokens(
+def values_at_loss_tokens(
     batch: MicroBatch, rows: dict[RowId, Row], values_of: Callable[[Row], np.ndarray | None]
 ) -> torch.Tensor:
     """NaN for a row that has no such values."""

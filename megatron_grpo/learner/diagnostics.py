@@ -24,21 +24,24 @@ class Update:
 
 
 def micro_batch_sums(
-    output: PolicyLossOutput, tokens: LossTokens, own: torch.Tensor, estimator: KlEstimator
+    output: PolicyLossOutput, tokens: LossTokens, local_indices: torch.Tensor, estimator: KlEstimator
 ) -> torch.Tensor:
     """In the order of SUMS, over this rank's own loss tokens."""
     assert tokens.old is not None
-    gap = (tokens.old - tokens.sampler)[own].abs()
-    kl = gap[:0] if tokens.ref is None else kl_estimate(output.logprobs, tokens.ref[own], estimator)
-    teacher_kl = gap[:0] if tokens.teacher is None else (tokens.old - tokens.teacher)[own]
+    gap = (tokens.old - tokens.sampler)[local_indices].abs()
+    kl = gap[:0] if tokens.ref is None else kl_estimate(output.logprobs, tokens.ref[local_indices], estimator)
+    teacher_kl = gap[:0] if tokens.teacher is None else (tokens.old - tokens.teacher)[local_indices]
     terms = [output.loss.detach(), output.entropy, kl, output.clipped]
     for values in (gap, teacher_kl):
         terms += [values.nan_to_num(0.0), ~values.isnan()]
     return torch.stack([term.sum(dtype=torch.float64) for term in terms])
 
 
-def summarize(updates: Sequence[Update], parts: int, has_reference: bool, has_teacher: bool) -> dict[str, Any]:
-    """The learner's metrics of a step. The first `parts` updates are its first epoch."""
+def summarize(
+    updates: Sequence[Update], updates_per_epoch: int, has_reference: bool, has_teacher: bool
+) -> dict[str, Any]:
+    """The learner's metrics of a step. Those that describe the rollouts count only the first epoch."""
+    first_epoch = updates[:updates_per_epoch]
     applied = [update for update in updates if not update.skipped]
     tokens = sum(update.loss_tokens for update in applied)
 
@@ -48,16 +51,16 @@ def summarize(updates: Sequence[Update], parts: int, has_reference: bool, has_te
     def mean(value: float, count: float) -> float:
         return value / count if count else 0.0
 
-    gap_tokens = total("gap_tokens", updates[:parts])
-    teacher_tokens = total("teacher_tokens", updates[:parts])
-    teacher_kl = total("teacher_kl", updates[:parts]) / teacher_tokens if teacher_tokens else None
+    gap_tokens = total("gap_tokens", first_epoch)
+    teacher_tokens = total("teacher_tokens", first_epoch)
+    teacher_kl = total("teacher_kl", first_epoch) / teacher_tokens if teacher_tokens else None
     aux_losses = [update.router_aux_loss for update in applied if update.router_aux_loss is not None]
     mismatches = [each.routing_mismatch * each.loss_tokens for each in applied if each.routing_mismatch is not None]
     return {
         "loss": mean(total("loss", applied), len(applied)),
         "grad_norm": mean(sum(update.grad_norm for update in applied), len(applied)),
-        "loss_tokens": sum(update.loss_tokens for update in updates[:parts]),
-        "logprob_gap": total("gap", updates[:parts]) / gap_tokens if gap_tokens else None,
+        "loss_tokens": sum(update.loss_tokens for update in first_epoch),
+        "logprob_gap": total("gap", first_epoch) / gap_tokens if gap_tokens else None,
         "entropy": mean(total("entropy", applied), tokens),
         "kl": mean(total("kl", applied), tokens) if has_reference else None,
         **({"teacher_kl": teacher_kl} if has_teacher else {}),

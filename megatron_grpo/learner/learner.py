@@ -20,8 +20,8 @@ from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.errors import RunError
 from megatron_grpo.learner.diagnostics import SUMS, Update, micro_batch_sums, summarize
-from megatron_grpo.learner.parts import Part, prepare_parts
 from megatron_grpo.learner.teacher import Teacher
+from megatron_grpo.learner.update_batch import UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 
@@ -50,7 +50,7 @@ class Learner:
         self._config, self._ranks = config, ranks
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
-        needs_copy = config.algorithm.kl_coef and (reference or not source.adapter)  # LoRA is its own reference
+        needs_copy = config.algorithm.kl_coef and (reference or not source.adapter)  # LoRA reuses the policy's base
         self.reference = Network(reference or source, config, ranks, dtype) if needs_copy else None
         self.teacher = Teacher(teacher, config, ranks, dtype) if teacher else None
         others = self.reference, self.teacher.network if self.teacher else None
@@ -59,73 +59,83 @@ class Learner:
 
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
         lr = learning_rate(self._config.optimizer, step, self._config.train.steps)
-        parts = self.prepare(rollouts)
-        updates = [self._update(step, part, lr) for _ in range(self._config.algorithm.epochs) for part in parts]
-        metrics = summarize(updates, len(parts), bool(self._config.algorithm.kl_coef), self._config.teacher.is_on)
-        metrics |= {"lr": lr, "computed_tokens": sum(part.computed_tokens for part in parts)}
-        flops = self._config.algorithm.epochs * sum(part.flops for part in parts)
-        return StepResult(metrics, torch.cat([part.advantages for part in parts]).tolist(), flops)
+        update_batches = self.prepare(rollouts)
+        updates = [
+            self._update(step, each, lr) for _ in range(self._config.algorithm.epochs) for each in update_batches
+        ]
+        metrics = summarize(
+            updates, len(update_batches), bool(self._config.algorithm.kl_coef), self._config.teacher.is_on
+        )
+        metrics |= {"lr": lr, "computed_tokens": sum(each.computed_tokens for each in update_batches)}
+        flops = self._config.algorithm.epochs * sum(each.flops for each in update_batches)
+        return StepResult(metrics, torch.cat([each.advantages for each in update_batches]).tolist(), flops)
 
-    def prepare(self, rollouts: Rollouts) -> list[Part]:
-        """Plan the parts, and take the log-probs that must be known before the policy moves."""
-        parts = prepare_parts(rollouts, self._config, self.policy.model, self._ranks)
-        for index, part in enumerate(part for part in parts if part.loss_tokens):
+    def prepare(self, rollouts: Rollouts) -> list[UpdateBatch]:
+        """Plan each update's batch, and take the log-probs that must be known before the policy moves."""
+        update_batches = prepare_update_batches(rollouts, self._config, self.policy.model, self._ranks)
+        for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
             if index > 0:  # the first update's own forward pass gives its `old`
-                for tokens, old in zip(part.tokens, self.policy.logprobs(part.batches), strict=True):
+                for tokens, old in zip(update_batch.tokens, self.policy.logprobs(update_batch.batches), strict=True):
                     tokens.old = old
             if self._config.algorithm.kl_coef:
-                for tokens, ref in zip(part.tokens, self.reference_logprobs(part.batches), strict=True):
+                for tokens, ref in zip(update_batch.tokens, self.reference_logprobs(update_batch.batches), strict=True):
                     tokens.ref = ref
             if self.teacher:
-                for tokens, logprobs in zip(part.tokens, self.teacher.logprobs(part.batches), strict=True):
+                for tokens, logprobs in zip(
+                    update_batch.tokens, self.teacher.logprobs(update_batch.batches), strict=True
+                ):
                     tokens.teacher = logprobs
-        return parts
+        return update_batches
 
     def reference_logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
         return self.reference.logprobs(batches) if self.reference else self.policy.logprobs(batches, is_initial=True)
 
-    def backward(self, part: Part) -> Update:
-        """Leave the part's gradient in the policy."""
+    def backward(self, update_batch: UpdateBatch) -> Update:
+        """Leave the gradient of this update's loss in the policy."""
         algorithm = self._config.algorithm
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._ranks.device)
 
         def loss_of(index: int, head: HeadInput) -> torch.Tensor:
-            tokens = part.tokens[index]
+            tokens = update_batch.tokens[index]
             output = self._objective(head, tokens)
             if tokens.old is None:
-                tokens.old = head.whole(output.logprobs)
+                tokens.old = head.gather_loss_tokens(output.logprobs)
             if self._ranks.place.tensor == 0:  # the other TP ranks hold the same values
-                sums.add_(micro_batch_sums(output, tokens, head.own, algorithm.kl_estimator))
+                sums.add_(micro_batch_sums(output, tokens, head.local_indices, algorithm.kl_estimator))
             return output.loss
 
-        if idle := part.batches[part.trained :]:
+        if forward_only := update_batch.batches[update_batch.backward_count :]:
             with torch.no_grad():
-                self.policy.run(idle, lambda index, head: loss_of(part.trained + index, head))
-        weights, coef = [tokens.weights for tokens in part.tokens], algorithm.router_aux_coef
-        with balancing_loss(self.policy, part.batches, weights, coef) if coef else nullcontext() as aux_loss:
-            grad_norm = self.policy.backward(part.batches[: part.trained], loss_of)
+                self.policy.run(forward_only, lambda index, head: loss_of(update_batch.backward_count + index, head))
+        weights, coef = [tokens.weights for tokens in update_batch.tokens], algorithm.router_aux_coef
+        with balancing_loss(self.policy, update_batch.batches, weights, coef) if coef else nullcontext() as aux_loss:
+            grad_norm = self.policy.backward(update_batch.batches[: update_batch.backward_count], loss_of)
         totals = dict(zip(SUMS, self._ranks.sum(sums).tolist(), strict=True))
         totals["loss"] += coef * (aux_loss or 0.0)
         return Update(
-            part.loss_tokens, totals, grad_norm, router_aux_loss=aux_loss, routing_mismatch=self._routing_mismatch(part)
+            update_batch.loss_tokens,
+            totals,
+            grad_norm,
+            router_aux_loss=aux_loss,
+            routing_mismatch=self._routing_mismatch(update_batch),
         )
 
     def making_room(self) -> AbstractContextManager[None]:
-        """Inside, a colocated engine has its share of the device. This one is not collective."""
+        """Free a colocated engine's share of the device for the length of the block. Not collective."""
         return self.offloader.making_room(lambda: has_room(self._ranks.device, self._config.vllm.expected_share))
 
-    def _routing_mismatch(self, part: Part) -> float | None:
-        """Right after the part's passes: the share of its loss tokens' choices of experts that the replay overruled."""
+    def _routing_mismatch(self, update_batch: UpdateBatch) -> float | None:
+        """The share of the loss tokens' choices of experts that replay overruled. Call it right after the passes."""
         if self._config.algorithm.router_replay == "none":
             return None
-        overruled = sum(batch.tape.overruled() for batch in part.batches if batch.tape)
-        choices = part.loss_tokens * math.prod(self.policy.model.routing_shape)
+        overruled = sum(batch.tape.overruled() for batch in update_batch.batches if batch.tape)
+        choices = update_batch.loss_tokens * math.prod(self.policy.model.routing_shape)
         return self._ranks.sum(torch.as_tensor(overruled)).item() / choices
 
-    def _update(self, step: int, part: Part, lr: float) -> Update:
-        if not part.loss_tokens:
+    def _update(self, step: int, update_batch: UpdateBatch, lr: float) -> Update:
+        if not update_batch.loss_tokens:
             return self._skip(step, Update(0, dict.fromkeys(SUMS, 0.0), 0.0), "no loss tokens")
-        update = self.backward(part)
+        update = self.backward(update_batch)
         # Without a sharded optimizer, a replica measures only its own copy of the gradient. So ranks agree first.
         if not self._ranks.max(not math.isfinite(update.grad_norm)):
             self.nonfinite_in_a_row = 0

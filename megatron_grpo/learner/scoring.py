@@ -1,4 +1,4 @@
-"""The policy's log-probs of a few rows, apart from any update."""
+"""The policy's log-probs of a few rows, outside any update."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend.network import Network
 from megatron_grpo.config import Config
-from megatron_grpo.learner.dealing import deal_forward_only, spread
+from megatron_grpo.learner.dealing import deal_forward_only, distribute_groups
 from megatron_grpo.records import Episode, Row, Score
 
 
@@ -16,7 +16,7 @@ from megatron_grpo.records import Episode, Row, Score
 def score_tokens(network: Network, config: Config, rows: Sequence[Row]) -> list[torch.Tensor]:
     """Of each row's loss tokens, at temperature 1. Collective; every rank has the rows."""
     ranks = network.ranks
-    rollouts = spread([tuple(Episode((row,), Score(None)) for row in rows)], config, ranks)
+    rollouts = distribute_groups([tuple(Episode((row,), Score(None)) for row in rows)], config, ranks)
     batches, _ = deal_forward_only(rollouts, config, network.model, ranks)
     lengths = [row.loss_tokens for row in rows]
     logprobs = torch.zeros(sum(lengths))

@@ -11,7 +11,7 @@ from megatron_grpo.batching.headers import Rollouts, describe
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.head import fused_linear_logprobs
-from megatron_grpo.learner.dealing import at_loss_tokens, deal_forward_only
+from megatron_grpo.learner.dealing import deal_forward_only, values_at_loss_tokens
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group
@@ -26,20 +26,22 @@ class Teacher:
 
     @torch.no_grad()
     def logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
-        """As `Network.logprobs`. An id beyond its vocabulary gets NaN, and as context it reads its last id instead."""
+        """As `Network.logprobs`. An id beyond the teacher's vocabulary gets NaN; as input, its last id stands in."""
         last = self.network.model.vocab_size - 1
         results: list[torch.Tensor | None] = [None] * len(batches)
 
         def keep(index: int, head: HeadInput) -> torch.Tensor:
-            own, _ = fused_linear_logprobs(head.hidden, head.weight, head.targets.clamp(max=last), head.softmax)
-            results[index] = head.whole(own.masked_fill(head.targets > last, torch.nan))
-            return own.new_zeros(())
+            local_logprobs, _ = fused_linear_logprobs(
+                head.hidden, head.weight, head.targets.clamp(max=last), head.softmax
+            )
+            results[index] = head.gather_loss_tokens(local_logprobs.masked_fill(head.targets > last, torch.nan))
+            return local_logprobs.new_zeros(())
 
         self.network.run([replace(batch, tokens=batch.tokens.clamp(max=last)) for batch in batches], keep)
         return results
 
     def gaps(self, groups: Sequence[Group]) -> torch.Tensor:
-        """Leaders pass their groups. Between them, all ranks get each loss token's (sampler − teacher) once."""
+        """(sampler − teacher) log-probs of the leaders' groups. Each loss token is in the result of one rank."""
         ranks, gaps = self._ranks, [torch.zeros(0)]
         shares = ranks.from_leaders([describe(group, self._config) for group in groups])
         held = dict(enumerate(groups, sum(map(len, shares[: ranks.place.data]))))
@@ -48,5 +50,5 @@ class Teacher:
             batches, rows = deal_forward_only(rollouts, self._config, self.network.model, ranks)
             for batch, logprobs in zip(batches, self.logprobs(batches), strict=True):
                 if logprobs is not None and ranks.place.tensor == ranks.place.context == 0:
-                    gaps.append(at_loss_tokens(batch, rows, lambda row: row.logprobs) - logprobs.cpu())
+                    gaps.append(values_at_loss_tokens(batch, rows, lambda row: row.logprobs) - logprobs.cpu())
         return torch.cat(gaps)

@@ -43,7 +43,7 @@ class Ranks:
         dist.all_reduce(values := values.to("cpu", copy=True), group=self._all)
         return values
 
-    def routed_share(self, values: torch.Tensor) -> torch.Tensor:
+    def share_seen_by_routers(self, values: torch.Tensor) -> torch.Tensor:
         """Of a value for each token of a micro-batch, those that this rank's routers see. Experts need SP with TP."""
         return values.chunk(self.layout.tensor)[self.place.tensor]
 

@@ -7,7 +7,7 @@ import torch
 from megatron_grpo.backend.network import Network
 from megatron_grpo.batching.packing import MicroBatch, RowId
 from megatron_grpo.learner import Learner
-from megatron_grpo.learner.parts import Part
+from megatron_grpo.learner.update_batch import UpdateBatch
 from megatron_grpo.records import Group, Row
 from megatron_grpo.verify.findings import Finding
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
@@ -18,13 +18,13 @@ _Logprobs = list[torch.Tensor | None]  # for each micro-batch
 
 
 def check_teacher(
-    learner: Learner, plain: LayerwiseModel | None, groups: Sequence[Group], part: Part, limit: float
+    learner: Learner, plain: LayerwiseModel | None, groups: Sequence[Group], update_batch: UpdateBatch, limit: float
 ) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
     """On the first rank, the log-probs that the reference is to take, and how far the trainer's are from them."""
     if not (teacher := learner.teacher):
         return _recorded(groups), []
-    taken = [tokens.teacher for tokens in part.tokens]
-    return _check("teacher", teacher.network, teacher.logprobs, taken, plain, 1.0, groups, part, limit)
+    taken = [tokens.teacher for tokens in update_batch.tokens]
+    return _check("teacher", teacher.network, teacher.logprobs, taken, plain, 1.0, groups, update_batch, limit)
 
 
 def check_kl_reference(
@@ -32,11 +32,11 @@ def check_kl_reference(
     plain: LayerwiseModel | None,
     temperature: float,
     groups: Sequence[Group],
-    part: Part,
+    update_batch: UpdateBatch,
     limit: float,
 ) -> list[Finding]:
-    taken = [tokens.ref for tokens in part.tokens]
-    return _check("KL reference", network, network.logprobs, taken, plain, temperature, groups, part, limit)[1]
+    taken = [tokens.ref for tokens in update_batch.tokens]
+    return _check("KL reference", network, network.logprobs, taken, plain, temperature, groups, update_batch, limit)[1]
 
 
 def _check(
@@ -47,11 +47,15 @@ def _check(
     plain: LayerwiseModel | None,
     temperature: float,
     groups: Sequence[Group],
-    part: Part,
+    update_batch: UpdateBatch,
     limit: float,
 ) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
-    routing = record_routing(network, part.batches, run) if network.model.experts else {}
-    own = [(list(batch.paths), each.cpu()) for batch, each in zip(part.batches, taken, strict=True) if each is not None]
+    routing = record_routing(network, update_batch.batches, run) if network.model.experts else {}
+    own = [
+        (list(batch.paths), each.cpu())
+        for batch, each in zip(update_batch.batches, taken, strict=True)
+        if each is not None
+    ]
     batches = [each for share in network.ranks.gather(own) for each in share if each[0]]
     if not plain:
         return {}, []

@@ -14,9 +14,9 @@ from megatron_grpo.engines.base import Engine, SampleError
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError, writing
 from megatron_grpo.learner import Learner
-from megatron_grpo.learner.dealing import spread
+from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.learner.diagnostics import Update
-from megatron_grpo.learner.parts import Part
+from megatron_grpo.learner.update_batch import UpdateBatch
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
@@ -145,28 +145,30 @@ def _check_update(
     config: Config,
     limit: float,
 ) -> tuple[list[Finding], dict[str, float]]:
-    (part,) = learner.prepare(spread(groups, config, learner.policy.ranks))
+    (update_batch,) = learner.prepare(distribute_groups(groups, config, learner.policy.ranks))
     policy, kl_findings = learner.policy, []
-    refs = [tokens.ref for tokens in part.tokens]
+    refs = [tokens.ref for tokens in update_batch.tokens]
     if config.reference.path and learner.reference:
-        kl_findings = check_kl_reference(learner.reference, plain_kl, config.rollout.temperature, groups, part, limit)
-        refs = policy.logprobs(part.batches)  # between random models, the KL term would drown the others
-    for tokens, ref in zip(part.tokens, refs, strict=True):
+        kl_findings = check_kl_reference(
+            learner.reference, plain_kl, config.rollout.temperature, groups, update_batch, limit
+        )
+        refs = policy.logprobs(update_batch.batches)  # between random models, the KL term would drown the others
+    for tokens, ref in zip(update_batch.tokens, refs, strict=True):
         tokens.ref = None if ref is None else ref + REFERENCE_SHIFT
-    routing = record_routing(policy, part.batches) if policy.model.experts else {}
-    update: Update = learner.backward(part)
-    teacher_logprobs, teacher_findings = check_teacher(learner, plain_teacher, groups, part, limit)
+    routing = record_routing(policy, update_batch.batches) if policy.model.experts else {}
+    update: Update = learner.backward(update_batch)
+    teacher_logprobs, teacher_findings = check_teacher(learner, plain_teacher, groups, update_batch, limit)
     expected = ReferenceUpdate(reference, groups, config, routing, teacher_logprobs) if reference else None
     errors = _compare(
         policy.shapes, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
     )
-    stepped = step_errors(policy, config.optimizer, update.grad_norm, part.batches)
+    stepped = step_errors(policy, config.optimizer, update.grad_norm, update_batch.batches)
     replay = config.algorithm.router_replay
     # Under the sampler's routing the policy never gave what the reference does, which routes for itself.
     is_shared = config.algorithm.kl_coef and not learner.reference and replay != "sampler"
-    drift = _reference_drift(learner, part) if is_shared else None
+    drift = _reference_drift(learner, update_batch) if is_shared else None
     # The step has moved the routers far, so that they would now choose other experts.
-    replayed = record_routing(policy, part.batches) if replay != "none" else {}
+    replayed = record_routing(policy, update_batch.batches) if replay != "none" else {}
     if not expected:
         return [], {}
     kept = sampler_routing(groups) if replay == "sampler" else routing
@@ -188,9 +190,9 @@ def _check_update(
     ], errors
 
 
-def _reference_drift(learner: Learner, part: Part) -> float:
+def _reference_drift(learner: Learner, update_batch: UpdateBatch) -> float:
     """With LoRA the reference shares the policy's weights. It must give what the policy gave before it moved."""
-    pairs = zip(learner.reference_logprobs(part.batches), part.tokens, strict=True)
+    pairs = zip(learner.reference_logprobs(update_batch.batches), update_batch.tokens, strict=True)
     gaps = [
         (ref - tokens.old).abs() for ref, tokens in pairs if ref is not None and tokens.old is not None and len(ref)
     ]

@@ -59,7 +59,7 @@ def _logits_and_gradients(learner):
     def keep(index, head):
         shares = [torch.empty(len(head.hidden), len(head.weight)) for _ in range(group.size())]
         dist.all_gather(shares, head.hidden @ head.weight.T, group=group)
-        logits.append((list(part.batches[index].paths), head.own, torch.cat(shares, 1)))
+        logits.append((list(part.batches[index].paths), head.local_indices, torch.cat(shares, 1)))
         return head.hidden.new_zeros(())
 
     with torch.no_grad():

@@ -10,7 +10,7 @@ import torch
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
-from megatron_grpo.learner.dealing import spread
+from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.models import open_model
 from megatron_grpo.rollout.files import Line, to_groups
 from megatron_grpo.rollout.replay import index_replay
@@ -72,7 +72,7 @@ def _learn(build, cases):
         learner = build(config)
         routed = learner.policy.model if config["algorithm"]["router_replay"] == "sampler" else None
         groups = list(to_groups(map(Line.model_validate, records), routed).values())
-        metrics = learner.learn(1, spread(groups, learner._config, learner.policy.ranks)).metrics
+        metrics = learner.learn(1, distribute_groups(groups, learner._config, learner.policy.ranks)).metrics
         results.append((metrics, collect(learner.policy.weights([0], BUCKET_BYTES))))
     return results
 

@@ -35,7 +35,7 @@ def packed(shape, rank=0, context=1, multiple=1):
 
 def projections(spans, heads, kv_heads, dim, dtype):
     """Views of one tensor, as Megatron's are."""
-    keys = max(span.own.stop for span in spans)
+    keys = max(span.causal_keys.stop for span in spans)
     whole = torch.randn(keys, heads + 2 * kv_heads, dim, device=DEVICE).to(dtype)
     query, key, value = whole.split([heads, kv_heads, kv_heads], 1)
     return [tensor.detach().requires_grad_() for tensor in (query[: spans[-1].queries.stop], key, value)]
@@ -44,8 +44,8 @@ def projections(spans, heads, kv_heads, dim, dtype):
 def dense(query, key, value, spans, scale, window=None, sinks=None):
     seen = torch.zeros(len(query), len(key), dtype=torch.bool)
     for span in spans:
-        for row, own_key in zip(reversed(span.queries), reversed(span.own), strict=False):
-            path = list(chain(*span.context, range(span.own.start, own_key + 1)))
+        for row, own_key in zip(reversed(span.queries), reversed(span.causal_keys), strict=False):
+            path = list(chain(*span.context, range(span.causal_keys.start, own_key + 1)))
             seen[row, path[-window:] if window else path] = True
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~seen.to(query.device), -torch.inf) * scale

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.config import parse_config
 from megatron_grpo.learner import Learner
-from megatron_grpo.learner.dealing import spread
+from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
@@ -23,7 +23,7 @@ def as_groups(records):
 
 
 def as_rollouts(learner, records):
-    return spread(as_groups(records), learner._config, learner.policy.ranks)
+    return distribute_groups(as_groups(records), learner._config, learner.policy.ranks)
 
 
 def collect(buckets):

@@ -41,7 +41,7 @@ def doubled_cp_factor():
 def mean_of_micro_batch_means():
     from megatron_grpo.learner import learner
 
-    prepare = learner.prepare_parts
+    prepare = learner.prepare_update_batches
 
     def prepare_naively(groups, config, model, ranks):
         parts = prepare(groups, config, model, ranks)
@@ -49,7 +49,7 @@ def mean_of_micro_batch_means():
             tokens.weights.fill_(1 / (max(1, len(tokens.weights)) * len(parts[0].tokens) * ranks.layout.data))
         return parts
 
-    learner.prepare_parts = prepare_naively
+    learner.prepare_update_batches = prepare_naively
 
 
 def tensor_dropped_by_the_engine():

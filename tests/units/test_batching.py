@@ -187,8 +187,8 @@ def test_packed_attention_equals_separate_rows(groups, context, multiple):
         if context > 1:
             key, value = (torch.cat([each[i] for each in projected])[batch.key_order] for i in (1, 2))
         output = forest_attention(query, key, value, batch.spans, 0.5)
-        actual |= zip(batch.own.tolist(), output[batch.predictors], strict=True)
-    assert sorted(int(i) for batch in batches for i in batch.own) == list(range(len(expected)))
+        actual |= zip(batch.local_indices.tolist(), output[batch.predictors], strict=True)
+    assert sorted(int(i) for batch in batches for i in batch.local_indices) == list(range(len(expected)))
     ours, theirs = torch.stack([actual[index] for index in range(len(expected))]), torch.stack(expected)
     assert torch.allclose(ours, theirs)
     assert torch.allclose(*(torch.autograd.grad(x.sin().sum(), table)[0] for x in (ours, theirs)))
