@@ -110,7 +110,7 @@ def compare(shape: str, device: str, dtype: torch.dtype, rounds: int) -> Iterato
         for name, call in calls.items():
             times[name].append(_seconds(call, device))
     for name, seconds in times.items():
-        ratio = statistics.median(own / floor for own, floor in zip(seconds, times[FLOOR], strict=True))
+        ratio = statistics.median(measured / floor for measured, floor in zip(seconds, times[FLOOR], strict=True))
         yield {"shape": shape, "head": name, "seconds": statistics.median(seconds), "÷ GEMMs": ratio, **rows[name]}
 
 

@@ -43,7 +43,11 @@ def trees() -> Iterator[dict[str, Any]]:
             config = _config(budget)
             rollouts = Rollouts([describe(group, config) for group in groups], {})
             plan, _ = plan_update(rollouts, [1.0] * len(rollouts.episodes), config, qwen3_8b(), Layout(data=ranks))
-            batches = ([RowId(b.episode, row) for b in batch for row in b.rows] for own in plan for batch in own)
+            batches = (
+                [RowId(b.episode, row) for b in batch for row in b.rows]
+                for rank_batches in plan
+                for batch in rank_batches
+            )
             computed = sum(pack({name: rows[name] for name in names}, True, TokenSplit()).computed for names in batches)
             case = {"system prompt": system, "budget": budget, "DP": ranks}
             yield case | {"computed ÷ distinct": computed / distinct, "unmerged ÷ distinct": unmerged / distinct}

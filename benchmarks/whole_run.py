@@ -99,11 +99,11 @@ def _measure(command: list[str], output_dir: Path) -> dict[str, float]:
     """Memory is the kernel's high-water mark for the process, plus the most that its children held."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile("w+") as log:
-        start, own, children = time.perf_counter(), 0, 0
+        start, parent, children = time.perf_counter(), 0, 0
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
         while process.poll() is None:
             with suppress(psutil.Error):
-                own = max(own, peak_resident_bytes(process.pid) or process.memory_info().rss)
+                parent = max(parent, peak_resident_bytes(process.pid) or process.memory_info().rss)
                 children = max(children, sum(child.memory_info().rss for child in process.children(recursive=True)))
             time.sleep(0.1)
         seconds = time.perf_counter() - start
@@ -114,6 +114,6 @@ def _measure(command: list[str], output_dir: Path) -> dict[str, float]:
     phases = [key for key in ("time/generate", "time/train", "time/step") if key in steps[0]]
     return {
         "seconds": seconds,
-        "peak GiB": (own + children) / 2**30,
+        "peak GiB": (parent + children) / 2**30,
         **{key: sum(step[key] for step in steps) for key in ("loss_tokens", *phases)},
     }

@@ -49,12 +49,12 @@ def load_function(import_path: str) -> Callable[..., Any]:
         raise InputError(f"cannot import {source}: {type(error).__name__}: {error}") from error
     function = getattr(module, name, None)
     if not callable(function):
-        own = [
+        defined = [
             key
             for key, value in vars(module).items()
             if callable(value) and getattr(value, "__module__", None) == module.__name__
         ]
-        raise InputError(f"{source} has no function {name!r}; it defines: {', '.join(own) or 'none'}")
+        raise InputError(f"{source} has no function {name!r}; it defines: {', '.join(defined) or 'none'}")
     return function
 
 
@@ -91,12 +91,14 @@ def _require_own_neighbours(file: Path, folders: list[Path], seen: set[str]) -> 
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     for name in set(_imported_names(file)) - seen:
         seen.add(name)
-        own = [source for folder in folders if (source := _source_in(folder, name))]
-        spec = importlib.util.find_spec(name) if own else None
+        neighbours = [source for folder in folders if (source := _source_in(folder, name))]
+        spec = importlib.util.find_spec(name) if neighbours else None
         if not spec or not spec.has_location or any(map(Path(str(spec.origin)).is_relative_to, libraries)):
             continue  # a math.py beside the file does not hide the standard library's
-        if not any(filecmp.cmp(source, str(spec.origin), shallow=False) for source in own):
-            raise InputError(f"{file} imports {name}, and would get {spec.origin} and not {own[0]}; rename one of them")
+        if not any(filecmp.cmp(source, str(spec.origin), shallow=False) for source in neighbours):
+            raise InputError(
+                f"{file} imports {name}, and would get {spec.origin} and not {neighbours[0]}; rename one of them"
+            )
         _require_own_neighbours(Path(str(spec.origin)), folders, seen)
 
 

@@ -18,18 +18,18 @@ def _loop(run: Session, config: Config) -> None:
         run.export(step)
     if step == 0 or (_evaluates(step, config) and not run.was_evaluated(step)):
         run.evaluate(step)
-    stop = run.stops.agreed()
+    stop = run.stops.agree_on_reason()
     while step < last and not stop:
         with run.profiling(step + 1):
             rollouts = run.rollouts.collect(step + 1)
             if rollouts is None:  # a stop came first
-                stop = run.stops.agreed()
+                stop = run.stops.agree_on_reason()
                 run.save(step, is_last=True)
                 break
             step += 1
             result = run.learn(step, rollouts)
         run.record(step, rollouts, result)
-        stop = run.stops.agreed()
+        stop = run.stops.agree_on_reason()
         if step == last or stop or _is_due(step, config.checkpoint.every):
             run.save(step, is_last=step == last or stop is not None)
         if _is_due(step, config.checkpoint.export_every):

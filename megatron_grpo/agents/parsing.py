@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from megatron_grpo.agents.call_formats import CALL_FORMATS
 from megatron_grpo.data import Codec
 from megatron_grpo.data.chat import REASONING_FIELDS
-from megatron_grpo.data.harmony import Part, said
+from megatron_grpo.data.harmony import HarmonyMessage, said
 from megatron_grpo.data.tools import Tool, function_of
 from megatron_grpo.records import Completion, Message
 
@@ -85,12 +85,12 @@ class ReplyParser:
         return self._codec.template.source(tools)
 
 
-def _harmony_message(content: str, thoughts: list[Part]) -> Message:
+def _harmony_message(content: str, thoughts: list[HarmonyMessage]) -> Message:
     thinking = "\n".join(part.text for part in thoughts)
     return {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
 
 
-def _harmony_calls(parts: list[Part]) -> Message | None:
+def _harmony_calls(parts: list[HarmonyMessage]) -> Message | None:
     """The template takes no content beside thinking and a call, so a preamble joins the thinking."""
     calls = [
         _to_call({"name": part.recipient.removeprefix("functions."), "arguments": part.text})

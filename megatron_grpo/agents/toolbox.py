@@ -20,11 +20,13 @@ class Toolbox:
 
     def tools_for(self, prompt: Prompt) -> list[Tool] | None:
         """A row may describe its tools, or name them. Otherwise it gets them all."""
-        own, known = tools_of(prompt), {function_of(tool)["name"]: tool for tool in self.description.tools}
+        row_tools, known = tools_of(prompt), {function_of(tool)["name"]: tool for tool in self.description.tools}
         if not known:  # the agent, or the environment, runs whatever the row describes
-            return own
+            return row_tools
         names = (
-            [function_of(tool)["name"] for tool in own] if own else read_tool_names(prompt.columns.get(self._column))
+            [function_of(tool)["name"] for tool in row_tools]
+            if row_tools
+            else read_tool_names(prompt.columns.get(self._column))
         )
         for name in names or ():
             if name not in known:
@@ -32,7 +34,7 @@ class Toolbox:
                     f"{prompt.origin}: this row offers the tool {name!r}, but the agent has only {', '.join(known)}"
                     f"{did_you_mean(name, known)}"
                 )
-        return own or [known[name] for name in (known if names is None else names)] or None
+        return row_tools or [known[name] for name in (known if names is None else names)] or None
 
     def check(self, data: Data, chat: Chat) -> None:
         if self.description.tools:

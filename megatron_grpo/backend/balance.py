@@ -25,8 +25,8 @@ def balancing_loss(
     assert model.experts
     layers, per_token = model.routing_shape
     rows = [_row_totals(network, batch, weights) for batch, weights in zip(batches, token_weights, strict=True)]
-    chosen, mass = torch.zeros(2, layers, model.experts.count, dtype=torch.float64, device=ranks.device)
-    slopes = torch.zeros_like(mass, dtype=torch.float32)
+    chosen, probability_sums = torch.zeros(2, layers, model.experts.count, dtype=torch.float64, device=ranks.device)
+    slopes = torch.zeros_like(probability_sums, dtype=torch.float32)
 
     def observe(batch: int, layer: int, routing: Routing) -> Routing:
         counts, weights = rows[batch]
@@ -35,16 +35,16 @@ def balancing_loss(
             return routing._replace(gates=_AddLoss.apply(routing.gates, coef * (weighted * slopes[layer]).sum()))
         # Whole numbers, so the sum is exact in any order.
         chosen[layer].index_add_(0, routing.chosen.flatten(), counts.double().repeat_interleave(per_token))
-        mass[layer] += weighted
+        probability_sums[layer] += weighted
         return routing
 
     with network.watching_routers(observe):
         with torch.no_grad():
             network.run(batches, lambda index, head: head.hidden.new_zeros(()))
-        all_chosen, all_mass = ranks.sum(torch.stack([chosen, mass]))
+        all_chosen, all_probability_sums = ranks.sum(torch.stack([chosen, probability_sums]))
         shares = all_chosen * per_token / all_chosen.sum(1, keepdim=True)
         slopes.copy_(exact_slopes := shares * model.experts.count / layers)
-        yield (all_mass * exact_slopes).sum().item()
+        yield (all_probability_sums * exact_slopes).sum().item()
 
 
 def _row_totals(network: Network, batch: MicroBatch, token_weights: torch.Tensor) -> torch.Tensor:

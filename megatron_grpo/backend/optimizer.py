@@ -20,7 +20,7 @@ _NORM_BLOCK = 1 << 22  # elements that are widened to float64 at a time
 
 
 @dataclass(frozen=True)
-class Owned:
+class OwnedSlice:
     """The run of a flattened parameter that this rank updates."""
 
     name: str
@@ -28,9 +28,9 @@ class Owned:
     master: torch.Tensor  # float32; the parameter's own memory in a float32 run
     state: dict[str, torch.Tensor]  # the optimizer's, for `master`
 
-    def slice_of(self, whole: torch.Tensor) -> torch.Tensor:
+    def slice_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """Of the parameter, or of its gradient."""
-        return whole.detach().view(-1)[self.elements.start : self.elements.stop]
+        return tensor.detach().view(-1)[self.elements.start : self.elements.stop]
 
 
 def shards_state(config: OptimizerConfig) -> bool:
@@ -114,7 +114,7 @@ class Optimizer:
         for module in self._gather_after_step:
             module.start_param_sync()
 
-    def owned(self) -> Iterator[Owned]:
+    def owned(self) -> Iterator[OwnedSlice]:
         if self._host is None:
             yield from self._owned_on_device()
             return
@@ -126,7 +126,7 @@ class Optimizer:
             for owned in self.owned():
                 yield from (owned.master, *owned.state.values())
 
-    def _owned_on_device(self) -> Iterator[Owned]:
+    def _owned_on_device(self) -> Iterator[OwnedSlice]:
         for part in self._active:
             masters = set(part.get_parameters())
             for name, parameter in self._parameters.items():
@@ -136,7 +136,7 @@ class Optimizer:
                     master = getattr(parameter, "main_param", parameter)
                     found = (range(parameter.numel()), master) if master in masters else None
                 if found:
-                    yield Owned(name, *found, part.optimizer.state[found[1]])
+                    yield OwnedSlice(name, *found, part.optimizer.state[found[1]])
 
     def _slices(self, masters: list[torch.Tensor]) -> Iterator[Slice]:
         groups = (group for part in self._active for group in part.optimizer.param_groups)

@@ -89,11 +89,11 @@ class RankSite(Site):
         if size == 1:
             return scan(inputs, taps, log_decay, strength)
 
-        def to_own_heads(x: Tensor) -> Tensor:
+        def to_local_heads(x: Tensor) -> Tensor:
             return tensor_parallel.all_to_all(group, x.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1))
 
-        rates = to_own_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
-        read = scan(to_own_heads(inputs), taps.chunk(size)[group.rank()], *rates)
+        rates = to_local_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
+        read = scan(to_local_heads(inputs), taps.chunk(size)[group.rank()], *rates)
         return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
 
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.optimizer import Owned
+from megatron_grpo.backend.optimizer import OwnedSlice
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.models.sharding import Piece
 from megatron_grpo.parallel import heartbeat
@@ -116,7 +116,7 @@ def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int 
     policy.gather_parameters()
 
 
-def _state(policy: Policy, parts: Iterable[Owned], moments: bool) -> State:
+def _state(policy: Policy, parts: Iterable[OwnedSlice], moments: bool) -> State:
     stretches = []
     for owned in parts:
         shape, pieces = policy.parameters[owned.name].shape, policy.shards[owned.name].pieces

@@ -56,10 +56,8 @@ def describe(group: Group, config: Config) -> GroupHeader:
     starts = [place for place, length in enumerate(shared) if place == 0 or (merge and length < shortest_prompt)]
     trees = []
     for start, stop in pairwise([*starts, len(branches)]):
-        tree, prompt = (
-            group_tree.select(range(start, stop)),
-            keys[order[start]][: len(first_rows[order[start]].prompt_ids)],
-        )
+        tree, first = group_tree.select(range(start, stop)), order[start]
+        prompt = keys[first][: len(first_rows[first].prompt_ids)]
         trees.append(HashedTree(_hash_prefixes(prompt[: (tree.trunk or len(prompt)) if merge else 0]), tree))
     prompts = [len(row.prompt_ids) for episode in group for row in episode.rows]
     return GroupHeader(tuple(episode.header() for episode in group), tuple(trees), max(prompts))
@@ -90,7 +88,6 @@ def _branches(group: Group, whole_episodes: bool, merge: bool) -> Iterator[Branc
 
 def _hash_prefixes(ids: np.ndarray) -> NDArray[np.uint32]:
     """A collision would only make a micro-batch larger than planned: packing compares the tokens themselves."""
-    pieces = (
-        ids[start:stop].tobytes() for start, stop in pairwise(takewhile(lambda mark: mark <= len(ids), _HASHED_LENGTHS))
-    )
+    lengths = takewhile(lambda length: length <= len(ids), _HASHED_LENGTHS)
+    pieces = (ids[start:stop].tobytes() for start, stop in pairwise(lengths))
     return np.array(list(accumulate(pieces, lambda crc, piece: zlib.crc32(piece, crc), initial=0))[1:], np.uint32)

@@ -82,7 +82,6 @@ class Planner:
             bins[index].append(bundle)
             heapq.heappush(sizes, (size + bundle.tokens - trunk, index))
         evened = [join(parts, trunk) for parts in bins if parts]
-        is_cheap = sum(bundle.tokens for bundle in evened) <= _TOLERANCE * sum(
-            bundle.tokens for bundle in tightly_packed
-        )
+        limit = _TOLERANCE * sum(bundle.tokens for bundle in tightly_packed)
+        is_cheap = sum(bundle.tokens for bundle in evened) <= limit
         return evened if is_cheap and all(map(self.bundler.fits, evened)) else tightly_packed

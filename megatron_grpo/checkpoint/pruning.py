@@ -29,15 +29,15 @@ def prune(checkpoints: Path, keep: int) -> None:
 def _remove(folder: Path, manifest: Manifest) -> None:
     entries = sorted(folder.rglob("*"), reverse=True)  # a folder's files come before it
     own_folders = {folder / parent for name in manifest.files for parent in Path(name).parents}
-    own = [
+    removable = [
         path
         for path in entries
         if not path.is_symlink() and (path in own_folders or _is_intact(path, folder, manifest))
     ]
-    if len(own) + 1 == len(entries):  # and the manifest
+    if len(removable) + 1 == len(entries):  # and the manifest
         durable.remove_folder(folder)
         return
-    for path in own:
+    for path in removable:
         with suppress(OSError):  # a folder that is not empty
             if path.is_dir():
                 path.rmdir()

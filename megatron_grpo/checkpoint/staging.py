@@ -38,8 +38,8 @@ class Staging:
                 torch.cuda.current_stream().synchronize()
         return self._buffers
 
-    def has_room(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Collective. Whether every node does."""
+    def check_room_on_all_nodes(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether every node has the host memory for a copy of its ranks' tensors. Collective."""
         host, size = socket.gethostname(), sum(tensor.nbytes for tensor in tensors)
         everyone = self._ranks.gather((host, size, psutil.Process().memory_info().rss))
         needed = sum(size for other, size, _ in everyone if other == host)
@@ -60,7 +60,7 @@ def _cgroup_limits() -> list[int]:
     for line in _OWN_CGROUPS.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
-            for folder in (own := Path(group.lstrip("/")), *own.parents):
+            for folder in (cgroup := Path(group.lstrip("/")), *cgroup.parents):
                 with suppress(OSError, ValueError):  # not mounted here, or "max"
                     limits.append(int((_CGROUPS / controller / folder / name).read_text()))
     return limits

@@ -34,7 +34,7 @@ def try_rewards(config: Config, task: Task, environment: bytes | None = None) ->
     """
     tester = _Tester(config, task, environment)
     training, *evaluations = (
-        [[tester.try_on(row) for row in _spread(own)] for own in _by_source(rows)]
+        [[tester.try_on(row) for row in _spread(source_rows)] for source_rows in _by_source(rows)]
         for rows in (task.data.train, *task.data.eval.values())
     )
     lines = list(tester.report(training[0][0]))

@@ -35,7 +35,7 @@ def hint(parent: str, name: str, known: Mapping[str, type[Section]], here: list[
     movable = _movable_keys(known) if parent in _RUN_WIDE else {}
     if name in movable:
         return f"did you mean {movable[name]}?"
-    nearby = movable | {own: prefix + own for own in here}
+    nearby = movable | {sibling: prefix + sibling for sibling in here}
     if not namesakes and (meant := _misspelt(name, nearby)):
         return f"did you mean {nearby[meant]}?"
     others = " and ".join(f"{key} ({_subject(known[key])})" if "." in key else key for key in namesakes)

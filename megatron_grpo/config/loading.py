@@ -67,14 +67,14 @@ def _load(reference: Node, chain: tuple[Path, ...], opened: list[Path]) -> Node:
 def _with_parents(root: Node, chain: tuple[Path, ...], opened: list[Path]) -> Node:
     if not isinstance(root.value, dict):
         raise root.error("the file is empty" if root.is_null else "a config is a mapping of `key: value` lines")
-    own = dict(root.value)
-    extends = own.pop("extends", Node(None, root.origin))
+    settings = dict(root.value)
+    extends = settings.pop("extends", Node(None, root.origin))
     merged = replace(root, value={})
     for parent in [] if extends.is_null else extends.value if isinstance(extends.value, list) else [extends]:
         if not isinstance(parent.value, str):
             raise extends.error("extends takes a file or a shipped config's name, or a list of them")
         merged = merge(merged, _load(parent, chain, opened))
-    return merge(merged, replace(root, value=own))
+    return merge(merged, replace(root, value=settings))
 
 
 def _override(root: Node, override: str) -> Node:

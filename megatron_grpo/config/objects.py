@@ -102,8 +102,10 @@ def _unwrapped(function: Any) -> Any:
 
 
 def _name(function: Any) -> str:
-    own = getattr(function, "__name__", None) or getattr(_unwrapped(function), "__name__", type(function).__name__)
-    return re.sub(r"\W", "", own) or "function"  # <lambda>
+    function_name = getattr(function, "__name__", None) or getattr(
+        _unwrapped(function), "__name__", type(function).__name__
+    )
+    return re.sub(r"\W", "", function_name) or "function"  # <lambda>
 
 
 def _digest(function: Any) -> str:

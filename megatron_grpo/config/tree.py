@@ -171,7 +171,7 @@ class _Builder:
             yield self._node(event, depth + 1)
 
     def _mapping(self, children: Iterator[Node]) -> dict[str, Node]:
-        own: dict[str, Node] = {}
+        written: dict[str, Node] = {}
         inherited: dict[str, Node] = {}
         for key, value in zip(children, children, strict=True):
             if not isinstance(key.value, str):
@@ -181,11 +181,11 @@ class _Builder:
                     if not isinstance(parent.value, dict):
                         raise key.error("<< takes a mapping, or a list of them")
                     inherited = parent.value | inherited
-            elif key.value in own:
-                raise key.error(f"the key {key.value} is given twice, first on line {own[key.value].line}")
+            elif key.value in written:
+                raise key.error(f"the key {key.value} is given twice, first on line {written[key.value].line}")
             else:
-                own[key.value] = replace(value, line=key.line)
-        return inherited | own
+                written[key.value] = replace(value, line=key.line)
+        return inherited | written
 
     def _count_alias(self, target: Node, alias: Node, depth: int) -> None:
         self._count(alias, depth, target.value if isinstance(target.value, str) else "")

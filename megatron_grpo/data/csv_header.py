@@ -46,18 +46,18 @@ class Header:
 
     def _is_another(self, names: list[str], keys: list[str]) -> bool:
         """A lone letter, as in the options A to D, is a value as often as a name, so it is no sign."""
-        own = {key for key in self._by_key if len(key) > 1}
+        known_keys = {key for key in self._by_key if len(key) > 1}
         pairs = list(zip(self.names, names, strict=False))
         prompts = [new for old, new in pairs if fold(old) in self._columns]
-        common = [name for name in names if _key(name) in own or _is_common(name)]
+        common = [name for name in names if _key(name) in known_keys or _is_common(name)]
         if {"q", "a"} <= set(keys):
             common += [name for name in names if _key(name) in ("q", "a")]
         if any(" " in name and name not in common for name in prompts):  # a short prompt
             return False
-        in_place = sum(_key(old) == _key(new) and _key(new) in own for old, new in pairs)
+        in_place = sum(_key(old) == _key(new) and _key(new) in known_keys for old, new in pairs)
         return (
             (len(common) > 1 and any(name in common for name in prompts))
-            or len(own.intersection(keys)) > 1
+            or len(known_keys.intersection(keys)) > 1
             or 2 * in_place >= len(keys)
         )
 

@@ -8,7 +8,7 @@ _FRAME = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _STOPS = ("<|call|>", "<|return|>")
 
 
-class Part(NamedTuple):
+class HarmonyMessage(NamedTuple):
     channel: str  # empty where the header is in the prompt
     recipient: str  # of a call
     text: str
@@ -27,9 +27,9 @@ class Harmony:
     def is_in(vocabulary: Mapping[str, int]) -> bool:
         return all(token in vocabulary for token in _FRAME + _STOPS)
 
-    def parts(self, ids: Sequence[int]) -> list[Part]:
+    def parts(self, ids: Sequence[int]) -> list[HarmonyMessage]:
         """By the ids, so text that spells a header stays text. A header that was cut off gives none."""
-        parts: list[Part] = []
+        parts: list[HarmonyMessage] = []
         header, since = "", list[int]()
         is_body = None  # at the start it is unknown, as a prompt may have opened the message
         for token in map(int, ids):
@@ -38,10 +38,10 @@ class Harmony:
                 continue
             text, since = self._decode(since), []
             if is_body or (is_body is None and frame == "<|end|>"):
-                parts.append(_part(header if is_body else "<|channel|>analysis", text))
+                parts.append(_parse_message(header if is_body else "<|channel|>analysis", text))
                 header = text = ""
             header, is_body = header + text + frame, frame == "<|message|>"
-        return parts if is_body is False else [*parts, _part(header, self._decode(since))]
+        return parts if is_body is False else [*parts, _parse_message(header, self._decode(since))]
 
     def text(self, ids: Sequence[int]) -> str:
         """With the analysis in <think>, as rewards know it from other models. One that never ends stays open."""
@@ -50,7 +50,7 @@ class Harmony:
         return text.removesuffix("</think>") if parts and parts[-1].is_thought else text
 
 
-def said(parts: Iterable[Part]) -> str:
+def said(parts: Iterable[HarmonyMessage]) -> str:
     """All but the thoughts. A preamble keeps a line of its own, so that it does not run into the answer."""
     return "".join(
         f"to={part.recipient} {part.text}" if part.recipient else part.text + "\n" * (part.channel == "commentary")
@@ -59,6 +59,6 @@ def said(parts: Iterable[Part]) -> str:
     )
 
 
-def _part(header: str, text: str) -> Part:
+def _parse_message(header: str, text: str) -> HarmonyMessage:
     channel, recipient = (re.search(lead + r"([^\s<]+)", header) for lead in (r"<\|channel\|>\s*", r"\bto="))
-    return Part(channel[1] if channel else "", recipient[1] if recipient else "", text)
+    return HarmonyMessage(channel[1] if channel else "", recipient[1] if recipient else "", text)

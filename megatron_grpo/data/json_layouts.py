@@ -17,22 +17,22 @@ _COLUMNS_OF_ROWS = _PROMPT_COLUMNS | {"answer", "messages"}
 _ONE_ROW = "If the whole object is one row, put it in [ ]"
 
 
-def table_rows(whole: Record, columns: Sequence[str]) -> Iterable[Record] | None:
-    """The rows, if `whole` is a table. `columns` are those that make the prompt. Raises ValueError if it is unclear."""
-    own = [value for key, value in whole.items() if fold(key) in columns]
-    if len(own) < len(columns):
-        return _split_rows(whole) or _indexed_rows(whole, columns)
-    values = list(whole.values())
+def table_rows(document: Record, columns: Sequence[str]) -> Iterable[Record] | None:
+    """The rows, if `document` is a table. `columns` are those that make the prompt. Raises ValueError if it is unclear."""
+    prompt_values = [value for key, value in document.items() if fold(key) in columns]
+    if len(prompt_values) < len(columns):
+        return _split_rows(document) or _indexed_rows(document, columns)
+    values = list(document.values())
     if _share_an_index(values):  # orient="columns"
-        return ({name: column[index] for name, column in whole.items()} for index in values[0])
-    if not all(isinstance(value, list | dict) and value and not _is_chat(value) for value in own):
+        return ({name: column[index] for name, column in document.items()} for index in values[0])
+    if not all(isinstance(value, list | dict) and value and not _is_chat(value) for value in prompt_values):
         return None
-    has_text = any(_is_prompt(item) for value in own for item in _items(value))
+    has_text = any(_is_prompt(item) for value in prompt_values for item in _items(value))
     if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):  # a dict of lists
         if has_text or len(values) > 1:
-            return (dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True))
+            return (dict(zip(document, row, strict=True)) for row in zip(*values, strict=True))
     elif has_text:
-        sizes = (f"{key} has {len(value) if isinstance(value, list | dict) else 1}" for key, value in whole.items())
+        sizes = (f"{key} has {len(value) if isinstance(value, list | dict) else 1}" for key, value in document.items())
         raise ValueError(
             f"this object looks like a table stored by column, but its columns do not match: {', '.join(sizes):.200}. "
             f"Give each column one value for each row. {_ONE_ROW}"
@@ -40,12 +40,12 @@ def table_rows(whole: Record, columns: Sequence[str]) -> Iterable[Record] | None
     return None
 
 
-def key_of_rows(whole: Record, columns: Sequence[str]) -> str | None:
-    """The key that holds the rows, as in {"data": [...]}. Raises ValueError if `whole` could also be one row."""
-    if columns[0] not in map(fold, whole):
-        lists = [key for key, value in whole.items() if _is_rows(value)]
+def key_of_rows(document: Record, columns: Sequence[str]) -> str | None:
+    """The key that holds the rows, as in {"data": [...]}. Raises ValueError if `document` could also be one row."""
+    if columns[0] not in map(fold, document):
+        lists = [key for key, value in document.items() if _is_rows(value)]
         return lists[0] if len(lists) == 1 else None
-    for key, value in whole.items():
+    for key, value in document.items():
         if fold(key) not in columns and _may_hold_rows(key, value, columns):
             count = len(value) if isinstance(value, list) else max(map(len, _tables(value)))
             raise ValueError(
@@ -104,9 +104,9 @@ def _tables(value: Record) -> list[Any]:
     return [inner for inner in value.values() if isinstance(inner, list | dict) and inner and not _is_chat(inner)]
 
 
-def _split_rows(whole: Record) -> list[Record] | None:
+def _split_rows(document: Record) -> list[Record] | None:
     """orient="split"."""
-    names, rows = whole.get("columns"), whole.get("data")
+    names, rows = document.get("columns"), document.get("data")
     if not (isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows)):
         return None
     names = list(map(str, names))
@@ -118,13 +118,15 @@ def _split_rows(whole: Record) -> list[Record] | None:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def _indexed_rows(whole: Record, columns: Sequence[str]) -> list[Record] | None:
+def _indexed_rows(document: Record, columns: Sequence[str]) -> list[Record] | None:
     """orient="index"."""
-    rows = list(whole.values())
+    rows = list(document.values())
     if rows and all(isinstance(row, dict) for row in rows):
         # A list of texts there would be a table in a wrapper, not a row's prompt.
-        own = [value for key, value in rows[0].items() if fold(key) in columns]
-        if len(own) == len(columns) and any(not isinstance(value, list | dict) or _is_chat(value) for value in own):
+        prompt_values = [value for key, value in rows[0].items() if fold(key) in columns]
+        if len(prompt_values) == len(columns) and any(
+            not isinstance(value, list | dict) or _is_chat(value) for value in prompt_values
+        ):
             return rows
     return None
 

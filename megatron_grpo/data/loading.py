@@ -83,8 +83,10 @@ def load_data(config: DataConfig, seed: int) -> Data:
 
 def _read(sources: Sources, config: DataConfig, name: str | None) -> PromptSet:
     key, template = config.prompt_key, config.prompt_template
-    if (own := config.mixture.get(name or "")) and (own.prompt_key or own.prompt_template):
-        key, template = own.prompt_key or key, own.prompt_template
+    if (source_config := config.mixture.get(name or "")) and (
+        source_config.prompt_key or source_config.prompt_template
+    ):
+        key, template = source_config.prompt_key or key, source_config.prompt_template
     prompt_format = PromptFormat(key, template, config.tools_key)
     with suppress(MemoryError), _collector_paused():
         return PromptSet.read(open_sources(sources, prompt_format.columns), prompt_format, name)

@@ -40,8 +40,8 @@ class _Header(NamedTuple):
         return self.prompt_format.build([self.shown(values, position) for position in self.prompt_positions])
 
     def columns(self, values: tuple[Any, ...]) -> dict[str, Any]:
-        own = {key: value for key, value in zip(self.folded, values, strict=True) if not is_nan(value)}
-        return own | {key: restore(own.get(key)) for key, restore in self.for_rewards.items()}
+        by_folded_name = {key: value for key, value in zip(self.folded, values, strict=True) if not is_nan(value)}
+        return by_folded_name | {key: restore(by_folded_name.get(key)) for key, restore in self.for_rewards.items()}
 
     def tools(self, values: tuple[Any, ...]) -> list[dict[str, Any]] | None:
         return None if self.tools_position is None else read_tools(self.shown(values, self.tools_position))
@@ -103,8 +103,11 @@ class PromptSet(Sequence[Prompt]):
         if isinstance(index, slice):
             return PromptSet(self._rows[index], self._columns)
         header, line, content, values = self._rows[index]
-        own = header.columns(values)
-        columns, origin = {name: own.get(key) for name, key in self._columns.items()}, f"{header.source}:{line}"
+        by_folded_name = header.columns(values)
+        columns, origin = (
+            {name: by_folded_name.get(key) for name, key in self._columns.items()},
+            f"{header.source}:{line}",
+        )
         tools = header.tools(values)
         if tools:
             return PromptWithTools(content, columns, origin, tools, source=header.source_name)

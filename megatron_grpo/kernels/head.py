@@ -65,8 +65,8 @@ class HeadPass:
         """Fill in `logprobs`, `entropy` and `logsumexp` for these tokens."""
         shards = [self.kernels.row_statistics(logits, self._targets[tokens], self._scale)]
         if self._group:
-            own, shards = shards[0], [torch.empty_like(shards[0]) for _ in range(self._group.size())]
-            dist.all_gather(shards, own, group=self._group)
+            local, shards = shards[0], [torch.empty_like(shards[0]) for _ in range(self._group.size())]
+            dist.all_gather(shards, local, group=self._group)
         peaks, sums, moments, chosen = torch.stack(shards, 1)
         peak = peaks.amax(0)
         shifts = (peaks - peak).clamp(min=-1e4)  # exp gives 0 either way, and 0·shift stays finite

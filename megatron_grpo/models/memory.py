@@ -61,10 +61,10 @@ def estimate_memory(
         first, last = stage == 0, stage == layout.pipeline - 1
         indices = _layers_of(model, layout, chunks, stage)
         kept, recomputed = zip(*(needs[model.layers[index]] for index in indices), strict=True)
-        trained = own = _model_share(model, layout, chunks, stage)
+        trained = base = _model_share(model, layout, chunks, stage)
         if adapter:
             trained = _share([adapter.layers[index].table for index in indices], layout)
-        frozen = own.total if adapter else 0
+        frozen = base.total if adapter else 0
         replicas = layout.data * layout.context
         expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
         sharded = config.optimizer.name == "adamw"

@@ -46,13 +46,13 @@ def run_local_ranks(arguments: Sequence[str], size: int, listener: Callable[...,
         }
         ours, theirs = (stack.enter_context(end) for end in Pipe())
         for rank in map(str, range(size)):
-            own = {LISTENER_VARIABLE: str(theirs.fileno())} if listener and rank == "0" else {}
+            listener_variable = {LISTENER_VARIABLE: str(theirs.fileno())} if listener and rank == "0" else {}
             # In sessions of their own, ranks get a terminal's Ctrl-C once, from us.
             ranks.append(
                 subprocess.Popen(
                     [sys.executable, "-m", "megatron_grpo", *arguments],
-                    env=environment | {"RANK": rank, "LOCAL_RANK": rank} | own,
-                    pass_fds=[theirs.fileno()] if own else [],
+                    env=environment | {"RANK": rank, "LOCAL_RANK": rank} | listener_variable,
+                    pass_fds=[theirs.fileno()] if listener_variable else [],
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,
                 )

@@ -36,11 +36,11 @@ class Logbook:
             if len(values) != len(outcomes):
                 raise MisuseError(f"log_extra got {len(values)} values of {column!r} for {len(outcomes)} completions")
         verdicts = []
-        for index, (outcome, own) in enumerate(zip(outcomes, fields, strict=True)):
+        for index, (outcome, completion_fields) in enumerate(zip(outcomes, fields, strict=True)):
             # As many completions carry the mean as there were calls, so the mean over episodes is that over calls.
             metrics = {name: fmean(values) for name, values in self._metrics.items() if index < len(values)}
             extras = {column: values[index] for column, values in self._extras.items()}
-            for name, value in own.items():
+            for name, value in completion_fields.items():
                 if not isinstance(value := _plain(value), Real):
                     extras[_text(name)] = _as_json(value)
                 elif _can_average(value):

@@ -100,6 +100,6 @@ def _decomposed(text: str) -> str:
     return unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
 
 
-def _repeating_decimal(whole: str, fixed: str, period: str) -> str:
-    numerator = int(whole + fixed + period) - int(whole + fixed or 0)
+def _repeating_decimal(integer_part: str, fixed: str, period: str) -> str:
+    numerator = int(integer_part + fixed + period) - int(integer_part + fixed or 0)
     return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"

@@ -143,13 +143,13 @@ class Scorer:
             # A column that the function cannot read travels as its name alone, for the message about a missing one.
             sent = {key: value if traits.reads(key) else None for key, value in columns.items()}
             prompt = Prompt(group.prompt.content, sent, group.prompt.origin, rendered=group.prompt.rendered)
-            own = replace(
+            sent_group = replace(
                 group, prompt=prompt, environments=group.environments if traits.reads("environments") else None
             )
             if traits.is_async:
-                calls.append(self._async_threads.submit(self._run_shared, function, own))
+                calls.append(self._async_threads.submit(self._run_shared, function, sent_group))
             else:
-                calls.append(self._threads.submit(self._run_alone, function, own))
+                calls.append(self._threads.submit(self._run_alone, function, sent_group))
         return calls
 
     def _run_alone(self, function: int, group: GroupInput) -> list[Verdict]:

@@ -95,7 +95,7 @@ class LiveRollouts:
             buffer.next_draw, buffer.untrained, self._held | self._done(), self._first_draw
         )
 
-    def metrics(self) -> dict[str, float]:
+    def gather_metrics(self) -> dict[str, float]:
         runner = self._runner
         laps = self._ranks.from_leaders(
             (runner.reward_time.lap()[0], runner.sampling_time.lap()[1]) if runner else None
@@ -120,14 +120,16 @@ class LiveRollouts:
     def _admit(self, steps: int) -> None:
         config, ranks = self._config, self._ranks
         draws = self._buffer.admit(steps, self._version)
-        if self._runner and (own := [draw for draw in draws if draw % ranks.layout.data == ranks.place.data]):
+        if self._runner and (local_draws := [draw for draw in draws if draw % ranks.layout.data == ranks.place.data]):
             rollout, task = config.rollout, self._runner.task
-            prompts = [(draw, task.data.draw(draw - self._first_draw, config.seed, config.data)) for draw in own]
+            prompts = [
+                (draw, task.data.draw(draw - self._first_draw, config.seed, config.data)) for draw in local_draws
+            ]
             sampling = Sampling(
                 rollout.max_new_tokens, rollout.temperature, task.codec.stop_ids, stop_texts=rollout.stop
             )
             futures = self._runner.start(prompts, rollout.group_size, sampling, "train", self._version)
-            self._running |= zip(own, futures, strict=True)
+            self._running |= zip(local_draws, futures, strict=True)
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> bool:
         """False if a stop's grace ran out first."""
@@ -154,11 +156,11 @@ class LiveRollouts:
         return {draw: future.result() for draw, future in ended.items()}
 
     def _announce(self, groups: dict[int, Group]) -> None:
-        own = {
+        finished = {
             draw: _Finished(describe(self._shape(group), self._config), not has_signal([e.score.reward for e in group]))
             for draw, group in groups.items()
         }
-        for share in self._ranks.from_leaders(own):
+        for share in self._ranks.from_leaders(finished):
             self._finished |= share
             for draw, (header, _) in share.items():
                 versions = [episode.weight_version for episode in header.episodes]

@@ -70,7 +70,7 @@ class Replay:
     def position(self) -> Position:
         return self._position
 
-    def metrics(self) -> dict[str, float]:
+    def gather_metrics(self) -> dict[str, float]:
         return {}
 
 

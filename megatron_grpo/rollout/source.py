@@ -30,5 +30,5 @@ class RolloutSource(Protocol):
     def position(self) -> Position:
         """For a checkpoint."""
 
-    def metrics(self) -> dict[str, float]:
+    def gather_metrics(self) -> dict[str, float]:
         """About the step that was collected last, beyond what its groups show."""

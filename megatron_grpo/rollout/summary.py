@@ -38,13 +38,13 @@ def _summarize_sources(episodes: Sequence[EpisodeHeader], min_sources: int) -> d
     if len(by_source) < min_sources:
         return {}
     metrics: dict[str, float | None] = {}
-    for name, own in sorted(by_source.items()):
-        parts = _means(f"source/{name}/reward/", (episode.score.parts for episode in own))
+    for name, source_episodes in sorted(by_source.items()):
+        parts = _means(f"source/{name}/reward/", (episode.score.parts for episode in source_episodes))
         metrics |= {
-            f"source/{name}/share": len(own) / len(episodes),
-            f"source/{name}/reward": _mean(episode.score.reward for episode in own),
+            f"source/{name}/share": len(source_episodes) / len(episodes),
+            f"source/{name}/reward": _mean(episode.score.reward for episode in source_episodes),
             **{key: mean for key, mean in parts.items() if mean is not None},
-            f"source/{name}/completion_length": _mean(episode.completion_tokens for episode in own),
+            f"source/{name}/completion_length": _mean(episode.completion_tokens for episode in source_episodes),
         }
     return metrics
 

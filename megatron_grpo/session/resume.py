@@ -88,7 +88,7 @@ class Checkpoints:
         periods = [period for period in (settings.every, settings.best and self.config.eval.every) if period]
         if settings.background and any(s % period == 0 for s in steps_before_last for period in periods):
             tensors = self._state(learner).tensors
-            if self._staging.has_room(tensors):
+            if self._staging.check_room_on_all_nodes(tensors):
                 self._background.start(partial(self._staging.allocate, tensors))
 
     def save(

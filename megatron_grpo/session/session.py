@@ -87,7 +87,7 @@ class Session:
 
     def record(self, step: int, rollouts: Rollouts, result: StepResult) -> None:
         self.writer.write(step, rollouts, result.advantages)
-        if metrics := self.recorder.step(step, rollouts, result, self.rollouts.metrics()):
+        if metrics := self.recorder.step(step, rollouts, result, self.rollouts.gather_metrics()):
             self._notify("on_step", metrics)
         if step == self.start + 1:
             self.checkpoints.prepare(step, self.learner)

@@ -39,7 +39,7 @@ class Stops:
     def request(self, reason: str) -> None:
         self._seen, self._asked_at = reason, self._asked_at or time.monotonic()
 
-    def agreed(self) -> str | None:
+    def agree_on_reason(self) -> str | None:
         """The reason to stop now, if any rank has one. Collective; call it once for each step."""
         reason = self._signal or self._seen
         if self._ranks.is_first:
@@ -49,7 +49,7 @@ class Stops:
         return agreed
 
     def grace_left(self) -> float:
-        """Seconds, as this rank sees it; infinite until a stop is asked for. From then on, `agreed` gives a reason."""
+        """Seconds, as this rank sees it; infinite until a stop is asked for. From then on, all ranks agree to stop."""
         if self._asked_at is None and self._ranks.is_first and self._stop_file.exists():
             self.request("stop file")
         return math.inf if self._asked_at is None else self._asked_at + self._grace - time.monotonic()

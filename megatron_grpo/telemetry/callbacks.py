@@ -19,16 +19,16 @@ class Callbacks:
         self._handlers: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
         self._error: Exception | None = None
         for index, callback in enumerate(callbacks if isinstance(callbacks, Iterable) else [callbacks]):
-            own = [(event, getattr(callback, event)) for event in get_args(Event) if hasattr(callback, event)]
+            methods = [(event, getattr(callback, event)) for event in get_args(Event) if hasattr(callback, event)]
             if isinstance(callback, type):
                 raise InputError(f"callbacks[{index}] is the class {callback.__name__}; pass an instance")
-            if not own and not callable(callback):
+            if not methods and not callable(callback):
                 hint = "; transformers' TrainerCallback has other methods" * hasattr(callback, "on_step_end")
                 raise InputError(
                     f"callbacks[{index}] must be a function of a step's metrics, or have a method "
                     f"on_step(metrics) or on_evaluation(result){hint}"
                 )
-            self._handlers += own or [("on_step", callback)]
+            self._handlers += methods or [("on_step", callback)]
 
     def __bool__(self) -> bool:
         return bool(self._handlers)
@@ -38,7 +38,7 @@ class Callbacks:
         if self._error:
             return True
         try:
-            answers = [handler(deepcopy(values)) for own, handler in self._handlers if own == event]
+            answers = [handler(deepcopy(values)) for handled, handler in self._handlers if handled == event]
         except Exception as error:
             self._error = error
             return True

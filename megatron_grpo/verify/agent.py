@@ -34,7 +34,7 @@ def converse(engine: Engine, folder: Path, config: Config, vocab_size: int, samp
 def check_conversations(
     conversations: list[Conversation], reference: LayerwiseModel, temperature: float, limit: float
 ) -> list[Finding]:
-    rows = [row for own, _ in conversations for row in own]
+    rows = [row for conversation_rows, _ in conversations for row in conversation_rows]
     trained = [token for row in rows for token in row.completion_ids[row.loss_mask].tolist()]
     sampled = [token for _, ids in conversations for token in ids]
     traces = [Trace.of(row.prompt_ids, row.completion_ids, row.routing) for row in rows]

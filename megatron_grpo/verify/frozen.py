@@ -51,12 +51,12 @@ def _check(
     limit: float,
 ) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
     routing = record_routing(network, update_batch.batches, run) if network.model.experts else {}
-    own = [
+    local_batches = [
         (list(batch.paths), each.cpu())
         for batch, each in zip(update_batch.batches, taken, strict=True)
         if each is not None
     ]
-    batches = [each for share in network.ranks.gather(own) for each in share if each[0]]
+    batches = [each for share in network.ranks.gather(local_batches) for each in share if each[0]]
     if not plain:
         return {}, []
     expected, traces = _computed(plain, network.model.vocab_size, temperature, groups, routing)

@@ -161,8 +161,8 @@ class LayerwiseModel:
         layer.to_empty(device="meta")
 
     def _fill(self, module: torch.nn.Module, prefix: str) -> None:
-        for own_name, whole in module.state_dict().items():
-            for name, tensor in self._by_hub_name(prefix + own_name, whole):
+        for local_name, stacked in module.state_dict().items():
+            for name, tensor in self._by_hub_name(prefix + local_name, stacked):
                 tensor.copy_(self.weight(name))
 
     def _gradients(self, module: Any, prefix: str) -> dict[str, torch.Tensor]:

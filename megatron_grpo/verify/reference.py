@@ -152,8 +152,8 @@ def routing_error(traces: Sequence[Trace]) -> float:
         assert trace.routing is not None
         probabilities = _probabilities(trace).transpose(0, 1)
         preferred = torch.stack([routed.preferred for routed in trace.routers], 1)[: len(trace.routing)]
-        given, own = (probabilities.gather(2, chosen.long()).sum(2) for chosen in (trace.routing, preferred))
-        shares.append((1 - given / own).abs())
+        given, best = (probabilities.gather(2, chosen.long()).sum(2) for chosen in (trace.routing, preferred))
+        shares.append((1 - given / best).abs())
     return torch.cat(shares).mean(0).max().item()
 
 

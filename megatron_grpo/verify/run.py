@@ -240,13 +240,15 @@ def _check_engine(
         return [(prompt, first), (context, second)]
 
     with serving.at(version=1), ranks.monitor.phase("generate"):
-        own = None
+        local_episodes = None
         if engine:
             try:
-                own = engine.loop.run(together(two_turns(engine, ids, i) for i, ids in enumerate(prompts * 2)))
+                local_episodes = engine.loop.run(
+                    together(two_turns(engine, ids, i) for i, ids in enumerate(prompts * 2))
+                )
             except SampleError as error:
                 raise RunError(str(error)) from error
-        sampled = [turn for leader in ranks.from_leaders(own) for episode in leader for turn in episode]
+        sampled = [turn for leader in ranks.from_leaders(local_episodes) for episode in leader for turn in episode]
     if not reference:
         return []
     traces = [Trace.of(prompt, done.ids, done.routing) for prompt, done in sampled]
@@ -271,8 +273,10 @@ def _check_agent(
 ) -> list[Finding]:
     sampling = Sampling(8, config.rollout.temperature, frozenset())
     with serving.at(version=1), ranks.monitor.phase("generate"):
-        own = agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
-        conversations = [each for leader in ranks.from_leaders(own) for each in leader]
+        local_conversations = (
+            agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
+        )
+        conversations = [each for leader in ranks.from_leaders(local_conversations) for each in leader]
     return agent.check_conversations(conversations, reference, sampling.temperature, limit) if reference else []
 
 

@@ -32,7 +32,7 @@ class _Segment(NamedTuple):
 class _Tiles(NamedTuple):
     """Segments cut to one shape, so that they take one call."""
 
-    rows: torch.Tensor  # [tiles · seats]; nothing reads a spare seat's output
+    rows: torch.Tensor  # [tiles · rows of the fullest tile]; nothing reads the padding's output
     slots: torch.Tensor  # [tiles · keys]
     mask: torch.Tensor  # [1, tiles, 1, keys]
     positions: torch.Tensor  # [tiles, keys]
@@ -49,7 +49,7 @@ class DecodeAttention:
         self._lengths = upload(torch.tensor([node.length for node in contexts]), like.device)
         self._rows = torch.arange(len(contexts), device=self._like.device)
         self._tiles: list[_Tiles] = []
-        # Outputs are numbered: first the tails', then each seat of each tile.
+        # Outputs are numbered: first the tails', then each row of each tile, padding included.
         parts = [[row] for row in range(len(contexts))]
         outputs = len(contexts)
         for segments in _similar_segments(contexts):
@@ -59,8 +59,8 @@ class DecodeAttention:
             positions, _ = self._padded([tile.positions for tile in tiles])
             self._tiles.append(_Tiles(rows.flatten(), slots.flatten(), mask[None, :, None], positions))
             for tile in tiles:
-                for seat, row in enumerate(tile.rows):
-                    parts[row].append(outputs + seat)
+                for place, row in enumerate(tile.rows):
+                    parts[row].append(outputs + place)
                 outputs += rows.shape[1]
         padded_parts, mask = self._padded(parts)
         self._parts, self._parts_mask = padded_parts.flatten(), mask[..., None, None]
@@ -149,7 +149,7 @@ def attend_unfused(
 
 
 def _similar_segments(contexts: Sequence[Node]) -> list[list[_Segment]]:
-    """In each list, no segment has twice the rows of another, so that most seats are taken."""
+    """In each list, no segment has twice the rows of another, so that tiles need little padding."""
     readers: dict[Node, list[int]] = defaultdict(list)
     for row, last in enumerate(contexts):
         for node in last.lineage():

@@ -36,9 +36,11 @@ def sample_tokens(
     elif sampling.top_k is None and sampling.top_p == 1:
         tokens = _invert_cdf(probabilities, uniforms)
     else:
-        masses, candidates = probabilities.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]), 1)
-        masses *= masses.cumsum(1) - masses < sampling.top_p * masses.sum(1, keepdim=True)
-        tokens = candidates.gather(1, _invert_cdf(masses, uniforms))
+        top_probabilities, candidates = probabilities.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]), 1)
+        top_probabilities *= top_probabilities.cumsum(1) - top_probabilities < sampling.top_p * top_probabilities.sum(
+            1, keepdim=True
+        )
+        tokens = candidates.gather(1, _invert_cdf(top_probabilities, uniforms))
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
@@ -51,9 +53,9 @@ def _invert_cdf(probabilities: torch.Tensor, uniforms: torch.Tensor) -> torch.Te
     return (block * _BLOCK + _locate(chosen, within)[0]).clamp_(max=probabilities.shape[1] - 1)
 
 
-def _locate(masses: torch.Tensor, fractions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _locate(weights: torch.Tensor, fractions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The column that holds this fraction of each row's total, and how far into that column it lies."""
-    cumulative = masses.cumsum(1, dtype=torch.float64)
-    point = fractions.clamp(0, 1 - 1e-15) * cumulative[:, -1:]  # below the total, so the column has some mass
-    column = torch.searchsorted(cumulative, point, right=True).clamp_(max=masses.shape[1] - 1)
-    return column, 1 - (cumulative.gather(1, column) - point) / masses.gather(1, column)
+    cumulative = weights.cumsum(1, dtype=torch.float64)
+    point = fractions.clamp(0, 1 - 1e-15) * cumulative[:, -1:]  # below the total, so the column's weight is not 0
+    column = torch.searchsorted(cumulative, point, right=True).clamp_(max=weights.shape[1] - 1)
+    return column, 1 - (cumulative.gather(1, column) - point) / weights.gather(1, column)

@@ -51,7 +51,10 @@ class Attention(Mixer):
     def _attend_apart(self, projected: Tensor, sinks: Tensor | None, site: Site) -> Tensor:
         keys = self.kv_heads * self.head_dim // site.tensor_size
         query, entries = projected.split([projected.shape[1] - 2 * keys, 2 * keys], 1)
-        query, (key, value) = query.unflatten(1, (self.heads // site.tensor_size, -1)), self._own_heads(entries, site)
+        query, (key, value) = (
+            query.unflatten(1, (self.heads // site.tensor_size, -1)),
+            self._local_keys_and_values(entries, site),
+        )
         if self.gated:
             query, gate = query.chunk(2, 2)
         if self.qk_norm:
@@ -59,14 +62,14 @@ class Attention(Mixer):
         attended = site.attend(self.lookback, query, key, value, sinks)
         return attended * torch.sigmoid(gate) if self.gated else attended
 
-    def _own_heads(self, entries: Tensor, site: Site) -> tuple[Tensor, ...]:
+    def _local_keys_and_values(self, entries: Tensor, site: Site) -> tuple[Tensor, ...]:
         """The keys and values that this rank's queries need."""
         if site.tensor_size <= self.kv_heads:
             return entries.view(len(entries), 2, -1, self.head_dim).unbind(1)
         # Each rank has computed only a part of a head.
-        own = site.tensor_rank * self.kv_heads // site.tensor_size
+        head_index = site.tensor_rank * self.kv_heads // site.tensor_size
         heads = site.join_columns(entries.unflatten(1, (2, -1))).unflatten(2, (self.kv_heads, -1))
-        return heads[:, :, own : own + 1].unbind(1)
+        return heads[:, :, head_index : head_index + 1].unbind(1)
 
     @cached_property
     def lookback(self) -> Lookback:

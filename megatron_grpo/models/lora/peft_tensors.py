@@ -87,7 +87,7 @@ def open_peft(folder: Path, model: Architecture) -> Adapter:
     readers: dict[str, Callable[[], torch.Tensor]] = {}
     for key, projection in projections.items():
         if parts := found.get(key):
-            sizes[key], read = (_whole if None in parts else _by_expert)(projection, parts, config)
+            sizes[key], read = (_single_pair if None in parts else _by_expert)(projection, parts, config)
             readers |= {f"{model.names.trunk}{key}.lora_{letter}.weight": partial(read, letter) for letter in "AB"}
     dropout = f"{folder}: lora_dropout is ignored, as with dropout an update would depend on the batching"
     warnings = (dropout,) if config.lora_dropout else ()
@@ -119,7 +119,7 @@ _Parts = Mapping[tuple[int, str] | None, _Module]
 _Opened = tuple[Size, Callable[[str], torch.Tensor]]  # the function reads "A" or "B"
 
 
-def _whole(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
+def _single_pair(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
     module, experts = parts[None], projection.experts
     size = config.size_of(module.name)
     module.require_shapes(size.rank * (experts or 1), projection.inputs, projection.outputs)

@@ -38,13 +38,13 @@ def show(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value + 0.0:.3g}".replace("e-0", "e-")
 
 
-def ticks(low: float, high: float, whole: bool = False) -> list[float]:
+def ticks(low: float, high: float, integers: bool = False) -> list[float]:
     """Round values that cover low to high."""
     if high - low <= 1e-9 * max(abs(low), abs(high)) or high - low < 1e-290:
         low, high = (min(low, 0), max(high, 0)) if abs(low) > 1e-280 else (0, 1)  # a flat line
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= high - low)
-    step = max(step, 1) if whole else step
+    step = max(step, 1) if integers else step
     return [index * step for index in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
 
@@ -81,5 +81,5 @@ def build_chart(key: str, title: str, by_run: Sequence[Points], names: Sequence[
     labels = [show(value) for value in y_values]
     if len(set(labels)) < len(labels):  # a narrow range far from 0
         labels = [f"{value:.6g}" for value in y_values]
-    x_ticks = [(x(step), f"{step:,.0f}") for step in ticks(first, last, whole=True) if first <= step <= last]
+    x_ticks = [(x(step), f"{step:,.0f}") for step in ticks(first, last, integers=True) if first <= step <= last]
     return Chart(key, title, lines, x_ticks, list(zip(map(y, y_values), labels, strict=True)), bands)

@@ -18,12 +18,12 @@ def passages(rows: Episode, prompt: Any) -> Iterator[Passage]:
     """`prompt` is shown above the group. Of a row's own prompt, only the lines that differ from earlier ones appear."""
     seen = [prompt] if isinstance(prompt, str) else []
     for index, row in enumerate(rows):
-        if isinstance(own := row.get("prompt"), str):
-            shared = max((os.path.commonprefix([text, own]) for text in seen), key=len, default="")  # noqa: RUF071
+        if isinstance(row_prompt := row.get("prompt"), str):
+            shared = max((os.path.commonprefix([text, row_prompt]) for text in seen), key=len, default="")  # noqa: RUF071
             start = len(shared) if shared in seen else shared.rfind("\n") + 1
-            if own[start:]:
-                yield Passage("context of a new row" if index else "context", own[start:])
-            seen.append(f"{own}{row.get('completion')}")
+            if row_prompt[start:]:
+                yield Passage("context of a new row" if index else "context", row_prompt[start:])
+            seen.append(f"{row_prompt}{row.get('completion')}")
         elif index:
             yield Passage("context", None, row.get("prompt_ids"))
         yield from _within(row)

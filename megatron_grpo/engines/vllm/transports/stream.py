@@ -74,7 +74,9 @@ class StreamTransport(Transport):
     def receiving(self, version: int) -> Iterator[None]:
         board, start = self._board, self._board.count_messages()
         servers = self._fleet.alive
-        board.set_absent([number for server, own in self._numbers.items() if server not in servers for number in own])
+        board.set_absent(
+            [number for server, workers in self._numbers.items() if server not in servers for number in workers]
+        )
         updates = self._loop.start(self._update_all(servers, start))
         try:
             yield
