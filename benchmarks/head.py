@@ -29,7 +29,7 @@ class Problem:
         self.hidden = torch.randn(tokens, width, device=device, dtype=dtype, requires_grad=True)
         self.weight = torch.randn(vocabulary, width, device=device, dtype=dtype).mul_(width**-0.5).requires_grad_()
         self.targets = torch.randint(vocabulary, (tokens,), device=device)
-        self.sequences = 1 if tokens % _SEQUENCE_TOKENS else tokens // _SEQUENCE_TOKENS
+        self.sequences = tokens // _SEQUENCE_TOKENS if tokens % _SEQUENCE_TOKENS == 0 else 1
         self.advantages = torch.randn(self.sequences, device=device).repeat_interleave(tokens // self.sequences)
         self.buffer = torch.zeros_like(self.weight, dtype=torch.float32)
 

@@ -90,7 +90,7 @@ class _RandomWeights(ModelSource):
     def read(self, name: str, region: tuple[slice, ...]) -> torch.Tensor:
         """Large embeddings keep tokens apart through the layers, so that routers spread them over all experts."""
         noise = torch.randn(self.shapes[name], device="cuda" if torch.cuda.is_available() else "cpu")[region]
-        return noise if "embed" in name else noise * 0.02 + ("norm" in name)
+        return noise if "embed" in name else noise * 0.02 + (1 if "norm" in name else 0)
 
 
 @contextmanager

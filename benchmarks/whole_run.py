@@ -48,7 +48,9 @@ def at_ten_times(prompts: list[str], rounds: int) -> Iterator[dict[str, Any]]:
 
 def with_slow_rewards(rounds: int) -> Iterator[dict[str, Any]]:
     """On a tiny model, so that the machine is mostly waiting, as a cluster is for a judge or a sandbox."""
-    job = Workload([f"{'Quick' if n % 4 else 'Slow'} question {n}" for n in range(80)], max_new_tokens=32, steps=20)
+    job = Workload(
+        [f"{'Slow' if n % 4 == 0 else 'Quick'} question {n}" for n in range(80)], max_new_tokens=32, steps=20
+    )
     with tempfile.TemporaryDirectory() as folder:
         tiny.save_tiny_model(Path(folder), "qwen3")
         slow = {"model": {"path": folder}, "rewards": [{"function": f"{workload.__file__}:sometimes_slow_reward"}]}

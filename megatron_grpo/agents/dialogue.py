@@ -115,8 +115,10 @@ class Dialogue:
             turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids)))
             replies.append(self.chat.history.reply(message, completion.ids, tools))
             self._calls.append((ids, completion))
-            self.tool_calls += len(message.get("tool_calls", ())) + bool(malformed)
-            self.tool_failures += bool(malformed)
+            self.tool_calls += len(message.get("tool_calls", ()))
+            if malformed:
+                self.tool_calls += 1
+                self.tool_failures += 1
         self._transcript.add(conversation, replies)
         if self.ran_out is earlier_refusal:
             self.ran_out = None

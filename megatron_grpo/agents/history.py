@@ -86,7 +86,8 @@ class History:
             text = text.replace(rendering, mark)
         ids: list[int] = []
         for index, piece in enumerate(re.split(f"({'|'.join(kept)})", text) if kept else [text]):
-            ids += kept[piece].ids if index % 2 else texts.encode(piece, index == 0)
+            is_mark = index % 2 == 1  # `re.split` puts each match between two texts
+            ids += kept[piece].ids if is_mark else texts.encode(piece, index == 0)
         bos = self._codec.tokenizer.bos_token_id
         return ids[1:] if ids[:2] == [bos, bos] else ids
 
@@ -137,8 +138,9 @@ class History:
         calls = real.get("tool_calls", []) if self.shows_calls else []
         pieces = _THINK_TAG.split(real["content"])
         tagged = zip(pieces[::2], pieces[1::2], strict=False)
-        thoughts = (mark * bool(text.strip() or "/" in tag) + tag for text, tag in tagged)  # empty ones get dropped too
-        message: Message = {"role": "assistant", "content": "".join(thoughts) + mark * (not calls)}
+        # An empty thought gets a mark as well, because templates drop those too.
+        thoughts = (mark + tag if text.strip() or "/" in tag else tag for text, tag in tagged)
+        message: Message = {"role": "assistant", "content": "".join(thoughts) + ("" if calls else mark)}
         message |= {name: mark for name in REASONING_FIELDS if name in real}
         if calls:
             marked = [call | {"function": call["function"] | {"arguments": {"k": mark}}} for call in calls]

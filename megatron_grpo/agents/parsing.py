@@ -74,7 +74,7 @@ class ReplyParser:
         if not fields or not (shown := self._codec.without_control_tokens(ids)):
             return {}
         template = {"start_anchor_pattern": r"\A", "fields": fields | {"content": {"repeats": True, "join": ""}}}
-        found = tokenizer.parse_response(shown, template, prefix="<think>" * (thinks and is_open), tools=tools)
+        found = tokenizer.parse_response(shown, template, prefix="<think>" if thinks and is_open else "", tools=tools)
         return ({"reasoning_content": ""} if thinks else {}) | dict(found)
 
     def _call_format(self, tools: list[Tool]) -> dict[str, Any]:

@@ -151,7 +151,9 @@ class Optimizer:
         if self._host:  # it has them from the start
             self._host.updates = updates
             return
-        for part in self._active if self._config.name == "adamw" else ():
+        if self._config.name != "adamw":
+            return
+        for part in self._active:
             for group in part.optimizer.param_groups:
                 for master in group["params"]:
                     state = part.optimizer.state[master]

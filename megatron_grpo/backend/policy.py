@@ -130,8 +130,9 @@ class Policy(Network):
 
     def gather_parameters(self) -> None:
         """Bring the weights that other DP ranks own up to date."""
-        for module in self.modules if self._reduction.use_distributed_optimizer else ():
-            module.start_param_sync(force_sync=True)
+        if self._reduction.use_distributed_optimizer:
+            for module in self.modules:
+                module.start_param_sync(force_sync=True)
 
     def holds_first_copy(self, name: str) -> bool:
         """False where another rank's optimizer updates the same elements of the same weights."""

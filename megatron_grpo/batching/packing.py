@@ -162,7 +162,8 @@ def _split_tokens(segments: list[_Segment], split: TokenSplit) -> tuple[tuple[Sp
 
 def _zigzag(length: int, size: int, first_spare: int) -> list[tuple[int, int]]:
     """(rank, tokens) for each part. Spare tokens go round the ranks, so their totals differ by one at most."""
-    shares = [length // size + ((rank - first_spare) % size < length % size) for rank in range(size)]
+    each, spare = divmod(length, size)
+    shares = [each + 1 if (rank - first_spare) % size < spare else each for rank in range(size)]
     outward = [(rank, share // 2) for rank, share in enumerate(shares[:-1])]
     back = [(rank, shares[rank] - taken) for rank, taken in reversed(outward)]
     return [*outward, (size - 1, shares[-1]), *back]

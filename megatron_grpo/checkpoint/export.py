@@ -33,7 +33,7 @@ def export_checkpoint(
     # A folder that exists cannot be swapped for another: it may be a mounted volume, or a shell's own.
     in_place = destination.exists()
     draft = destination / _DRAFT if in_place else destination.with_name(f".{destination.name}{_DRAFT}")
-    if in_place and (not destination.is_dir() or set(destination.iterdir()) - {draft}):
+    if in_place and (not destination.is_dir() or any(path != draft for path in destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder")
     manifest = read_verified(folder)
     dtype = {"float32": torch.float32, "bfloat16": torch.bfloat16}[dtype_name or manifest.dtype]

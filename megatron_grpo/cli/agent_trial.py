@@ -77,7 +77,7 @@ async def _describe_template(chat: Chat, opening: Request) -> list[str]:
 
 async def _rows(chat: Chat, opening: Request, follower: Message, thinks: bool, stop: int) -> int:
     opened = chat.codec.template.write([_QUESTION], None)
-    thought = "<think>\nHmm.\n</think>\n\n" * (thinks and "think>" not in opened[-32:])
+    thought = "<think>\nHmm.\n</think>\n\n" if thinks and "think>" not in opened[-32:] else ""
     dialogue = Dialogue(chat, opening, partial(_say, chat.codec, thought + _REPLY, stop))
     (turn,) = await dialogue.call([_QUESTION], None, callable_tools=None)
     await dialogue.call([_QUESTION, turn.message, follower], None, callable_tools=None)
@@ -85,6 +85,7 @@ async def _rows(chat: Chat, opening: Request, follower: Message, thinks: bool, s
 
 
 async def _say(codec: Codec, text: str, stop: int, request: Request) -> Completion:
-    text = "Hmm.\n</think>\n\n" * opens_thinking(codec.spell(request.prompt_ids[-16:])) + text
+    if opens_thinking(codec.spell(request.prompt_ids[-16:])):
+        text = "Hmm.\n</think>\n\n" + text
     ids = [*codec.tokenizer.encode(text, add_special_tokens=False), stop]
     return Completion(ids, [0.0] * len(ids), "stop", [0] * len(ids))

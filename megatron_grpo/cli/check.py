@@ -151,14 +151,14 @@ def _describe_batch(config: Config, data: Data, earlier_steps: int) -> Iterator[
     groups = prompts // algorithm.updates_per_step
     yield (
         f"Makes {_count(updates, 'optimizer update')}, on {_count(groups, 'group')} "
-        f"({groups * rollout.group_size:,} completions){' each' * (updates > 1)}; "
+        f"({groups * rollout.group_size:,} completions){' each' if updates > 1 else ''}; "
         f"a completion is trained on {'once' if algorithm.epochs == 1 else f'{algorithm.epochs} times'}."
     )
     yield f"Packs them into micro-batches of {config.train.micro_batch_tokens:,} tokens, which changes no update."
     passes = steps * prompts / len(data.train)
     yield (
         f"In {_count(steps, 'step')} that is {_count(steps * updates, 'update')} and "
-        f"{'at least ' * bool(rollout.max_refills)}{passes:,.2f} passes over the training prompts."
+        f"{'at least ' if rollout.max_refills else ''}{passes:,.2f} passes over the training prompts."
     )
     for name, weight in data.weights.items():
         share, rows = weight / sum(data.weights.values()), len(data.train.spans[name])
@@ -167,4 +167,4 @@ def _describe_batch(config: Config, data: Data, earlier_steps: int) -> Iterator[
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

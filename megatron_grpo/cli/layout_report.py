@@ -19,7 +19,7 @@ Changes = dict[str, Any]  # by dotted key
 
 def describe_layout(plan: Plan) -> Iterator[str]:
     target = plan.target
-    yield f"{target.layout.world_size} rank(s): {target.layout}" + ", as slurm: places them" * target.is_job
+    yield f"{target.layout.world_size} rank(s): {target.layout}" + (", as slurm: places them" if target.is_job else "")
     if target.server_gpus:
         yield f"{target.server_gpus} more GPU(s) run vLLM."
     device = "GPU" if target.on_gpu else "CPU"
@@ -31,7 +31,7 @@ def describe_layout(plan: Plan) -> Iterator[str]:
         yield f"  {index:>5}" + "".join(f"{stage[column] / GIB:>12.2f}" for column in columns)
     for need in plan.needs:
         verdict = f" This {'fits' if need.fits else 'does not fit'} in {need.room_gib or 0:.1f} GiB, {need.room}."
-        yield f"{need.holder} needs {need.gib:.1f} GiB." + verdict * bool(need.room_gib)
+        yield f"{need.holder} needs {need.gib:.1f} GiB." + (verdict if need.room_gib else "")
     if target.on_gpu and target.gpu_gib:
         yield from _suggest(plan)
 

@@ -83,7 +83,7 @@ class Plan:
         check_fit(self.model, self.config.parallel, self.teacher, self.reference)
         vllm, gpus = self.config.vllm, self.target.server_gpus
         heads = math.gcd(*(layer.mixer.heads for layer in self.model.kinds))
-        if self.starts_servers and heads % vllm.tensor:
+        if self.starts_servers and heads % vllm.tensor != 0:
             raise InputError(f"vllm.tensor={vllm.tensor} must divide the model's {heads} attention heads")
         if gpus is not None and gpus < (needed := vllm.tensor * (vllm.servers or 1)):
             raise InputError(f"vLLM needs {needed} GPU(s), and the trainer leaves {gpus}")

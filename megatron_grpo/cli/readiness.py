@@ -46,7 +46,7 @@ def verdict(plan: Plan, source: ModelSource, warnings: int) -> str:
         if not need.fits:
             raise InputError(
                 f"this does not fit. {need.holder} needs {need.gib:.1f} GiB, and {need.room} is {need.room_gib:.1f} GiB"
-                + "; --gpu-gib plans for other hardware" * plan.target.is_here
+                + ("; --gpu-gib plans for other hardware" if plan.target.is_here else "")
             )
     provisos = []
     if plan.trainer.room_gib is None:

@@ -71,7 +71,8 @@ class _Tester:
         groups, size = [], self.config.rollout.group_size
         conversation, state = self.task.conversation(prompt), self.task.scorer.state_after(0)
         for text in texts:
-            text = "</think>\n" * opens_thinking(prompt.rendered or "") + text
+            if opens_thinking(prompt.rendered or ""):
+                text = "</think>\n" + text
             ids = [*self.task.codec.tokenizer.encode(text, add_special_tokens=False), min(self.task.codec.stop_ids)]
             messages = [[{"role": "assistant", "content": text}] for _ in range(size) if self.config.agent.is_on]
             environments = [self.environment] * size if self.environment else None
@@ -122,7 +123,8 @@ class _Tester:
             if not reward.covers(source):
                 continue
             value = score.parts[name]
-            shown = "None" if value is None else f"{value:g}" + f" × {reward.weight:g}" * (reward.weight != 1)
+            factor = "" if reward.weight == 1 else f" × {reward.weight:g}"
+            shown = "None" if value is None else f"{value:g}{factor}"
             parts.append(f"{name} failed: {score.failures[name]}" if name in score.failures else f"{name} {shown}")
         total = "no score, so it would be masked" if score.reward is None else f"{score.reward:g}"
         return f"{total} ({', '.join(parts) or f'no function has {source} among its sources'})"

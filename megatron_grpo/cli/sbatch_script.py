@@ -19,7 +19,8 @@ def fill_script(config: Config, verify: bool = False) -> str:
     shebang, *lines = _TEMPLATE.read_text(encoding="utf-8").splitlines()
     lines = [line for line in lines if not line.startswith("#SBATCH")]
     start = next(index for index, line in enumerate(lines) if line.startswith("# Settings."))
-    lines[start + 1 : lines.index("# End of settings.")] = ["task=(verify --full)"] * verify + _settings(config)
+    task = ["task=(verify --full)"] if verify else []
+    lines[start + 1 : lines.index("# End of settings.")] = task + _settings(config)
     return "\n".join([shebang, *map(_directive, _options(config)), *lines, ""])
 
 

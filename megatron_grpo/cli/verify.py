@@ -28,5 +28,7 @@ def run(options: argparse.Namespace) -> None:
 
         verify(config, world, options.full, options.tolerance)
 
-    flags = ["--full"] * options.full + [f"--tolerance={options.tolerance}"] * (options.tolerance is not None)
+    flags = ["--full"] if options.full else []
+    if options.tolerance is not None:
+        flags.append(f"--tolerance={options.tolerance}")
     launch(lambda: load_config(options.config, options.overrides), job, ["verify", *flags])

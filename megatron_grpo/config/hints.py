@@ -39,7 +39,8 @@ def hint(parent: str, name: str, known: Mapping[str, type[Section]], here: list[
     if not namesakes and (meant := _misspelt(name, nearby)):
         return f"did you mean {nearby[meant]}?"
     others = " and ".join(f"{key} ({_subject(known[key])})" if "." in key else key for key in namesakes)
-    return f"the keys here are {', '.join(here)}" + f". Elsewhere the name has its own meaning: {others}" * bool(others)
+    elsewhere = f". Elsewhere the name has its own meaning: {others}" if others else ""
+    return f"the keys here are {', '.join(here)}{elsewhere}"
 
 
 def _foreign_hint(parent: str, name: str) -> str | None:

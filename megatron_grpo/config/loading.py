@@ -70,7 +70,9 @@ def _with_parents(root: Node, chain: tuple[Path, ...], opened: list[Path]) -> No
     settings = dict(root.value)
     extends = settings.pop("extends", Node(None, root.origin))
     merged = replace(root, value={})
-    for parent in [] if extends.is_null else extends.value if isinstance(extends.value, list) else [extends]:
+    if extends.is_null:
+        return merge(merged, replace(root, value=settings))
+    for parent in extends.value if isinstance(extends.value, list) else [extends]:
         if not isinstance(parent.value, str):
             raise extends.error("extends takes a file or a shipped config's name, or a list of them")
         merged = merge(merged, _load(parent, chain, opened))

@@ -91,7 +91,7 @@ def _pickled(value: Any, key: str) -> bytes:
         try:
             return cloudpickle.dumps(value)
         except Exception as error:
-            hint = "; open a connection, a lock or a file inside the function" * callable(value)
+            hint = "; open a connection, a lock or a file inside the function" if callable(value) else ""
             raise InputError(f"{key} cannot be copied to the run's other processes: {error}{hint}") from error
 
 

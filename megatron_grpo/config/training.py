@@ -58,7 +58,7 @@ class ParallelConfig(Section):
             raise ValueError("virtual_pipeline above 1 needs pipeline above 1")
         if self.overlap_param_gather and not self.overlap_grad_reduce:
             raise ValueError("overlap_param_gather needs overlap_grad_reduce: true")
-        if self.tensor % self.expert_tensor_size:
+        if self.tensor % self.expert_tensor_size != 0:
             raise ValueError(f"expert_tensor ({self.expert_tensor}) must divide tensor ({self.tensor})")
         return self
 

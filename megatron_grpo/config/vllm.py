@@ -102,7 +102,7 @@ class VllmConfig(Section):
         count = len(self.devices)
         if len(set(self.devices)) < count:
             raise ValueError("devices lists a GPU twice")
-        if count % self.tensor:
+        if count % self.tensor != 0:
             raise ValueError(f"tensor ({self.tensor}) must divide the number of devices ({count})")
         if count and self.servers and self.servers * self.tensor != count:
             raise ValueError(f"servers × tensor is {self.servers * self.tensor}, but devices lists {count}")

@@ -79,10 +79,11 @@ class ChatTemplate:
 
     def _source(self, variables: dict[str, Any]) -> str:
         tools = variables.get("tools")
-        if (tools is not None) not in self._sources:
+        has_tools = tools is not None
+        if has_tools not in self._sources:
             source = self._tokenizer.get_chat_template(variables.get("chat_template"), tools)
-            self._sources[tools is not None] = with_clock(source, self._now)
-        return self._sources[tools is not None]
+            self._sources[has_tools] = with_clock(source, self._now)
+        return self._sources[has_tools]
 
     def _with_prefill(self, text: str, last: Message) -> str:
         prefix, is_prefilled = self._config.assistant_prefix or "", last["role"] == "assistant"

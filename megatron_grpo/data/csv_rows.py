@@ -80,7 +80,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _record(names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
     if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
-        hint = f"; put a cell that has {delimiter!r} in it in double quotes" * (len(cells) > len(names))
+        hint = f"; put a cell that has {delimiter!r} in it in double quotes" if len(cells) > len(names) else ""
         raise ValueError(f"the header has {len(names)} cells, and this row {len(cells)}{hint}")
     record = dict(zip(names, cells, strict=False))
     record.pop("", None)  # an index column

@@ -52,11 +52,13 @@ class Harmony:
 
 def said(parts: Iterable[HarmonyMessage]) -> str:
     """All but the thoughts. A preamble keeps a line of its own, so that it does not run into the answer."""
-    return "".join(
-        f"to={part.recipient} {part.text}" if part.recipient else part.text + "\n" * (part.channel == "commentary")
-        for part in parts
-        if not part.is_thought
-    )
+    return "".join(_as_text(part) for part in parts if not part.is_thought)
+
+
+def _as_text(part: HarmonyMessage) -> str:
+    if part.recipient:
+        return f"to={part.recipient} {part.text}"
+    return part.text + "\n" if part.channel == "commentary" else part.text
 
 
 def _parse_message(header: str, text: str) -> HarmonyMessage:

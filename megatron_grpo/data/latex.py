@@ -43,7 +43,7 @@ def check_latex(config: DataConfig) -> None:
 def _check_arguments(key: str, template: str) -> None:
     before = ""  # the prompt so far, with a digit for each column
     for literal, name, _, _ in string.Formatter().parse(template):
-        before += literal + "{}" * (name == "")
+        before += literal + "{}" if name == "" else literal
         if not name:
             continue
         if (command := _BEFORE_ARGUMENT.search(before[-200:])) and not _NO_ARGUMENT.fullmatch(command["name"] or ""):

@@ -88,7 +88,7 @@ def _describe_overlong(prompts: PromptSet, label: str, parts: Sequence[_Measured
     size = f"has {tokens:,} tokens, over the limit of {limit}"
     if tokens == math.inf:
         size = f"is over the limit of {MAX_PROMPT_BYTES >> 20} MiB"
-    count = "at least " * (not all(part.is_complete for part in parts)) + f"{len(overlong):,}"
+    count = f"{len(overlong):,}" if all(part.is_complete for part in parts) else f"at least {len(overlong):,}"
     message = f"{prompts[row].origin}: this prompt {size}. Overlong in {label}: {count} of {len(prompts):,}"
     if len(overlong) > 1:
         if (most := max(tokens for _, tokens in overlong)) < math.inf:

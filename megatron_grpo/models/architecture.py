@@ -135,5 +135,5 @@ class Architecture:
                 f"{subject} has {tokens} tokens, over original_max_position_embeddings ({self.max_positions}). "
                 "Beyond that, longrope changes the positions of earlier tokens too, which is not supported"
             )
-        yarn = ", with YaRN" * any(rope.stretched_to for rope in self.ropes)
+        yarn = ", with YaRN" if any(rope.stretched_to for rope in self.ropes) else ""
         raise InputError(f"{subject} has {tokens} tokens, over max_position_embeddings ({self.max_positions}{yarn})")

@@ -72,7 +72,7 @@ def locate(path: str, weights: bool, key: str) -> Path:
 def locate_adapter(path: str) -> Path:
     folder = _local(path, "lora.path") or _download(path, "lora.path", [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
     if not (folder / ADAPTER_CONFIG).exists():
-        hint = "; did you mean its adapter folder?" * (folder / "adapter" / ADAPTER_CONFIG).exists()
+        hint = "; did you mean its adapter folder?" if (folder / "adapter" / ADAPTER_CONFIG).exists() else ""
         if (folder / "checkpoint.json").exists():
             hint = "; `megatron-grpo export --adapter` makes one from a checkpoint"
         raise InputError(f"lora.path: {path} is not a PEFT adapter, as it has no {ADAPTER_CONFIG}{hint}")

@@ -64,6 +64,7 @@ def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
     if (
         model.experts
         and (parts := math.gcd(model.experts.width, _most_parts(model, experts=True))) % parallel.expert_tensor_size
+        != 0
     ):
         raise InputError(
             f"experts of width {model.experts.width} do not split over {parallel.expert_tensor_size} TP ranks; values "

@@ -69,12 +69,14 @@ def estimate_memory(
         expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
         sharded = config.optimizer.name == "adamw"
         updated = trained.dense / replicas + trained.experts / expert_replicas if sharded else trained.total
-        state = 0 if config.optimizer.offload and on_gpu else 8 * sharded + 4 * (size == 2)
+        moment_bytes, master_bytes = 8 if sharded else 0, 4 if size == 2 else 0
+        state = 0 if config.optimizer.offload and on_gpu else moment_bytes + master_bytes
         # 1F1B holds one micro-batch for each stage from here on. Interleaving warms up on more, smaller chunks.
         later = layout.pipeline - stage
         in_flight = later if chunks == 1 else (2 * later - 1 + (chunks - 1) * layout.pipeline) / chunks
         logit_size = 4 + size if config.model.float32_logits and size == 2 else size
         head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
+        embedding_gradient = vocabulary * model.hidden_size * size if not adapter and (first or last) else 0
         keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
         kl_weights = trained.total if keeps_start else 0
         if reference:
@@ -88,7 +90,7 @@ def estimate_memory(
                 teacher=_model_share(teacher, layout, chunks, stage).total * size if teacher else 0,
                 engine=_engine(model, config, layout, size, prompt_tokens) if first else 0,
                 activations=int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing])),
-                head=last * head + (not adapter and (first or last)) * vocabulary * model.hidden_size * size,
+                head=(head if last else 0) + embedding_gradient,
             )
         )
     return stages

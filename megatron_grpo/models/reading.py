@@ -34,7 +34,7 @@ def read_attention(config: Any, partial_rope: bool = False, **features: Any) -> 
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = config.num_key_value_heads or heads
-    if heads % kv_heads:
+    if heads % kv_heads != 0:
         raise InputError("num_key_value_heads must divide num_attention_heads")
     if "rope" not in features:
         features["rope"] = read_rope(config, head_dim, partial=partial_rope)

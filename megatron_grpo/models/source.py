@@ -142,7 +142,7 @@ def _read_architecture(folder: Path, key: str) -> Architecture:
             "or make one with `megatron-grpo export`"
         )
     if not path.exists() and (folder / ADAPTER_CONFIG).exists():
-        advice = "give it as lora.path beside its base model, or " * (key == "model.path")
+        advice = "give it as lora.path beside its base model, or " if key == "model.path" else ""
         raise InputError(f"{key}: {folder} is a PEFT adapter, not a model; {advice}save it after merge_and_unload()")
     fields = read_json(path)
     try:

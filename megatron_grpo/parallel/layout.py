@@ -35,7 +35,7 @@ class Layout:
         replica = parallel.replica_size
         spare = parallel.tensor // parallel.expert_tensor_size  # TP ranks that EP can use too
         least_data = parallel.expert // math.gcd(parallel.expert, spare * parallel.context)
-        if parallel.data is not None and parallel.data % least_data:
+        if parallel.data is not None and parallel.data % least_data != 0:
             names, factor = (" × TP ÷ expert TP", f" × {spare}") if spare > 1 else ("", "")
             raise InputError(
                 f"parallel.expert={parallel.expert} must divide DP × CP{names} = "
@@ -47,7 +47,7 @@ class Layout:
         sizes = f"TP {parallel.tensor} × PP {parallel.pipeline} × CP {parallel.context}"
         if parallel.data is not None and world_size != least:
             raise InputError(f"{sizes} × DP {parallel.data} needs {least} ranks, but the world size is {world_size}")
-        if world_size % least:
+        if world_size % least != 0:
             experts = f" with EP {parallel.expert}" if parallel.expert > 1 else ""
             raise InputError(
                 f"{sizes}{experts} does not fit a world size of {world_size}; sizes that work: {_multiples(least)}"

@@ -87,7 +87,10 @@ def _items(latex: str) -> list[str]:
     """Split at the commas outside brackets."""
     items, depth = [""], 0
     for token in re.findall(rf"{GAP}|.", latex):
-        depth += (token in "([{") - (token in ")]}")
+        if token in "([{":
+            depth += 1
+        if token in ")]}":
+            depth -= 1
         if token == "," and not depth:
             items.append("")
         else:

@@ -49,7 +49,7 @@ class Judge:
         """In one pass, so that braces in a value are never read as the template's."""
         pieces = []
         for text, name in self._parts:
-            pieces.append(text + "{}" * (name == ""))  # as in \boxed{}
+            pieces.append(text + "{}" if name == "" else text)  # as in \boxed{}
             if name:
                 if (value := values.get(name.lower())) is None:
                     raise MisuseError(f"the judge's prompt names {{{name}}}, and this row has no value for it")

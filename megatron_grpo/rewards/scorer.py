@@ -197,7 +197,9 @@ class Scorer:
         return worker
 
     def _scores(self, calls: list[Future[list[Verdict]]], from_agent: Sequence[Outcome]) -> list[Score]:
-        verdicts = [call.result() for call in calls] + [list(map(Verdict, from_agent))] * bool(self._agent_reward)
+        verdicts = [call.result() for call in calls]
+        if self._agent_reward:
+            verdicts.append(list(map(Verdict, from_agent)))
         if (self._is_optional or not verdicts) and all(one.outcome is None for each in verdicts for one in each):
             return [Score(0.0)] * len(from_agent)
         return list(map(self._combine, zip(*verdicts, strict=True)))

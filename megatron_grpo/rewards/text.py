@@ -74,7 +74,9 @@ def think_answer_format(completions: Completions, **columns: Any) -> list[float]
         if once and between.startswith("<answer>") and text.endswith("</answer>"):
             scores.append(1.0)
         else:
-            scores.append(0.1 * ("</think>" in text) + 0.5 * (tagged_answer(text) is not None))
+            for_thinking = 0.1 if "</think>" in text else 0.0
+            for_answer = 0.5 if tagged_answer(text) is not None else 0.0
+            scores.append(for_thinking + for_answer)
     return scores
 
 

@@ -96,7 +96,7 @@ def index_replay(config: Config, model: Architecture, teacher: Architecture | No
         if after != before + 1:
             raise InputError(f"{source} has no step {before + 1}, between its steps {before} and {after}")
     for number in used:
-        if (groups := len(steps[number].groups)) % config.algorithm.updates_per_step:
+        if (groups := len(steps[number].groups)) % config.algorithm.updates_per_step != 0:
             raise InputError(
                 f"{source}: step {number} has {groups} groups, which algorithm.updates_per_step "
                 f"({config.algorithm.updates_per_step}) does not divide"

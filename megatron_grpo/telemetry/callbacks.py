@@ -23,7 +23,8 @@ class Callbacks:
             if isinstance(callback, type):
                 raise InputError(f"callbacks[{index}] is the class {callback.__name__}; pass an instance")
             if not methods and not callable(callback):
-                hint = "; transformers' TrainerCallback has other methods" * hasattr(callback, "on_step_end")
+                is_for_transformers = hasattr(callback, "on_step_end")
+                hint = "; transformers' TrainerCallback has other methods" if is_for_transformers else ""
                 raise InputError(
                     f"callbacks[{index}] must be a function of a step's metrics, or have a method "
                     f"on_step(metrics) or on_evaluation(result){hint}"

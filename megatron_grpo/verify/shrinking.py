@@ -108,7 +108,7 @@ def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path,
             tensor.copy_(noise * 0.2 - 3)  # states decay slowly, so that a wrong one shows
         elif tensor.ndim == 1 or name.endswith("bias"):
             is_scale = "norm" in name and (not model.final_norm.centered or ".linear_attn." in name)
-            tensor.copy_(noise * 0.2 + is_scale)
+            tensor.copy_(noise * 0.2 + (1 if is_scale else 0))
         else:
             tensor.copy_(noise * max(tensor.shape[1], tensor.shape[-1] if "conv" in name else 1) ** -0.5)
     write_safetensors([weights], folder)

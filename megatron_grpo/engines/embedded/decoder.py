@@ -38,7 +38,9 @@ class Decoder:
         self._widens_logits = float32_logits and dtype != torch.float32
         self.tensors: dict[str, Tensor] = {}  # the trainer's parameters, as a lone rank has them, and the constants
         in_layers = (f"layers.{index}.{key}" for index, layer in enumerate(model.layers) for key in layer.table)
-        names = [EMBEDDING, *in_layers, FINAL_NORM, *[HEAD] * (not model.tied)]
+        names = [EMBEDDING, *in_layers, FINAL_NORM]
+        if not model.tied:
+            names.append(HEAD)
         self._shards = {name: shard_of(name, model, Layout(), 0) for name in names}
         self._targets: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
         for name, shard in self._shards.items():

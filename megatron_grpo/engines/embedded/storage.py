@@ -81,7 +81,9 @@ class RowMemories:
         return Memory(*(part[:rows] for part in self._layers[layer]))
 
     def put(self, first_row: int, memories: Sequence[Memories]) -> None:
-        for layer in memories[0] if memories else ():
+        if not memories:
+            return
+        for layer in memories[0]:
             new = joined([each[layer] for each in memories])
             if layer in self._layers and first_row + len(memories) <= len(self._layers[layer].state):
                 for part, values in zip(self._layers[layer], new, strict=True):

@@ -107,7 +107,7 @@ async def _describe(server: Server, max_tokens: int) -> str:
         card = json.loads(reply.content)["data"][0]
         name, context = str(card["root"]), int(card["max_model_len"])
     except (ValueError, LookupError, TypeError):
-        advice = "; set VLLM_API_KEY" * (reply.status == HTTPStatus.UNAUTHORIZED)
+        advice = "; set VLLM_API_KEY" if reply.status == HTTPStatus.UNAUTHORIZED else ""
         raise InputError(f"teacher.urls: {server} answered /v1/models with {reply}{advice}") from None
     if context <= max_tokens:  # it must sample one token more
         raise InputError(

@@ -38,7 +38,8 @@ def with_attention(config: Any, attention: Mixer) -> Architecture:
     groups = {"groups": config.n_group, "groups_per_token": config.topk_group}
     gates = {"renormalize": bool(config.norm_topk_prob), "gate_scale": config.routed_scaling_factor}
     router = read_router(config, config.n_routed_experts, sigmoid=True, **groups, **gates)
-    if router.count % router.groups or router.count // router.groups * router.groups_per_token < router.per_token:
+    per_group, remainder = divmod(router.count, router.groups)
+    if remainder or per_group * router.groups_per_token < router.per_token:
         raise InputError("n_group must divide n_routed_experts, and topk_group groups must hold num_experts_per_tok")
     if not config.n_shared_experts:
         raise InputError("n_shared_experts must be at least 1")

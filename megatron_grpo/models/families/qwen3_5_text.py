@@ -16,7 +16,7 @@ def describe(config: Any) -> Architecture:
 def with_mlp(config: Any, mlp: Block) -> Architecture:
     require(config, "hidden_act", "silu")
     require(config, "attn_output_gate", True)
-    if config.linear_num_value_heads % config.linear_num_key_heads:
+    if config.linear_num_value_heads % config.linear_num_key_heads != 0:
         raise InputError("linear_num_key_heads must divide linear_num_value_heads")
     bias, norm = config.attention_bias, Norm(config.rms_norm_eps, centered=True)
     mixers = {

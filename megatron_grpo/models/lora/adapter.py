@@ -144,7 +144,7 @@ class Adapter:
             change = Change(prefix + pair.a_name, prefix + pair.b_name, pair.scale)
             weight = self.model.layers[index].table[f"{projection.module}.weight"]
             if not projection.experts or weight.stacked:
-                changes[prefix + projection.name + ".weight" * (not weight.stacked)] = change
+                changes[prefix + projection.name + ("" if weight.stacked else ".weight")] = change
                 continue
             for place, run in enumerate(weight.runs):
                 first = place % len(projection.sections) * run.shape[0]
@@ -171,12 +171,13 @@ def _joined_as(pairs: list[Pair]) -> Weight:
     projection, shapes = pairs[0].projection, {pair.a_name: pair.shapes[pair.a_name] for pair in pairs}
     is_split = projection.role is Role.ROW
     if projection.experts:
-        return replace(Weight.of(Role.EXPERT if is_split else Role.EVERY_SLICE, shapes, 1 + is_split), stacked=True)
-    return Weight.of(Role.ROW if is_split else Role.WHOLE, shapes, int(is_split))
+        role, dim = (Role.EXPERT, 2) if is_split else (Role.EVERY_SLICE, 1)
+        return replace(Weight.of(role, shapes, dim), stacked=True)
+    return Weight.of(Role.ROW, shapes, 1) if is_split else Weight.of(Role.WHOLE, shapes, 0)
 
 
 def _b(pair: Pair) -> Weight:
-    """And a B where it splits the outputs."""
+    """TP splits a B where it splits the projection's outputs."""
     projection, shape = pair.projection, pair.shapes[pair.b_name]
     sections, is_split = projection.sections, projection.role is Role.COLUMN
     runs = tuple(Run(pair.b_name, shape, sum(sections[:index]), length) for index, length in enumerate(sections))

@@ -115,7 +115,8 @@ def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, Size]]:
         projection, sizes = projections[in_layers[0]], {key: adapter.sizes.get(key) for key in in_layers}
         for target, size in ({name: sizes[in_layers[0]]} if len(set(sizes.values())) == 1 else sizes).items():
             if size:
-                yield target + ".weight" * projection.is_router, bool(projection.is_router or projection.experts), size
+                is_parameter = bool(projection.is_router or projection.experts)
+                yield f"{target}.weight" if projection.is_router else target, is_parameter, size
 
 
 def _first(patterns: Mapping[re.Pattern[str], T] | None, name: str, default: T) -> T:

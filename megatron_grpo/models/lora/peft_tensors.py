@@ -55,7 +55,8 @@ def peft_tensors(adapter: Adapter, read: Read, trunk: str | None = None) -> Iter
         prefix, name = adapter.model.layer_prefix(index), pair.projection.name
         a, b = read(prefix + pair.a_name), read(prefix + pair.b_name)
         if pair.projection.experts:
-            name = EXPERTS + ".base_layer" * (name == GATE_UP and f"layers.{index}.{DOWN}" in adapter.sizes)
+            is_wrapped = name == GATE_UP and f"layers.{index}.{DOWN}" in adapter.sizes
+            name = f"{EXPERTS}.base_layer" if is_wrapped else EXPERTS
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
         module = f"{_WRAPPER}{trunk or adapter.model.names.modules[0]}layers.{index}.{name}"
         for letter, factor in (("A", a), ("B", b)):
@@ -75,7 +76,7 @@ def open_peft(folder: Path, model: Architecture) -> Adapter:
         )
         if projection := projections.get(layer + inner):
             is_parameter = projection.is_router and config.targets(f"{name}.weight")
-            matched = name if part else trunk + layer + inner + ".weight" * is_parameter
+            matched = name if part else trunk + layer + inner + (".weight" if is_parameter else "")
             found[layer + inner][part] = _Module(matched, factors)
         elif match or "vis" not in name or factors["B"].read().any():  # all-linear wraps an unused vision tower too
             raise InputError(
