@@ -88,6 +88,31 @@ class Row:
     routing: Choices | None = None  # only for `router_replay: sampler`
     teacher_logprobs: NDArray[np.float32] | None = None  # from `teacher.urls`; NaN where the teacher has none
 
+    @classmethod
+    def from_completion(
+        cls,
+        prompt_ids: NDArray[np.int32],
+        completion: Completion,
+        loss_mask: NDArray[np.bool_],
+        prompt_text: str | None,
+        text: str,
+        sampled_spans: tuple[tuple[int, int], ...] | None = None,
+    ) -> "Row":
+        oldest, newest = min(completion.versions), max(completion.versions)
+        return cls(
+            prompt_ids=prompt_ids,
+            completion_ids=np.array(completion.ids, np.int32),
+            loss_mask=loss_mask,
+            logprobs=np.array(completion.logprobs, np.float32),
+            finish_reason=completion.finish_reason,
+            weight_version=oldest,
+            weight_versions=np.array(completion.versions, np.int32) if oldest < newest else None,
+            prompt_text=prompt_text,
+            text=text,
+            sampled_spans=sampled_spans,
+            routing=completion.routing,
+        )
+
     @property
     def sampled_tokens(self) -> int:
         """Whether or not they are trained on."""

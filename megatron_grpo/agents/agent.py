@@ -14,7 +14,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.engines.loop import BackgroundLoop, first
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, Attempt, Prompt, Request, Sample
-from megatron_grpo.rewards.calling import Outcome
+from megatron_grpo.rewards.calls import Outcome
 from megatron_grpo.user_code import LOAD_SECONDS
 
 logger = logging.getLogger(__name__)

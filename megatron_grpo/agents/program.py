@@ -16,7 +16,8 @@ from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.import_path import load_function
 from megatron_grpo.records import Message, Prompt
-from megatron_grpo.rewards.calling import Outcome, to_outcome
+from megatron_grpo.rewards.calling import to_outcome
+from megatron_grpo.rewards.calls import Outcome
 from megatron_grpo.rewards.snapshots import take_snapshot
 from megatron_grpo.user_code import FAILURES, MisuseError, ending_forked_children
 

@@ -42,16 +42,6 @@ def _join(chain: list[Call], codec: Codec) -> Row:
         start = len(text := text + codec.spell(context))
         text += codec.decode(completion.ids)
         spans.append((start, len(text)))
-    return Row(
-        prompt_ids=np.array(prompt, np.int32),
-        completion_ids=np.array(last_prompt[len(prompt) :] + last.ids, np.int32),
-        loss_mask=np.isfinite(logprobs),
-        logprobs=np.array(logprobs, np.float32),
-        finish_reason=last.finish_reason,
-        weight_version=min(versions),
-        weight_versions=np.array(versions, np.int32) if min(versions) < max(versions) else None,
-        prompt_text=codec.spell(prompt),
-        text=text,
-        sampled_spans=tuple(spans),
-        routing=last.routing,
-    )
+    joined = replace(last, ids=last_prompt[len(prompt) :] + last.ids, logprobs=logprobs, versions=versions)
+    loss_mask = np.isfinite(logprobs)
+    return Row.from_completion(np.array(prompt, np.int32), joined, loss_mask, codec.spell(prompt), text, tuple(spans))

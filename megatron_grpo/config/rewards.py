@@ -139,6 +139,10 @@ def reward_names(rewards: Sequence[RewardConfig]) -> list[str]:
     return names
 
 
+def weights_by_name(rewards: Sequence[RewardConfig]) -> dict[str, float]:
+    return dict(zip(reward_names(rewards), (reward.weight for reward in rewards), strict=True))
+
+
 class ScoringConfig(Section):
     """The worker processes that run reward functions."""
 

@@ -9,6 +9,11 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.records import Choices
 
 
+def routed_by_sampler(model: Architecture, router_replay: str | None) -> Architecture | None:
+    """The model, if rollouts must carry the experts that the sampler chose in it."""
+    return model if router_replay == "sampler" else None
+
+
 def encode_choices(choices: Choices) -> str:
     np.save(file := io.BytesIO(), choices.astype(np.uint8) if choices.max(initial=0) < 256 else choices)
     return base64.b64encode(file.getvalue()).decode()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, Self
 
-from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names, weights_by_name
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
@@ -40,8 +40,9 @@ class Scorer:
         self._is_optional, self._context = is_optional, context or RunContext()
         self._rewards, self._timeout, self._agent_reward = tuple(rewards), scoring.timeout, agent_reward
         self.names = reward_names(rewards)
-        self.weights = dict(zip(self.names, (reward.weight for reward in rewards), strict=True))
-        self.weights |= {agent_reward: 1.0} if agent_reward else {}
+        self.weights = weights_by_name(rewards)
+        if agent_reward:
+            self.weights[agent_reward] = 1.0
         self._traits: list[Traits] = []
         self._closed, self._starting, self._sharing = False, threading.Lock(), threading.Lock()
         self._workers: set[Worker] = set()

@@ -12,20 +12,8 @@ async def single_turn(
 ) -> Attempt:
     """`ids` are the request's, as the one array that all the group's rows share."""
     completion = await sample(request)
-    oldest, newest = min(completion.versions), max(completion.versions)
     text = codec.decode(completion.ids)
-    row = Row(
-        prompt_ids=ids,
-        completion_ids=np.array(completion.ids, np.int32),
-        loss_mask=np.ones(len(completion.ids), np.bool_),
-        logprobs=np.array(completion.logprobs, np.float32),
-        finish_reason=completion.finish_reason,
-        weight_version=oldest,
-        weight_versions=np.array(completion.versions, np.int32) if oldest < newest else None,
-        prompt_text=prompt.rendered,
-        text=text,
-        routing=completion.routing,
-    )
+    row = Row.from_completion(ids, completion, np.ones(len(completion.ids), np.bool_), prompt.rendered, text)
     return Attempt((row,), text)
 
 

@@ -17,6 +17,7 @@ from megatron_grpo.data.files import checked_lines, open_text
 from megatron_grpo.engines.vllm.protocol import is_logprob
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.choices import routed_by_sampler
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group
 from megatron_grpo.rollout.files import Line, parse_line, to_groups
@@ -78,7 +79,7 @@ def index_replay(config: Config, model: Architecture, teacher: Architecture | No
     """Check every line before step 1, and remember where each step's are. The lowest recorded step is step 1."""
     source = config.rollout.replay_path
     assert source
-    routed = model if config.algorithm.router_replay == "sampler" else None
+    routed = routed_by_sampler(model, config.algorithm.router_replay)
     steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed))
     agreement = _Agreement()
     for path in _files(source, config.output_dir):
@@ -169,7 +170,7 @@ def _check_line(line: Line, origin: str, config: Config, model: Architecture, te
     if line.logprobs is None and config.importance_level != "none" and line.mask().any():
         raise InputError(f"{origin}: importance weights need logprobs; record them, or set algorithm.importance=none")
     try:
-        line.choices(model if config.algorithm.router_replay == "sampler" else None)
+        line.choices(routed_by_sampler(model, config.algorithm.router_replay))
     except ValueError as error:
         raise InputError(f"{origin}: routing {error}; algorithm.router_replay=sampler needs it") from None
 

@@ -10,6 +10,7 @@ from megatron_grpo.engines.base import Engine, EngineContext
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.choices import routed_by_sampler
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.probe import Prober
 from megatron_grpo.rollout.task import Task
@@ -118,7 +119,7 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
         leader_index=ranks.place.data,
         leader_count=ranks.layout.data,
         gather=ranks.gather_among_leaders,
-        routed=source.architecture if config.algorithm.router_replay == "sampler" else None,
+        routed=routed_by_sampler(source.architecture, config.algorithm.router_replay),
         adapter=source.adapter,
     )
     if config.rollout.engine == "vllm":

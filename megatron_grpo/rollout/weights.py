@@ -9,7 +9,7 @@ import torch
 from megatron_grpo.config.training import RolloutConfig
 from megatron_grpo.engines.base import Engine, Sender
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.sync.buckets import Bucket, Form
+from megatron_grpo.sync.buckets import Bucket, Form, send_shards
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class WeightSync:
 
     def _send_adapter(self, buckets: Iterator[Bucket], version: int) -> None:
         if not self._ranks.is_first:
-            _send_shards(buckets)
+            send_shards(buckets)
         if self._engine:
             self._engine.load_adapter(buckets, version)
 
@@ -70,18 +70,13 @@ class WeightSync:
                 if self._sender:
                     self._sender.send(buckets, version)
                 else:
-                    _send_shards(buckets)
+                    send_shards(buckets)
                 self._ranks.barrier()  # all is sent
         else:
             if self._ranks.rank not in self._destinations:
-                _send_shards(buckets)
+                send_shards(buckets)
             if self._engine:
                 self._engine.load_weights(buckets, version)
-
-
-def _send_shards(buckets: Iterator[Bucket]) -> None:
-    """On a rank that is no destination, the stream yields nothing, and passes the rank's shards to those that are."""
-    next(buckets, None)
 
 
 def _bucket_bytes(config: RolloutConfig, device: torch.device) -> int:

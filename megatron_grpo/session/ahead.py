@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatron_grpo.checkpoint.manifest import Manifest
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.choices import routed_by_sampler
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group
 from megatron_grpo.rollout.files import format_group, parse_line, to_groups
@@ -22,7 +23,7 @@ def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architectu
     """The leaders share the files out, as any of them may hold any group. Collective."""
     names = sorted(name for name in manifest.files if re.fullmatch(r"ahead(-\d+)?\.jsonl", name))
     groups: dict[int, Group] = {}
-    routed = model if manifest.config.get("algorithm", {}).get("router_replay") == "sampler" else None
+    routed = routed_by_sampler(model, manifest.config.get("algorithm", {}).get("router_replay"))
     if ranks.is_leader:
         for name in names[ranks.place.data :: ranks.layout.data]:
             with (folder / name).open("rb") as lines:

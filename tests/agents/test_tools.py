@@ -11,7 +11,7 @@ from megatron_grpo.agents import host
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, AgentCounts
-from megatron_grpo.rewards.calling import GroupInput
+from megatron_grpo.rewards.calls import GroupInput
 from tests.agents.support import OLD_MISTRAL, PROGRAMS, Script, agent_config, call, staged, trained
 from tests.runs.outputs import is_gone, wait_for
 
