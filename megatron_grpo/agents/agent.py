@@ -78,7 +78,7 @@ class Agent:
         return outcome
 
     def _report_once(self, tool: str, problem: str) -> None:
-        """For each kind of error, as the model's own mistakes would otherwise hide a fault in the tool."""
+        """Warn once for each kind of error, or the model's own mistakes would hide a fault in the tool."""
         if self.speaks and (kind := (tool, problem.partition(":")[0])) not in self._reported:
             self._reported.add(kind)
             logger.warning("the tool %s failed, and the model is told so: %.300r", tool, problem)
@@ -97,7 +97,7 @@ def describe(host: Host, speaks: bool) -> Description:
             process.end()
         return description
 
-    with closing(BackgroundLoop()) as loop:  # the engine's does not exist yet
+    with closing(BackgroundLoop()) as loop:  # the engine's loop does not exist yet
         description = loop.run(ask())
     if speaks and description.threads:
         logger.warning(

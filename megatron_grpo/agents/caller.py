@@ -69,7 +69,7 @@ class Caller:
             self._failure.set_result(error)
 
     def hang_up(self) -> None:
-        """Calls whose answers the agent has not waited for are not trained on."""
+        """Cancel the calls that are still running. The agent never saw their answers, so they are not trained on."""
         self._has_ended = True
         for task in self._running:
             task.cancel()

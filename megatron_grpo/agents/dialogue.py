@@ -32,7 +32,7 @@ class LimitError(Exception):
 
 
 class ConversationError(Exception):
-    """The chat template cannot show the model all of it."""
+    """The chat template cannot show the model the whole conversation."""
 
 
 class Turn(NamedTuple):

@@ -30,7 +30,7 @@ class Endpoint:
 
     @contextmanager
     def admitting(self, caller: Caller) -> Iterator[dict[str, str]]:
-        """The arguments with which an agent reaches it. The key is good only inside."""
+        """Yields the arguments with which an agent reaches the endpoint. Their key is valid only in the block."""
         self._server = self._server or asyncio.create_task(self._serve())
         key = f"sk-{secrets.token_hex(24)}"
         self._callers[key] = caller
@@ -42,7 +42,7 @@ class Endpoint:
             caller.hang_up()
 
     def close(self) -> None:
-        """After the engine, which cancels the server with all else on its loop."""
+        """Call it after closing the engine, which cancels the server along with the rest of its loop."""
         self._listener.close()
 
     async def _serve(self) -> None:

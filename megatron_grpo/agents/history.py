@@ -42,7 +42,7 @@ class Reply:
     renderings: list[str]  # what the template may make of the stand-in, longest first
 
     def rendering_in(self, text: str) -> str:
-        """The one that accounts for all its marks in the text; empty if there is none."""
+        """The rendering that accounts for all of this reply's marks in the text; empty if there is none."""
         marks = text.count(self.mark)
         return next((one for one in self.renderings if 0 < text.count(one) * one.count(self.mark) == marks), "")
 
@@ -55,7 +55,7 @@ class EpisodeTexts:
         self._trusted: set[str] = set()
 
     def trust(self, messages: Sequence[Message]) -> None:
-        """Those that are sent before the first reply. Any later one may quote a tool."""
+        """Trust the texts that are sent before the first reply. Any later one may quote a tool."""
         self._trusted.update(str(message.get("content")) for message in messages)
 
     def is_trusted(self, message: Message) -> bool:

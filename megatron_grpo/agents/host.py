@@ -32,7 +32,7 @@ class AgentError(Exception):
 
 
 class RaisedError(AgentError):
-    """It raised, and its process is sound."""
+    """The user's code raised, and its process can still be used."""
 
 
 class TimedOutError(AgentError):
@@ -48,7 +48,7 @@ class Host:
         self._config = config
         self._places = asyncio.Semaphore(config.concurrency)
         self._idle: list[Process] = []
-        # Only this thread touches the rest. Linux ties the host's life to the thread that started it.
+        # Only this thread uses the attributes below. Linux ties the host's life to the thread that started it.
         self._thread = ThreadPoolExecutor(1, "agent-host")
         self._running: tuple[subprocess.Popen, Connection] | None = None
         self._children: dict[int, socket.socket] = {}
@@ -156,7 +156,7 @@ class Process:
 
     @property
     def is_worn(self) -> bool:
-        """What an interrupted call started may live on."""
+        """Whether to replace the process, as what an interrupted call started may still be running."""
         return self._has_timed_out or self._episodes >= _EPISODES_PER_PROCESS
 
     def begin_episode(self) -> None:

@@ -59,7 +59,7 @@ def _fork(program: Program, handle: int) -> int:
 
 
 def _end(pid: int) -> int:
-    """It is reaped only here, so its id cannot be another process's by now."""
+    """Only this function reaps a child, so its id cannot have passed to another process."""
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

@@ -23,7 +23,7 @@ class Loop:
     report: Callable[[str, str], None]  # a tool's name, and how it failed
 
     async def use_tools(self, messages: list[Message], tools: list[Tool] | None) -> None:
-        """Until a reply calls none. Those of the last turn are not run, as the model would never see their results."""
+        """Run tools until a reply calls none. The last turn's are not run: the model would never see their results."""
         shown, names = tools_to_show(tools, messages), [function_of(tool)["name"] for tool in tools or ()]
         while True:
             (turn,) = await self.dialogue.call(messages, shown, callable_tools=tools)

@@ -24,7 +24,7 @@ def to_rows(calls: Iterable[Call], codec: Codec, ran_out: bool) -> tuple[Row, ..
 
 
 def _extends(call: Call, earlier: Call) -> bool:
-    """With the sampler's routing, that must agree too. It may not, if the context was computed again."""
+    """Whether the call continues the earlier one's ids and routing. Recomputing a context can change its routing."""
     earlier_ids, before, now = earlier[0] + earlier[1].ids, earlier[1].routing, call[1].routing
     is_routed_alike = before is None or now is None or np.array_equal(before, now[: len(before)])
     return call[0][: len(earlier_ids)] == earlier_ids and is_routed_alike

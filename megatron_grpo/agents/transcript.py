@@ -18,7 +18,7 @@ class Transcript:
         self._by_content: dict[str, Reply] = {}
 
     def recognize(self, messages: Sequence[Message]) -> list[Message | Reply]:
-        """With the reply in place of each message that has come back unchanged, wherever it now stands."""
+        """Replace each message that has come back unchanged by the reply that it was, wherever it now stands."""
         return [
             self._by_place.get(place, self._by_content.get(content)) or message
             for message, (place, content) in zip(messages, _places(messages), strict=True)

@@ -23,7 +23,7 @@ class Slice:
 
 
 def move_to_host(masters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The originals stay, with no memory, because Megatron hangs the gradients on them."""
+    """The device's tensors remain, without their memory, because Megatron attaches the gradients to them."""
     copies = host_buffers(masters)
     for copy, master in zip(copies, masters, strict=True):
         copy.copy_(master)

@@ -12,7 +12,7 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
 
 @contextmanager
 def freed(storages: list[torch.UntypedStorage]) -> Iterator[None]:
-    """Their contents are lost."""
+    """Free the storages for the length of the block. Their contents are lost."""
     sizes = [storage.nbytes() for storage in storages]
     for storage in storages:
         storage.resize_(0)

@@ -11,7 +11,7 @@ from megatron_grpo.errors import writing
 
 
 def sync(path: Path) -> None:
-    """A file's contents, or a folder's entries."""
+    """Flush a file's contents, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -67,7 +67,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that a half-removed folder is never taken for a whole one."""
+    """Rename the folder first, so that a half-removed one is never taken for a complete one."""
     doomed = path.with_name(f".{path.name}.removed")
     remove(doomed)
     path.rename(doomed)
@@ -75,7 +75,7 @@ def remove_folder(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A file, a folder or nothing. Of a link, only the link: what it points to has been put there to keep."""
+    """Remove a file or a folder, if it exists. Removing a symbolic link leaves its target."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -83,7 +83,7 @@ def remove(path: Path) -> None:
 
 
 def clear_leftovers(folder: Path, names: str) -> None:
-    """What a killed process was building or removing, of the files whose names match the regular expression."""
+    """Remove what a killed process was building or removing, among names that match the regular expression."""
     for path in folder.iterdir():
         if re.fullmatch(rf"\.({names})\.(partial|removed)", path.name):
             remove(path)

@@ -14,7 +14,7 @@ _LARGE_BYTES = 1 << 24
 
 
 def prune(checkpoints: Path, keep: int) -> None:
-    """All but the `keep` newest and the best."""
+    """Remove all checkpoints but the `keep` newest and the best."""
     best = Best.read(checkpoints)
     ours = [(path, found) for path, found in readable_checkpoints(checkpoints) if path.name == folder_name(found.step)]
     for folder, manifest in ours[keep:]:

@@ -24,7 +24,7 @@ class Staging:
         self._buffers: list[torch.Tensor] | None = None
 
     def allocate(self, tensors: Sequence[torch.Tensor]) -> None:
-        """On any thread. Pinning pages, or touching them for the first time, takes far longer than a copy does."""
+        """Safe on any thread. Pinning pages, or touching them for the first time, takes far longer than a copy does."""
         device = self._ranks.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread starts on GPU 0
             self._buffers = [buffer.zero_() for buffer in host_buffers(tensors)]

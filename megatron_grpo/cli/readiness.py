@@ -41,7 +41,7 @@ def check_this_machine(config: Config, target: Target) -> None:
 
 
 def verdict(plan: Plan, source: ModelSource, warnings: int) -> str:
-    """It names what could not be checked."""
+    """The last line of `check`, which names what could not be checked."""
     for need in plan.needs:
         if not need.fits:
             raise InputError(

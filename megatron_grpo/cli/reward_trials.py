@@ -67,7 +67,7 @@ class _Tester:
         return _Trial(prompt, shown, False)
 
     def _score(self, prompt: Prompt, texts: list[str]) -> dict[str, Score]:
-        """Each is a group of its own, so that one on which a function raises costs no other."""
+        """Score each text as a group of its own, so that a function that raises on one still scores the others."""
         groups, size = [], self.config.rollout.group_size
         conversation, state = self.task.conversation(prompt), self.task.scorer.state_after(0)
         for text in texts:

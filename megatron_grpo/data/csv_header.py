@@ -45,7 +45,7 @@ class Header:
         return False
 
     def _is_another(self, names: list[str], keys: list[str]) -> bool:
-        """A lone letter, as in the options A to D, is a value as often as a name, so it is no sign."""
+        """Whether the row looks like a different header. Lone letters, such as options A to D, do not count."""
         known_keys = {key for key in self._by_key if len(key) > 1}
         pairs = list(zip(self.names, names, strict=False))
         prompts = [new for old, new in pairs if fold(old) in self._columns]

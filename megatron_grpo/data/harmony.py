@@ -28,7 +28,7 @@ class Harmony:
         return all(token in vocabulary for token in _FRAME + _STOPS)
 
     def parts(self, ids: Sequence[int]) -> list[HarmonyMessage]:
-        """By the ids, so text that spells a header stays text. A header that was cut off gives none."""
+        """Split at token ids, so that text that spells a header stays text. A cut-off header gives no message."""
         parts: list[HarmonyMessage] = []
         header, since = "", list[int]()
         is_body = None  # at the start it is unknown, as a prompt may have opened the message

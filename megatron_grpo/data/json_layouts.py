@@ -71,7 +71,7 @@ def may_be_a_row(record: Record, columns: Sequence[str]) -> bool:
 
 
 def require_no_table(record: Record, columns: Sequence[str]) -> None:
-    """Of one row among several, or in [ ]."""
+    """Refuse a table in place of a row that is one of several, or that stands in [ ]."""
     if _is_numbered_table(record, columns):
         raise ValueError(
             "this row looks like a whole table, as pandas' to_json() writes it; give each table a file of its own, "

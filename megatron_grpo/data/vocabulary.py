@@ -21,7 +21,7 @@ def require_same_vocabulary(student: Path, teacher: Path, key: str = "teacher.pa
 
 
 def check_differences(differences: Iterable[Difference], teacher: str) -> None:
-    """It reads no more of them than it must."""
+    """Stops reading the differences as soon as the outcome is known."""
     for count, (id_, ours, theirs) in enumerate(differences, 1):
         if theirs is not None:
             cause = f"its token {id_} is {theirs!r}, and the student's is {ours!r}"

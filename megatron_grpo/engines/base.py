@@ -29,7 +29,7 @@ class EngineContext:
     leader_count: int = 1
     # Every leader calls this together, and gets all their values in leader order.
     gather: Callable[[Any], list[Any]] = lambda value: [value]
-    routed: Architecture | None = None  # with it, completions tell the routing of this model
+    routed: Architecture | None = None  # if set, completions carry the experts that were chosen in this model
     adapter: Adapter | None = None  # that the trainer trains
 
 

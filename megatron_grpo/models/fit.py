@@ -13,7 +13,7 @@ _MOST_CONTEXT = 128  # that an error message lists
 
 
 def tensor_sizes(model: Architecture) -> list[int]:
-    """The experts are apart: they have a TP size of their own."""
+    """Experts do not count here: they have a TP size of their own."""
     return [size for size in _divisors(_most_parts(model, experts=False)) if _blocks_fit(model, size, 1)]
 
 

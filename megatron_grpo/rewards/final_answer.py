@@ -94,7 +94,7 @@ def _marks(text: str) -> dict[int, FinalAnswer]:
 
 
 def _with_choice(answers: list[FinalAnswer]) -> FinalAnswer:
-    """The last. In multiple choice, a letter and a value name one answer, in one mark or in two."""
+    """The last answer. In multiple choice, a letter and a value name one answer, in one mark or in two."""
     matches = [_CHOICE.fullmatch(as_text(answer.text[:300])) for answer in answers]
     letters = [match[1] or match[2] for match in matches if match]
     values = [answer for answer, match in zip(answers, matches, strict=True) if not (match and match[1])]

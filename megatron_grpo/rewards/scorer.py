@@ -67,7 +67,7 @@ class Scorer:
         return any(traits.reads(name) for traits in self._traits)
 
     def require_columns(self, sets: Sequence[Sequence[Prompt]]) -> None:
-        """Refuse what would fail on every prompt. A function of weight 0 may, as the run is as without it."""
+        """Refuse what would fail on every prompt. A function of weight 0 is exempt, as it changes no reward."""
         for index, traits in enumerate(self._traits):
             if not self._rewards[index].weight:
                 continue

@@ -27,7 +27,7 @@ class Buffer:
         return len(self._running)
 
     def admit(self, steps: int, version: int) -> list[int]:
-        """The draws to start, so that so many steps' worth are running or finished. Owed ones go first."""
+        """The draws to start, until `steps` steps' worth are running or finished. Those given up earlier go first."""
         missing = max(0, steps * self._size - len(self._running) - len(self._finished))
         draws = sorted(self._owed)[:missing]
         self._owed.difference_update(draws)

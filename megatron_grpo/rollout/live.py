@@ -22,7 +22,7 @@ from megatron_grpo.rollout.summary import count_unscored
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1  # the longest that a leader with no news keeps the others' news waiting
+_POLL_SECONDS = 0.1  # the longest that a leader waits for its own groups before it hears of the others'
 
 
 class _Finished(NamedTuple):
@@ -31,7 +31,7 @@ class _Finished(NamedTuple):
 
 
 class LiveRollouts:
-    """Draw d goes to leader d mod DP, and nothing about it but that depends on the layout.
+    """Draw d goes to leader d mod DP, and nothing else about it depends on the layout.
 
     Without streaming, weights change only while nothing runs, and so no result depends on timing.
     """

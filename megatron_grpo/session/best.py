@@ -71,7 +71,7 @@ class BestChoice:
         return self.record
 
     def _enter(self, step: int, metrics: Mapping[str, float]) -> bool:
-        """Whether it is the new best."""
+        """Record an evaluation, and return whether it is the new best."""
         if not self._metric or not math.isfinite(value := metrics.get(self._metric, math.nan)):
             return False
         candidate = Best(checkpoint=folder_name(step), step=step, metric=self._metric, mode=self._mode, value=value)

@@ -31,7 +31,7 @@ class Exports:
     ledger: Ledger
 
     def require_free(self, done: int) -> None:
-        """Of the folders that the steps after `done` will write."""
+        """Refuse to start if a folder that a step after `done` will write is taken."""
         if not (every := self.config.checkpoint.export_every):
             return
         for step, path in self.run.exports().items():

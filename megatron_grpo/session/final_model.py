@@ -42,7 +42,7 @@ class FinalModel:
 
     @property
     def step(self) -> int:
-        """Of the weights that it holds; 0 if there are none."""
+        """The step of the weights in model/; 0 if there are none."""
         return self.ledger.model_step if self._weight_names() or self._present(self._adapter_names[1:]) else 0
 
     def is_whole(self) -> bool:
@@ -88,7 +88,7 @@ class FinalModel:
             for name in names:
                 (run.path / name).unlink(missing_ok=True)
             for folder, draft in drafts.items():
-                if folder.is_symlink():  # what it points to has been put there to keep
+                if folder.is_symlink():  # remove only the link, not its target
                     folder.unlink()
                 durable.publish_model_into(draft, folder)
         self._forget_weights()

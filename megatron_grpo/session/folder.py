@@ -148,7 +148,7 @@ class RunFolder:
     def _place_for_config(self, text: bytes, ledger: Ledger) -> Path:
         config, spare = self.path / _CONFIG, self.path / _SPARE_CONFIG
         is_free = not os.path.lexists(config) or ledger.lists(self.path, _CONFIG) or _holds(config, text)
-        # Once a run has written the spare one, it stays with it, so that no stale one is left.
+        # Once a run has written its config under the spare name it keeps to that, so that no stale copy is left.
         if is_free and not ledger.lists(self.path, _SPARE_CONFIG):
             return config
         logger.warning("%s is left as it is; the run's resolved config is %s", config, spare)
@@ -160,7 +160,7 @@ class RunFolder:
             kept = next((i for i, line in enumerate(lines) if not step or _step_of(line) > step), len(lines))
             if lines[kept:]:
                 superseded.write(name, lines[kept:])
-                durable.write_bytes((self.path / name).resolve(), lines[:kept])  # a link stays one
+                durable.write_bytes((self.path / name).resolve(), lines[:kept])  # a symbolic link stays a link
                 logger.info("going back to step %d; the rest of %s is now in %s", step, name, superseded.path)
 
     def _step_folders(self) -> dict[Path, str]:
@@ -223,7 +223,7 @@ def _parse_status(path: Path) -> dict[str, Any]:
 
 
 def _is_resolved_config(path: Path) -> bool:
-    """By its looks: from the first section to the last, with no comment."""
+    """Whether it looks like one that a run wrote: from the first section to the last, with no comment."""
     return path.is_file() and bool(re.fullmatch(rb"(?s)seed: \d+\n(?!.*(\n| )# ).*\nslurm:\n.*", path.read_bytes()))
 
 

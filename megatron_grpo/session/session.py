@@ -63,12 +63,12 @@ class Session:
     checkpoints: Checkpoints
     stops: Stops
     serving: Serving | None  # unless the run replays
-    runner: GroupRunner | None  # and there, on the leaders
+    runner: GroupRunner | None  # on the leaders, unless the run replays
     rollouts: RolloutSource
     learner: Learner
     recorder: Recorder
     writer: RolloutWriter
-    listener: Listener | None  # only the first rank's hears anything
+    listener: Listener | None  # called only on the first rank
 
     def profiling(self, step: int) -> AbstractContextManager[None]:
         if step not in self.config.logging.profile_steps:

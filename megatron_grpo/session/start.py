@@ -36,7 +36,7 @@ class Start:
         self.final_model = FinalModel(self.folder, self.inputs.source, self.config.model.path, self._ledger)
 
     def is_finished(self) -> bool:
-        """If so, it says so, and names the changes that come too late."""
+        """If the run is finished, this logs that, and names the changed settings that no longer take effect."""
         folder, step = self.folder, self._finished_at
         if step:
             require_same(self._status["identity"], self.inputs.identity(step), folder.path, not self._ledger.sources)

@@ -28,7 +28,7 @@ class Stops:
     @contextmanager
     def listening(self) -> Iterator[None]:
         earlier = {}
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        if threading.current_thread() is threading.main_thread():  # only the main thread may set a signal handler
             earlier = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield

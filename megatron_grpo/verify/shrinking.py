@@ -93,7 +93,7 @@ def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -
 
 
 def _update(config: Any, **values: Any) -> None:
-    """Those fields that the family has."""
+    """Set those of the fields that the family's config has."""
     for field, value in values.items():
         if hasattr(config, field):
             setattr(config, field, value)

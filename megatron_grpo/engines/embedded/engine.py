@@ -39,7 +39,7 @@ class EmbeddedEngine(Engine):
         # Only the compute thread touches the batch.
         self._batch = Batch(self._decoder, max_sequences, self._closed, keeps_routing=context.routed is not None)
         self._compute = ThreadPoolExecutor(1, "decoding", _use_device, (self._decoder.device,))
-        # Only the loop touches the rest.
+        # Only the event loop uses the attributes below.
         self.loop = BackgroundLoop()
         self._answers: dict[Draft, asyncio.Future[Completion]] = {}  # until the batch is rid of the draft
         self._arrived: list[Draft] = []

@@ -12,7 +12,7 @@ _CAN_PACK = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "
 
 
 def packed(weight: torch.Tensor) -> torch.Tensor:
-    """Only `linear` can read the result."""
+    """Repack a weight for faster products. Only `linear` can read the result."""
     if _CAN_PACK and weight.is_cpu and weight.dtype == torch.float32:
         return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return weight

@@ -193,7 +193,7 @@ def _served_rank(adapter: Adapter) -> int | None:
 
 
 def reason_to_merge(adapter: Adapter, settings: VllmConfig) -> str | None:
-    """Of those that are known without a server."""
+    """Why servers need merged weights in place of the adapter, as far as that is known without asking one."""
     if settings.merge_lora:
         return "vllm.merge_lora is set"
     if adapter.model.experts:

@@ -232,7 +232,7 @@ class VllmEngine(Engine):
         self.loop.run(together(adapters.unload(server) for server, traits in self._traits.items() if traits.has_lora))
 
     async def _try_adapters(self, adapter: Adapter, folders: adapters.AdapterFolders) -> str | None:
-        """Why they cannot be sent."""
+        """The reason why the servers cannot take adapters, if there is one."""
         for server in self._servers:
             if not self._traits[server].has_lora:
                 return (

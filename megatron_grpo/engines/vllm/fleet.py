@@ -32,7 +32,7 @@ class Fleet:
             raise RunError(self._last_loss)
 
     def lose(self, server: Server, reason: str) -> None:
-        """On the loop."""
+        """Give a server up. Call it on the engine's loop."""
         if server.loss:
             return
         server.give_up(reason)
@@ -41,7 +41,7 @@ class Fleet:
             logger.warning("Going on with %d of %d vLLM servers, because %s", left, len(self.servers), reason)
 
     async def adopt(self, losses: Sequence[Mapping[int, str]]) -> None:
-        """Take over what each leader has found."""
+        """Give up the servers that any leader has lost."""
         for found in losses:
             for index, reason in found.items():
                 self.lose(self.servers[index], reason)

@@ -22,7 +22,7 @@ def find_family(model_type: object) -> Callable[[Any], Architecture]:
 
 
 def load_config(folder: Path) -> Any:
-    """As transformers reads it, without any code of the folder's."""
+    """Read the config as transformers does, but never run the folder's own code."""
     from transformers import AutoConfig  # takes seconds, so only when it is needed
 
     fields = read_json(folder / "config.json")

@@ -118,7 +118,7 @@ class Adapter:
         return [LayerAdapter(tuple(pairs(index, layer))) for index, layer in enumerate(self.model.layers)]
 
     def pairs(self) -> Iterator[tuple[int, Pair]]:
-        """Each with its layer."""
+        """Each pair, with the index of its layer."""
         return ((index, pair) for index, layer in enumerate(self.layers) for pair in layer.pairs)
 
     @cached_property

@@ -78,7 +78,7 @@ def read_peft_config(path: Path) -> PeftConfig:
 
 
 def describe(adapter: Adapter, base_model: str) -> dict[str, Any]:
-    """With it, PEFT adapts these projections and no others."""
+    """The config with which PEFT adapts these projections and no others."""
     rank, alpha = Counter(adapter.sizes.values()).most_common(1)[0][0]
     modules: list[str] = []
     parameters: list[str] = []

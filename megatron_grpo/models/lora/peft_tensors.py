@@ -108,7 +108,7 @@ def _list_modules(path: Path) -> dict[str, dict[str, Stored]]:
 
 
 def _projection_name(module: str, wraps_gate_up: bool) -> tuple[str, tuple[int, str] | None]:
-    """And, of a pair for one expert, which expert and which of its matrices."""
+    """The name and, if the pair is for one expert, which expert and which of its matrices."""
     if match := _ONE_EXPERT.fullmatch(module):
         return DOWN if match[2] == "down" else GATE_UP, (int(match[1]), match[2])
     if module == EXPERTS:

@@ -18,7 +18,7 @@ def findings(run: Run) -> Iterator[str]:
 
 
 def _of_recent_steps(recent: list[Record], settings: dict[str, str]) -> Iterator[str]:
-    """It is given no earlier step, so none can raise a warning or hide one."""
+    """Findings from the recent steps alone, so that no earlier step can raise a warning or hide one."""
     is_taught = series(recent, "teacher_kl") and settings.get("teacher.coef") not in ("0", "0.0")
     if (share := _mean(recent, "zero_advantage_groups")) > 0.7 and not is_taught:
         yield (

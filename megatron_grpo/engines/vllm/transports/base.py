@@ -18,4 +18,4 @@ class Transport(ABC):
         """Have servers that outlive the run free what they hold for it, if they still answer."""
 
     def close(self) -> None:  # noqa: B027
-        """The run is over."""
+        """Free what the transport holds, at the end of the run."""

@@ -128,7 +128,7 @@ class _StreamSender(Sender):
         self._drop_buffer()
 
     def _enlist_workers(self) -> None:
-        """Those of lost servers are left out, which takes a new group."""
+        """Leave out the workers of lost servers, which needs a new process group."""
         absent = self._board.read_absent()
         present = [worker for worker in range(len(self._shares)) if worker not in absent]
         self._readers = [worker for worker in present if self._shares[worker]]

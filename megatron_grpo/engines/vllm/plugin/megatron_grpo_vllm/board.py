@@ -86,7 +86,7 @@ class Board:
         return joined.result()
 
     def report_failure(self, reason: str) -> None:
-        """The first reason stays."""
+        """Only the first reason that is reported is kept."""
         with suppress(dist.DistError):
             self._store.compare_set("failure", "", reason)
 
