@@ -18,7 +18,7 @@ _ONE_ROW = "If the whole object is one row, put it in [ ]"
 
 
 def table_rows(document: Record, columns: Sequence[str]) -> Iterable[Record] | None:
-    """The rows, if `document` is a table. `columns` are those that make the prompt. Raises ValueError if it is unclear."""
+    """The rows, if `document` is a table. `columns` make the prompt. Raises ValueError if it is unclear."""
     prompt_values = [value for key, value in document.items() if fold(key) in columns]
     if len(prompt_values) < len(columns):
         return _split_rows(document) or _indexed_rows(document, columns)

@@ -20,7 +20,7 @@ _MOST_KEY_DIM = 256
 
 
 def takes(tokens: Tokens) -> bool:
-    """Whether fla can run the scan. Its products round their factors to 16 bits or TF32, so float32 stays with torch."""
+    """Whether fla can run the scan. It multiplies in 16 bits or TF32, so float32 stays with torch."""
     key = tokens.key
     return key.is_cuda and key.dtype == torch.bfloat16 and key.shape[2] <= _MOST_KEY_DIM and bool(_kernel(key.device))
 

@@ -13,8 +13,8 @@ import cloudpickle
 def take_snapshot(environment: Any) -> bytes:
     """Attributes that cannot be copied, such as a connection or a lock, are left out."""
     kind = type(environment)
-    if whole := _pickled(environment):
-        return pickle.dumps((None, whole))
+    if intact := _pickled(environment):
+        return pickle.dumps((None, intact))
     attributes = {name: value for name, value in getattr(environment, "__dict__", {}).items() if _pickled(value)}
     return _pickled((kind, attributes)) or pickle.dumps((SimpleNamespace, attributes))
 
