@@ -25,6 +25,9 @@ _OF_A_FACTORY = _use("rewards.N.kwargs", "They go to the factory that rewards.N.
 _WARM_UP = _use("optimizer.warmup_steps", "It counts steps, and is not a share of them")
 _VLLM_FLAG = _use("vllm.extra_args", "It takes the flags of `vllm serve`")
 _REWARD_MODEL = "write it as an item of rewards: {function: reward_model, kwargs: {path: ...}}"
+_OWN_TEMPLATE = (
+    "a template's text goes under data.chat_template_kwargs, as chat_template; data.chat_template is only a switch"
+)
 _FUNCTION = _use("rewards.N.function", "Write file.py:name")
 
 # Fields of TRL 1.20's configs and of PEFT's, and arguments of GRPOTrainer.
@@ -63,6 +66,7 @@ TRL = {
     "remove_unused_columns": "reward functions always get the data's columns",
     "reward_funcs": _use("rewards"),
     "reward_weights": _use("rewards.N.weight"),
+    "multi_objective_aggregation": "rewards are always summed by rewards.N.weight before the group is normalised",
     "num_generations": _use("rollout.group_size"),
     "generation_batch_size": _use("rollout.prompts_per_step", "It counts prompts, so divide by num_generations"),
     "gradient_accumulation_steps": "set the batch itself, as rollout.prompts_per_step; docs/migrating.md has the sum",
@@ -88,6 +92,7 @@ TRL = {
     "vllm_server_timeout": _use("vllm.start_timeout"),
     "vllm_gpu_memory_utilization": _use("vllm.memory_share"),
     "vllm_tensor_parallel_size": _use("vllm.tensor"),
+    "vllm_enable_sleep_mode": "with vllm.colocate, the servers always sleep while the trainer works",
     "vllm_importance_sampling_correction": _use("algorithm.importance"),
     "vllm_importance_sampling_mode": _use("algorithm.importance and algorithm.importance_mode"),
     "vllm_importance_sampling_clip_max": _use("algorithm.importance_cap"),
@@ -99,6 +104,8 @@ TRL = {
     "epsilon_high": _use("algorithm.clip_high", "For cispo, subtract 1"),
     "delta": _use("algorithm.dual_clip"),
     "beta": _use("algorithm.kl_coef"),
+    "use_bias_correction_kl": "the KL term is never multiplied by the ratio, as if this were false",
+    "top_entropy_quantile": "the loss covers every sampled token, whatever its entropy",
     "sync_ref_model": "the reference stays fixed; start a second run from the first one's model to move it",
     "use_adaptive_entropy": _FIXED_ENTROPY,
     "entropy_coef_min": _FIXED_ENTROPY,
@@ -108,6 +115,7 @@ TRL = {
     "mask_truncated_completions": _use("algorithm.mask_truncated"),
     "gradient_checkpointing": _use("train.recompute"),
     "gradient_checkpointing_kwargs": _use("train.recompute"),
+    "activation_checkpointing": _use("train.recompute"),
     "optim": _use("optimizer.name"),
     "learning_rate": _use("optimizer.lr"),
     "lr_scheduler_type": _use("optimizer.schedule"),
@@ -147,6 +155,10 @@ OPEN_R1 = {
     "warmup_ratio": _WARM_UP,
     "overwrite_output_dir": _RESUME,
     "dataset_prompt_column": _use("data.prompt_key"),
+    "dataset_mixture": _use("data.mixture", "A weight here is a source's share of the draws, and not of its own rows"),
+    "chat_template": _OWN_TEMPLATE,
+    "wandb_project": _use("logging.wandb_project"),
+    "callbacks": "callbacks are functions, and an argument of megatron_grpo.train; see docs/api.md",
     "cosine_min_value_wrong": _OF_A_FACTORY,
     "cosine_max_value_wrong": _OF_A_FACTORY,
     "cosine_min_value_correct": _OF_A_FACTORY,
@@ -164,6 +176,7 @@ _VERL = {
         "ray_kwargs": "there is no Ray: every rank runs one program under torchrun",
         "custom_reward_function": _FUNCTION,
         "reward_model": _REWARD_MODEL,
+        "global_profiler": _use("logging.profile_steps"),
     },
     "data.": {
         "train_files": _use("data.train"),
@@ -188,6 +201,8 @@ _VERL = {
         "lora_alpha": _use("lora.alpha"),
         "target_modules": _use("lora.targets"),
         "lora_adapter_path": _use("lora.path"),
+        "lora": _use("lora.rank, lora.alpha and lora.targets", "The section is at the top level"),
+        "custom_chat_template": _OWN_TEMPLATE,
     },
     "actor_rollout_ref.actor.": {
         "strategy": _NO_FSDP,
@@ -208,7 +223,7 @@ _VERL = {
         "entropy_coeff": _use("algorithm.entropy_coef"),
         "use_kl_loss": _use("algorithm.kl_coef", "Above 0, it turns the term on"),
         "kl_loss_coef": _use("algorithm.kl_coef"),
-        "kl_loss_type": _use("algorithm.kl_estimator", "low_var_kl is k3, mse is k2, and kl is k1"),
+        "kl_loss_type": _use("algorithm.kl_estimator", "low_var_kl is k3, mse is k2, and k1+ is k1"),
         "grad_clip": _use("optimizer.max_grad_norm"),
     },
     "actor_rollout_ref.actor.optim.": {

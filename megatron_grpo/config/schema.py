@@ -107,13 +107,17 @@ class Config(Section):
             raise ValueError(
                 f"rollout.lag: {rollout.lag} needs servers on devices of their own; set vllm.colocate=false"
             )
-        for key in ("start_timeout", "timeout") if rollout.engine == "vllm" else ():
-            if self.train.timeout is not None and self.train.timeout <= getattr(self.vllm, key):
+        if rollout.engine == "vllm":
+            self._check_timeout_outlasts_servers()
+        return self
+
+    def _check_timeout_outlasts_servers(self) -> None:
+        for key, wait in (("start_timeout", self.vllm.start_timeout), ("timeout", self.vllm.timeout)):
+            if self.train.timeout is not None and self.train.timeout <= wait:
                 raise ValueError(
                     f"train.timeout ({self.train.timeout:g}) would end the job as hung while it may still wait for a "
-                    f"server; it must be above vllm.{key} ({getattr(self.vllm, key):g})"
+                    f"server; it must be above vllm.{key} ({wait:g})"
                 )
-        return self
 
     def _check_reward_sources(self) -> None:
         known = [*self.data.mixture, *self.data.eval_sets]

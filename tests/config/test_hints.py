@@ -57,6 +57,11 @@ def column(title):
         ("train.ppo_epochs", "did you mean algorithm.epochs?"),
         ("actor_rollout_ref.rollout.val_kwargs.n", "did you mean eval.samples?"),
         ("trainer.total_epochs", "did you mean train.epochs?"),
+        ("chat_template", "a template's text goes under data.chat_template_kwargs"),
+        ("actor_rollout_ref.model.custom_chat_template", "a template's text goes under data.chat_template_kwargs"),
+        ("actor_rollout_ref.actor.kl_loss_type", "did you mean algorithm.kl_estimator? low_var_kl is k3, mse is k2"),
+        ("dataset_mixture", "did you mean data.mixture? A weight here is a source's share of the draws"),
+        ("model.lora", "did you mean lora.rank, lora.alpha and lora.targets?"),
         ("rewards.0.model", "write it as an item of rewards: {function: reward_model"),
     ],
 )

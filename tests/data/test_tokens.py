@@ -26,6 +26,7 @@ def test_a_prompt_has_exactly_one_bos(make_codec, content, settings):
     [
         ({}, "hi", "hi"),
         ({"chat_template": True, "chat_template_kwargs": {"mood": "!"}}, "hi", "<s>[user]hi</s>[assistant]!"),
+        ({"chat_template": True, "chat_template_kwargs": {"chat_template": "({{ messages[0].content }})"}}, "a", "(a)"),
         ({"system_prompt": "S", "assistant_prefix": "So"}, "hi", "<s>[system]S</s>[user]hi</s>[assistant]So"),
         ({"system_prompt": "S"}, [message("system", "own")], "<s>[system]own</s>[assistant]"),
         ({}, [message("user", "hi"), message("assistant", "So")], "<s>[user]hi</s>[assistant]So"),
