@@ -82,7 +82,8 @@ def _load(path: Path, name: str) -> Any:
         with path.open("rb") as file:
             return pickle.load(file)
     except Exception as error:
-        raise InputError(f"cannot copy {name} into the run: {type(error).__name__}: {error}") from error
+        hint = "; move that into a module, and import it" if "'__main__'" in str(error) else ""
+        raise InputError(f"cannot copy {name} into the run: {type(error).__name__}: {error}{hint}") from error
 
 
 _load_once = functools.cache(_load)

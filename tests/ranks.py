@@ -21,6 +21,7 @@ _CONTEXT.set_forkserver_preload(
         "tests.tiny",
         "pytest",
         *(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES),
+        "tests.frozen",
     ]
 )
 

@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
                 lines, more = try_rewards(config, task, environment)
                 _show("Rewards, tried on that prompt", *lines)
                 warnings += more
-            _show("Each step", *_describe_batch(config, task.data, int(inputs.stage.get("stage_began", 0))))
+            _show("Each step", *_describe_batch(config, task.data, inputs.stage_began))
         else:
             prompt, tokens = replayed_sizes(inputs.recorded, config)
             longest = max(prompt, tokens - config.episode_tokens)

@@ -69,7 +69,7 @@ class _Tester:
     def _score(self, prompt: Prompt, texts: list[str]) -> dict[str, Score]:
         """Score each text as a group of its own, so that a function that raises on one still scores the others."""
         groups, size = [], self.config.rollout.group_size
-        conversation, state = self.task.conversation(prompt), self.task.scorer.state_after(0)
+        conversation, state = self.task.conversation(prompt), self.task.scorer.length.state_after(0)
         for text in texts:
             if opens_thinking(prompt.rendered or ""):
                 text = "</think>\n" + text

@@ -14,7 +14,10 @@ MAX_NEW_TOKENS = 16_777_216
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    # `defer_build`: reward workers and agents only unpickle their sections, and so start sooner.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
 
 class Location(Enum):

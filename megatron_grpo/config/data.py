@@ -80,8 +80,6 @@ class DataConfig(Section):
     def _check_sources(self) -> Self:
         if self.eval_split and isinstance(self.eval, dict) and "held_out" in self.eval:
             raise ValueError("eval_split makes a set named held_out; give the one under eval another name")
-        if self.split_seed is not None and not self.eval_split:
-            raise ValueError("split_seed needs eval_split")
         if self.train and self.mixture:
             raise ValueError("train and mixture are two ways to give the training prompts; set data.train=null")
         if self.mixture and not self.weights:

@@ -30,6 +30,10 @@ def extract_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
 
     def named(value: Any, key: str, depth: int) -> Any:
         if _FUNCTION_KEY.fullmatch(key) and callable(value):
+            if hasattr(value, "save_pretrained"):
+                raise InputError(
+                    f"{key} is a model; save it, and write {{function: reward_model, kwargs: {{path: ...}}}}"
+                )
             if path := _import_path(value):
                 return path
             objects[key] = PassedObject(_pickled(value, key), _digest(value))
@@ -113,6 +117,14 @@ def _digest(function: Any) -> str:
     return hashlib.sha256(ascii(list(_outline(function, _DIGEST_DEPTH))).encode()).hexdigest()[:12]
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Also those of its comprehensions and inner functions."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
 def _outline(value: Any, depth: int) -> Iterator[Any]:
     """Its code, and the numbers and texts that it is bound to. Lists and dicts may be its changing state."""
     parts: list[Any] = []
@@ -129,7 +141,7 @@ def _outline(value: Any, depth: int) -> Iterator[Any]:
     elif inspect.isfunction(value):
         parts = [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
         if not _import_path(value):
-            parts += [value.__globals__.get(name) for name in value.__code__.co_names]
+            parts += [value.__globals__.get(name) for name in _names_in(value.__code__)]
             with suppress(ValueError):  # a variable that is not yet assigned
                 parts += [cell.cell_contents for cell in value.__closure__ or ()]
     elif inspect.isclass(value):

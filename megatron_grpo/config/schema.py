@@ -131,9 +131,10 @@ class Config(Section):
                 )
         if not self.rewards or self.agent.function or self.agent.environment:  # these may score every source
             return
+        weighted = [reward for reward in self.rewards if reward.weight] or self.rewards
         for name in (*self.data.weights, *self.data.eval_sets):
-            if not any(reward.covers(name) for reward in self.rewards):
-                raise ValueError(f"no reward has {name!r} among its sources, so its completions would get no score")
+            if not any(reward.covers(name) for reward in weighted):
+                raise ValueError(f"no reward with a weight has {name!r} among its sources, so it would get no score")
 
     @property
     def colocated(self) -> bool:

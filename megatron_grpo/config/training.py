@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from megatron_grpo.config.base import MAX_NEW_TOKENS, MAX_RANKS, MAX_SAMPLES, MAX_STEP_SAMPLES, Location, Section
 
@@ -208,10 +208,10 @@ else:
 class TrainConfig(Section):
     """The length of the run, and settings for memory and speed."""
 
-    steps: _Steps = Field(100, ge=1)
-    """Steps to train. null: as many as `epochs` comes to."""
     epochs: float | None = Field(None, gt=0, le=1e9)
     """In place of `steps`: passes over the training prompts, rounded up to a whole step."""
+    steps: _Steps = Field(100, ge=1)
+    """Steps to train. null: as many as `epochs` comes to."""
     micro_batch_tokens: int = Field(4096, ge=1)
     """Token budget of a micro-batch, over all CP ranks. A longer row trains alone, and rows that share a prompt may
     fill 1.5 times its length."""
@@ -235,11 +235,12 @@ class TrainConfig(Section):
     def _epochs_replace_steps(cls, values: Any) -> Any:
         return {"steps": None, **values} if isinstance(values, dict) and values.get("epochs") else values
 
-    @model_validator(mode="after")
-    def _check_length(self) -> Self:
-        if self.steps is None and self.epochs is None:
-            raise ValueError("steps needs a value, unless epochs is set")
-        return self
+    @field_validator("steps")
+    @classmethod
+    def _check_length(cls, steps: int | None, info: ValidationInfo) -> int | None:
+        if steps is None and info.data.get("epochs", "invalid") is None:
+            raise ValueError("needs a value, unless train.epochs is set")
+        return steps
 
 
 def capacity(micro_batch_tokens: int, shared_prompt: int) -> int:

@@ -20,12 +20,20 @@ def read_object(name: str) -> Rows:
 def _checked(row: Any, origin: str) -> dict[str, Any]:
     if not isinstance(row, Mapping) or not all(isinstance(column, str) for column in row):
         raise InputError(f"{origin}: a row is a dict of named columns, not {row!r:.60}")
-    row = {column: value.tolist() if hasattr(value, "tolist") else value for column, value in row.items()}
     try:
+        row = _without_arrays(dict(row))
         json.dumps(row, sort_keys=True, default=_lasting_text)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{origin}: {error}") from None
-    return row
+    return dict(row)
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas gives an array for each list in a Parquet file, at any depth."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if type(value) is dict:
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return list(map(_without_arrays, value)) if type(value) is list else value
 
 
 def _lasting_text(value: Any) -> str:

@@ -36,6 +36,7 @@ class Reward:
         elif "solution_strs" in named and "completions" not in named:
             self._score_lists = self._call_verl_batch
         self._edits_columns = False
+        self._takes_extras = True  # `trainer_state` and the loggers, through `**kwargs`
         self.has_own_time_limit = config.function == "judge"  # it waits in a queue for the server
         columns: Sequence[str] | None = None if signature.takes_any else list(named)
         if config.function in BUILT_INS:
@@ -88,7 +89,7 @@ class Reward:
         replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
         of_the_run = _of_the_run(group, logbook)
         arguments: dict[str, Any] = {
-            **{name: as_empty_column(value, size) for name, value in of_the_run.items()},
+            **{name: as_empty_column(value, size) for name, value in of_the_run.items() if self._takes_extras},
             **self._named_only(of_the_run),
             **lists,
             "completions": deepcopy(group.messages) or replies,
@@ -102,10 +103,18 @@ class Reward:
         try:
             result = await self._call(arguments, group.prompt.columns)
         except (TypeError, AttributeError) as error:
+            if self._is_refusal(error, arguments.keys() & of_the_run.keys() - lists.keys()):
+                self._takes_extras = False
+                return await self._call_trl(group, lists)
             if chat or not str(error).startswith(("string indices must be", "'str' object has no attribute 'get'")):
                 raise
             raise MisuseError(f"{describe_error(error)}; if it expects messages, set as_messages: true") from error
         return _verdicts(_one_for_each(result, size), logbook)
+
+    def _is_refusal(self, error: Exception, names: set[str]) -> bool:
+        """A wrapper may hand its `**kwargs` to a function that names every argument but these."""
+        unnamed = names - self._signature.named.keys()
+        return any(f"unexpected keyword argument {name!r}" in str(error) for name in unnamed)
 
     async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
         verdicts = []

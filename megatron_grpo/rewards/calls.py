@@ -1,5 +1,6 @@
 """What travels to a reward worker, and what comes back."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -30,6 +31,19 @@ class TrainerState:
     # True in every worker, or a score could depend on the layout.
     is_world_process_zero: bool = True
     is_local_process_zero: bool = True
+
+
+@dataclass(frozen=True)
+class RunLength:
+    steps: int = 0
+    steps_per_epoch: float = 1.0
+    epochs: float | None = None  # `train.epochs`, which the last step may overshoot
+    stage_began: int = 0  # epochs are passes over this stage's data
+
+    def state_after(self, trained_steps: int) -> TrainerState:
+        epochs = self.epochs or round((self.steps - self.stage_began) / self.steps_per_epoch, 9)
+        epoch = (trained_steps - self.stage_began) / self.steps_per_epoch
+        return TrainerState(trained_steps, self.steps, epoch, math.ceil(epochs))
 
 
 @dataclass(frozen=True)

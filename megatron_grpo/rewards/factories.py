@@ -68,7 +68,8 @@ def _call_factory(factory: Callable[..., Any], signature: Signature, config: Rew
 
 def _call(factory: Callable[..., Any], signature: Signature, config: RewardConfig) -> Any:
     if missing := [name for name in signature.required if name not in config.kwargs]:
-        raise InputError(f"{config.function} needs {' and '.join(map(repr, missing))} under kwargs")
+        hint = did_you_mean(missing[0], _REWARD_ARGUMENTS)
+        raise InputError(f"{config.function} needs {' and '.join(map(repr, missing))} under kwargs{hint}")
     try:
         with ending_forked_children():
             return factory(**config.kwargs)

@@ -81,7 +81,7 @@ class Judge:
         """The last match counts, as the judge may first quote a completion that awards itself a score."""
         value = "|".join(map(re.escape, sorted(self._verdicts, key=len, reverse=True))) or _NUMBER
         alone = rf"\A[\s*]*({value})(?:\s*/\s*\d+)?[\s*.]*\Z"
-        usual = rf"(?i){alone}|{_LABEL}({value})(?!\w|[.,]\d)|\[\[({value})\]\]"
+        usual = rf"(?i){alone}|{_LABEL}({value})(?!\w|[.,\-–]\d)|\[\[({value})\]\]"
         matches = list(re.finditer(self._settings.pattern or usual, reply))
         return next(filter(None, matches[-1].groups()), "").strip() if matches else ""
 

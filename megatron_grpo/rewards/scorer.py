@@ -1,7 +1,6 @@
 """Score groups in worker processes, so that a reward that loops or crashes costs one group and not the run."""
 
 import asyncio
-import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
@@ -13,7 +12,7 @@ from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_nam
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
-from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, TrainerState, Traits, Verdict, failed
+from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, RunLength, Traits, Verdict, failed
 from megatron_grpo.rewards.gold import with_ground_truth
 from megatron_grpo.rewards.worker import Worker, WorkerLostError
 
@@ -36,7 +35,7 @@ class Scorer:
 
         With `is_optional`, or with no function, a group that gets no reward at all gets 0 and is not masked.
         """
-        self.max_steps, self.steps_per_epoch = 0, 1.0  # for `trainer_state`; whoever knows them sets them
+        self.length = RunLength()  # for `trainer_state`; whoever knows it sets it
         self._is_optional, self._context = is_optional, context or RunContext()
         self._rewards, self._timeout, self._agent_reward = tuple(rewards), scoring.timeout, agent_reward
         self.names = reward_names(rewards)
@@ -75,10 +74,6 @@ class Scorer:
                 names = (name.lower() for rows in sets for row in rows for name in with_ground_truth(row.columns))
                 if not columns or columns.isdisjoint(names):
                     raise InputError(f"rewards.{index}: {problem}")
-
-    def state_after(self, trained_steps: int) -> TrainerState:
-        epochs = math.ceil(round(self.max_steps / self.steps_per_epoch, 9))
-        return TrainerState(trained_steps, self.max_steps, trained_steps / self.steps_per_epoch, epochs)
 
     def score(self, groups: Sequence[tuple[Prompt, Sequence[str], Sequence[Completion]]]) -> list[list[Score]]:
         """A score for each completion of each (prompt, decoded texts, completions)."""

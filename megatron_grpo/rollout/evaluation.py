@@ -60,14 +60,16 @@ def evaluate(
         with ranks.monitor.phase("eval"):  # only now, as a colocated teacher was off its device
             teacher_kl = _teacher_kl((teacher or _recorded_gaps)(for_teacher), ranks) if config.teacher.is_on else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
+        judged = _judged_by(pass_on, config, groups)
         sizes = {"prompts": len(groups), "samples": config.eval.samples}
+        sizes |= {"judged_prompts": len(judged)} if len(judged) < len(groups) else {}
         results.append(
             {
                 "step": step,
                 "set": name,
                 **sizes,
                 "pass_on": pass_on,
-                **pass_at_k(groups, config.eval.pass_reward, pass_on),
+                **(pass_at_k(judged, config.eval.pass_reward, pass_on) if judged else {}),
                 **summarize_episodes(episodes),
                 **teacher_kl,
             }
@@ -110,6 +112,12 @@ def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
         if all(episode.score.parts.get(name) is None for episode in episodes):
             del weights[name]
     return next(iter(weights)) if list(weights.values()) == [1] else None
+
+
+def _judged_by(name: str | None, config: Config, groups: list[list[EpisodeHeader]]) -> list[list[EpisodeHeader]]:
+    """A function with `sources` neither passes nor fails the prompts of another source."""
+    reward = dict(zip(config.reward_weights, config.rewards, strict=False)).get(name or "")
+    return [group for group in groups if reward is None or reward.covers(group[0].source)]
 
 
 def _complete_share(

@@ -89,7 +89,7 @@ class GroupRunner:
             messages=[each.messages for each in attempts if each.messages] or None,
             environments=[each.environment for each in attempts if each.environment] or None,
             conversation=self.task.conversation(prompt),
-            state=self.task.scorer.state_after(trained_steps),
+            state=self.task.scorer.length.state_after(trained_steps),
         )
         return await self.task.scorer.score_group(group, [each.reward for each in attempts])
 

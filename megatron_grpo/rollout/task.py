@@ -23,7 +23,7 @@ from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards import Scorer
-from megatron_grpo.rewards.calls import RunContext
+from megatron_grpo.rewards.calls import RunContext, RunLength
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +59,13 @@ def open_task(config: Config, source: ModelSource, ranks: Ranks | None, now: dat
             codec, data, longest = load()
             task = Task(codec, data, scorer, longest + config.longest_completion)
         task.scorer.require_columns([task.data.train, *task.data.eval.values()])
-        task.scorer.max_steps = config.train.steps or 0  # `train.epochs` is turned into steps later
-        task.scorer.steps_per_epoch = len(task.data.train) / config.rollout.prompts_per_step
+        task.scorer.length = run_length(config, task.data)
         yield task
+
+
+def run_length(config: Config, data: Data, stage_began: int = 0) -> RunLength:
+    steps = config.train.steps or 0  # until `train.epochs` is turned into steps
+    return RunLength(steps, len(data.train) / config.rollout.prompts_per_step, config.train.epochs, stage_began)
 
 
 def _with_agent(

@@ -31,13 +31,25 @@ def check_best_metric(config: Config, sets: Iterable[str]) -> None:
         raise InputError(
             f"checkpoint.best is {metric!r}, but the evaluations give {', '.join(known)}{did_you_mean(metric, known)}"
         )
+    if "/pass@" in metric and not config.eval.pass_on and _sums_rewards(config):
+        raise InputError(
+            f"checkpoint.best is {metric}, and a format reward alone could reach the sum that passes; "
+            "name the reward that decides in eval.pass_on"
+        )
+    if not config.eval.every:
+        logger.warning("checkpoint.best has only the last step to choose; set eval.every")
     checkpoints = RunFolder(config.output_dir).checkpoints
     if os.path.lexists(checkpoints / BEST) and not Best.read(checkpoints):
         raise InputError(f"{checkpoints / BEST} is not a run's, and checkpoint.best would write there; move it away")
 
 
+def _sums_rewards(config: Config) -> bool:
+    sources = [*config.data.mixture, *config.data.eval_sets, None]
+    return any(sum(reward.covers(name) for reward in config.rewards if reward.weight) > 1 for name in sources)
+
+
 class BestChoice:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunFolder, stage_began: int) -> None:
         """Made once the logs are cut back to the step that the launch starts from.
 
         An evaluation may have been logged but not yet marked, the metric may be new, or the best may be gone. So the
@@ -46,6 +58,8 @@ class BestChoice:
         self._metric, self._mode = config.checkpoint.best, config.checkpoint.best_mode
         self._checkpoints = folder.checkpoints
         saved = {manifest.step for _, manifest in readable_checkpoints(folder.checkpoints)}
+        if config.data.eval_split and (self._metric or "").startswith("eval/held_out/"):
+            saved = {step for step in saved if step > stage_began}  # an earlier stage held out other rows
         marked = Best.read(folder.checkpoints)
         self.record = marked if marked and marked.step in saved else None
         for result in folder.read_evaluations():

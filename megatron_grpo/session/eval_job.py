@@ -27,7 +27,7 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.evaluation import TeacherGaps, evaluate
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
-from megatron_grpo.rollout.task import open_task
+from megatron_grpo.rollout.task import open_task, run_length
 from megatron_grpo.session.evaluation_writer import saving_completions
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.length import sized_by_epochs
@@ -49,7 +49,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
         source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
-        read = partial(read_for_engine, path, manifest, source)
+        read, config = partial(read_for_engine, path, manifest, source), _with_the_runs_seeds(config, manifest)
     dtype, teacher = resolve_dtype(config.model.dtype, world.device), open_teacher(config, source, ranks, weights=True)
 
     def weights(destinations: Sequence[int], bucket_bytes: int, by_stage: bool, form: Form) -> Iterator[Bucket]:
@@ -59,7 +59,10 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         task = stack.enter_context(open_task(config, source, ranks, began))
         check_context("teacher", teacher, task.max_tokens)
         if config.train.steps is None:
-            task.scorer.max_steps = sized_by_epochs(config, len(task.data.train), earlier_steps=0).train.steps
+            task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)
+        if checkpoint is not None and config.data.eval_split and ranks.is_first:
+            if manifest.identity.get("data") != task.data.fingerprint:
+                logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
         remote = stack.enter_context(remote_teacher(config, source, task, ranks))
         merged = replace(source, adapter=None)  # the engine gets weights with the adapter in them
         engine = stack.enter_context(closing(create_engine(config, merged, dtype, task.max_tokens, ranks)))
@@ -82,6 +85,12 @@ def _open_checkpoint(name: str, output_dir: Path) -> tuple[Path, Manifest]:
     path = find_checkpoint(output_dir if name in ("best", "latest") else Path(name).expanduser(), best=name == "best")
     logger.info("evaluating %s", path)
     return path, read_verified(path)
+
+
+def _with_the_runs_seeds(config: Config, manifest: Manifest) -> Config:
+    """With another seed, `eval_split` would hold out rows that the run trained on."""
+    data = config.data.model_copy(update={"split_seed": manifest.config["data"].get("split_seed")})
+    return config.model_copy(update={"seed": manifest.config["seed"], "data": data})
 
 
 def _open_base(config: Config, ranks: Ranks, manifest: Manifest) -> ModelSource:

@@ -1,11 +1,14 @@
 """What must stay the same for a run to go on."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_grpo.checkpoint.manifest import readable_checkpoints
+from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _SUBJECTS = {
     "weights": "the weights at model.path",
@@ -29,6 +32,21 @@ def stage_identity(config: Config) -> dict[str, str]:
     if newest:
         began = newest.step if begins_stage(newest.identity, config) else int(newest.identity.get("stage_began", 0))
     return {"stage": str(config.data.stage), "stage_began": str(began)}
+
+
+def check_resumed_data(manifest: Manifest, config: Config) -> None:
+    """Warn of what a new stage may spoil, and refuse a change that would miscount `train.epochs`."""
+    size, planned = manifest.config["rollout"]["prompts_per_step"], manifest.config["train"]["steps"]
+    if begins_stage(manifest.identity, config):
+        if manifest.step < planned:
+            logger.warning("the new data.stage begins after step %d of the last one's %d", manifest.step, planned)
+        if config.data.eval_split:
+            logger.warning("eval_split chooses anew, and may hold out rows that an earlier data.stage trained on")
+    elif config.train.epochs and config.rollout.engine != "replay" and config.rollout.prompts_per_step != size:
+        raise InputError(
+            f"train.epochs counted this run's steps at {size:,} prompts each. To go on with another "
+            "rollout.prompts_per_step, set train.epochs=null and train.steps"
+        )
 
 
 def require_same(before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, is_older: bool) -> None:

@@ -18,7 +18,7 @@ from megatron_grpo.models.source import audit_model
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.passed_objects import find_object
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
-from megatron_grpo.rollout.task import Task, open_task
+from megatron_grpo.rollout.task import Task, open_task, run_length
 from megatron_grpo.session.best import check_best_metric
 from megatron_grpo.session.changes import code_sources, source_file
 from megatron_grpo.session.folder import RunFolder
@@ -48,6 +48,10 @@ class Inputs:
     model_identity: dict[str, str]  # on the first rank
     sources: dict[str, str]  # on the first rank: see `Manifest.sources`
     began: datetime  # the run's date
+
+    @property
+    def stage_began(self) -> int:
+        return int(self.stage.get("stage_began", 0))
 
     def identity(self, step: int) -> dict[str, str]:
         """On the first rank. A replay may gain later steps, so only those up to `step` count."""
@@ -118,10 +122,11 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
 
 
 def _sized(config: Config, task: Task | None, prompts: int, stage: dict[str, str]) -> Config:
+    began = int(stage.get("stage_began", 0))
     if config.rollout.engine != "replay":
-        config = sized_by_epochs(config, prompts, int(stage.get("stage_began", 0)))
+        config = sized_by_epochs(config, prompts, began)
     if task:
-        task.scorer.max_steps = config.train.steps
+        task.scorer.length = run_length(config, task.data, began)
     return config
 
 

@@ -265,7 +265,7 @@ def _build(
         folder=folder,
         final_model=start.final_model if start else None,
         exports=exports,
-        best=BestChoice(config, folder) if start else None,
+        best=BestChoice(config, folder, inputs.stage_began) if start else None,
         checkpoints=checkpoints,
         stops=stops,
         serving=serving,

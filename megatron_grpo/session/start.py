@@ -14,7 +14,7 @@ from megatron_grpo.passed_objects import OBJECTS_NOTICE
 from megatron_grpo.session.changes import changed_settings, with_defaults
 from megatron_grpo.session.final_model import FinalModel
 from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.session.identity import require_same
+from megatron_grpo.session.identity import check_resumed_data, require_same
 from megatron_grpo.session.inputs import Inputs
 from megatron_grpo.session.superseded import Superseded
 
@@ -66,6 +66,7 @@ class Start:
         if found:
             path, manifest = found
             require_same(manifest.identity, self.inputs.identity(manifest.step), folder.path, not manifest.sources)
+            check_resumed_data(manifest, self.config)
             if manifest.step > steps:
                 raise InputError(
                     f"{path} is already past train.steps ({steps}); raise that, or choose another output_dir"

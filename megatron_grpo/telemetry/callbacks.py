@@ -29,6 +29,8 @@ class Callbacks:
                     f"callbacks[{index}] must be a function of a step's metrics, or have a method "
                     f"on_step(metrics) or on_evaluation(result){hint}"
                 )
+            if hasattr(callback, "on_evaluate") and not hasattr(callback, "on_evaluation"):
+                raise InputError(f"callbacks[{index}] has on_evaluate, which is never called; name it on_evaluation")
             self._handlers += methods or [("on_step", callback)]
 
     def __bool__(self) -> bool:

@@ -50,8 +50,8 @@ class Progress:
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:
-    attempts = result["prompts"] * result["samples"]
-    if result["pass_on"]:
+    attempts = result.get("judged_prompts", result["prompts"]) * result["samples"]
+    if result["pass_on"] and attempts:
         parts = [f"accuracy {round(result['pass@1'] * attempts)}/{attempts} ({result['pass@1']:.1%})"]
         parts += [f"{key} {value:.1%}" for key, value in result.items() if key.startswith("pass@") and key != "pass@1"]
     else:  # a format reward alone may reach the sum that passes

@@ -115,7 +115,6 @@ def test_paths_start_from_the_file_and_the_dump_loads_again(tmp_path):
         ({"mixture": {"a/b": {"path": "a.csv"}}}, "names metrics"),
         ({"mixture": {"a": "a.csv"}}, "such as {path: ...}"),
         ({"mixture": {"a": {"path": "a.csv", "prompt_template": "Solve"}}}, "names no column"),
-        ({"train": "a.csv", "split_seed": 1}, "split_seed needs eval_split"),
     ],
 )
 def test_mistakes_are_named(data, message):
@@ -128,8 +127,8 @@ def test_mistakes_are_named(data, message):
     ("data", "names", "message"),
     [
         ({}, ["sums", "poem"], r"has 'poem', but .* named sums, poems; did you mean poems\?"),
-        ({}, ["sums"], "no reward has 'poems' among its sources"),
-        ({"eval": {"aime": "aime.jsonl"}}, ["sums", "poems"], "no reward has 'aime' among its sources"),
+        ({}, ["sums"], "no reward with a weight has 'poems' among its sources"),
+        ({"eval": {"aime": "aime.jsonl"}}, ["sums", "poems"], "a weight has 'aime' among its sources"),
         ({"mixture": {}, "train": "rows.jsonl"}, ["sums"], "rewards.0.sources needs a data.mixture"),
     ],
 )

@@ -75,6 +75,13 @@ def loops_over_its_columns(completions, **columns):
     return [json.loads(json.dumps(row))["level"] for row in copy.deepcopy(rows)]
 
 
+def forwards_its_arguments(**arguments):
+    def strict(prompts, completions, completion_ids, finish_reasons, level):
+        return level
+
+    return strict(**arguments)
+
+
 class Kind(enum.IntEnum):
     SHORT = 1
 

@@ -68,8 +68,9 @@ def test_a_bad_factory_is_refused_before_any_group(config, message):
     assert re.search(message, problem)
 
 
-def test_a_function_can_loop_over_its_kwargs_as_lists():
-    reward = Reward(habit("loops_over_its_columns"), RunContext(), asyncio.Runner())
+@pytest.mark.parametrize("name", ["loops_over_its_columns", "forwards_its_arguments"])
+def test_a_function_can_count_on_kwargs_that_are_only_columns(name):
+    reward = Reward(habit(name), RunContext(), asyncio.Runner())
     inputs = GroupInput(Prompt("p", {"level": 4}, ""), ["a", "b"], [[1], [2]], ["stop"] * 2)
     assert [verdict.outcome for verdict in reward.score_now(inputs)] == [4, 4]
 

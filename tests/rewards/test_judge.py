@@ -95,6 +95,7 @@ def test_a_score_is_read_only_where_the_reply_is_clear(server):
         "<think>Score: 9": None,
         "There are 3 errors": None,
         "Score: 7,5": None,
+        "Score: 7-8": None,
         "Score: 11": None,
     }
     words = {"Yes.": 1, "Verdict: not sure": 0.5, "Verdict: nothing": None, "It has no errors": None, "1": None}

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 import megatron_grpo
+from megatron_grpo.checkpoint.best import Best
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError
@@ -31,7 +32,7 @@ def test_steps_and_epochs_that_disagree_are_refused():
         sized_by_epochs(
             load_config("quickstart", ["train.steps=7", "train.epochs=2", "rollout.prompts_per_step=8"]), 80, 0
         )
-    with pytest.raises(InputError, match="steps needs a value"):
+    with pytest.raises(InputError, match=r"steps.*needs a value"):
         load_config("quickstart", ["train.steps=null"])
 
 
@@ -41,6 +42,8 @@ def test_a_run_in_epochs_decays_as_one_in_steps_and_its_config_replays(live, tmp
     assert main(["check", write_config(config)]) == 0
     assert "In 3 steps" in capsys.readouterr().out
     run = megatron_grpo.train(config)
+    with pytest.raises(InputError, match="counted this run's steps at 4 prompts each"):
+        megatron_grpo.train(merged(config, {"train": {"epochs": 3}, "rollout": {"prompts_per_step": 6}}))
     megatron_grpo.train(in_steps := live("steps", **settings))
     Run(config).assert_identical(Run(in_steps))
     replay = {"engine": "replay", "replay_path": run.folder / "rollouts"}
@@ -69,6 +72,24 @@ def test_a_new_stage_draws_its_data_from_the_start_and_resumes_within_it(live, h
     assert megatron_grpo.train(stopped).step == 5
     Run(stopped).assert_identical(Run(whole))
     assert megatron_grpo.train(merged(whole, {"data": {"stage": 3}, "train": {"epochs": 0.5}})).step == 6
+
+
+def test_a_new_stage_that_holds_out_other_rows_has_its_own_best_and_epochs(live, harder, caplog):
+    def reward(prompts, trainer_state, log_metric):
+        log_metric("epoch", trainer_state.epoch)
+        log_metric("epochs", trainer_state.num_train_epochs)
+        return [float("row 10" not in prompt) for prompt in prompts]
+
+    watched = {"data": {"eval_split": 2}, "eval": {"every": 1}, "checkpoint": {"best": "eval/held_out/reward"}}
+    first = live(rollout=SHORT, **watched) | {"rewards": [reward]}
+    megatron_grpo.train(first, callbacks=[lambda metrics: True])
+    second = {"data": {"train": harder, "stage": 2}, "train": {"steps": None, "epochs": 1}}
+    run = megatron_grpo.train(merged(first, second))
+    logged = [(line["logged/reward/epoch"], line["logged/reward/epochs"]) for line in run.metrics]
+    assert logged == [(0, 2), (0, 1), (pytest.approx(0.8), 1)]
+    assert Best.read(run.folder / "checkpoints").step == 2
+    assert "begins after step 1 of the last one's 3" in caplog.text
+    assert "may hold out rows that an earlier data.stage trained on" in caplog.text
 
 
 def test_a_mixture_draws_the_same_at_any_layout(live, prompts, harder, capsys):

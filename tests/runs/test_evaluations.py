@@ -121,6 +121,21 @@ def test_with_lora_exports_are_adapters_and_a_checkpoint_is_evaluated(live, held
         assert message in capsys.readouterr().err
 
 
+def test_a_checkpoint_is_scored_on_the_runs_rows_and_a_reward_judges_only_its_sources(live, prompts, held_out):
+    data = {"train": None, "mixture": {"a": {"path": prompts}, "b": {"path": held_out}}, "eval_split": 4}
+    rewards = [{"function": "tests.custom:always_one", "name": name, "sources": [name]} for name in "ab"]
+    config = live(data=data, rewards=rewards, eval={"pass_on": "a"}, train={"steps": 1})
+    run = train(config | {"seed": 5})
+    result = read_jsonl(run.folder / "eval.jsonl")[-1]
+    assert (result["prompts"], result["judged_prompts"], result["pass@1"]) == (4, 3, 1)
+    assert "accuracy 3/3" in run.output
+    assert main(["eval", write_config(config), "--checkpoint", "latest"]) == 0
+    theirs, ours = (
+        read_jsonl(run.folder / place / "evaluations/held_out/step-000001.jsonl") for place in ("", "eval/1")
+    )
+    assert [line["origin"] for line in ours] == [line["origin"] for line in theirs]
+
+
 def _die_before_marking_step_5():
     write = Best.write
     Best.write = lambda best, to: os.kill(os.getpid(), signal.SIGKILL) if best.step == 5 else write(best, to)
@@ -167,6 +182,11 @@ def test_the_best_checkpoint_outlives_ties_pruning_a_kill_and_going_back(live, h
     [
         ({"checkpoint": {"best": "eval/eval/pass@8"}}, "notes", "give eval/eval/pass@1, eval/eval/reward, .*did you"),
         ({"checkpoint": {"best": "eval/eval/reward/hi"}}, "notes", "eval/eval/reward/high_tokens"),
+        (
+            {"checkpoint": {"best": "eval/eval/pass@1"}, "rewards": [{"function": "exact_match"}] * 2},
+            "notes",
+            "pass_on",
+        ),
         ({"checkpoint": {"best": "reward"}, "data": {"eval": None}}, "notes", "needs an evaluation set"),
         ({"checkpoint": {"best": "eval/eval/reward", "every": None}}, "notes", "best needs checkpoints"),
         ({"checkpoint": {"best": "eval/eval/reward"}}, "checkpoints/best.json", "best.json is not a run's"),

@@ -227,7 +227,7 @@ def test_a_changed_model_or_data_file_is_refused_but_a_moved_one_is_not(live, pr
     with pytest.raises(InputError, match=r"the weights at model.path changed"):
         megatron_grpo.train(live(model={"path": str(other)}))
     (tmp_path / "edited.jsonl").write_text(Path(prompts).read_text().replace("row 9", "row 19"))
-    with pytest.raises(InputError, match=r"the training prompts \(data.train, .*\) changed"):
+    with pytest.raises(InputError, match=r"the training prompts \(data.train or .*\) changed"):
         megatron_grpo.train(live(data={"train": str(tmp_path / "edited.jsonl")}))
     moved = {"model": {"path": str(shutil.copytree(config["model"]["path"], tmp_path / "moved"))}}
     assert train(live(data={"train": str(shutil.copy(prompts, tmp_path))}, **moved)).column("step") == [1, 2, 3]
