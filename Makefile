@@ -11,7 +11,10 @@ ON_EACH_MEGATRON := each_feature or random_comb or recomputed or adam or bfloat1
 # And on torch's and transformers'.
 ON_THE_FLOORS := tests/gpu --ignore tests/gpu/test_layouts.py tests/units/test_embedded_engine.py tests/units/test_models.py
 
-.PHONY: quickstart test lint test-triton test-te test-slow test-vllm test-cluster test-python312 gpu-check
+# The tests start hundreds of interpreters, and without cached bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart test test-sweep lint test-triton test-te test-slow test-vllm test-cluster test-python312 gpu-check
 
 # Where torch cannot use the machine's GPU, `train` would refuse. The quick start warns instead.
 quickstart: $(VENV)/.installed
@@ -19,7 +22,10 @@ quickstart: $(VENV)/.installed
 	$(BIN)/megatron-grpo train quickstart output_dir=runs/quickstart-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -q --numprocesses 2 --dist worksteal
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -k 'not sweep'
+
+test-sweep: $(VENV)/.installed-dev
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -m sweep
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

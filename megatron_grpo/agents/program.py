@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import numpy.random  # by name, or each forked process would load it anew
 
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.errors import InputError
@@ -195,7 +195,7 @@ def _row(prompt: Prompt) -> dict[str, Any]:
 def _seed(seed: int) -> None:
     """Forked processes would all draw the same numbers, and which one has an episode depends on timing."""
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    numpy.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 

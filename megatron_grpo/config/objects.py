@@ -31,9 +31,7 @@ def extract_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
     def named(value: Any, key: str, depth: int) -> Any:
         if _FUNCTION_KEY.fullmatch(key) and callable(value):
             if hasattr(value, "save_pretrained"):
-                raise InputError(
-                    f"{key} is a model; save it, and write {{function: reward_model, kwargs: {{path: ...}}}}"
-                )
+                raise InputError(f"{key} is a model; save it, and give its path to the built-in reward_model")
             if path := _import_path(value):
                 return path
             objects[key] = PassedObject(_pickled(value, key), _digest(value))

@@ -57,9 +57,9 @@ class BestChoice:
         """
         self._metric, self._mode = config.checkpoint.best, config.checkpoint.best_mode
         self._checkpoints = folder.checkpoints
-        saved = {manifest.step for _, manifest in readable_checkpoints(folder.checkpoints)}
-        if config.data.eval_split and (self._metric or "").startswith("eval/held_out/"):
-            saved = {step for step in saved if step > stage_began}  # an earlier stage held out other rows
+        is_split = config.data.eval_split and (self._metric or "").startswith("eval/held_out/")
+        self._after = stage_began if is_split else 0  # an earlier stage held out other rows
+        saved = {each.step for _, each in readable_checkpoints(folder.checkpoints) if each.step > self._after}
         marked = Best.read(folder.checkpoints)
         self.record = marked if marked and marked.step in saved else None
         for result in folder.read_evaluations():
@@ -79,7 +79,7 @@ class BestChoice:
         metrics = {key: value for result in results for key, value in named_metrics(result).items()}
         if self._metric and self._metric not in metrics:
             logger.warning("checkpoint.best: this evaluation has no %s, only %s", self._metric, ", ".join(metrics))
-        if not step or not self._enter(step, metrics):
+        if step <= self._after or not self._enter(step, metrics):
             return None
         logger.info("the best checkpoint so far is %s", self)
         return self.record

@@ -60,9 +60,9 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         check_context("teacher", teacher, task.max_tokens)
         if config.train.steps is None:
             task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)
-        if checkpoint is not None and config.data.eval_split and ranks.is_first:
-            if manifest.identity.get("data") != task.data.fingerprint:
-                logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
+        is_split = checkpoint is not None and config.data.eval_split
+        if is_split and ranks.is_first and manifest.identity.get("data") != task.data.fingerprint:
+            logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
         remote = stack.enter_context(remote_teacher(config, source, task, ranks))
         merged = replace(source, adapter=None)  # the engine gets weights with the adapter in them
         engine = stack.enter_context(closing(create_engine(config, merged, dtype, task.max_tokens, ranks)))

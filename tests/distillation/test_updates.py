@@ -10,6 +10,7 @@ from tests import oracle
 from tests.layouts.driver import train_cases
 from tests.layouts.test_gradients import LIMIT, named
 from tests.recorded import cut, dialogues, forgetful, replay_config
+from tests.sweep import swept_after
 
 RECORDS = forgetful(cut(dialogues(groups=2)))
 RECORDS += [record | {"group": 2, "reward": 1.0} for record in RECORDS[:2]]  # with no advantage from its rewards
@@ -61,11 +62,14 @@ def assert_matches(result, student, teacher, algorithm):
 
 @pytest.mark.parametrize(
     ("parallel", "train"),
-    [
-        ({}, {}),
-        ({"tensor": 2, "sequence": True, "context": 2}, {"micro_batch_tokens": 40}),
-        ({"pipeline": 2, "virtual_pipeline": 2, "data": 2, "expert": 2}, {"micro_batch_tokens": 30}),
-    ],
+    swept_after(
+        1,
+        [
+            ({}, {}),
+            ({"tensor": 2, "sequence": True, "context": 2}, {"micro_batch_tokens": 40}),
+            ({"pipeline": 2, "virtual_pipeline": 2, "data": 2, "expert": 2}, {"micro_batch_tokens": 30}),
+        ],
+    ),
     ids=named,
 )
 def test_updates_equal_the_oracles(tiny_model, parallel, train):

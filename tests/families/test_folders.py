@@ -19,6 +19,7 @@ from tests.families import hub_folders
 from tests.ranks import run_ranks
 from tests.recorded import cut, dialogues, merged, replay_config, write_jsonl
 from tests.runs.outputs import Run, stored_tensors
+from tests.sweep import swept_after
 from tests.tiny import tiny_tokenizer
 
 STEPS = [[record | {"step": step} for record in cut(dialogues(step, groups=2))] for step in (1, 2)]
@@ -50,7 +51,12 @@ def _train_each(configs):
             megatron_grpo.train(config)
 
 
-def test_a_run_resumes_at_another_layout_and_exports_a_whole_folder(folders, tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    swept_after(1, ["qwen3_5_moe", "kimi_k2 gpt_oss glm4_moe", "qwen3_5 qwen3_5_text gemma3 phi3 smollm3 mistral"]),
+)
+def test_a_run_resumes_at_another_layout_and_exports_a_whole_folder(folders, names, tmp_path):
+    folders = {name: folders[name] for name in names.split()}
     rollouts = write_jsonl(tmp_path / "rollouts.jsonl", STEPS[0] + STEPS[1])
     sections = {"optimizer": ADAM | {"max_grad_norm": None}, "checkpoint": {"every": 1}}
     configs = {name: replay_config(pair[0], rollouts, tmp_path / name, **sections) for name, pair in folders.items()}

@@ -11,6 +11,7 @@ from tests import oracle
 from tests.layouts.driver import BUCKET_BYTES, as_rollouts, collect, on_layout
 from tests.layouts.test_gradients import LIMIT, OVERLAPPED, named
 from tests.recorded import cut, dialogues, forgetful, replay_config, skewed_records
+from tests.sweep import swept_after
 
 # Forks at several depths, one-token rows, and a row that is longer than a chunk of the delta rule.
 RECORDS = [
@@ -88,17 +89,23 @@ def assert_families_match(folders, parallel, train):
 
 @pytest.mark.parametrize(
     ("parallel", "train"),
-    [
-        ({}, {}),
-        ({}, {"share_prompts": False, "recompute": "full"}),
-        ({"tensor": 2}, {}),
-        ({"tensor": 2, "sequence": True}, {"recompute": "selective"}),
-        ({"tensor": 4, "sequence": True, "expert_tensor": 2, "expert": 2}, {}),  # above the KV heads
-        ({"pipeline": 2, "virtual_pipeline": 2}, {"micro_batch_tokens": 40}),
-        ({"context": 2}, {"recompute": "selective"}),
-        ({"expert": 2, **OVERLAPPED}, {"micro_batch_tokens": 40}),
-        ({"tensor": 2, "sequence": True, "context": 2, "expert": 2}, {"recompute": "full", "micro_batch_tokens": 60}),
-    ],
+    swept_after(
+        2,
+        [
+            ({}, {}),
+            ({"tensor": 2, "sequence": True}, {"recompute": "selective"}),
+            ({}, {"share_prompts": False, "recompute": "full"}),
+            ({"tensor": 2}, {}),
+            ({"tensor": 4, "sequence": True, "expert_tensor": 2, "expert": 2}, {}),  # above the KV heads
+            ({"pipeline": 2, "virtual_pipeline": 2}, {"micro_batch_tokens": 40}),
+            ({"context": 2}, {"recompute": "selective"}),
+            ({"expert": 2, **OVERLAPPED}, {"micro_batch_tokens": 40}),
+            (
+                {"tensor": 2, "sequence": True, "context": 2, "expert": 2},
+                {"recompute": "full", "micro_batch_tokens": 60},
+            ),
+        ],
+    ),
     ids=named,
 )
 def test_logits_and_gradients(tiny_model, parallel, train):
@@ -109,6 +116,7 @@ def test_logits_and_gradients(tiny_model, parallel, train):
         assert_families_match([tiny_model(family, **changes) for family, changes in SPARSE], parallel, train)
 
 
+@pytest.mark.sweep
 def test_variants(tiny_model):
     variants = [
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}),

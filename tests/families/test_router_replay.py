@@ -20,6 +20,7 @@ from tests.layouts.driver import BUCKET_BYTES, collect, on_layout
 from tests.layouts.test_gradients import LIMIT, named
 from tests.recorded import cut, dialogues, forgetful, merged, read_jsonl, replay_config, write_jsonl
 from tests.runs.outputs import train
+from tests.sweep import swept_after
 
 RECORDS = forgetful(cut(dialogues(groups=2)))
 LR = 0.05
@@ -84,7 +85,7 @@ def update_error(weights, model, before):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize(("parallel", "settings"), LAYOUTS, ids=named)
+@pytest.mark.parametrize(("parallel", "settings"), swept_after(1, LAYOUTS), ids=named)
 def test_updates_follow_the_recorded_experts(tiny_model, parallel, settings):
     optimizer = {"name": "sgd", "lr": LR, "max_grad_norm": None}
     cases = []

@@ -21,6 +21,7 @@ from megatron_grpo.parallel.world import join_world
 from tests.families import hub_folders
 from tests.ranks import run_ranks
 from tests.recorded import merged
+from tests.sweep import swept_after
 from tests.tiny import WIDE_HEADS
 
 RankSite, attend, lineage_of, head_of = site.RankSite, site.RankSite.attend, Lineage.of, LatentAttention._head
@@ -53,7 +54,7 @@ BALANCED = {"parallel": {"expert": 2}, "algorithm": {"router_aux_coef": 0.1}, "o
 SAMPLER, TRAINER = ({"algorithm": {"router_replay": mode}} for mode in ("sampler", "trainer"))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", swept_after(1, ["bfloat16", "float32"]))
 def test_each_family_passes(tmp_path, tiny_model, dtype):
     kimi, _ = hub_folders.kimi_in_fp8(tiny_model("deepseek_v3"), tmp_path / "kimi")
     qwen = hub_folders.qwen3_5(tiny_model("qwen3_5_moe", **WIDE_HEADS), tmp_path / "qwen")

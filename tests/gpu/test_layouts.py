@@ -20,6 +20,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name, (ranks, *_) in CASES.items() if ranks <= GPUS] or ["ep"])
 def test_verify_passes(tiny_model, tmp_path, name):
     """Without GPUs, one case shows that this test itself works."""

@@ -61,6 +61,7 @@ def test_a_whole_model_on_the_triton_kernels(tiny_model, family, changes):
     assert_gradients_match(config)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen3_moe", *["deepseek_v3", "gpt_oss", "qwen3_5_moe_text"] * (DEVICE == "cuda")])
 def test_bfloat16_experts_pass_verify(tiny_model, tmp_path, family):
     """Its reference follows the trainer's routing, which rounding changes. On CPU, tests/families has the others."""

@@ -8,6 +8,7 @@ from tests import oracle
 from tests.layouts.driver import train_cases
 from tests.layouts.test_gradients import LIMIT, REDUCTIONS, named
 from tests.recorded import MAX_NEW_TOKENS, cut, dialogues, forgetful, replay_config
+from tests.sweep import swept_after
 
 OBJECTIVES = ["clip", "gspo", "cispo", "tests.custom:bounded_sequence_ratio"]
 
@@ -27,7 +28,9 @@ def random_case(folder, parallel, seed):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "seeds"), [({}, range(12)), ({"data": 2, "context": 2}, range(12, 16))], ids=named
+    ("parallel", "seeds"),
+    swept_after(1, [({}, range(4)), ({}, range(4, 12)), ({"data": 2, "context": 2}, range(12, 16))]),
+    ids=named,
 )
 def test_any_cut_gives_the_update_of_one_masked_row(tiny_model, parallel, seeds):
     folder = tiny_model("qwen3")

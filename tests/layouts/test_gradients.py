@@ -11,6 +11,7 @@ from megatron_grpo.learner.scoring import score_tokens
 from tests import oracle
 from tests.layouts.driver import as_groups, on_layout, train_steps
 from tests.recorded import cut, dialogues, forgetful, merged, replay_config, skewed_records
+from tests.sweep import swept_after
 
 LIMIT = 1e-5
 RECORDS = skewed_records() + [row | {"group": 4 + row["group"]} for row in forgetful(cut(dialogues(groups=2)))]
@@ -46,9 +47,11 @@ def assert_matches(configs, records=RECORDS):
         assert result["metrics"][0]["loss"] == pytest.approx(loss, rel=LIMIT, abs=1e-6), config
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", swept_after(1, ["qwen3", "llama", "qwen2"]))
 @pytest.mark.parametrize(
-    "parallel", [{}, {"tensor": 2}, {"pipeline": 2}, {"data": 2}, {"data": 3}, {"tensor": 2, "pipeline": 2}], ids=named
+    "parallel",
+    swept_after(2, [{}, {"data": 2}, {"tensor": 2}, {"pipeline": 2}, {"data": 3}, {"tensor": 2, "pipeline": 2}]),
+    ids=named,
 )
 def test_every_reduction_packing_and_budget(tiny_model, family, parallel):
     assert_matches(
@@ -75,22 +78,22 @@ OVERLAPPED = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 FEATURES = [
     ("qwen3", {"parallel": {"tensor": 2, "sequence": True}}),
     ("qwen3", {"parallel": {"context": 2}}),
-    ("qwen2", {"parallel": {"context": 3}}),
     ("qwen3", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
-    ("qwen2", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
     ("llama", {"parallel": {"pipeline": 3}}),  # 4 layers
     ("qwen2", {"parallel": {"tensor": 4}}),  # 2 KV heads
-    ("qwen3", {"parallel": {"tensor": 4, "sequence": True}}),
     ("qwen3", {"train": {"recompute": "selective"}}),
     ("qwen3", {"train": {"recompute": "full"}}),
-    ("llama", {"parallel": {"data": 2, "overlap_grad_reduce": True}}),
     ("qwen2", {"parallel": {"data": 2, **OVERLAPPED}}),
+    ("qwen3_moe", {"parallel": {"expert": 2}}),
+    ("qwen2", {"parallel": {"context": 3}}),
+    ("qwen2", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
+    ("qwen3", {"parallel": {"tensor": 4, "sequence": True}}),
+    ("llama", {"parallel": {"data": 2, "overlap_grad_reduce": True}}),
     ("llama", {"parallel": {"data": 2, "tensor": 2}, "optimizer": {"name": "sgd"}}),
     ("mistral", {"parallel": {"tensor": 2}}),
     ("granite", {"parallel": {"tensor": 2, "sequence": True}, "train": {"recompute": "selective"}}),
     ("granitemoehybrid", {"parallel": {"tensor": 2, "pipeline": 2}, "train": {"recompute": "full"}}),
     ("qwen3_moe", {}),
-    ("qwen3_moe", {"parallel": {"expert": 2}}),
     ("qwen3_moe", {"parallel": {"expert": 2, "data": 4}}),
     ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True}}),
     ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}, "optimizer": {"name": "sgd"}}),
@@ -100,7 +103,7 @@ FEATURES = [
 ]
 
 
-@pytest.mark.parametrize(("family", "sections"), FEATURES, ids=named)
+@pytest.mark.parametrize(("family", "sections"), swept_after(9, FEATURES), ids=named)
 def test_each_feature(tiny_model, family, sections):
     config = replay_config(tiny_model(family), algorithm={"entropy_coef": 0.01}, **sections)
     variants = [(SMALL, True), (HUGE, True), (SMALL, False)]
@@ -145,7 +148,7 @@ def random_combination(seed):
     return family, {"parallel": parallel, "train": train, "algorithm": algorithm | {"router_aux_coef": 0.1 * experts}}
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", swept_after(1, range(10)))
 def test_random_combinations(tiny_model, seed):
     family, sections = random_combination(seed)
     assert_matches([replay_config(tiny_model(family, num_hidden_layers=7), **sections)])
@@ -153,13 +156,16 @@ def test_random_combinations(tiny_model, seed):
 
 @pytest.mark.parametrize(
     ("family", "overrides"),
-    [
-        ("llama", {"tie_word_embeddings": False, "attention_bias": True}),
-        ("llama", {"mlp_bias": True}),
-        ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen3", {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 4}),
-        ("qwen3_moe", {"norm_topk_prob": False}),
-    ],
+    swept_after(
+        1,
+        [
+            ("llama", {"tie_word_embeddings": False, "attention_bias": True}),
+            ("llama", {"mlp_bias": True}),
+            ("qwen2", {"tie_word_embeddings": True}),
+            ("qwen3", {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 4}),
+            ("qwen3_moe", {"norm_topk_prob": False}),
+        ],
+    ),
     ids=named,
 )
 def test_model_variants(tiny_model, family, overrides):
@@ -175,7 +181,9 @@ def test_a_context_shard_with_only_prompt_tokens(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("family", "parallel"), [("llama", {}), ("llama", {"pipeline": 2}), ("qwen3_moe", {"expert": 2})], ids=named
+    ("family", "parallel"),
+    swept_after(1, [("llama", {}), ("llama", {"pipeline": 2}), ("qwen3_moe", {"expert": 2})]),
+    ids=named,
 )
 @pytest.mark.parametrize("kept", [(0, 1, 1, 1), (1, 0, 0, 0)], ids=["3-and-1", "1-and-0"])
 def test_ranks_with_unequal_work(tiny_model, family, parallel, kept):
@@ -198,7 +206,7 @@ def test_a_fully_masked_sequence_changes_nothing(tiny_model):
         assert oracle.worst_error(after["gradients"][0], before["gradients"][0])[0] == 0
 
 
-@pytest.mark.parametrize("parallel", [{}, {"tensor": 2, "sequence": True}], ids=named)
+@pytest.mark.parametrize("parallel", swept_after(1, [{}, {"tensor": 2, "sequence": True}]), ids=named)
 def test_the_balancing_loss_does_not_scale_with_tokens_or_layout(tiny_model, parallel):
     """With equal rewards it is the whole gradient, and twice the rollouts give the same one."""
     records = [record | {"reward": 1.0} for record in RECORDS]

@@ -18,6 +18,7 @@ from megatron_grpo.parallel.layout import Layout
 from tests.layouts.driver import as_rollouts, on_device, on_layout
 from tests.layouts.test_gradients import named
 from tests.recorded import merged, replay_config
+from tests.sweep import swept_after
 from tests.tiny import FAMILY_SIZES
 
 SIZES = {"data": {"max_prompt_tokens": 56}, "rollout": {"max_new_tokens": 200}, "train": {"micro_batch_tokens": 256}}
@@ -72,21 +73,24 @@ def _measure(build, config, sequences=8):
 
 @pytest.mark.parametrize(
     ("family", "sections"),
-    [
-        ("llama", {"algorithm": {"kl_coef": 0.1}}),
-        ("qwen3", {"parallel": {"tensor": 2, "sequence": True}, "model": {"dtype": "bfloat16"}}),
-        ("qwen2", {"parallel": {"pipeline": 2, "data": 2}}),
-        ("qwen2", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
-        ("qwen3", {"parallel": {"context": 2}, "train": {"recompute": "selective"}}),
-        ("llama", {"train": {"recompute": "full"}, "optimizer": {"name": "sgd"}}),
-        ("qwen3_moe", {"parallel": {"expert": 2}}),
-        ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}}),
-        ("qwen3_moe", {"train": {"recompute": "selective"}, "algorithm": {"router_aux_coef": 0.1}}),
-        ("deepseek_v3", {"parallel": {"tensor": 2, "sequence": True}}),
-        ("gemma3_text", {}),
-        ("gpt_oss", {"parallel": {"expert": 2}}),
-        ("qwen3_5_moe_text", {"parallel": {"context": 2}}),
-    ],
+    swept_after(
+        3,
+        [
+            ("llama", {"algorithm": {"kl_coef": 0.1}}),
+            ("qwen3", {"parallel": {"tensor": 2, "sequence": True}, "model": {"dtype": "bfloat16"}}),
+            ("qwen2", {"parallel": {"pipeline": 2, "data": 2}}),
+            ("qwen2", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
+            ("qwen3", {"parallel": {"context": 2}, "train": {"recompute": "selective"}}),
+            ("llama", {"train": {"recompute": "full"}, "optimizer": {"name": "sgd"}}),
+            ("qwen3_moe", {"parallel": {"expert": 2}}),
+            ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}}),
+            ("qwen3_moe", {"train": {"recompute": "selective"}, "algorithm": {"router_aux_coef": 0.1}}),
+            ("deepseek_v3", {"parallel": {"tensor": 2, "sequence": True}}),
+            ("gemma3_text", {}),
+            ("gpt_oss", {"parallel": {"expert": 2}}),
+            ("qwen3_5_moe_text", {"parallel": {"context": 2}}),
+        ],
+    ),
     ids=named,
 )
 def test_the_estimate_matches_real_ranks(tiny_model, family, sections):

@@ -8,6 +8,7 @@ from tests import oracle
 from tests.layouts.driver import train_steps
 from tests.layouts.test_gradients import named
 from tests.recorded import replay_config, skewed_records
+from tests.sweep import swept_after
 
 LR, TEMPERATURE = 0.05, 0.8
 OFF_POLICY = {"updates_per_step": 2, "epochs": 2}
@@ -59,7 +60,9 @@ def cases(tiny_model):
     return folder, records, expected
 
 
-@pytest.mark.parametrize("parallel", [{}, {"tensor": 2}, {"data": 2}, {"context": 2, "pipeline": 2}], ids=named)
+@pytest.mark.parametrize(
+    "parallel", swept_after(1, [{}, {"tensor": 2}, {"data": 2}, {"context": 2, "pipeline": 2}]), ids=named
+)
 def test_every_update_matches(cases, parallel):
     folder, records, expected = cases
     results = train_steps([config_for(folder, OFF_POLICY | a, parallel) for a in ALGORITHMS], [records])

@@ -11,6 +11,7 @@ from tests import oracle
 from tests.layouts.driver import as_rollouts, on_layout, train_steps
 from tests.layouts.test_gradients import OVERLAPPED, named
 from tests.recorded import merged, replay_config, skewed_records
+from tests.sweep import swept_after
 from tests.tiny import save_tiny_model
 
 STEPS = [skewed_records(step) for step in (1, 2, 3)]
@@ -24,15 +25,18 @@ ADAM = {
 
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    [
-        ("qwen2", {}),
-        ("qwen3", {"tensor": 2, "pipeline": 2}),
-        ("qwen2", {"data": 3}),
-        ("qwen2", {"data": 2, **OVERLAPPED}),  # the export must wait for the overlapped gather
-        ("qwen3", {"data": 2, "pipeline": 2, "virtual_pipeline": 2, **OVERLAPPED}),
-        ("qwen3_moe", {"expert": 2, **OVERLAPPED}),
-        ("qwen3_moe", {"tensor": 2, "sequence": True, "expert_tensor": 1}),
-    ],
+    swept_after(
+        3,
+        [
+            ("qwen2", {}),
+            ("qwen3", {"tensor": 2, "pipeline": 2}),
+            ("qwen2", {"data": 3}),
+            ("qwen2", {"data": 2, **OVERLAPPED}),  # the export must wait for the overlapped gather
+            ("qwen3", {"data": 2, "pipeline": 2, "virtual_pipeline": 2, **OVERLAPPED}),
+            ("qwen3_moe", {"expert": 2, **OVERLAPPED}),
+            ("qwen3_moe", {"tensor": 2, "sequence": True, "expert_tensor": 1}),
+        ],
+    ),
     ids=named,
 )
 def test_adamw_with_clipping_and_decay_tracks_torch(tiny_model, family, parallel):

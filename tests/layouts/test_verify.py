@@ -10,6 +10,7 @@ from megatron_grpo.cli.main import main
 from tests.layouts.test_gradients import OVERLAPPED
 from tests.ranks import Job
 from tests.recorded import merged
+from tests.sweep import swept_after
 
 
 def missing_tp_reduction():
@@ -144,12 +145,15 @@ LAYOUT = {"tensor": 2, "context": 2, "sequence": True}
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("family", "parallel", "algorithm"),
-    [
-        ("qwen3", LAYOUT, {"kl_coef": 0.1, "entropy_coef": 0.01}),
-        ("qwen2", {"pipeline": 2}, {"objective": "gspo", "reduction": "prompt_mean", "whiten_advantages": "step"}),
-        ("qwen3_moe", {"expert": 2, "pipeline": 2}, {"router_aux_coef": 0.1, "reduction": "constant"}),
-        ("granitemoehybrid", LAYOUT, {"kl_coef": 0.1, "entropy_coef": 0.01}),
-    ],
+    swept_after(
+        1,
+        [
+            ("qwen3", LAYOUT, {"kl_coef": 0.1, "entropy_coef": 0.01}),
+            ("qwen2", {"pipeline": 2}, {"objective": "gspo", "reduction": "prompt_mean", "whiten_advantages": "step"}),
+            ("qwen3_moe", {"expert": 2, "pipeline": 2}, {"router_aux_coef": 0.1, "reduction": "constant"}),
+            ("granitemoehybrid", LAYOUT, {"kl_coef": 0.1, "entropy_coef": 0.01}),
+        ],
+    ),
     ids=["tp-cp", "pp-dp", "pp-ep", "granite"],
 )
 def test_a_sound_run_passes(tmp_path, tiny_model, family, parallel, algorithm, dtype):
@@ -160,6 +164,7 @@ def test_a_sound_run_passes(tmp_path, tiny_model, family, parallel, algorithm, d
     assert "worst gradients" in output
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "sections",
     [
@@ -182,7 +187,7 @@ def test_the_full_model_passes_and_a_tight_tolerance_fails(tmp_path, tiny_model)
     assert verify(tmp_path, tiny_model("mistral"), 1, {}, flags=["--full", "--tolerance", "1e-12"])[0] == 1
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", swept_after(1, ["float32", "bfloat16"]))
 @pytest.mark.parametrize(
     ("fault", "parallel", "sign"),
     [

@@ -7,6 +7,7 @@ from tests.layouts.driver import as_rollouts, on_layout, train_steps
 from tests.layouts.test_gradients import named
 from tests.layouts.test_objectives import LR, OFF_POLICY, TEMPERATURE, config_for, with_sampler_logprobs
 from tests.recorded import replay_config, skewed_records
+from tests.sweep import swept_after
 
 ALGORITHMS = [
     {},
@@ -26,7 +27,7 @@ def records_with_zeros():
     return records
 
 
-@pytest.mark.parametrize("parallel", [{}, {"data": 2, "pipeline": 2, "virtual_pipeline": 2}], ids=named)
+@pytest.mark.parametrize("parallel", swept_after(1, [{}, {"data": 2, "pipeline": 2, "virtual_pipeline": 2}]), ids=named)
 def test_updates_and_diagnostics_are_those_of_a_full_pass(tiny_model, parallel):
     folder = tiny_model("qwen3")
     records = with_sampler_logprobs(folder, records_with_zeros(), lambda: 0.25)

@@ -15,6 +15,7 @@ from tests.layouts.driver import BUCKET_BYTES, as_rollouts, collect, on_device, 
 from tests.layouts.test_gradients import LIMIT, OVERLAPPED, named
 from tests.lora.support import EXPERTS, adapter_for, by_file_name, load
 from tests.recorded import cut, dialogues, forgetful, merged, replay_config
+from tests.sweep import swept_after
 
 RECORDS = forgetful(cut(dialogues(groups=2)))
 # In the second update the policy has left the reference, which is the adapter as it came.
@@ -80,15 +81,21 @@ def assert_matches_peft(cases, parallel, train):
 
 @pytest.mark.parametrize(
     ("parallel", "train"),
-    [
-        ({}, {"recompute": "full"}),
-        ({"tensor": 2}, {}),
-        ({"tensor": 2, "sequence": True}, {"recompute": "selective"}),
-        ({"tensor": 4, "sequence": True, "expert_tensor": 2, "expert": 2}, {}),  # above the KV heads
-        ({"pipeline": 2, "data": 2, "expert": 2}, {"micro_batch_tokens": 30}),  # one stage has no adapter of Qwen2's
-        ({"pipeline": 2, "virtual_pipeline": 2}, {"micro_batch_tokens": 30}),
-        ({"context": 2, "overlap_grad_reduce": True}, {"micro_batch_tokens": 30}),
-    ],
+    swept_after(
+        2,
+        [
+            ({}, {"recompute": "full"}),
+            ({"tensor": 2}, {}),
+            ({"tensor": 2, "sequence": True}, {"recompute": "selective"}),
+            ({"tensor": 4, "sequence": True, "expert_tensor": 2, "expert": 2}, {}),  # above the KV heads
+            (
+                {"pipeline": 2, "data": 2, "expert": 2},
+                {"micro_batch_tokens": 30},
+            ),  # one stage has no adapter of Qwen2's
+            ({"pipeline": 2, "virtual_pipeline": 2}, {"micro_batch_tokens": 30}),
+            ({"context": 2, "overlap_grad_reduce": True}, {"micro_batch_tokens": 30}),
+        ],
+    ),
     ids=named,
 )
 def test_updates_equal_pefts(tiny_model, parallel, train):

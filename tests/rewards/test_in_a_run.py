@@ -60,7 +60,7 @@ def test_check_shows_what_rewards_log_and_refuses_a_factory_without_its_argument
     assert "Metrics: logged/annealed/global_step" in printed
     assert main(["check", str(tmp_path / "run.yaml"), f"rewards.0.function={HABITS}:get_length_reward"]) == 2
     assert "get_length_reward needs 'per_character' under kwargs" in capsys.readouterr().err
-    assert main(["check", str(tmp_path / "run.yaml"), "checkpoint.best=eval/test/rewrd"]) == 2
+    assert main(["check", str(tmp_path / "run.yaml"), "checkpoint.every=1", "checkpoint.best=eval/test/rewrd"]) == 2
     assert "did you mean eval/test/reward?" in capsys.readouterr().err
 
 

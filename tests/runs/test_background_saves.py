@@ -17,6 +17,7 @@ from megatron_grpo.checkpoint import staging, store
 from megatron_grpo.learner import Learner
 from tests.recorded import merged
 from tests.runs.outputs import Run, start, train, wait_for
+from tests.sweep import swept_after
 
 SAVE_AT_2 = {"checkpoint": {"every": 2}}
 
@@ -48,10 +49,13 @@ def held(config, then=None):
 
 @pytest.mark.parametrize(
     ("family", "sections"),
-    [
-        ("qwen3", {"rollout": {"lag": 1}}),
-        ("qwen3_moe", {"model": {"dtype": "bfloat16"}, "parallel": {"pipeline": 2, "expert": 2}}),
-    ],
+    swept_after(
+        1,
+        [
+            ("qwen3", {"rollout": {"lag": 1}}),
+            ("qwen3_moe", {"model": {"dtype": "bfloat16"}, "parallel": {"pipeline": 2, "expert": 2}}),
+        ],
+    ),
 )
 def test_a_checkpoint_holds_its_own_step_though_training_went_on(live, family, sections):
     config = live("unbroken", family, **SAVE_AT_2, **sections)

@@ -82,13 +82,13 @@ def test_a_new_stage_that_holds_out_other_rows_has_its_own_best_and_epochs(live,
 
     watched = {"data": {"eval_split": 2}, "eval": {"every": 1}, "checkpoint": {"best": "eval/held_out/reward"}}
     first = live(rollout=SHORT, **watched) | {"rewards": [reward]}
-    megatron_grpo.train(first, callbacks=[lambda metrics: True])
+    megatron_grpo.train(first, callbacks=[lambda metrics: metrics["step"] == 2])
     second = {"data": {"train": harder, "stage": 2}, "train": {"steps": None, "epochs": 1}}
     run = megatron_grpo.train(merged(first, second))
     logged = [(line["logged/reward/epoch"], line["logged/reward/epochs"]) for line in run.metrics]
-    assert logged == [(0, 2), (0, 1), (pytest.approx(0.8), 1)]
-    assert Best.read(run.folder / "checkpoints").step == 2
-    assert "begins after step 1 of the last one's 3" in caplog.text
+    assert logged == [(0, 2), (0.5, 2), (0, 1), (pytest.approx(0.8), 1)]
+    assert Best.read(run.folder / "checkpoints").step == 3
+    assert "begins after step 2 of the last one's 3" in caplog.text
     assert "may hold out rows that an earlier data.stage trained on" in caplog.text
 
 

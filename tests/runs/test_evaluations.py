@@ -122,13 +122,13 @@ def test_with_lora_exports_are_adapters_and_a_checkpoint_is_evaluated(live, held
 
 
 def test_a_checkpoint_is_scored_on_the_runs_rows_and_a_reward_judges_only_its_sources(live, prompts, held_out):
-    data = {"train": None, "mixture": {"a": {"path": prompts}, "b": {"path": held_out}}, "eval_split": 4}
+    data = {"train": None, "mixture": {"a": {"path": prompts}, "b": {"path": held_out}}, "eval_split": 2}
     rewards = [{"function": "tests.custom:always_one", "name": name, "sources": [name]} for name in "ab"]
     config = live(data=data, rewards=rewards, eval={"pass_on": "a"}, train={"steps": 1})
     run = train(config | {"seed": 5})
     result = read_jsonl(run.folder / "eval.jsonl")[-1]
-    assert (result["prompts"], result["judged_prompts"], result["pass@1"]) == (4, 3, 1)
-    assert "accuracy 3/3" in run.output
+    assert (result["prompts"], result["judged_prompts"], result["pass@1"]) == (4, 2, 1)
+    assert "accuracy 2/2" in run.output
     assert main(["eval", write_config(config), "--checkpoint", "latest"]) == 0
     theirs, ours = (
         read_jsonl(run.folder / place / "evaluations/held_out/step-000001.jsonl") for place in ("", "eval/1")

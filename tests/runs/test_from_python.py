@@ -198,9 +198,22 @@ def test_a_function_is_named_after_itself_and_its_digest_follows_its_values(tmp_
     assert subprocess.run([sys.executable, "-c", program], input=objects["rewards.7.function"].pickled).returncode == 3
 
 
+def test_a_global_in_a_comprehension_is_part_of_the_digest():
+    rewards = [eval("lambda completions: [len(c) > LIMIT for c in completions]", {"LIMIT": n}) for n in (1, 2)]
+    assert len({each.digest for each in extract_objects({"rewards": rewards})[1].values()}) == 2
+
+
+def test_the_arrays_of_a_frame_become_lists(live):
+    rows = [{"prompt": "a", "reward_model": {"ground_truth": np.array(["1", "2"])}}]
+    assert data_of(merged(live(), {"data": {"train": rows}})).train[0].columns["reward_model"] == {
+        "ground_truth": ["1", "2"]
+    }
+
+
 def test_mistakes_are_named(live):
     table, lock = datasets.Dataset.from_list([{"prompt": "a"}]), threading.Lock()
     cases = {
+        "rewards.0.function is a model": {"rewards": [oracle.load(live()["model"]["path"])]},
         "data.train has the splits train; pass one": {"data": {"train": datasets.DatasetDict(train=table)}},
         "data.train is a stream": {"data": {"train": table.to_iterable_dataset()}},
         "data.eval is a DataFrame": {"data": {"eval": pd.DataFrame({"prompt": ["a"]})}},

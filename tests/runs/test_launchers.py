@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.runs.outputs import Run, is_gone, train, wait_for, write_config
+from tests.sweep import swept_after
 
 COMMAND = [sys.executable, "-m", "megatron_grpo", "train"]
 TORCHRUN = [
@@ -55,6 +56,7 @@ def test_torchrun_reports_a_config_mistake_once(live):
     assert result.stderr.lower().count("did you mean") == 1
 
 
+@pytest.mark.sweep
 def test_a_script_may_train_twice_under_torchrun(live, tmp_path):
     configs = [live(name, train={"steps": 1}, parallel={key: 2}) for name, key in (("a", "tensor"), ("b", "pipeline"))]
     (tmp_path / "script.py").write_text(
@@ -65,7 +67,7 @@ def test_a_script_may_train_twice_under_torchrun(live, tmp_path):
     assert Run(configs[0]).column("loss") == pytest.approx(Run(configs[1]).column("loss"), abs=1e-6)
 
 
-@pytest.mark.parametrize("parallel", [{}, {"tensor": 2}])
+@pytest.mark.parametrize("parallel", swept_after(1, [{}, {"tensor": 2}]))
 def test_ctrl_c_saves_and_exits_0(live, parallel):
     config = live(train={"steps": 100_000}, parallel=parallel)
     with running(config) as process:

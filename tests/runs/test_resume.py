@@ -27,6 +27,7 @@ from megatron_grpo.errors import InputError
 from tests import oracle
 from tests.recorded import merged, read_jsonl, replay_config, skewed_records, write_jsonl
 from tests.runs.outputs import Run, start, train, wait_for
+from tests.sweep import swept_after
 from tests.tiny import save_tiny_model
 
 KL = {"kl_coef": 0.1}
@@ -35,15 +36,18 @@ ONE_STEP_A_LAUNCH = {"train": {"time_budget": 1e-3}}
 
 @pytest.mark.parametrize(
     "sections",
-    [
-        {"optimizer": {"schedule": "cosine", "warmup_steps": 2}},
-        {
-            "model": {"dtype": "bfloat16"},
-            "parallel": {"data": 2, "overlap_grad_reduce": True, "overlap_param_gather": True},
-        },
-        {"model": {"dtype": "bfloat16"}, "optimizer": {"name": "sgd", "lr": 0.05}, "parallel": {"data": 2}},
-        {"rollout": {"lag": 1, "max_refills": 2}, "rewards": [{"function": "tests.custom:varied_unless_flat"}]},
-    ],
+    swept_after(
+        1,
+        [
+            {"optimizer": {"schedule": "cosine", "warmup_steps": 2}},
+            {
+                "model": {"dtype": "bfloat16"},
+                "parallel": {"data": 2, "overlap_grad_reduce": True, "overlap_param_gather": True},
+            },
+            {"model": {"dtype": "bfloat16"}, "optimizer": {"name": "sgd", "lr": 0.05}, "parallel": {"data": 2}},
+            {"rollout": {"lag": 1, "max_refills": 2}, "rewards": [{"function": "tests.custom:varied_unless_flat"}]},
+        ],
+    ),
     ids=["schedule", "bfloat16-overlapped", "sgd", "lag-and-refills"],
 )
 def test_stopping_after_each_step_changes_nothing(live, sections):
@@ -77,13 +81,16 @@ def test_a_run_shortened_to_its_checkpoint_ends_with_one_evaluation(live, prompt
 
 @pytest.mark.parametrize(
     ("family", "first", "second"),
-    [
-        ("qwen3", {"tensor": 2}, {"pipeline": 2, "data": 2}),
-        ("qwen2", {"data": 3}, {"tensor": 4}),
-        ("llama", {"pipeline": 2, "virtual_pipeline": 2}, {"context": 2, "tensor": 2, "sequence": True}),
-        ("qwen3_moe", {"expert": 2}, {}),
-        ("qwen3_moe", {}, {"expert": 2, "tensor": 2, "sequence": True}),
-    ],
+    swept_after(
+        1,
+        [
+            ("qwen3", {"tensor": 2}, {"pipeline": 2, "data": 2}),
+            ("qwen2", {"data": 3}, {"tensor": 4}),
+            ("llama", {"pipeline": 2, "virtual_pipeline": 2}, {"context": 2, "tensor": 2, "sequence": True}),
+            ("qwen3_moe", {"expert": 2}, {}),
+            ("qwen3_moe", {}, {"expert": 2, "tensor": 2, "sequence": True}),
+        ],
+    ),
 )
 def test_a_run_resumes_at_another_layout(tiny_model, tmp_path, family, first, second):
     path = write_jsonl(tmp_path / "rollouts.jsonl", [r for step in range(1, 5) for r in skewed_records(step)])
@@ -179,12 +186,15 @@ def _edit_the_manifest(folder):
 
 @pytest.mark.parametrize(
     "damage",
-    [
-        _flip_a_bit,
-        _edit_the_manifest,
-        lambda folder: (folder / "tensors" / ".metadata").unlink(),
-        lambda folder: (folder / "checkpoint.json").write_text("{"),
-    ],
+    swept_after(
+        1,
+        [
+            _flip_a_bit,
+            _edit_the_manifest,
+            lambda folder: (folder / "tensors" / ".metadata").unlink(),
+            lambda folder: (folder / "checkpoint.json").write_text("{"),
+        ],
+    ),
 )
 def test_a_damaged_checkpoint_falls_back_to_the_last_whole_one(live, damage):
     sections = {"checkpoint": {"every": 1}}

@@ -17,11 +17,12 @@ from megatron_grpo.learner import Learner
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.whereabouts import Whereabouts, blame
 from tests.runs.outputs import Run, start, train, wait_for
+from tests.sweep import swept_after
 
 ENDLESS = {"steps": 100_000}
 
 
-@pytest.mark.parametrize("reason", ["SIGTERM", "SIGINT", "stop file"])
+@pytest.mark.parametrize("reason", swept_after(1, ["SIGTERM", "SIGINT", "stop file"]))
 def test_one_request_stops_all_ranks_with_a_checkpoint(live, reason):
     config = live(train=ENDLESS, parallel={"pipeline": 2})
     run, job = Run(config), start(config)
@@ -91,11 +92,14 @@ def _hang_as_on_cuda():
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [
-        (partial(_on_last_rank_in_step_2, _sleep), f"rank 2 is stuck in train, at {__file__}"),
-        (_hang_as_on_cuda, f"rank 2 is stuck in train, at {__file__}:{_sleep.__code__.co_firstlineno + 1}\n"),
-        (partial(_on_last_rank_in_step_2, partial(_send_self, signal.SIGSTOP)), "rank 2 died or froze in train"),
-    ],
+    swept_after(
+        1,
+        [
+            (partial(_on_last_rank_in_step_2, _sleep), f"rank 2 is stuck in train, at {__file__}"),
+            (_hang_as_on_cuda, f"rank 2 is stuck in train, at {__file__}:{_sleep.__code__.co_firstlineno + 1}\n"),
+            (partial(_on_last_rank_in_step_2, partial(_send_self, signal.SIGSTOP)), "rank 2 died or froze in train"),
+        ],
+    ),
     ids=["stuck", "stuck-as-on-cuda", "frozen"],
 )
 def test_a_hung_rank_is_named_with_its_phase(live, fault, message):

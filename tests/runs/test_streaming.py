@@ -19,6 +19,7 @@ from megatron_grpo.session import rollout_writer
 from tests import oracle
 from tests.recorded import merged, read_jsonl, write_jsonl
 from tests.runs.outputs import Run, start, train, wait_for
+from tests.sweep import swept_after
 
 
 def holding(row, until, lines=0):
@@ -40,7 +41,7 @@ def stopped_after(config, steps):
     return Run(config, outcome.output)
 
 
-@pytest.mark.parametrize("parallel", [{}, {"data": 2, "pipeline": 2}], ids=["alone", "dp2-pp2"])
+@pytest.mark.parametrize("parallel", swept_after(1, [{}, {"data": 2, "pipeline": 2}]), ids=["alone", "dp2-pp2"])
 def test_a_slow_group_is_passed_over_until_its_last_chance_and_the_run_replays(live, tmp_path, parallel):
     rollout = {"streaming": True, "lag": 2, "prompts_per_step": 2, "max_new_tokens": 40}
     config = merged(
@@ -62,7 +63,7 @@ def test_a_slow_group_is_passed_over_until_its_last_chance_and_the_run_replays(l
     assert oracle.worst_error(again.weights, run.weights)[0] == 0
 
 
-@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("streaming", swept_after(1, [False, True]))
 def test_a_stop_gives_up_a_hung_group_and_the_resume_draws_it_again(live, tmp_path, streaming):
     rollout = {"streaming": streaming, "lag": 1, "prompts_per_step": 2}
     config = merged(

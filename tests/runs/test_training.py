@@ -20,6 +20,7 @@ from megatron_grpo.rollout.summary import pass_at_k
 from tests import oracle
 from tests.recorded import merged, read_jsonl, replay_config
 from tests.runs.outputs import Run, train, write_config
+from tests.sweep import swept_after
 from tests.tiny import EOS, save_tiny_model, tiny_tokenizer
 
 
@@ -60,7 +61,10 @@ def test_it_learns(live):
 
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    [("qwen3", {"data": 3}), ("qwen2", {"tensor": 2, "pipeline": 2}), ("qwen3_moe", {"expert": 2, "pipeline": 2})],
+    swept_after(
+        1,
+        [("qwen3", {"data": 3}), ("qwen2", {"tensor": 2, "pipeline": 2}), ("qwen3_moe", {"expert": 2, "pipeline": 2})],
+    ),
 )
 def test_a_whole_run_is_the_same_at_another_layout(live, family, parallel):
     """Seeds do not depend on the rank, so the tokens are the same too."""
@@ -125,7 +129,7 @@ def test_lag_trains_on_rollouts_one_step_old(live):
     assert uncorrected.column("grad_norm")[1] != pytest.approx(lagged.column("grad_norm")[1], rel=1e-3)
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", swept_after(1, [0, 1]))
 def test_dynamic_sampling_replaces_flat_groups_at_any_layout(live, lag):
     sections = {
         "data": {"shuffle": False},
@@ -191,7 +195,7 @@ def test_with_several_rewards_only_a_named_one_is_accuracy(live, capsys, weight)
     assert "held_out: accuracy 0/2" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", swept_after(1, [0, 1]))
 def test_evaluation_leaves_training_as_it_is(live, prompts, lag, capsys):
     evaluation = {"every": 2, "samples": 4, "temperature": 1.0, "top_p": 0.9, "pass_reward": 0.6}
     config = live(data={"eval": {"a": prompts, "b": prompts}}, eval=evaluation, rollout={"lag": lag})

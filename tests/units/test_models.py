@@ -17,6 +17,7 @@ from megatron_grpo.sync.folder import read_buckets, write_description, write_saf
 from tests import oracle
 from tests.layouts.test_gradients import assert_matches
 from tests.recorded import replay_config
+from tests.sweep import swept_after
 from tests.units.test_embedded_engine import assert_logprobs_match_transformers
 
 LLAMA3 = {"factor": 32.0, "low_freq_factor": 2.0, "high_freq_factor": 8.0, "original_max_position_embeddings": 64}
@@ -35,19 +36,22 @@ def edited(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [
-        {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
-        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
-        {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
-        {
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 500.0,
-                "factor": 4.0,
-                "original_max_position_embeddings": 512,
-            }
-        },
-    ],
+    swept_after(
+        1,
+        [
+            {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+            {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+            {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "rope_theta": 500.0,
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 512,
+                }
+            },
+        ],
+    ),
     ids=["llama3-old", "llama3-new", "linear-old", "yarn"],
 )
 def test_rope_scaling_matches_transformers(edited, changes):

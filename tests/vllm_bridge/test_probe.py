@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.recorded import write_jsonl
 from tests.runs.outputs import Run, start, train
+from tests.sweep import swept_after
 from tests.vllm_bridge.fake_vllm import GENERATE
 from tests.vllm_bridge.support import settings
 
@@ -64,11 +65,14 @@ def make_config(model_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("parallel", "layers"),
-    [
-        ({"pipeline": 2, "virtual_pipeline": 2, "tensor": 2}, [{0, 2}, {1, 3}]),
-        ({"pipeline": 2, "data": 2}, [{0, 1}, {2, 3}]),
-        ({"context": 2}, [{0, 1, 2, 3}]),
-    ],
+    swept_after(
+        1,
+        [
+            ({"pipeline": 2, "virtual_pipeline": 2, "tensor": 2}, [{0, 2}, {1, 3}]),
+            ({"pipeline": 2, "data": 2}, [{0, 1}, {2, 3}]),
+            ({"context": 2}, [{0, 1, 2, 3}]),
+        ],
+    ),
 )
 def test_each_stage_sends_its_own_layers_and_stale_tokens_raise_no_alarm(
     fake, model_folder, make_config, parallel, layers

@@ -12,6 +12,7 @@ import yaml
 
 from megatron_grpo.engines.vllm import generation
 from megatron_grpo.errors import InputError, RunError
+from tests.sweep import swept_after
 from tests.vllm_bridge import fake_vllm
 from tests.vllm_bridge.support import (
     command,
@@ -91,7 +92,7 @@ def config(tmp_path, model_folder, executable):
     return path
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(("number", "status"), swept_after(1, [(signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)]))
 def test_serve_takes_its_server_with_it(config, tmp_path, number, status):
     log = tmp_path / "serve.log"
     with command(log, "serve", config, "--port=0") as serve:
