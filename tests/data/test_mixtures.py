@@ -134,5 +134,6 @@ def test_mistakes_are_named(data, message):
 )
 def test_a_rewards_sources_must_exist_and_leave_none_unscored(sources, data, names, message):
     config = {"output_dir": "run", "model": {"path": "m"}, "data": {"mixture": sources} | data}
+    only_a_metric = {"function": "exact_match", "weight": 0}
     with pytest.raises(InputError, match=message):
-        parse_config(config | {"rewards": [{"function": "exact_match", "sources": names}]})
+        parse_config(config | {"rewards": [{"function": "exact_match", "sources": names}, only_a_metric]})

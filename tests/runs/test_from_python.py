@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -227,5 +228,7 @@ def test_mistakes_are_named(live):
     for message, sections in cases.items():
         with pytest.raises(InputError, match=message):
             data_of(merged(live(), sections))
+    with pytest.raises(InputError, match="name it on_evaluation"):
+        megatron_grpo.train(live(), callbacks=[SimpleNamespace(on_step=print, on_evaluate=print)])
     with pytest.raises(InputError, match="TrainerCallback has other methods"):
         megatron_grpo.train(live(), callbacks=[transformers.EarlyStoppingCallback()])
