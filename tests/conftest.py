@@ -10,6 +10,9 @@ if os.environ.get("TEST_DEVICE") != "cuda":  # set by `make gpu-check`, for test
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tiny models gain nothing from threads, and spinning ones starve the other ranks.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Where ranks outnumber cores, gloo's woken thread preempts the sender and spins on its lock. Batch threads do not
+# preempt, which halves the cost of a collective. Every process that a test starts inherits this.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
