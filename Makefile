@@ -6,8 +6,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 PYTEST312 := .venv312/bin/python -m pytest
 WITH_TE := TRITON_INTERPRET=1 PYTHONPATH=tests/gpu/stand_ins:$(VENV)/triton-3.9.0
-# The tests whose outcome depends most on Megatron's version. Those of verify's own checks do not.
-ON_EACH_MEGATRON := (each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad or (pefts and expert)) and not layer_at_a_time and not planted_fault
+# The tests whose outcome depends most on Megatron's version.
+ON_EACH_MEGATRON := each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad or (pefts and expert)
 # And on torch's and transformers'.
 ON_THE_FLOORS := tests/gpu --ignore tests/gpu/test_layouts.py tests/units/test_embedded_engine.py tests/units/test_models.py
 
