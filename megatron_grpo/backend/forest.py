@@ -1,4 +1,4 @@
-"""What every layer needs to know of a micro-batch. Megatron hands it to each, in recomputation too."""
+"""What every layer needs to know of a micro-batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.layer_functions import Rotation
 from megatron_grpo.kernels.lineage import Lineage
+from megatron_grpo.kernels.norms import Rotation
+from megatron_grpo.kernels.paths import Paths
 from megatron_grpo.kernels.upload import upload
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers.site import Routing
@@ -20,7 +20,7 @@ from megatron_grpo.models.rope import Rope
 
 
 @dataclass(kw_only=True)
-class Forest(PackedSeqParams):
+class Forest:
     """Each part is made when the first layer asks for it."""
 
     batch: MicroBatch
@@ -38,11 +38,13 @@ class Forest(PackedSeqParams):
         return None if self.batch.key_order is None else upload(self.batch.key_order, self.device)
 
     @cached_property
-    def rotations(self) -> dict[Rope, Rotation]:
+    def paths(self) -> Paths:
+        return Paths(self.batch.spans, self.device)
+
+    @cached_property
+    def rotations(self) -> dict[Rope | None, Rotation]:
         positions = upload(self.batch.positions, self.device)
-        return {
-            rope: Rotation(rope.angles(positions), self.kernels, rope.attention_factor) for rope in self.model.ropes
-        }
+        return {rope: rope.rotation(positions) for rope in self.model.ropes}
 
     @cached_property
     def lineage(self) -> Lineage:

@@ -8,10 +8,10 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from megatron_grpo.backend.adapted_site import AdaptedSite
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.backend.site import RankSite
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.layers.site import Stream
 from megatron_grpo.models.lora import Adapter, LayerAdapter
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, shard_of
 from megatron_grpo.models.weights import Role, Shape
@@ -34,7 +34,7 @@ class Holder(torch.nn.Module):
 
 
 class LayerModule(torch.nn.Module):
-    """Megatron's block builds it, calls it, and with full recomputation calls it again."""
+    """Megatron's block builds it, and the trunk calls it."""
 
     def __init__(
         self,
@@ -60,11 +60,13 @@ class LayerModule(torch.nn.Module):
             for name, block in layer.blocks.items()
             if can_fuse and block.sole_reader and block.sole_reader not in self.adapter.by_module
         }
+        # Without them, a projection is the embedded engine's own, and gives the same bits.
+        self.has_megatron_linears = ranks.layout.tensor > 1 or config.transformer_impl == "transformer_engine"
         self.parts = torch.nn.ModuleDict()
         for key, weight in layer.table.items():
             module, _, attribute = key.partition(".")
             shape = shard_of(f"layers.{self.index}.{key}", model, ranks.layout, ranks.rank).shape
-            if weight.role in (Role.COLUMN, Role.ROW):
+            if self.has_megatron_linears and weight.role in (Role.COLUMN, Role.ROW):
                 if attribute == "weight":
                     self.parts[module] = self._linear(module, shape, weight.role)
             elif module not in self.fused_norms:
@@ -93,18 +95,14 @@ class LayerModule(torch.nn.Module):
                 module, attribute = self.fused_norms[module], "layer_norm_weight"
             yield f"layers.{self.index}.{key}", getattr(self.parts[module], attribute)
 
-    def forward(
-        self, hidden_states: torch.Tensor, *, packed_seq_params: Forest, **unused: Any
-    ) -> tuple[torch.Tensor, None]:
-        """[rows, 1, H] to the same."""
-        return self.layer.forward(hidden_states.squeeze(1), self._site(packed_seq_params)).unsqueeze(1), None
+    def forward(self, stream: Stream, forest: Forest) -> Stream:
+        if self.config.recompute_granularity != "full" or not torch.is_grad_enabled():
+            return self.layer.forward(stream, RankSite(self, forest))
 
-    def _site(self, forest: Forest) -> RankSite:
-        if forest.is_initial and self.initial_factors:
-            return AdaptedSite(self, forest, self.initial_factors.__getitem__)
-        if self.factors and not forest.is_initial:
-            return AdaptedSite(self, forest, lambda module: self.factors[module]().weight)
-        return RankSite(self, forest)
+        def run(hidden: torch.Tensor) -> torch.Tensor:
+            return self.layer.forward(Stream(hidden), RankSite(self, forest)).total()
+
+        return Stream(tensor_parallel.checkpoint(run, False, stream.total()))
 
     def _linear(self, module: str, shape: Shape, role: Role) -> torch.nn.Module:
         (outputs, inputs), config = shape, self.config
@@ -156,10 +154,16 @@ class Trunk(GPTModel):
                 yield HEAD, self.output_layer.weight
 
     def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
-        hidden = self._model.scale_embeddings(self.embedding(tokens[None], None)) if self.pre_process else None
-        if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
-            hidden = hidden.detach().requires_grad_()  # after a frozen embedding, recomputation would skip backward
-        hidden = self.decoder(hidden, None, packed_seq_params=forest)
+        """Between stages, and out of the last one, [rows, 1, H]."""
+        hidden = self.decoder.input_tensor
+        if self.pre_process:
+            hidden = self._model.scale_embeddings(self.embedding(tokens[None], None))
+            if torch.is_grad_enabled() and not hidden.requires_grad:
+                hidden = hidden.detach().requires_grad_()  # after a frozen embedding, recomputation would skip backward
+        stream = Stream(hidden.squeeze(1))
+        for layer in self.decoder.layers:  # Megatron's own loop passes only one tensor on
+            stream = layer(stream, forest)
         if not self.post_process:
-            return hidden
-        return self.output_layer(self._model.final_norm(hidden, self.final_norm().weight))
+            return stream.total().unsqueeze(1)
+        _, normed = forest.kernels.add_norm(*stream, self.final_norm().weight, self._model.final_norm)
+        return self.output_layer(normed.unsqueeze(1))

@@ -1,14 +1,14 @@
-"""Make room on the device for a colocated engine, moving no more than it takes."""
+"""Make room on the device for an engine that takes turns with training, moving no more than it takes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
-from megatron_grpo.backend.accumulation import gradient_buffer
 from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.backend.storages import freed, storages_of
+from megatron_grpo.kernels.accumulation import gradient_buffer
 from megatron_grpo.kernels.host_memory import host_buffers
 
 
@@ -26,12 +26,15 @@ class Offloader:
         initial = [factor for layer in self._policy.layers for factor in layer.initial_factors.values()]
         return storages_of([*weights, *initial, *self._policy.optimizer.device_tensors()])
 
+    def without_gradients(self) -> AbstractContextManager[None]:
+        return freed(self.gradient_storages())  # the next backward pass starts by zeroing them
+
     @contextmanager
     def making_room(self, enough: Callable[[], bool]) -> Iterator[None]:
         """Until there is `enough`, free the gradients, and then park the rest on the host."""
         with ExitStack() as room:
             if not enough():
-                room.enter_context(freed(self.gradient_storages()))  # the next backward pass starts by zeroing them
+                room.enter_context(self.without_gradients())
                 if not enough():
                     room.enter_context(self._parked(self.state_storages()))
             yield
@@ -45,6 +48,7 @@ class Offloader:
         for tensor, buffer in zip(tensors, self._buffers, strict=True):
             buffer.copy_(tensor)
         with freed(storages):
+            torch.cuda.empty_cache()
             yield
         for tensor, buffer in zip(tensors, self._buffers, strict=True):
             tensor.copy_(buffer)

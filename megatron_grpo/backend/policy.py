@@ -14,17 +14,17 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 
 from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.accumulation import gradient_buffer, report_in_backward
 from megatron_grpo.backend.network import HeadFunction, Network
 from megatron_grpo.backend.optimizer import Optimizer, shards_state
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
+from megatron_grpo.kernels.accumulation import gradient_buffer, report_in_backward
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.sharding import HEAD, shard_of
+from megatron_grpo.models.sharding import HEAD, is_whole, shard_of
 from megatron_grpo.models.weights import Role
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.adapter import merged
-from megatron_grpo.sync.buckets import Bucket, Form, on_host
+from megatron_grpo.sync.buckets import Bucket, Form, WholeWeights, on_host
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored
 from megatron_grpo.sync.gather import WeightGatherer
 
@@ -112,6 +112,16 @@ class Policy(Network):
         if self.ranks.rank not in destinations or (by_stage and self.ranks.place.pipeline > 0):
             return buckets
         return chain(buckets, (Bucket(each.shapes, each.data.to(self.ranks.device)) for each in self._constants))
+
+    def whole_weights(self) -> WholeWeights | None:
+        """The tensors themselves, if each rank holds the whole model."""
+        if not is_whole(self.model, self.ranks.layout):
+            return None
+        if self._reduction.overlap_param_gather:
+            self.gather_parameters()
+        prefix = self.model.layer_prefix
+        frozen = {prefix(layer.index) + name: each for layer in self.layers for name, each in layer.constants.items()}
+        return WholeWeights(self.parameters, frozen | (self.base if self.adapter else {}))
 
     def gradients(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
         """After `backward`: the gradients that the optimizer would use, before clipping, streamed like weights."""

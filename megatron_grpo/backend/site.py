@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
-from megatron_grpo.backend import accumulation
 from megatron_grpo.backend.experts import Dispatch
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.kernels.attention import forest_attention
 from megatron_grpo.kernels.delta_net import forest_delta_net
-from megatron_grpo.kernels.layer_functions import Grouping
-from megatron_grpo.models.layers.site import Lookback, Norm, Routing, RunExperts, Site, Tensor, Unstack
-from megatron_grpo.models.weights import Role
+from megatron_grpo.kernels.norms import HeadNorms
+from megatron_grpo.models.layers.site import Lookback, Norm, Routing, RunExperts, Site, Stream, Tensor
 
 
 class RankSite(Site):
     def __init__(self, module: Any, forest: Forest) -> None:
         """`module` is the layer's `LayerModule`."""
         self._module, self._parts, self._forest = module, module.parts, forest
-        self.kernels = forest.kernels
+        self.kernels, self.table = forest.kernels, module.layer.table
+        # Before step 1, an adapter that began as 0 added nothing.
+        self.pairs = {} if forest.is_initial and not module.initial_factors else module.adapter.by_module
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self._context_group = parallel_state.get_context_parallel_group()
         self.tensor_rank, self.tensor_size = self._tensor_group.rank(), self._tensor_group.size()
@@ -36,20 +35,26 @@ class RankSite(Site):
     def constant(self, name: str) -> Tensor:
         return self._module.constants[name]
 
-    def linear(self, module: str, x: Tensor) -> Tensor:
-        if self._module.layer.table[f"{module}.weight"].role is Role.WHOLE:
-            return self.float32_linear(module, x).to(x.dtype)
+    def factor(self, module: str) -> Tensor:
+        return (
+            self._module.initial_factors[module] if self._forest.is_initial else self._module.factors[module]().weight
+        )
+
+    def project(self, module: str, x: Tensor) -> Tensor:
+        if not self._module.has_megatron_linears:
+            return super().project(module, x)
         return self._parts[module](x.unsqueeze(1))[0].squeeze(1)
 
-    def float32_linear(self, module: str, x: Tensor) -> Tensor:
-        output = accumulation.float32_linear(x, self.weight(module))
-        return output + self.bias(module) if f"{module}.bias" in self._module.layer.table else output
+    def add_norm(self, module: str, stream: Stream, norm: Norm) -> tuple[Tensor, Tensor]:
+        if module not in self._module.fused_norms:
+            return super().add_norm(module, stream, norm)
+        hidden = stream.total()
+        return hidden, hidden
 
-    def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
-        return accumulation.grouped_linear(rows, self.weight(module), unstack, grouping)
-
-    def norm(self, module: str, x: Tensor, norm: Norm) -> Tensor:
-        return x if module in self._module.fused_norms else super().norm(module, x, norm)
+    def summed_over_heads(self, x: Tensor) -> Tensor:
+        if self._module.config.sequence_parallel:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=self._tensor_group)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(x, group=self._tensor_group)
 
     def for_all_heads(self, x: Tensor) -> Tensor:
         if self._module.config.sequence_parallel:
@@ -65,27 +70,26 @@ class RankSite(Site):
             return tensor_parallel.checkpoint(function, False, *inputs)
         return function(*inputs)
 
-    def attend(self, lookback: Lookback, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    def attend(
+        self, lookback: Lookback, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
+    ) -> Tensor:
         forest = self._forest
-        if lookback.rope:
-            query, key = map(forest.rotations[lookback.rope], (query, key))
+        inputs = self.kernels.turn_heads(heads, kv_heads, forest.rotations.get(lookback.rope), norms)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(query: Tensor, entries: Tensor) -> Tensor:
             if forest.key_order is not None:
                 # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
-                entries = torch.stack([key, value], 1)
                 entries = tensor_parallel.gather_from_sequence_parallel_region(entries, group=self._context_group)
-                key, value = entries.index_select(0, forest.key_order).unbind(1)
-            return forest_attention(query, key, value, forest.batch.spans, lookback.scale, lookback.window, sinks)
+                entries = entries.index_select(0, forest.key_order)
+            return self.kernels.attend(query, entries, forest.paths, lookback.scale, lookback.window, sinks)
 
-        inputs = [each.contiguous() for each in (query, key, value)]  # a view would keep all projections until backward
         # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
         return attend(*inputs) if forest.key_order is None else self.recomputable(attend, *inputs)
 
     def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
         """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
         group, size = self._context_group, self._context_group.size()
-        scan = partial(forest_delta_net, key_dim=key_dim, lineage=self._forest.lineage)
+        scan = partial(forest_delta_net, key_dim=key_dim, lineage=self._forest.lineage, kernels=self.kernels)
         if size == 1:
             return scan(inputs, taps, log_decay, strength)
 

@@ -16,7 +16,6 @@ def freed(storages: list[torch.UntypedStorage]) -> Iterator[None]:
     sizes = [storage.nbytes() for storage in storages]
     for storage in storages:
         storage.resize_(0)
-    torch.cuda.empty_cache()
     yield  # after a failure there may be no room for them, and the run is over anyway
     for storage, size in zip(storages, sizes, strict=True):
         storage.resize_(size)

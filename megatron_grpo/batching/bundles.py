@@ -13,7 +13,7 @@ from typing import NamedTuple
 from megatron_grpo.batching.tree import Tree
 from megatron_grpo.config.training import capacity
 
-_MAX_SHARING = 64  # unmerged tokens for each computed one. The head's inputs and CUDA's copies of keys grow with them
+_MAX_SHARING = 64  # unmerged tokens for each computed one. The head's inputs and attention's tables grow with them
 
 
 class Bundle(NamedTuple):

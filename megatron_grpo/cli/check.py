@@ -154,7 +154,9 @@ def _describe_batch(config: Config, data: Data, earlier_steps: int) -> Iterator[
         f"({groups * rollout.group_size:,} completions){' each' if updates > 1 else ''}; "
         f"a completion is trained on {'once' if algorithm.epochs == 1 else f'{algorithm.epochs} times'}."
     )
-    yield f"Packs them into micro-batches of {config.train.micro_batch_tokens:,} tokens, which changes no update."
+    budget = config.train.micro_batch_tokens
+    size = "that fit the device" if budget == "auto" else f"of {budget:,} tokens"
+    yield f"Packs them into micro-batches {size}, which changes no update."
     passes = steps * prompts / len(data.train)
     yield (
         f"In {_count(steps, 'step')} that is {_count(steps * updates, 'update')} and "

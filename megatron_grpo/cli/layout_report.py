@@ -23,7 +23,8 @@ def describe_layout(plan: Plan) -> Iterator[str]:
     if target.server_gpus:
         yield f"{target.server_gpus} more GPU(s) run vLLM."
     device = "GPU" if target.on_gpu else "CPU"
-    yield f"Estimated GiB on each rank, on {device}, with prompts of {plan.prompt_tokens:,} tokens:"
+    sizes = f"prompts of {plan.prompt_tokens:,} tokens and micro-batches of {plan.fitted.train.token_budget:,}"
+    yield f"Estimated GiB on each rank, on {device}, with {sizes}:"
     stages = [asdict(stage) | {"total": stage.total} for stage in plan.stages]
     columns = [column for column in stages[0] if column != "teacher" or plan.teacher]
     yield "  stage" + "".join(f"{column:>12}" for column in columns)
@@ -77,10 +78,12 @@ def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple
         changes = {f"parallel.{key}": value for key, value in (sizes | rest).items()} | servers | _nodes(plan, ranks)
         for effort, recompute in enumerate(("none", "selective", "full")):
             changes["train.recompute"] = recompute
-            if (changed := _changed(plan, changes, ranks)) and changed.trainer.fits:
+            if not (changed := _changed(plan, changes, ranks)):
+                break
+            # With `auto`, nearly anything fits in micro-batches that leave the card idle.
+            if changed.trainer.fits and changed.fitted.train.token_budget >= plan.config.train.token_budget:
                 order = (tensor * pipeline * context * (1 + effort / 2), context, pipeline, expert)
                 yield order, f"  {changed.trainer.gib:6.1f} GiB  {changed.target.layout}:  {_overrides(plan, changes)}"
-            if not changed or changed.trainer.fits:
                 break
 
 

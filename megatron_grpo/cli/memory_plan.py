@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import psutil
@@ -12,13 +13,14 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.slurm import SlurmConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.budget import Models, fit_budget
 from megatron_grpo.models.fit import check_fit
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.memory import StageMemory, estimate_memory, server_memory
+from megatron_grpo.models.memory import StageMemory, server_memory
+from megatron_grpo.parallel.free_memory import USABLE_SHARE
 from megatron_grpo.parallel.layout import Layout
 
 GIB = 2**30
-USABLE_SHARE = 0.85  # of a GPU; the rest is for the CUDA context, NCCL, temporaries and fragmentation
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,17 @@ class Plan:
         if gpus is not None and gpus < (needed := vllm.tensor * (vllm.servers or 1)):
             raise InputError(f"vLLM needs {needed} GPU(s), and the trainer leaves {gpus}")
 
+    @cached_property
+    def fitted(self) -> Config:
+        """With the `micro_batch_tokens` that a run would choose there."""
+        target = self.target
+        if not (target.on_gpu and target.gpu_gib):
+            return self.config
+        return fit_budget(self._models, self.config, target.layout, target.gpu_gib * GIB * USABLE_SHARE)
+
     @property
     def stages(self) -> list[StageMemory]:
-        layout, on_gpu = self.target.layout, self.target.on_gpu
-        return estimate_memory(
-            self.model, self.config, layout, on_gpu, self.prompt_tokens, self.adapter, self.teacher, self.reference
-        )
+        return self._models.memory(self.fitted, self.target.layout, self.target.on_gpu, self.prompt_tokens)
 
     @property
     def trainer(self) -> Need:
@@ -121,6 +128,10 @@ class Plan:
     @property
     def starts_servers(self) -> bool:
         return self.config.rollout.engine == "vllm" and not self.config.vllm.urls
+
+    @property
+    def _models(self) -> Models:
+        return Models(self.model, self.adapter, self.teacher, self.reference)
 
     @property
     def _server(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ class ModelConfig(Section):
     layers: Literal["local", "transformer_engine"] = "local"
     """local: Megatron's own. transformer_engine needs the `te` extra and a GPU; see docs/gpu.md."""
     float32_logits: bool = False
-    """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows `logprob_gap`."""
+    """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows vLLM's `logprob_gap`."""
 
 
 class ReferenceConfig(Section):
@@ -94,8 +94,10 @@ class RolloutConfig(Section):
     more needs `streaming`."""
     streaming: bool = False
     """Train on groups as they finish, and change the weights under running requests."""
-    max_sequences: int = Field(256, ge=1)
-    """Completions that the embedded engine decodes at once."""
+    max_sequences: int | None = Field(None, ge=1)
+    """The most completions that the embedded engine decodes at once. null: as many as fit, up to 1,024."""
+    cache_gib: float | None = Field(None, gt=0, le=1e6)
+    """The most memory for the embedded engine's cache. null: what is free on a GPU, and on a CPU a share of it."""
     bucket_mib: float | None = Field(None, gt=0)
     """Size of a bucket in the weight stream. A larger tensor travels alone. null: 1/64 of a GPU's memory, and on CPU
     128 for vLLM and 16 for the embedded engine."""
@@ -196,6 +198,7 @@ class AlgorithmConfig(Section):
 
 
 KernelName = Literal["auto", "torch", "cpp", "triton", "transformer_engine"]
+USUAL_BUDGET = 4096  # tokens of a micro-batch
 
 
 # None only until the data is loaded, where `sized_by_epochs` fills it in.
@@ -212,15 +215,16 @@ class TrainConfig(Section):
     """In place of `steps`: passes over the training prompts, rounded up to a whole step."""
     steps: _Steps = Field(100, ge=1)
     """Steps to train. null: as many as `epochs` comes to."""
-    micro_batch_tokens: int = Field(4096, ge=1)
-    """Token budget of a micro-batch, over all CP ranks. A longer row trains alone, and rows that share a prompt may
-    fill 1.5 times its length."""
+    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Token budget of a micro-batch, over all CP ranks. auto: on a GPU the most that fits, up to 32,768, and on a CPU
+    4,096. A longer row trains alone, and rows that share a prompt may fill 1.5 times its length."""
     share_prompts: bool = True
     """Compute each distinct prefix once in a micro-batch: across turns, episodes and groups."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Recompute in the backward pass: selective covers the MLP or the experts, full the whole layer."""
     kernels: KernelName = "auto"
-    """For the head and the layers. auto: triton on GPU, cpp on CPU, and torch where those are missing."""
+    """For the head, the layers and the embedded engine. auto: triton on GPU, cpp on CPU, and torch where those are
+    missing."""
     max_nonfinite_updates: int = Field(3, ge=1)
     """An update with a non-finite gradient is skipped. This many in a row stop the run."""
     timeout: float | None = Field(7200, gt=0)
@@ -229,6 +233,11 @@ class TrainConfig(Section):
     """Seconds from launch. The run saves and stops when one more step would not fit."""
     stop_grace: float = Field(10.0, ge=0)
     """Seconds that a run which is asked to stop waits for unfinished groups. It then saves without them."""
+
+    @property
+    def token_budget(self) -> int:
+        """`models.budget.fit_budget` replaces `auto` where there is a GPU to fill."""
+        return USUAL_BUDGET if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
 
     @model_validator(mode="before")
     @classmethod

@@ -70,16 +70,10 @@ class SampleError(Exception):
     """One request has no answer, because its server died or hung. The engine can still serve others."""
 
 
-class Engine(ABC):
-    """Token ids in, token ids out. It knows no groups, rewards or ranks.
-
-    `sample` and `rest` run on `loop`. The others are called from the main thread, by all leaders together, which wait
-    for each other afterwards.
-    """
+class Sampler(ABC):
+    """Token ids in, token ids out. It knows no groups, rewards, ranks or weights. Its methods run on `loop`."""
 
     loop: BackgroundLoop  # episodes run on it too
-    receives_weights: bool = True  # False on a leader whose servers another leader feeds
-    inlet: Inlet | None = None  # on the first leader, if several ranks can send the weights between them
 
     @abstractmethod
     async def sample(self, request: Request) -> Completion:
@@ -87,6 +81,13 @@ class Engine(ABC):
 
     def rest(self) -> None:  # noqa: B027
         """No episode is under way: free the caches, so that nothing sampled later depends on what came before."""
+
+
+class WeightReceiver(ABC):
+    """Its methods are called from the main thread, by all leaders together, which wait for each other afterwards."""
+
+    receives_weights: bool = True  # False on a leader whose servers another leader feeds
+    inlet: Inlet | None = None  # on the first leader, if several ranks can send the weights between them
 
     @abstractmethod
     def paused(self) -> AbstractContextManager[None]:
@@ -108,18 +109,22 @@ class Engine(ABC):
         return ["merged"]
 
     def load_adapter(self, buckets: Iterable[Bucket], version: int) -> None:
-        """As `load_weights`, for an engine that wants the form `adapter`. Only the first leader's stream has any."""
+        """As `load_weights`, for an engine that wants the form `adapter`."""
         raise NotImplementedError
+
+
+class Engine(Sampler, WeightReceiver):
+    """Both, with the memory and the processes behind them. The methods here are called as a receiver's are."""
 
     def probe(self, requests: Sequence[Request]) -> list[Probe]:
         """On the first leader alone: completions of one prompt from each copy of the weights in another process."""
         return []
 
-    def resume(self) -> None:  # noqa: B027
+    def resume(self) -> None:
         """Colocated only: the trainer has offloaded, so take the memory that generation needs."""
 
-    def release(self) -> None:  # noqa: B027
-        """Give device memory back. `load_weights` and then `resume` come before the next request."""
+    def release(self) -> None:
+        """Give device memory back. New weights and then `resume` come before the next request."""
 
     @abstractmethod
     def close(self) -> None:

@@ -9,8 +9,21 @@ import torch
 
 from megatron_grpo.config.training import KernelName
 from megatron_grpo.errors import InputError
-from megatron_grpo.kernels import cpp_rows, elementwise, grouped, rows
+from megatron_grpo.kernels import (
+    attention,
+    convolution,
+    cpp_rows,
+    decoding,
+    delta_rule,
+    elementwise,
+    grouped,
+    norms,
+    rows,
+    sampling,
+)
+from megatron_grpo.kernels.linear import linear
 from megatron_grpo.kernels.nvidia import require_transformer_engine
+from megatron_grpo.kernels.reading import Sharing
 from megatron_grpo.kernels.token_loss import TokenLosses, token_loss
 
 
@@ -22,12 +35,22 @@ class Kernels:
     token_loss: Callable[..., TokenLosses] = token_loss
     # From (group, rows of a padded shard), a replacement for the log-probs and `row_gradients_` that is collective.
     cross_entropy: Callable[..., Any] | None = None
-    rotate: Callable[..., torch.Tensor] = elementwise.rotate
+    sample: Callable[..., torch.Tensor] = sampling.sample
+    linear: Callable[..., torch.Tensor] = linear
+    # These four have gradients of their own.
+    add_norm: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.add_norm
+    turn_heads: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.turn_heads
+    attend: Callable[..., torch.Tensor] = attention.attend
+    convolve: Callable[..., torch.Tensor] = convolution.convolve
+    attend_rows: Callable[..., torch.Tensor] = decoding.attend_rows
+    sharing: Callable[..., Sharing] = decoding.sharing
+    delta_step_: Callable[..., torch.Tensor] = delta_rule.step_
     swiglu: Callable[..., torch.Tensor] = elementwise.swiglu
     swiglu_gradients: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = elementwise.swiglu_gradients
     sum_rows: Callable[..., torch.Tensor] = grouped.sum_rows
     grouped_product: Callable[..., torch.Tensor] = grouped.grouped_product
     add_grouped_product_: Callable[..., None] = grouped.add_grouped_product_
+    is_triton: bool = False  # then none of them reads a tensor on the host, and a CUDA graph can hold them
 
 
 class KernelsUnavailable(InputError):
@@ -77,7 +100,7 @@ def _triton(device_type: str, dtype: torch.dtype) -> Kernels:
         ours.try_launch(device_type, dtype)
     except Exception as error:
         raise KernelsUnavailable(f"{ours.DESCRIPTION} cannot launch a kernel here: {error}") from error
-    return Kernels(ours.DESCRIPTION, **ours.FUNCTIONS)
+    return Kernels(ours.DESCRIPTION, **ours.FUNCTIONS, is_triton=True)
 
 
 def _transformer_engine(device_type: str, dtype: torch.dtype) -> Kernels:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from megatron_grpo.kernels import delta_rule, delta_rule_fla
-from megatron_grpo.kernels.convolution import convolve
+from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.delta_rule import Tokens
 from megatron_grpo.kernels.lineage import Lineage
 from megatron_grpo.kernels.segments import Segments
@@ -35,11 +34,12 @@ def forest_delta_net(
     strength: torch.Tensor,
     key_dim: int,
     lineage: Lineage,
+    kernels: Kernels,
 ) -> torch.Tensor:
     """Each token is computed once. A branch starts from the last state and inputs of the segment that it leaves."""
     if len(inputs) != len(lineage.rows):
         raise ValueError(f"the lineage has {len(lineage.rows)} tokens, and the inputs have {len(inputs)} rows")
-    mixed = convolve(inputs, taps, lineage.recent(taps.shape[2]))
+    mixed = kernels.convolve(inputs, taps, lineage.recent(taps.shape[2]))
     ordered = mixed, log_decay.index_select(0, lineage.rows), strength.index_select(0, lineage.rows)
     sizes = [level.segments.tokens for level in lineage.levels]
     outputs: list[torch.Tensor] = []
@@ -61,13 +61,15 @@ def continue_delta_net(
     key_dim: int,
     lengths: Sequence[int],
     before: Memory,
+    kernels: Kernels,
 ) -> tuple[torch.Tensor, Memory]:
     """Sequences that lie end to end, each going on from its memory. `before` stays as it is."""
     if (len(lengths), sum(lengths)) != (len(before.state), len(inputs)):
         raise ValueError(f"lengths {list(lengths)} do not fit {len(before.state)} memories and {len(inputs)} rows")
     segments, sources, latest = _packed(tuple(lengths), taps.shape[2], inputs.device)
     table = torch.cat([before.inputs.flatten(0, 1).to(inputs.dtype), inputs])
-    output, state = _scan(_tokens(key_dim, convolve(table, taps, sources), log_decay, strength), before.state, segments)
+    mixed = kernels.convolve(table, taps, sources)
+    output, state = _scan(_tokens(key_dim, mixed, log_decay, strength), before.state, segments)
     return output, Memory(table[latest].to(before.inputs.dtype), state.to(before.state.dtype))
 
 
@@ -79,13 +81,15 @@ def step_delta_net_(
     strength: torch.Tensor,
     key_dim: int,
     memory: Memory,
+    lanes: torch.Tensor,
+    kernels: Kernels,
 ) -> torch.Tensor:
-    """One token for each sequence. `memory` moves on in place, and may be a view."""
-    recent = torch.cat([memory.inputs, inputs[:, None]], 1)
-    memory.inputs.copy_(recent[:, 1:])
-    weights = taps.movedim(2, 0).to(memory.state.dtype).contiguous()
-    mixed = F.silu((recent * weights).sum(1)).to(inputs.dtype)
-    return delta_rule.step_(_tokens(key_dim, mixed, log_decay, strength), memory.state)
+    """One token for each of the sequences `lanes`, whose memories move on in place."""
+    recent = torch.cat([memory.inputs.index_select(0, lanes), inputs[:, None]], 1)
+    memory.inputs.index_copy_(0, lanes, recent[:, 1:])
+    sources = torch.arange(len(recent) * taps.shape[2], device=inputs.device).view(len(recent), -1).T
+    mixed = kernels.convolve(recent.flatten(0, 1), taps, sources)
+    return kernels.delta_step_(_tokens(key_dim, mixed, log_decay, strength), memory.state, lanes)
 
 
 def _scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_grpo.kernels.segments import Segments, Steps
 
-_EPSILON = 1e-6
+EPSILON = 1e-6
 _FORGOTTEN = -40.0  # a log-decay far below float32's precision; smaller factors would only breed slow denormals
 _RECOMPUTED_FROM = 2**20  # numbers in the values; autograd would keep some 15 times as many
 
@@ -33,14 +33,15 @@ def scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tupl
     return _scan(segments.steps, state, *tokens)
 
 
-def step_(tokens: Tokens, state: torch.Tensor) -> torch.Tensor:
-    """One token for each state."""
+def step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> torch.Tensor:
+    """Token i moves `states[lanes[i]]` on."""
+    state = states.index_select(0, lanes)
     query, key, value, log_decay, strength = (tensor.to(state.dtype) for tensor in tokens)
     probes = torch.stack(_normalized(query, key), 2).repeat_interleave(value.shape[1] // key.shape[1], 1)
     query, key = probes.unbind(2)
     recalled, predicted = (probes @ state.mul_(log_decay.exp()[..., None, None])).unbind(2)
     written = (value - predicted).mul_(strength[..., None])
-    state.addcmul_(key[..., None], written[..., None, :])
+    states.index_copy_(0, lanes, state.addcmul_(key[..., None], written[..., None, :]))
     return recalled.addcmul((query * key).sum(2, keepdim=True), written).to(tokens.value.dtype)
 
 
@@ -114,5 +115,5 @@ def _decay(log_decay: torch.Tensor) -> torch.Tensor:
 
 
 def _normalized(query: torch.Tensor, key: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    query_scale, key_scale = ((each.square().sum(-1, keepdim=True) + _EPSILON).rsqrt() for each in (query, key))
+    query_scale, key_scale = ((each.square().sum(-1, keepdim=True) + EPSILON).rsqrt() for each in (query, key))
     return query * (query_scale * key.shape[-1] ** -0.5), key * key_scale

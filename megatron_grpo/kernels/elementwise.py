@@ -1,4 +1,4 @@
-"""A layer's two elementwise steps, in plain torch. Each computes in float32, and rounds once."""
+"""A layer's two elementwise steps, in plain torch. Each computes in at least float32, and rounds once."""
 
 import math
 from typing import NamedTuple
@@ -41,7 +41,9 @@ def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction:
 
 def swiglu(projected: torch.Tensor, scales: torch.Tensor | None, gating: Gating = SWIGLU) -> torch.Tensor:
     """[rows, gate and up] to what `gating` makes of them, times each row's scale."""
-    gate, up = _bounded(*_gate_and_up(projected.float(), gating), gating)
+    # A CPU's exp has other last bits in the remainder of a vector. From float64, those do not reach bfloat16.
+    wide = projected.double() if projected.is_cpu and projected.dtype == torch.bfloat16 else projected.float()
+    gate, up = _bounded(*_gate_and_up(wide, gating), gating)
     activated = _activation(gate, gating).mul_(up)
     return (activated if scales is None else activated.mul_(scales[:, None])).to(projected.dtype)
 

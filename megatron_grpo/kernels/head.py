@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from megatron_grpo.config.training import KernelName
 from megatron_grpo.kernels.choice import choose_kernels
-from megatron_grpo.kernels.products import add_product_, product
+from megatron_grpo.kernels.products import add_product_
 from megatron_grpo.kernels.rows import working_dtype
 
 _CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}  # enough for efficient GEMMs
@@ -54,12 +54,12 @@ class HeadPass:
             self._grad_weight = self.logprobs.new_zeros(self._padded_shape) if weight_grad is None else weight_grad
 
     def chunks(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Each chunk's tokens and logits. The next chunk reuses the memory."""
-        rows = min(self._chunk_tokens, len(self._hidden))
-        buffer = self._hidden.new_empty(rows, len(self._weight), dtype=self._logits_dtype)
+        """Each chunk's tokens and logits. Those are freed before the next are made."""
         for start in range(0, len(self._hidden), self._chunk_tokens):
-            hidden = self._hidden[tokens := slice(start, start + self._chunk_tokens)]
-            yield tokens, product(hidden, self._weight.T, buffer[: len(hidden)])
+            tokens = slice(start, start + self._chunk_tokens)
+            logits = self.kernels.linear(self._hidden[tokens], self._weight, None, self._logits_dtype)
+            yield tokens, logits
+            logits.untyped_storage().resize_(0)  # the caller's loop still has the name
 
     def forward(self, tokens: slice, logits: torch.Tensor) -> None:
         """Fill in `logprobs`, `entropy` and `logsumexp` for these tokens."""
@@ -67,14 +67,10 @@ class HeadPass:
         if self._group:
             local, shards = shards[0], [torch.empty_like(shards[0]) for _ in range(self._group.size())]
             dist.all_gather(shards, local, group=self._group)
-        peaks, sums, moments, chosen = torch.stack(shards, 1)
-        peak = peaks.amax(0)
-        shifts = (peaks - peak).clamp(min=-1e4)  # exp gives 0 either way, and 0·shift stays finite
-        factors = shifts.exp()
-        total = (factors * sums).sum(0)
+        peak, total, moment, _ = statistics = _merged(shards) if self._group else shards[0]
         self.logsumexp[tokens] = peak + total.log()
-        self.logprobs[tokens] = chosen.sum(0) - peak - total.log()
-        self.entropy[tokens] = total.log() - (factors * (moments + shifts * sums)).sum(0) / total
+        self.logprobs[tokens] = logprobs_of(statistics)
+        self.entropy[tokens] = total.log() - moment / total
         if self._cross_entropy:
             self.logprobs[tokens] = self._cross_entropy.logprobs(logits, self._targets[tokens], self._scale)
 
@@ -95,6 +91,20 @@ class HeadPass:
         if self._group and self._grad_hidden is not None and len(self._grad_hidden):
             dist.all_reduce(self._grad_hidden, group=self._group)
         return self._grad_hidden, self._grad_weight
+
+
+def logprobs_of(statistics: torch.Tensor) -> torch.Tensor:
+    """From the `row_statistics` of a whole vocabulary. The sampler takes its own from here too."""
+    peak, total, _, chosen = statistics
+    return chosen - peak - total.log()
+
+
+def _merged(shards: list[torch.Tensor]) -> torch.Tensor:
+    peaks, sums, moments, chosen = torch.stack(shards, 1)
+    peak = peaks.amax(0)
+    shifts = (peaks - peak).clamp(min=-1e4)  # exp gives 0 either way, and 0·shift stays finite
+    factors = shifts.exp()
+    return torch.stack([peak, (factors * sums).sum(0), (factors * (moments + shifts * sums)).sum(0), chosen.sum(0)])
 
 
 def fused_linear_logprobs(

@@ -9,31 +9,6 @@ from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.elementwise import SWIGLU, Gating
 
 
-class Rotation:
-    """The rotary embedding of a micro-batch. Its sines and cosines serve every layer."""
-
-    def __init__(self, angles: torch.Tensor, kernels: Kernels, factor: float = 1.0) -> None:
-        """`angles` is [rows, n]. A head's first 2n columns turn and grow by `factor`, and the others stay."""
-        self.cos, self.sin, self.kernels = angles.cos(), angles.sin(), kernels
-        if factor != 1:
-            self.cos, self.sin = self.cos * factor, self.sin * factor
-
-    def __call__(self, heads: torch.Tensor) -> torch.Tensor:
-        """[rows, heads, dim]."""
-        return _Rotate.apply(heads, self)
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-        ctx.rotation = rotation
-        return rotation.kernels.rotate(heads, rotation.cos, rotation.sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return ctx.rotation.kernels.rotate(grad, ctx.rotation.cos, ctx.rotation.sin, -1), None
-
-
 def swiglu(
     projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels, gating: Gating = SWIGLU
 ) -> torch.Tensor:

@@ -2,17 +2,13 @@
 
 import importlib
 import importlib.util
-import logging
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.nn.attention import activate_flash_attention_impl
 
 from megatron_grpo.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 # What must import. Without amp_C, a Python-only build of apex imports, and fails only in its optimizer.
 PACKAGES = {"transformer_engine": ("transformer_engine.pytorch",), "apex": ("apex.optimizers", "amp_C")}
@@ -40,19 +36,6 @@ def status(package: str) -> Status:
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
-
-
-@cache
-def prefer_flash_attention_3(device: torch.device) -> None:
-    """Have torch's flash operators run FlashAttention-3, if it is installed. It runs only on Hopper."""
-    if torch.cuda.get_device_capability(device)[0] != 9 or not importlib.util.find_spec("flash_attn_interface"):
-        return
-    try:
-        activate_flash_attention_impl("FA3")
-    except Exception as error:
-        logger.warning("not using FlashAttention-3, which does not load (%s: %s)", type(error).__name__, error)
-    else:
-        logger.info("using FlashAttention-3")
 
 
 def require_transformer_engine(setting: str, error: type[InputError] = InputError) -> None:

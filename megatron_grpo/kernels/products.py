@@ -10,13 +10,6 @@ def product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> torch
     return torch.mm(left.to(out.dtype), right.to(out.dtype), out=out)
 
 
-def batched_float32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """[..., M, K] @ [..., K, N], with the same leading sizes."""
-    if _widens(left, torch.float32):
-        return torch.bmm(left.flatten(0, -3), right.flatten(0, -3), torch.float32).unflatten(0, left.shape[:-2])
-    return left.float() @ right.float()
-
-
 def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """`total` may be float32 where the factors are narrower."""
     if _widens(left, total.dtype) and total.numel():

@@ -1,4 +1,4 @@
-"""Rotary embeddings and SwiGLU in Triton, each in one pass. `elementwise.py` defines what they compute."""
+"""SwiGLU in Triton, in one pass forward and one back. `elementwise.py` defines what it computes."""
 
 import torch
 import triton
@@ -6,22 +6,7 @@ import triton.language as tl
 
 from megatron_grpo.kernels.elementwise import SWIGLU, Gating
 
-_HEADS = 16  # for each program
 _COLUMNS = 1024  # 8 for each thread, which is one 128-bit load of bfloat16
-
-
-def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
-    rows, count, dim = heads.shape
-    half = cos.shape[1]
-    turned = heads.new_empty(heads.shape)
-    with torch.cuda.device_of(heads):
-        rotate_kernel[(rows, triton.cdiv(count, _HEADS))](
-            *(heads, cos, sin, turned, float(direction), *heads.stride(), count, dim, half),
-            HEADS=_HEADS,
-            PAIRS=triton.next_power_of_2(half),
-            KEPT=triton.next_power_of_2(dim - 2 * half),
-        )
-    return turned
 
 
 def swiglu(projected: torch.Tensor, scales: torch.Tensor | None, gating: Gating = SWIGLU) -> torch.Tensor:
@@ -48,43 +33,6 @@ def swiglu_gradients(
                 BLOCK=_COLUMNS,
             )
     return grad_projected, grad_scales
-
-
-@triton.jit
-def rotate_kernel(
-    heads: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    turned: tl.tensor,
-    direction: float,
-    row_stride: int,
-    head_stride: int,
-    column_stride: tl.constexpr,
-    count: tl.constexpr,
-    dim: tl.constexpr,
-    half: tl.constexpr,
-    HEADS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    KEPT: tl.constexpr,
-) -> None:
-    """One program turns some heads of one row."""
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    pair = tl.arange(0, PAIRS)[None, :]
-    inside = (head < count) & (pair < half)
-    cosine = tl.load(cos + row * half + pair, pair < half)
-    sine = tl.load(sin + row * half + pair, pair < half) * direction
-    source = heads + row * row_stride + head * head_stride + pair * column_stride
-    first = tl.load(source, inside).to(tl.float32)
-    second = tl.load(source + half * column_stride, inside).to(tl.float32)
-    target = turned + (row * count + head) * dim + pair
-    tl.store(target, (first * cosine - second * sine).to(turned.dtype.element_ty), inside)
-    tl.store(target + half, (second * cosine + first * sine).to(turned.dtype.element_ty), inside)
-    if dim > 2 * half:
-        column = 2 * half + tl.arange(0, KEPT)[None, :]
-        kept = (head < count) & (column < dim)
-        rest = tl.load(heads + row * row_stride + head * head_stride + column * column_stride, kept)
-        tl.store(turned + (row * count + head) * dim + column, rest, kept)
 
 
 @triton.jit

@@ -5,17 +5,24 @@ from typing import Any
 import torch
 import triton
 
-from megatron_grpo.kernels.triton_elementwise import rotate, swiglu, swiglu_gradients
+from megatron_grpo.kernels.triton_attention import attend_rows, sharing
+from megatron_grpo.kernels.triton_attention_gradients import attend
+from megatron_grpo.kernels.triton_delta import convolve, delta_step_
+from megatron_grpo.kernels.triton_elementwise import swiglu, swiglu_gradients
 from megatron_grpo.kernels.triton_grouped import add_grouped_product_, grouped_product, sum_rows
+from megatron_grpo.kernels.triton_heads import turn_heads
+from megatron_grpo.kernels.triton_linear import linear
 from megatron_grpo.kernels.triton_loss import token_loss
-from megatron_grpo.kernels.triton_rows import row_gradients_, row_statistics, statistics_kernel
+from megatron_grpo.kernels.triton_norms import add_norm
+from megatron_grpo.kernels.triton_rows import row_gradients_, row_statistics
+from megatron_grpo.kernels.triton_sampling import sample
+from megatron_grpo.kernels.triton_tiles import INTERPRETED
 
-_HEAD = row_statistics, row_gradients_, token_loss
-_LAYERS = rotate, swiglu, swiglu_gradients, sum_rows, grouped_product, add_grouped_product_
-FUNCTIONS: dict[str, Any] = {function.__name__: function for function in (*_HEAD, *_LAYERS)}
+_HEAD = row_statistics, row_gradients_, token_loss, sample
+_LAYERS = linear, add_norm, turn_heads, attend, attend_rows, sharing, convolve, delta_step_, swiglu, swiglu_gradients
+_EXPERTS = sum_rows, grouped_product, add_grouped_product_
+FUNCTIONS: dict[str, Any] = {function.__name__: function for function in (*_HEAD, *_LAYERS, *_EXPERTS)}
 
-# Triton reads TRITON_INTERPRET when it defines a kernel, so the variable may no longer tell.
-INTERPRETED = not isinstance(statistics_kernel, triton.JITFunction)
 DESCRIPTION = f"triton {triton.__version__}" + (", interpreted" if INTERPRETED else "")
 
 

@@ -27,7 +27,7 @@ def distribute_groups(groups: Sequence[Group], config: Config, ranks: Ranks) -> 
 
 def planner_for(headers: Sequence[GroupHeader], config: Config, model: Architecture, layout: Layout) -> Planner:
     return Planner(
-        Bundler(config.train.micro_batch_tokens, max(header.longest_prompt for header in headers)),
+        Bundler(config.train.token_budget, max(header.longest_prompt for header in headers)),
         ranks=layout.data,
         attention_break_even=model.attention_break_even,
         multiple_of=layout.pipeline if config.parallel.virtual_pipeline > 1 else 1,  # the interleaved schedule's rule

@@ -23,7 +23,10 @@ from megatron_grpo.learner.diagnostics import SUMS, Update, micro_batch_sums, su
 from megatron_grpo.learner.teacher import Teacher
 from megatron_grpo.learner.update_batch import UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.budget import Models, fit_budget
+from megatron_grpo.parallel.free_memory import usable_bytes
 from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.sync.buckets import WholeWeights
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +50,12 @@ class Learner:
         teacher: ModelSource | None = None,
         reference: ModelSource | None = None,
     ) -> None:
-        self._config, self._ranks = config, ranks
+        frozen = [each.architecture if each else None for each in (teacher, reference)]
+        models = Models(source.architecture, source.adapter, *frozen)
+        if ranks.device.type == "cuda":  # all ranks plan alike, and so by the one that has least
+            config = fit_budget(models, config, ranks.layout, -ranks.max(-usable_bytes(ranks.device)))
+        self.config, self._ranks = config, ranks
+        self.planned_bytes = models.memory(config, ranks.layout, ranks.device.type == "cuda")[0].total
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
         needs_copy = config.algorithm.kl_coef and (reference or not source.adapter)  # LoRA reuses the policy's base
@@ -58,26 +66,24 @@ class Learner:
         self.nonfinite_in_a_row = 0
 
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
-        lr = learning_rate(self._config.optimizer, step, self._config.train.steps)
+        lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
         update_batches = self.prepare(rollouts)
-        updates = [
-            self._update(step, each, lr) for _ in range(self._config.algorithm.epochs) for each in update_batches
-        ]
+        updates = [self._update(step, each, lr) for _ in range(self.config.algorithm.epochs) for each in update_batches]
         metrics = summarize(
-            updates, len(update_batches), bool(self._config.algorithm.kl_coef), self._config.teacher.is_on
+            updates, len(update_batches), bool(self.config.algorithm.kl_coef), self.config.teacher.is_on
         )
         metrics |= {"lr": lr, "computed_tokens": sum(each.computed_tokens for each in update_batches)}
-        flops = self._config.algorithm.epochs * sum(each.flops for each in update_batches)
+        flops = self.config.algorithm.epochs * sum(each.flops for each in update_batches)
         return StepResult(metrics, torch.cat([each.advantages for each in update_batches]).tolist(), flops)
 
     def prepare(self, rollouts: Rollouts) -> list[UpdateBatch]:
         """Plan each update's batch, and take the log-probs that must be known before the policy moves."""
-        update_batches = prepare_update_batches(rollouts, self._config, self.policy.model, self._ranks)
+        update_batches = prepare_update_batches(rollouts, self.config, self.policy.model, self._ranks)
         for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
             if index > 0:  # the first update's own forward pass gives its `old`
                 for tokens, old in zip(update_batch.tokens, self.policy.logprobs(update_batch.batches), strict=True):
                     tokens.old = old
-            if self._config.algorithm.kl_coef:
+            if self.config.algorithm.kl_coef:
                 for tokens, ref in zip(update_batch.tokens, self.reference_logprobs(update_batch.batches), strict=True):
                     tokens.ref = ref
             if self.teacher:
@@ -92,7 +98,7 @@ class Learner:
 
     def backward(self, update_batch: UpdateBatch) -> Update:
         """Leave the gradient of this update's loss in the policy."""
-        algorithm = self._config.algorithm
+        algorithm = self.config.algorithm
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._ranks.device)
 
         def loss_of(index: int, head: HeadInput) -> torch.Tensor:
@@ -120,13 +126,18 @@ class Learner:
             routing_mismatch=self._routing_mismatch(update_batch),
         )
 
+    def whole_weights(self) -> WholeWeights | None:
+        return self.policy.whole_weights()
+
     def making_room(self) -> AbstractContextManager[None]:
-        """Free a colocated engine's share of the device for the length of the block. Not collective."""
-        return self.offloader.making_room(lambda: has_room(self._ranks.device, self._config.vllm.expected_share))
+        """Free an engine's share of the device for the length of the block. Not collective."""
+        if not self.config.colocated:
+            return self.offloader.without_gradients()
+        return self.offloader.making_room(lambda: has_room(self._ranks.device, self.config.vllm.expected_share))
 
     def _routing_mismatch(self, update_batch: UpdateBatch) -> float | None:
         """The share of the loss tokens' choices of experts that replay overruled. Call it right after the passes."""
-        if self._config.algorithm.router_replay == "none":
+        if self.config.algorithm.router_replay == "none":
             return None
         overruled = sum(batch.tape.overruled() for batch in update_batch.batches if batch.tape)
         choices = update_batch.loss_tokens * math.prod(self.policy.model.routing_shape)
@@ -142,7 +153,7 @@ class Learner:
             self.policy.step(lr, update.grad_norm)
             return update
         self.nonfinite_in_a_row += 1
-        if self.nonfinite_in_a_row >= self._config.train.max_nonfinite_updates:
+        if self.nonfinite_in_a_row >= self.config.train.max_nonfinite_updates:
             raise RunError(
                 f"step {step}: the gradient was not finite in {self.nonfinite_in_a_row} updates in a row "
                 "(train.max_nonfinite_updates); none of them was applied"

@@ -13,8 +13,8 @@ from megatron_grpo.records import Episode, Row, Score
 
 
 @torch.no_grad()
-def score_tokens(network: Network, config: Config, rows: Sequence[Row]) -> list[torch.Tensor]:
-    """Of each row's loss tokens, at temperature 1. Collective; every rank has the rows."""
+def score_tokens(network: Network, config: Config, rows: Sequence[Row], temperature: float = 1.0) -> list[torch.Tensor]:
+    """Of each row's loss tokens. Collective; every rank has the rows."""
     ranks = network.ranks
     rollouts = distribute_groups([tuple(Episode((row,), Score(None)) for row in rows)], config, ranks)
     batches, _ = deal_forward_only(rollouts, config, network.model, ranks)
@@ -22,7 +22,7 @@ def score_tokens(network: Network, config: Config, rows: Sequence[Row]) -> list[
     logprobs = torch.zeros(sum(lengths))
 
     def keep(index: int, head: HeadInput) -> torch.Tensor:
-        softmax = replace(head.softmax, temperature=network.model.logit_divisor)
+        softmax = replace(head.softmax, temperature=temperature * network.model.logit_divisor)
         values = replace(head, softmax=softmax).logprobs()
         if ranks.place.tensor == ranks.place.context == 0:  # the last stage's other ranks have the same values
             for row, part in zip(batches[index].episodes, values.split(batches[index].lengths), strict=True):

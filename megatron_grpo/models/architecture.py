@@ -67,6 +67,22 @@ class Architecture:
         lookbacks = (layer.mixer.lookback for layer in self.kinds)
         return list(dict.fromkeys(lookback.rope for lookback in lookbacks if lookback and lookback.rope))
 
+    @cached_property
+    def cache_width(self) -> int:
+        """The numbers that the embedded engine keeps of a token."""
+        lookbacks = filter(None, (layer.mixer.lookback for layer in self.layers))
+        return sum(2 * lookback.kv_heads * lookback.dim for lookback in lookbacks)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """What recurrent layers remember of one sequence."""
+        return 4 * sum(layer.mixer.state_size for layer in self.layers)
+
+    @property
+    def row_state_bytes(self) -> int:
+        """For each row of its batch, that engine may hold a running and a finished sequence, and their prompts."""
+        return 4 * self.state_bytes
+
     @property
     def embedding_name(self) -> str:
         return f"{self.names.trunk}embed_tokens.weight"

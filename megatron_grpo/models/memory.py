@@ -11,7 +11,7 @@ from megatron_grpo.models.fit import layers_per_stage
 from megatron_grpo.models.layers import Layer
 from megatron_grpo.models.layers.block import Sizing
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.sharding import padded_vocab_size, tensor_parts
+from megatron_grpo.models.sharding import is_whole, padded_vocab_size, tensor_parts
 from megatron_grpo.models.weights import Table
 from megatron_grpo.parallel.layout import Layout
 
@@ -27,7 +27,7 @@ class StageMemory:
     optimizer: int  # master weights and moments, unless they are on the host
     reference: int
     teacher: int
-    engine: int  # the embedded engine's weights and KV cache, on a DP leader
+    engine: int  # what the embedded engine adds to a DP leader's peak, with the least cache that it runs in
     activations: int  # kept for backward
     head: int  # its chunk of logits, and the gradients that pass through it and the embedding
 
@@ -54,7 +54,7 @@ def estimate_memory(
     passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in frozen_layers]
     vocabulary = _vocabulary(model, layout)
     longest = prompt_tokens + _row_growth(config, prompt_tokens)
-    budget = capacity(config.train.micro_batch_tokens, prompt_tokens if config.train.share_prompts else 0)
+    budget = capacity(config.train.token_budget, prompt_tokens if config.train.share_prompts else 0)
     tokens = -(-max(budget, longest) // layout.context)
     stages = []
     for stage in range(layout.pipeline):
@@ -81,6 +81,14 @@ def estimate_memory(
         kl_weights = trained.total if keeps_start else 0
         if reference:
             kl_weights = _model_share(reference, layout, chunks, stage).total
+        activations = int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing]))
+        head = (head if last else 0) + embedding_gradient
+        engine = 0
+        if first and config.rollout.engine == "torch":
+            engine = _engine_weights(model, config, layout, adapter) * size
+            cache = longest * model.cache_width * size + model.row_state_bytes
+            # At lag 0, the weights arrive in the activations' room, and the cache takes the gradients' too.
+            engine += cache if config.rollout.lag else max(cache - trained.total * 4, 0) - activations - head
         stages.append(
             StageMemory(
                 weights=(frozen + trained.total) * size,
@@ -88,9 +96,9 @@ def estimate_memory(
                 optimizer=int(updated * state),
                 reference=kl_weights * size,
                 teacher=_model_share(teacher, layout, chunks, stage).total * size if teacher else 0,
-                engine=_engine(model, config, layout, size, prompt_tokens) if first else 0,
-                activations=int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing])),
-                head=(head if last else 0) + embedding_gradient,
+                engine=max(engine, 0),
+                activations=activations,
+                head=head,
             )
         )
     return stages
@@ -103,7 +111,7 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
     tokens = prompt_tokens + config.longest_completion
     if config.agent.is_on:
         tokens = config.agent.max_context_tokens or model.max_positions
-    return size * model.parameter_count // tensor, size * per_token * tokens + _state_bytes(model) // tensor
+    return size * model.parameter_count // tensor, size * per_token * tokens + model.state_bytes // tensor
 
 
 def _row_growth(config: Config, prompt_tokens: int) -> int:
@@ -167,26 +175,9 @@ def _activations(layer: Layer, config: Config, sizing: Sizing) -> tuple[float, f
     return kept, everything - kept
 
 
-def _state_bytes(model: Architecture) -> int:
-    """What recurrent layers remember of one sequence."""
-    return 4 * sum(layer.mixer.state_size for layer in model.layers)
-
-
-def _engine(model: Architecture, config: Config, layout: Layout, size: int, prompt_tokens: int) -> int:
-    rollout = config.rollout
-    if rollout.engine != "torch":
-        return 0
-    groups = rollout.prompts_per_step * (rollout.lag + 1 if rollout.streaming else 1)
-    samples = -(-groups // layout.data) * rollout.group_size
-    running = min(rollout.max_sequences, samples)
-    # The prefix cache has the prompts of the running sequences, and all of as many finished ones. It grows by quarters.
-    prompts = -(-min(2 * running, samples) // rollout.group_size)
-    completions = running * rollout.max_new_tokens
-    recomputed = completions if rollout.streaming else 0  # after a sync, what was sampled so far is a prefix too
-    kept = running * _row_growth(config, prompt_tokens)
-    tokens = completions + (prompts * prompt_tokens + kept + recomputed) * 5 // 4
-    lookbacks = filter(None, (layer.mixer.lookback for layer in model.layers))
-    cache = tokens * sum(2 * lookback.kv_heads * lookback.dim for lookback in lookbacks)
-    # A state for each running and each finished sequence, and one where each of their prompts ends.
-    states = 4 * running if config.agent.is_on else 2 * running + prompts
-    return size * (model.parameter_count + cache) + states * _state_bytes(model)
+def _engine_weights(model: Architecture, config: Config, layout: Layout, adapter: Adapter | None) -> int:
+    """The parameters that it does not share with the trainer."""
+    factors = adapter.parameter_count if adapter else 0
+    if not is_whole(model, layout):
+        return model.parameter_count + factors
+    return (factors or model.parameter_count) if config.rollout.lag else 0

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.norms import Rotation
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,12 @@ class Rope:
     def angles(self, positions: torch.Tensor) -> torch.Tensor:
         """[tokens] to float32 [tokens, frequencies]."""
         return positions[:, None].float() * _on_device(self.frequencies, positions.device)
+
+    def rotation(self, positions: torch.Tensor) -> Rotation:
+        """A pass takes it once, for all its layers."""
+        angles, factor = self.angles(positions), self.attention_factor
+        cos, sin = angles.cos(), angles.sin()
+        return Rotation(cos, sin) if factor == 1 else Rotation(cos * factor, sin * factor)
 
 
 @cache  # a copy in each micro-batch could make the host wait

@@ -46,6 +46,11 @@ def padded_vocab_size(vocab_size: int, tp_size: int) -> int:
     return -(-vocab_size // multiple) * multiple
 
 
+def is_whole(model: Architecture, layout: Layout) -> bool:
+    """Whether each rank holds all of the model."""
+    return layout.tensor == layout.pipeline == 1 and (layout.expert == 1 or not model.experts)
+
+
 def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> Shard:
     hidden = model.hidden_size
     if parameter == FINAL_NORM:

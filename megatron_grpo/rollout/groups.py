@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from megatron_grpo.data import sample_seed
-from megatron_grpo.engines.base import Engine, SampleError
+from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.errors import RunError
@@ -23,7 +23,7 @@ from megatron_grpo.telemetry.stopwatch import Stopwatch
 
 
 class GroupRunner:
-    def __init__(self, engine: Engine, task: Task, seed: int, teacher: RemoteTeacher | None = None) -> None:
+    def __init__(self, engine: Sampler, task: Task, seed: int, teacher: RemoteTeacher | None = None) -> None:
         self.task, self.sampling_time, self.reward_time = task, Stopwatch(), Stopwatch()
         self._engine, self._seed, self._teacher = engine, seed, teacher
 

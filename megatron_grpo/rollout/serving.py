@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from typing import Protocol
 
 import torch
 
@@ -15,6 +16,18 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.probe import Prober
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.rollout.weights import WeightStream, WeightSync
+from megatron_grpo.sync.buckets import WholeWeights
+
+
+class Trainer(Protocol):
+    """What an engine on its device needs of it."""
+
+    planned_bytes: int  # at the peak of a step
+
+    def whole_weights(self) -> WholeWeights | None:
+        """Collective."""
+
+    def making_room(self) -> AbstractContextManager[None]: ...
 
 
 class Serving:
@@ -25,31 +38,32 @@ class Serving:
         self._weight_sync = WeightSync(ranks, engine, config.rollout)
         self._version: int | None = None
         self._weights: WeightStream | None = None
-        self._offload: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._trainer: Trainer | None = None
+        self._embedded = engine if isinstance(engine, EmbeddedEngine) else None
         self._prober: Prober | None = None
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
 
-    def connect(
-        self,
-        weights: WeightStream,
-        offload: Callable[[], AbstractContextManager[None]] = nullcontext,
-        prober: Prober | None = None,
-    ) -> None:
+    def connect(self, weights: WeightStream, trainer: Trainer | None = None, prober: Prober | None = None) -> None:
         """The trainer is built after the engine, because a colocated server needs an empty device to start."""
-        self._weights, self._offload, self._prober = weights, offload, prober
+        self._weights, self._trainer, self._prober = weights, trainer, prober
+        if self._embedded and trainer and self._config.rollout.lag:
+            self._embedded.room.reserved = trainer.planned_bytes
 
     @contextmanager
     def at(self, version: int) -> Iterator[None]:
         """Inside, engines generate with the trainer's weights, which are those after `version` steps."""
         is_new, colocated = version != self._version, self._config.colocated
+        embedded = None if self._config.rollout.lag else self._embedded  # if it takes turns with training
         self._update(version)
-        with self._offload() if colocated else nullcontext():
+        with self._offload() if colocated or embedded else nullcontext():
             if colocated:
                 self._on_leaders(lambda engine: engine.resume())
             with self._ranks.monitor.phase("sync"):
                 probes = self._prober.take(self._engine, version) if self._prober and is_new else []
             yield
+            if embedded:
+                embedded.free_cache()
             if colocated:
                 self._on_leaders(lambda engine: engine.release())
                 self._version = None  # a sleeping server drops its weights
@@ -73,6 +87,9 @@ class Serving:
     def close(self) -> None:
         self._weight_sync.close()
 
+    def _offload(self) -> AbstractContextManager[None]:
+        return self._trainer.making_room() if self._trainer else nullcontext()
+
     def _update(self, version: int) -> None:
         with self._ranks.monitor.phase("sync"):
             if version != self._version:
@@ -80,6 +97,11 @@ class Serving:
 
     def _sync(self, version: int) -> None:
         assert self._weights
+        if self._trainer and self._config.rollout.engine == "torch" and (whole := self._trainer.whole_weights()):
+            if self._embedded:
+                self._embedded.use_weights(whole, version, copies=self._config.rollout.lag > 0)
+            self._version = version
+            return
         if self._config.colocated:  # the server wakes into the memory that torch kept from training's activations
             torch.cuda.empty_cache()
             self._ranks.barrier()
@@ -126,4 +148,6 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
         from megatron_grpo.engines.vllm import VllmEngine
 
         return VllmEngine(config, context)
-    return EmbeddedEngine(source.architecture, context, config.rollout.max_sequences, config.model.float32_logits)
+    return EmbeddedEngine(
+        source.architecture, context, config.rollout, config.train.kernels, config.model.float32_logits
+    )

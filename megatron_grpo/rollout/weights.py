@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 
 from megatron_grpo.config.training import RolloutConfig
-from megatron_grpo.engines.base import Engine, Sender
+from megatron_grpo.engines.base import Sender, WeightReceiver
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import Bucket, Form, send_shards
 
@@ -24,7 +24,7 @@ _BUCKETS_IN_A_GPU = 64  # 1.25 GiB of 80. A sync holds up to four on the trainer
 class WeightSync:
     """On every rank, and collective. Each pipeline stage sends its own weights, if they all can reach the engine."""
 
-    def __init__(self, ranks: Ranks, engine: Engine | None, config: RolloutConfig) -> None:
+    def __init__(self, ranks: Ranks, engine: WeightReceiver | None, config: RolloutConfig) -> None:
         self._ranks, self._engine = ranks, engine
         self._bucket_bytes = ranks.from_first(_bucket_bytes(config, ranks.device))
         self._sender: Sender | None = None
@@ -34,13 +34,12 @@ class WeightSync:
         self._by_stage = bool(inlet and all(ranks.gather(ranks.rank not in stage_firsts or inlet.admits(ranks.device))))
         if inlet and ranks.is_first:
             logger.info("weights are sent by %s", "each pipeline stage" if self._by_stage else "the first rank alone")
+        wanted = ranks.gather(engine is not None and engine.receives_weights)
+        self._receivers = self._destinations = [rank for rank, wants in enumerate(wanted) if wants]
         if inlet and self._by_stage:
             self._destinations = list(stage_firsts)
             if ranks.rank in stage_firsts:
                 self._sender = inlet.open(ranks.place.pipeline, ranks.device)
-        else:
-            wanted = ranks.gather(engine is not None and engine.receives_weights)
-            self._destinations = [rank for rank, wants in enumerate(wanted) if wants]
 
     def run(self, weights: WeightStream, version: int) -> None:
         forms = self._ranks.from_first(self._engine.wanted_forms() if self._engine else None)
@@ -48,7 +47,7 @@ class WeightSync:
             self._ranks.barrier()  # no leader sends a request from here on
             for form in forms:
                 if form == "adapter":
-                    self._send_adapter(weights([0], self._bucket_bytes, False, form), version)
+                    self._send_adapter(weights(self._receivers, self._bucket_bytes, False, form), version)
                 else:
                     self._send(weights(self._destinations, self._bucket_bytes, self._by_stage, form), version)
                 self._ranks.barrier()
@@ -58,7 +57,7 @@ class WeightSync:
             self._sender.close()
 
     def _send_adapter(self, buckets: Iterator[Bucket], version: int) -> None:
-        if not self._ranks.is_first:
+        if self._ranks.rank not in self._receivers:
             send_shards(buckets)
         if self._engine:
             self._engine.load_adapter(buckets, version)

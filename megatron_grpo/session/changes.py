@@ -16,11 +16,16 @@ from megatron_grpo.passed_objects import code_digest, is_object
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
     "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"},
-    "rollout": {"max_sequences", "bucket_mib", "max_refills", "replay_path"},
+    "rollout": {"max_sequences", "cache_gib", "bucket_mib", "max_refills", "replay_path"},
     "agent": {"concurrency", "tools", "environment", "function"},  # these three are compared without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
 }
-_NEW_DEFAULTS = [("rollout.bucket_mib", 128, None)]  # from version 0.1 to now, which is no change of the user's
+# From an earlier version's to today's, which is no change of the user's.
+_NEW_DEFAULTS = [
+    ("rollout.bucket_mib", 128, None),
+    ("rollout.max_sequences", 256, None),
+    ("train.micro_batch_tokens", 4096, "auto"),
+]
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -82,7 +82,7 @@ class Session:
                 self.serving.free_embedded_engine()
             result = self.learner.learn(step, rollouts)
             if self.ranks.device.type == "cuda":  # or the optimizer's queued step would count in the next phase
-                torch.cuda.synchronize()
+                torch.cuda.current_stream().synchronize()  # not the device: the engine may be capturing a graph
             return result
 
     def record(self, step: int, rollouts: Rollouts, result: StepResult) -> None:
@@ -245,11 +245,13 @@ def _build(
         serving = stack.enter_context(closing(Serving(config, ranks, engine)))
     stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
     learner = Learner(config, inputs.source, ranks, dtype, inputs.teacher, inputs.reference)
+    if ranks.is_first and config.train.micro_batch_tokens == "auto" and ranks.device.type == "cuda":
+        logger.info("micro-batches hold up to %d tokens", learner.config.train.token_budget)
     position = checkpoints.restore(learner, dtype)
     rollouts: RolloutSource
     if serving:
-        prober = Prober(config, ranks, inputs.task, partial(score_tokens, learner.policy, config))
-        serving.connect(learner.policy.weights, learner.making_room, prober)
+        prober = Prober(config, ranks, inputs.task, partial(score_tokens, learner.policy, learner.config))
+        serving.connect(learner.policy.weights, learner, prober)
         rollouts = LiveRollouts(config, ranks, serving, runner, step, position, stops.grace_left)
     else:
         rollouts = Replay(inputs.recorded, config, ranks, position)

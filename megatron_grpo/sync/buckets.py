@@ -1,9 +1,9 @@
-"""The one form in which weights leave the trainer: flat buckets of whole tensors with Hugging Face names."""
+"""The form in which weights leave the trainer: flat buckets of whole tensors with Hugging Face names."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -30,6 +30,13 @@ class Bucket:
         """Views into `data`."""
         parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+
+class WholeWeights(NamedTuple):
+    """In place of a stream, for an engine on a rank that holds the whole model. By the trainer's own names."""
+
+    trained: Mapping[str, torch.Tensor]
+    frozen: Mapping[str, torch.Tensor]
 
 
 def on_host(buckets: Iterable[Bucket]) -> dict[str, torch.Tensor]:

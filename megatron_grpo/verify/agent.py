@@ -8,7 +8,7 @@ import torch
 from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue, LimitError
 from megatron_grpo.config import Config
 from megatron_grpo.data import Codec
-from megatron_grpo.engines.base import Engine, SampleError
+from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Completion, Message, Request, Row, Sampling
@@ -22,7 +22,7 @@ _QUESTION, _MORE, _SUMMARY = ({"role": "user", "content": text} for text in ("Wh
 Conversation = tuple[tuple[Row, ...], list[int]]  # its rows, and the ids that the engine sampled
 
 
-def converse(engine: Engine, folder: Path, config: Config, vocab_size: int, sampling: Sampling) -> list[Conversation]:
+def converse(engine: Sampler, folder: Path, config: Config, vocab_size: int, sampling: Sampling) -> list[Conversation]:
     """`folder` has the real tokenizer. Its ids wrap around at `vocab_size`, for a shrunken model."""
     codec = Codec(folder, config.data)
     if not codec.tokenizer.chat_template:
@@ -48,7 +48,7 @@ def check_conversations(
     ]
 
 
-async def _converse(engine: Engine, chat: Chat, vocab_size: int, sampling: Sampling, seed: int) -> Conversation:
+async def _converse(engine: Sampler, chat: Chat, vocab_size: int, sampling: Sampling, seed: int) -> Conversation:
     sampled: list[int] = []
 
     async def sample(request: Request) -> Completion:

@@ -10,8 +10,6 @@ import torch
 
 from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.config import Config
-from megatron_grpo.engines.base import Engine, SampleError
-from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError, writing
 from megatron_grpo.learner import Learner
 from megatron_grpo.learner.dealing import distribute_groups
@@ -22,16 +20,17 @@ from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
-from megatron_grpo.records import Completion, Group, Request, Sampling
+from megatron_grpo.records import Group
 from megatron_grpo.rollout.serving import Serving, create_engine
 from megatron_grpo.session.models import check_settings, open_reference, open_student, open_teacher
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
+from megatron_grpo.verify.engine import check_agent, check_engine
 from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
 from megatron_grpo.verify.frozen import check_kl_reference, check_teacher
-from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
+from megatron_grpo.verify.layerwise import LayerwiseModel
 from megatron_grpo.verify.optimizer_step import step_errors
-from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate, completion_logprobs, routing_error
+from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
 from megatron_grpo.verify.shrinking import random_adapter, write_shrunken_model
 
@@ -89,10 +88,10 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         with world.monitor.phase("sync"):
             findings += _check_weights(learner, reference, source, limit)
         if serving:
-            serving.connect(learner.policy.weights, learner.making_room)
-            findings += _check_engine(serving, engine, reference, groups, config, ranks, limit)
+            serving.connect(learner.policy.weights, learner)
+            findings += check_engine(serving, engine, learner, reference, groups, limit)
             if config.agent.is_on:
-                findings += _check_agent(serving, engine, reference, real_folder, source, config, ranks, limit)
+                findings += check_agent(serving, engine, reference, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:
                 size = "full" if full else f"shrunken to {len(source.architecture.layers)} layers"
@@ -130,7 +129,7 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
         "model": {"path": str(source.folder)},
         "rollout": {"max_new_tokens": subject.MAX_NEW_TOKENS, "lag": 0},
         "algorithm": {"updates_per_step": 1, "importance": "none"},
-        "train": {"micro_batch_tokens": min(config.train.micro_batch_tokens, subject.MICRO_BATCH_TOKENS)},
+        "train": {"micro_batch_tokens": min(config.train.token_budget, subject.MICRO_BATCH_TOKENS)},
     }
     sections = {key: getattr(config, key).model_copy(update=new) for key, new in changes.items()}
     return config.model_copy(update=sections | {"output_dir": config.output_dir / "verify"})  # for servers' logs
@@ -217,67 +216,6 @@ def _check_weights(
     errors = _compare(policy.model.streamed(), policy.weights([0], _BUCKET_BYTES), error_of)
     rounding = limit / 16 if policy.adapter else 0.0  # of the merge
     return [worst_of("weight stream", errors, rounding)] if reference else []
-
-
-@torch.no_grad()
-def _check_engine(
-    serving: Serving,
-    engine: Engine | None,
-    reference: LayerwiseModel | None,
-    groups: Sequence[Group],
-    config: Config,
-    ranks: Ranks,
-    limit: float,
-) -> list[Finding]:
-    sampling = Sampling(8, config.rollout.temperature, frozenset())
-    prompts = [group[0].rows[0].prompt_ids.tolist() for group in groups[:5]]
-
-    async def two_turns(engine: Engine, prompt: list[int], seed: int) -> list[tuple[list[int], Completion]]:
-        """The second goes on from the first, and so from the engine's prefix cache."""
-        first = await engine.sample(Request(f"verify episode {seed}", prompt, sampling, seed))
-        context = [*prompt, *first.ids, prompt[0]]
-        second = await engine.sample(Request(f"verify episode {seed}", context, sampling, seed + 100))
-        return [(prompt, first), (context, second)]
-
-    with serving.at(version=1), ranks.monitor.phase("generate"):
-        local_episodes = None
-        if engine:
-            try:
-                local_episodes = engine.loop.run(
-                    together(two_turns(engine, ids, i) for i, ids in enumerate(prompts * 2))
-                )
-            except SampleError as error:
-                raise RunError(str(error)) from error
-        sampled = [turn for leader in ranks.from_leaders(local_episodes) for episode in leader for turn in episode]
-    if not reference:
-        return []
-    traces = [Trace.of(prompt, done.ids, done.routing) for prompt, done in sampled]
-    expected = completion_logprobs(reference, traces, [len(prompt) for prompt, _ in sampled], sampling.temperature)
-    gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
-    findings = [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine)]
-    if config.algorithm.router_replay == "sampler":
-        findings.append(Finding("engine routing", routing_error(traces), limit / 4))
-    return findings
-
-
-@torch.no_grad()
-def _check_agent(
-    serving: Serving,
-    engine: Engine | None,
-    reference: LayerwiseModel | None,
-    real_folder: Path,
-    source: ModelSource,
-    config: Config,
-    ranks: Ranks,
-    limit: float,
-) -> list[Finding]:
-    sampling = Sampling(8, config.rollout.temperature, frozenset())
-    with serving.at(version=1), ranks.monitor.phase("generate"):
-        local_conversations = (
-            agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
-        )
-        conversations = [each for leader in ranks.from_leaders(local_conversations) for each in leader]
-    return agent.check_conversations(conversations, reference, sampling.temperature, limit) if reference else []
 
 
 def _compare(

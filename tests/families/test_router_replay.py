@@ -73,7 +73,7 @@ def _learn(build, cases):
         learner = build(config)
         routed = learner.policy.model if config["algorithm"]["router_replay"] == "sampler" else None
         groups = list(to_groups(map(Line.model_validate, records), routed).values())
-        metrics = learner.learn(1, distribute_groups(groups, learner._config, learner.policy.ranks)).metrics
+        metrics = learner.learn(1, distribute_groups(groups, learner.config, learner.policy.ranks)).metrics
         results.append((metrics, collect(learner.policy.weights([0], BUCKET_BYTES))))
     return results
 

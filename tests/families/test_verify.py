@@ -15,8 +15,8 @@ from megatron_grpo.backend import site
 from megatron_grpo.backend.forest import Lineage
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.cli.main import main
-from megatron_grpo.engines.embedded import batch, storage
-from megatron_grpo.models.layers import LatentAttention, Norm, Router, stacked_experts
+from megatron_grpo.engines.embedded import cache, decoder
+from megatron_grpo.models.layers import LatentAttention, Router, stacked_experts
 from megatron_grpo.parallel.world import join_world
 from tests.families import hub_folders
 from tests.ranks import run_ranks
@@ -109,7 +109,11 @@ FAULTS = {
     ),
     "a centered norm is taken for a plain one": (
         "gemma3_text",
-        (RankSite, "norm", lambda self, module, x, norm: Norm(norm.eps)(x, self.weight(module))),
+        (
+            RankSite,
+            "add_norm",
+            lambda self, *rest, real=RankSite.add_norm: real(self, *rest[:2], replace(rest[2], centered=False)),
+        ),
         GRADIENTS,
     ),
     "latent rope turns the wrong pairs": (
@@ -130,7 +134,7 @@ FAULTS = {
     "a branch loses its parent's state": ("qwen3_5_text", (Lineage, "of", branches_start_afresh), GRADIENTS),
     "the engine keeps a wrong state for the next turn": (
         "qwen3_5_text",
-        (storage.RowMemories, "copy_of", lambda self, row, real=storage.RowMemories.copy_of: real(self, 0)),
+        (cache.Cache, "memories_of", lambda self, lane, real=cache.Cache.memories_of: real(self, 1)),
         r"engine log-probs .*MISMATCH",
     ),
     "the trainer's routing is not replayed": (
@@ -145,7 +149,7 @@ FAULTS = {
     ),
     "the sampler's routing is of the wrong layers": (
         "qwen3_moe",
-        (batch, "as_routing", lambda chosen, real=batch.as_routing: real(chosen[::-1])),
+        (decoder, "as_routing", lambda chosen, real=decoder.as_routing: real(chosen[::-1])),
         r"engine routing .*MISMATCH",
     ),
 }

@@ -7,7 +7,7 @@ from megatron_grpo.config import parse_config
 from tests import oracle
 from tests.gpu import DEVICE
 from tests.gpu.host_reads import no_host_reads
-from tests.gpu.test_training import KERNELS, cuda_attention
+from tests.gpu.test_training import KERNELS
 from tests.layouts.driver import BUCKET_BYTES, as_rollouts, collect, learners
 from tests.recorded import merged, replay_config, skewed_records
 from tests.runs.outputs import write_config
@@ -39,6 +39,7 @@ def _gradients(config):
 
 def assert_same_gradients(config, changes):
     config = merged(config, {"optimizer": {"name": "sgd", "lr": 0.1}, "train": {"kernels": "torch"}})
+    config = merged(config, {"model": {"dtype": "float32"}})  # a GPU's default is bfloat16
     assert oracle.worst_error(_gradients(merged(config, changes)), _gradients(config))[0] < 1e-4
 
 
@@ -63,7 +64,7 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, tmp_path):
         def watch(run):
             def watched(batches, *args):
                 passes.append(len(batches))
-                with cuda_attention(), no_host_reads():
+                with no_host_reads():
                     return run(batches, *args)
 
             return watched

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from megatron_grpo.kernels import delta_rule
+from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.convolution import convolve
 from megatron_grpo.kernels.delta_net import Memory, continue_delta_net, forest_delta_net, step_delta_net_
 from megatron_grpo.kernels.lineage import Lineage
@@ -20,6 +21,7 @@ from tests.gpu import DEVICE
 from tests.gpu.host_reads import no_host_reads
 
 DTYPES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+KERNELS = choose_kernels("torch", DEVICE, torch.float32)  # test_layer_kernels.py has the Triton ones
 KEY_HEADS, KEY_DIM, VALUE_DIM = 2, 16, 32
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -91,7 +93,7 @@ def assert_matches(parents, dtype, permuted=True, **options):
     places = np.random.default_rng(0).permutation(len(parents)) if permuted else np.arange(len(parents))
     leaves = [each.requires_grad_() for each in arguments(len(parents), dtype, **options)]
     exact = [each.detach().double().requires_grad_() for each in leaves]
-    output = forest_delta_net(*leaves, KEY_DIM, Lineage.of(parents, DEVICE, places if permuted else None))
+    output = forest_delta_net(*leaves, KEY_DIM, Lineage.of(parents, DEVICE, places if permuted else None), KERNELS)
     expected = each_row(*exact, parents, places)
     assert output.dtype == dtype
     direction = torch.randn_like(output)
@@ -145,7 +147,7 @@ def test_a_large_scan_keeps_only_its_inputs():
 
     with mock.patch.object(delta_rule, "_RECOMPUTED_FROM", 0):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            forest_delta_net(*leaves, KEY_DIM, Lineage.of(TREES, DEVICE))
+            forest_delta_net(*leaves, KEY_DIM, Lineage.of(TREES, DEVICE), KERNELS)
         assert_matches(TREES, torch.float32)
     assert sum(kept.values()) < 3.5 * leaves[0].nbytes  # the inputs, the convolution's outputs, and the values
 
@@ -164,7 +166,7 @@ def test_one_scan_for_each_depth_and_no_wait_for_the_device():
         Lineage.of(parents, DEVICE),
     )
     with mock.patch.object(delta_rule, "scan", wraps=delta_rule.scan) as scan, no_host_reads():
-        forest_delta_net(*leaves, KEY_DIM, lineage).sum().backward()
+        forest_delta_net(*leaves, KEY_DIM, lineage, KERNELS).sum().backward()
     scanned = [call.args[2] for call in scan.call_args_list]
     assert [(len(each), each.tokens) for each in scanned] == [(1, 200), (30, 88), (2, 3)]
     assert [each.steps.tokens.shape for each in scanned] == [(4, 64), (30, 3), (2, 2)]
@@ -196,11 +198,13 @@ def check_inference(dtype, width):
         if lengths == (1, 1, 1):
             memory = Memory(*(torch.stack([each, each], 1)[:, 0] for each in memory))  # as one layer's part of a cache
             with no_host_reads():
-                output = step_delta_net_(new, taps, *rest, KEY_DIM, memory)
+                output = step_delta_net_(
+                    new, taps, *rest, KEY_DIM, memory, torch.arange(len(new), device=DEVICE), KERNELS
+                )
         else:
             before, copies = memory, [each.clone() for each in memory]
             with no_host_reads() if dtype == torch.float32 else nullcontext():  # Triton's autotuner waits, once
-                output, memory = continue_delta_net(new, taps, *rest, KEY_DIM, lengths, before)
+                output, memory = continue_delta_net(new, taps, *rest, KEY_DIM, lengths, before, KERNELS)
             assert all(map(torch.equal, before, copies))
         assert (output.dtype, memory.inputs.dtype, memory.state.dtype) == (dtype, dtype, torch.float32)
         assert_close(output, torch.cat([each[part] for (each, _), part in zip(expected, parts, strict=True)]), dtype)

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from megatron_grpo.kernels.choice import choose_kernels
+from megatron_grpo.kernels.delta_rule import Tokens
 from megatron_grpo.kernels.elementwise import GEGLU, Gating
-from megatron_grpo.kernels.layer_functions import Grouping, Rotation, swiglu
+from megatron_grpo.kernels.layer_functions import Grouping, swiglu
+from megatron_grpo.kernels.norms import Destination, HeadNorms, Norm, Rotation
 from tests.gpu import DEVICE
 
+MANY = 1100 if DEVICE == "cuda" else 5  # rows; more than a backward pass has programs
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 
@@ -44,24 +47,125 @@ def assert_same_function(ours, exact, *inputs):
         assert_rounded_once(leaf.grad, reference.grad)
 
 
-@pytest.mark.parametrize(("rows", "heads", "dim"), [(1, 1, 2), (5, 19, 128), (3, 2, 24)])
-def test_rope_is_that_of_transformers(kernels, dtype, rows, heads, dim):
-    angles = random_tensor(rows, dim // 2, dtype=torch.float32) * 100
-    cos, sin = (function(angles.double().repeat(1, 2)) for function in (torch.cos, torch.sin))
-    projected = random_tensor(rows, heads, 3 * dim, dtype=dtype)[..., dim : 2 * dim]  # a key, as Megatron cuts it
-    assert_same_function(Rotation(angles, kernels), lambda x: apply_rotary_pos_emb(x, x, cos, sin)[0], projected)
+def exact_norm(x, weight, norm):
+    return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * (weight + norm.centered)
 
 
-@pytest.mark.parametrize(("dim", "turned"), [(256, 64), (24, 24), (13, 6)])
-def test_rope_of_a_part_of_each_head_with_a_factor(kernels, dtype, dim, turned):
-    angles = random_tensor(3, turned // 2, dtype=torch.float32) * 100
-    cos, sin = (1.3 * function(angles.double().repeat(1, 2)) for function in (torch.cos, torch.sin))
+def assert_close_functions(ours, exact, *inputs):
+    """For functions that round more than once, by the error over each whole tensor."""
+    leaves, wide = (
+        [each.detach().to(t or each.dtype).requires_grad_() for each in inputs] for t in (None, torch.double)
+    )
+    outputs, expected = ours(*leaves), exact(*wide)
+    grads = [torch.randn_like(each) for each in outputs]
+    actual = *outputs, *torch.autograd.grad(outputs, leaves, grads)
+    wanted = *expected, *torch.autograd.grad(expected, wide, [each.double() for each in grads])
+    for index, (one, other) in enumerate(zip(actual, wanted, strict=True)):
+        assert one.dtype == inputs[0].dtype
+        assert (one - other).norm() <= (1e-2 if one.dtype == torch.bfloat16 else 1e-5) * other.norm(), index
 
-    def exact(x):
-        return torch.cat([apply_rotary_pos_emb(x[..., :turned], x[..., :turned], cos, sin)[0], x[..., turned:]], 2)
 
-    projected = random_tensor(3, 19, 3 * dim, dtype=dtype)[..., dim : 2 * dim]
-    assert_same_function(Rotation(angles, kernels, 1.3), exact, projected)
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("shape", [(1, 3), (37, 50), (5, 9, 128), (3, 2560), (MANY, 2048)], ids=str)
+def test_the_residual_add_and_its_norm(kernels, dtype, shape, centered):
+    norm, weight = Norm(1e-2, centered), random_tensor(shape[-1], dtype=dtype)
+    stream, update = random_tensor(2, *shape, dtype=dtype)
+    assert_close_functions(
+        lambda *tensors: kernels.add_norm(*tensors, norm),
+        lambda x, y, w: (x + y, exact_norm(x + y, w, norm)),
+        *(stream, update, weight),
+    )
+    assert_close_functions(
+        lambda x, w: kernels.add_norm(x, None, w, norm)[1:], lambda x, w: [exact_norm(x, w, norm)], stream, weight
+    )
+    summed, normed = kernels.add_norm(stream, update, weight, norm)
+    assert torch.equal(kernels.add_norm(summed[-1:], None, weight, norm)[1], normed[-1:])
+
+
+@pytest.mark.parametrize("norm", [None, Norm(1e-2), Norm(1e-6, centered=True)], ids=["plain", "normed", "centered"])
+@pytest.mark.parametrize(
+    ("rows", "heads", "kv_heads", "dim", "turned"),
+    [(5, 19, 1, 128, 128), (3, 4, 2, 256, 64), (MANY, 2, 2, 24, 24), (3, 6, 3, 13, 6), (2, 4, 2, 16, 0)],
+)
+def test_heads_are_normed_and_turned_as_by_transformers(kernels, dtype, rows, heads, kv_heads, dim, turned, norm):
+    angles = random_tensor(rows, turned // 2, dtype=torch.float32) * 100
+    rotation = Rotation(1.3 * angles.cos(), 1.3 * angles.sin()) if turned else None
+
+    def ours(joined, *weights, destination=None):
+        return kernels.turn_heads(joined, kv_heads, rotation, norm and HeadNorms(norm, *weights), destination)
+
+    def exact(joined, *weights):
+        *turning, value = joined.split([heads, kv_heads, kv_heads], 1)
+        if norm:
+            turning = [exact_norm(x, weight, norm) for x, weight in zip(turning, weights, strict=True)]
+        if rotation:
+            turns = apply_rotary_pos_emb(
+                *(x[..., :turned] for x in turning), *(x.double().repeat(1, 2) for x in rotation)
+            )
+            turning = [torch.cat([new, x[..., turned:]], 2) for new, x in zip(turns, turning, strict=True)]
+        return turning[0], torch.cat([turning[1], value], 1)
+
+    inputs = [
+        random_tensor(rows, heads + 2 * kv_heads, dim, dtype=dtype),
+        *random_tensor(2 * bool(norm), dim, dtype=dtype),
+    ]
+    assert_close_functions(ours, exact, *inputs)
+    cache, slots = inputs[0].new_zeros(2 * rows, 2 * kv_heads, dim), torch.randperm(2 * rows, device=DEVICE)[:rows]
+    with torch.no_grad():
+        (query, entries), (same_query, _) = ours(*inputs), ours(*inputs, destination=Destination(cache, slots))
+    assert torch.equal(query, same_query)
+    assert torch.equal(cache, torch.zeros_like(cache).index_copy_(0, slots, entries))
+
+
+@pytest.mark.parametrize(
+    ("count", "depth", "width"), [(0, 8, 8), (1, 1, 1), (17, 300, 40), (70, 96, 136), (300, 72, 130)]
+)
+def test_linear(kernels, dtype, count, depth, width):
+    rows, weight, bias = (random_tensor(*shape, dtype=dtype) for shape in ((count, depth), (width, depth), (width,)))
+    assert_rounded_once(kernels.linear(rows, weight, bias), F.linear(rows.double(), weight.double(), bias.double()))
+    assert_rounded_once(kernels.linear(rows, weight, None, torch.float32), F.linear(rows.double(), weight.double()))
+
+
+@pytest.mark.parametrize(("rows", "tokens", "shape", "width"), [(9, 9, (2, 7), 4), (10 * MANY, 9 * MANY, (1, 130), 3)])
+def test_convolution(kernels, dtype, rows, tokens, shape, width):
+    sources = torch.randint(rows + 1, (width, tokens), device=DEVICE)
+
+    def exact(inputs, taps):
+        return [F.silu((F.pad(inputs, (0, 0, 0, 0, 0, 1))[sources].movedim(0, -1) * taps).sum(-1))]
+
+    inputs = random_tensor(rows, *shape, dtype=dtype), random_tensor(*shape, width, dtype=dtype)
+    assert_close_functions(lambda *given: [kernels.convolve(*given, sources)], exact, *inputs)
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "key_dim", "value_dim"), [(2, 4, 6, 40), (1, 1, 128, 128)])
+def test_a_step_of_the_delta_rule_moves_only_its_lanes(kernels, dtype, key_heads, heads, key_dim, value_dim):
+    lanes, states = (
+        torch.tensor([3, 0, 1], device=DEVICE),
+        random_tensor(5, heads, key_dim, value_dim, dtype=torch.float32),
+    )
+    query, key = random_tensor(2, 3, key_heads, key_dim, dtype=dtype)
+    value, rates = random_tensor(3, heads, value_dim, dtype=dtype), torch.rand(2, 3, heads, device=DEVICE)
+    unit_query, unit_key = (
+        F.normalize(x.double(), dim=2).repeat_interleave(heads // key_heads, 1) for x in (query, key)
+    )
+    expected = states.double()
+    faded = expected[lanes] * (-rates[0]).exp()[..., None, None]
+    written = (value - torch.einsum("rhk,rhkv->rhv", unit_key, faded)) * rates[1][..., None]
+    expected[lanes] = faded + unit_key[..., None] * written[..., None, :]
+    output = kernels.delta_step_(Tokens(query, key, value, -rates[0], rates[1]), states, lanes)
+    assert_rounded_once(states, expected)
+    assert_rounded_once(output, torch.einsum("rhk,rhkv->rhv", unit_query, expected[lanes]) * key_dim**-0.5)
+
+
+@pytest.mark.parametrize(("vocabulary", "scale"), [(5, 1.0), (1000, 0.6), (9001, 1.7)])
+def test_sampling_inverts_the_float64_distribution(kernels, dtype, vocabulary, scale):
+    logits, uniforms = 3 * random_tensor(vocabulary, dtype=dtype), torch.rand(64, dtype=torch.float64, device=DEVICE)
+    logits[::3], logits[4096:8192], logits[-1], uniforms[0], uniforms[1] = *[-torch.inf] * 3, 0, 1 - 2**-53
+    tokens, shares = kernels.sample(logits.expand(64, -1), scale, uniforms), (logits.double() * scale).softmax(0)
+    ends = shares.cumsum(0)[tokens]
+    assert ((ends - shares[tokens] - 1e-6 <= uniforms) & (uniforms <= ends + 1e-6)).all()
+    assert shares[tokens].all()
+    assert 0 <= kernels.sample(logits[None] * torch.nan, scale, uniforms[2:3]) < vocabulary
 
 
 def gemma(x):

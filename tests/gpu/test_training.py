@@ -1,21 +1,15 @@
-"""Whole models through the CUDA attention, and a whole run in bfloat16."""
-
-from contextlib import contextmanager
-from unittest import mock
+"""Whole models on the device's own kernels, and a whole run in bfloat16."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_grpo
-from megatron_grpo.backend import site
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
-from megatron_grpo.kernels.attention_cuda import varlen_attention
 from tests.gpu import DEVICE
 from tests.gpu.host_reads import no_host_reads
 from tests.gpu.training import assert_gradients_match, gradients_of, one_gpu_is_too_few
-from tests.gpu.varlen_stand_in import VarlenStandIn
 from tests.layouts.driver import as_rollouts, learners
 from tests.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.runs.outputs import Run, write_config
@@ -24,15 +18,6 @@ from tests.tiny import WIDE_HEADS
 # By name, so that Triton kernels that cannot launch are a failure and not a fall-back.
 KERNELS = {"train": {"kernels": "triton" if DEVICE == "cuda" else "torch", "micro_batch_tokens": 60}}
 OVERLAPPED_EXPERTS = {"expert": 2, "tensor": 2, "sequence": True, "overlap_grad_reduce": True}
-
-
-@contextmanager
-def cuda_attention():
-    if DEVICE == "cuda":
-        yield
-    else:
-        with mock.patch.object(site, "forest_attention", varlen_attention), VarlenStandIn():
-            yield
 
 
 @pytest.mark.parametrize(
@@ -50,7 +35,7 @@ def cuda_attention():
 )
 def test_gradients_match_float64(tiny_model, family, dtype, sections):
     config = merged(replay_config(tiny_model(family)), {"model": {"dtype": dtype}}, KERNELS, sections)
-    assert_gradients_match(config, 1e-4 if dtype == "float32" else 0.15, cuda_attention)
+    assert_gradients_match(config, 1e-4 if dtype == "float32" else 0.15)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="there the test above runs them")
@@ -128,7 +113,7 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, family, algorithm
 
         def watched(batches, *args, **options):
             batch_counts.append(len(batches))
-            with cuda_attention(), no_host_reads():
+            with no_host_reads():
                 return run(batches, *args, **options)
 
         learner.policy.run = watched
@@ -159,5 +144,5 @@ def test_a_bfloat16_run_learns_and_resumes(tiny_model, tmp_path):
     assert run.column("step") == list(range(1, 17))
     assert rewards[0] < 0.65
     assert min(rewards[12:]) > 0.75
-    assert max(run.column("logprob_gap")) < 0.05  # the engine has the trainer's weights
+    assert set(run.column("logprob_gap")) == {0}
     assert {tensor.dtype for tensor in run.weights.values()} == {torch.bfloat16}

@@ -1,7 +1,5 @@
 """What the tests of whole models share."""
 
-from contextlib import nullcontext
-
 import pytest
 
 from megatron_grpo.config import parse_config
@@ -20,20 +18,18 @@ def launch(ranks, function, *args):
     return [function(*args)] if ranks == 1 else run_ranks(ranks, function, *args)
 
 
-def assert_gradients_match(config, limit=1e-4, context=nullcontext):
-    """`context()` is entered on each rank, around the forward and backward passes."""
+def assert_gradients_match(config, limit=1e-4):
     ranks = Layout.resolve(parse_config(config).parallel).world_size
     model = oracle.load(config["model"]["path"])
     ((_, expected),) = oracle.train_step(model, None, skewed_records(), config.get("algorithm", {}))
-    error, name = oracle.worst_error(launch(ranks, gradients_of, config, context)[0], expected)
+    error, name = oracle.worst_error(launch(ranks, gradients_of, config)[0], expected)
     assert error < limit, name
 
 
-def gradients_of(config, context=nullcontext):
+def gradients_of(config):
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
         assert learner.policy.ranks.device.type == DEVICE
         (part,) = learner.prepare(as_rollouts(learner, skewed_records()))
-        with context():
-            learner.backward(part)
+        learner.backward(part)
         return {name: tensor.cpu() for name, tensor in collect(learner.policy.gradients([0], BUCKET_BYTES)).items()}

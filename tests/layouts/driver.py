@@ -23,7 +23,7 @@ def as_groups(records):
 
 
 def as_rollouts(learner, records):
-    return distribute_groups(as_groups(records), learner._config, learner.policy.ranks)
+    return distribute_groups(as_groups(records), learner.config, learner.policy.ranks)
 
 
 def collect(buckets):

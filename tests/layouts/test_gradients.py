@@ -117,7 +117,7 @@ def test_a_recomputed_mlp_with_a_bias(tiny_model):
 
 def _score_first_row(build, config):
     learner = build(config)
-    return score_tokens(learner.policy, learner._config, as_groups(RECORDS)[1][0].rows)[0]
+    return score_tokens(learner.policy, learner.config, as_groups(RECORDS)[1][0].rows)[0]
 
 
 def test_scoring_at_temperature_1_keeps_the_models_logit_scaling(tiny_model):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_grpo.backend.accumulation import gradient_buffer
+from megatron_grpo.kernels.accumulation import gradient_buffer
 from megatron_grpo.models import open_model
 from megatron_grpo.models.lora.peft_tensors import open_peft, peft_tensors
 from megatron_grpo.models.memory import estimate_memory
@@ -116,7 +116,7 @@ def _bytes_held(build, configs):
         assert learner.reference is None
         assert not any("main_grad" in vars(weight) or weight.grad is not None for weight in policy.base.values())
         assert all(gradient_buffer(factor).any() for name, factor in policy.factors.items() if "_b" in name)
-        stages = estimate_memory(policy.model, learner._config, policy.ranks.layout, False, 20, policy.adapter)
+        stages = estimate_memory(policy.model, learner.config, policy.ranks.layout, False, 20, policy.adapter)
         plan = stages[policy.ranks.place.pipeline]
         planned = plan.weights + plan.gradients + plan.optimizer + plan.reference
         results.append((sum(storage.nbytes() for storage in on_device(learner)), planned))

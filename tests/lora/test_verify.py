@@ -6,10 +6,10 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+from megatron_grpo.backend.adapted_site import AdaptedSite
 
 from megatron_grpo.algorithm.objectives import Objective
 from megatron_grpo.backend import policy
-from megatron_grpo.backend.adapted_site import AdaptedSite
 from megatron_grpo.backend.layers import LayerModule
 from megatron_grpo.cli.main import main
 from megatron_grpo.learner import learner, teacher

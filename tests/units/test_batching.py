@@ -15,7 +15,9 @@ from megatron_grpo.batching.packing import RowId, TokenSplit, pack
 from megatron_grpo.batching.planner import Planner
 from megatron_grpo.batching.tree import Branch, Tree
 from megatron_grpo.config import parse_config
-from megatron_grpo.kernels.attention import Span, forest_attention
+from megatron_grpo.kernels.attention import attend
+from megatron_grpo.kernels.paths import Paths
+from megatron_grpo.kernels.spans import Span
 from megatron_grpo.records import Episode, Row, Score
 from tests.recorded import replay_config
 from tests.units.test_fused_head import Watch
@@ -186,7 +188,7 @@ def test_packed_attention_equals_separate_rows(groups, context, multiple):
     for batch, (query, key, value) in zip(batches, projected, strict=True):
         if context > 1:
             key, value = (torch.cat([each[i] for each in projected])[batch.key_order] for i in (1, 2))
-        output = forest_attention(query, key, value, batch.spans, 0.5)
+        output = attend(query, torch.cat([key, value], 1), Paths(batch.spans, query.device), 0.5)
         actual |= zip(batch.local_indices.tolist(), output[batch.predictors], strict=True)
     assert sorted(int(i) for batch in batches for i in batch.local_indices) == list(range(len(expected)))
     ours, theirs = torch.stack([actual[index] for index in range(len(expected))]), torch.stack(expected)
@@ -201,10 +203,9 @@ def test_context_ranks_get_equal_attention_work():
 
 
 def test_attention_memory_is_linear_in_tokens():
-    query, key, value = (torch.randn(3000, 2, 8, requires_grad=True) for _ in range(3))
+    query, entries = (torch.randn(3000, 2, 8, requires_grad=True) for _ in range(2))
     prompt, completion = range(1000), range(1000, 3000)
+    paths = Paths([Span(prompt, prompt), Span(completion, completion, (prompt,))], query.device)
     with Watch() as watch:
-        forest_attention(
-            query, key, value, [Span(prompt, prompt), Span(completion, completion, (prompt,))], 1.0
-        ).sum().backward()
+        attend(query, entries, paths, 1.0).sum().backward()
     assert watch.largest == query.numel()

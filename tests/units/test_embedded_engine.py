@@ -8,20 +8,22 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
+from megatron_grpo.config.training import RolloutConfig
 from megatron_grpo.engines.base import EngineContext
-from megatron_grpo.engines.embedded import EmbeddedEngine, attention, prefill
+from megatron_grpo.engines.embedded import EmbeddedEngine, batch, cache, prefill
+from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
-from megatron_grpo.engines.embedded.prefixes import PrefixTree
-from megatron_grpo.engines.embedded.sampling import sample_tokens
-from megatron_grpo.engines.embedded.stop_texts import StopTexts
-from megatron_grpo.engines.embedded.storage import Pool, Tails
+from megatron_grpo.engines.embedded.graphs import Graphs
+from megatron_grpo.engines.embedded.room import Limits, Room
+from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
+from megatron_grpo.kernels import decoding, sampling
 from megatron_grpo.models import open_model
+from megatron_grpo.models.layers.site import Stream
 from megatron_grpo.records import Request, Sampling
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import read_buckets
@@ -42,11 +44,11 @@ def buckets_of(folder):
     return list(read_buckets(open_model(folder), torch.float32, CPU, bucket_bytes=1))
 
 
-def open_engine(folder, max_sequences=64, keeps_routing=False):
+def open_engine(folder, max_sequences=None, keeps_routing=False):
     source = open_model(folder)
     context = EngineContext(source.folder, source.architecture.streamed(), torch.float32, CPU, 200)
     context = replace(context, routed=source.architecture if keeps_routing else None)
-    engine = EmbeddedEngine(source.architecture, context, max_sequences)
+    engine = EmbeddedEngine(source.architecture, context, RolloutConfig(max_sequences=max_sequences))
     engine.load_weights(buckets_of(folder), version=3)
     return engine
 
@@ -74,15 +76,27 @@ class Passes:
 
 @pytest.fixture
 def passes(monkeypatch):
-    passes, forward = Passes(), Decoder.hidden_states
+    passes, forward = Passes(), Decoder.forward
 
     def counted(self, tokens, *arguments):
         passes.before.pop(len(passes.sizes), lambda: None)()
         passes.sizes.append(len(tokens))
         return forward(self, tokens, *arguments)
 
-    monkeypatch.setattr(Decoder, "hidden_states", counted)
+    monkeypatch.setattr(Decoder, "forward", counted)
     return passes
+
+
+@pytest.fixture(params=[0, 1], ids=["in step", "a step ahead"])
+def lead(request, monkeypatch):
+    """A GPU's pace, without its graphs. tests/gpu/test_sampler.py has those."""
+    monkeypatch.setattr(engine_module, "_pace", lambda device, kernels: (Graphs(device, None), request.param))
+    return request.param
+
+
+def limit_slots(monkeypatch, slots):
+    measure = Room.measure
+    monkeypatch.setattr(Room, "measure", lambda room, size: Limits(measure(room, size).rows, slots))
 
 
 def start(engine, requests):
@@ -128,41 +142,86 @@ def test_logprobs_match_transformers(tiny_model, family, overrides):
     assert_logprobs_match_transformers(tiny_model(family, **overrides))
 
 
-def unfused(query, entries, mask, scale):
-    return attention.attend_unfused(query, *entries, mask, scale)
-
-
-@pytest.mark.parametrize("attend", [attention.attend, unfused], ids=["cpu", "as on cuda"])
 @pytest.mark.parametrize(
-    ("family", "max_sequences"), [("llama", 1), ("llama", 3), ("llama", 7), ("gpt_oss", 5), ("qwen3_5_text", 4)]
+    ("family", "max_sequences", "slots"),
+    [("llama", 1, 999), ("llama", 3, 999), ("llama", 7, 60), ("gpt_oss", 5, 70), ("qwen3_5_text", 4, 55)],
 )
-def test_any_tree_of_prompts_matches_transformers(tiny_model, engine_for, monkeypatch, attend, family, max_sequences):
-    """Prompts repeat, branch and end inside each other, across tiles and passes, as rows come and go."""
-    monkeypatch.setattr(attention, "attend", attend)
-    monkeypatch.setattr(attention, "_TILE_KEYS", 4)
-    monkeypatch.setattr(prefill, "_MOST_TOKENS", 9)
+def test_any_tree_of_prompts_matches_transformers(
+    tiny_model, engine_for, monkeypatch, lead, family, max_sequences, slots
+):
+    """Prompts repeat, branch and end inside each other, across chunks and passes, as rows come, go and are set aside."""
+    limit_slots(monkeypatch, slots)
+    monkeypatch.setattr(decoding, "_CHUNK_KEYS", 30)
+    monkeypatch.setattr(prefill, "_MOST_TOKENS", {"cpu": 9})
     monkeypatch.setattr(prefill, "_MOST_KEYS", 40)
+    monkeypatch.setattr(batch, "_HEADROOM", 2)
+    monkeypatch.setattr(cache, "_LEAST_WIDTH", 4)
     draw, engine, known = random.Random(max_sequences), engine_for(tiny_model(family), max_sequences), [SYSTEM]
     for _ in range(3):
         requests = []
         for _ in range(12):
             base = draw.choice(known[-8:])
             prompt = base[: draw.choice([None, draw.randint(1, len(base))])] + [3, 4, 5][: draw.randrange(4)]
-            sampling = Sampling(draw.randint(1, 12), draw.choice([0.2, 1.0]), SAMPLING.stop_ids)
-            requests.append(Request("a", prompt, sampling, draw.randrange(3)))
+            settings = Sampling(draw.randint(1, 12), draw.choice([0.2, 1.0]), SAMPLING.stop_ids)
+            requests.append(Request("a", prompt, settings, draw.randrange(3)))
             known.append(prompt)
         completions = complete(engine, requests)
         tolerance = 1e-4 if family == "qwen3_5_text" else 3e-5  # transformers' delta rule is float32 too
         assert_sampled_from({3: oracle.load(tiny_model(family))}, requests, completions, tolerance)
         known += [request.prompt_ids + done.ids for request, done in zip(requests, completions, strict=True)]
+    engine.load_weights(buckets_of(tiny_model(family)), version=3)
+    for numbers in (engine._batch._cache.slots, engine._batch._cache.lanes):  # each has come back, once
+        assert sorted(numbers.take(numbers.free)) == list(range(1, numbers.size + 1))
 
 
-def test_a_next_turn_goes_on_from_the_recurrent_state_of_the_last(tiny_model, engine_for, passes):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_a_full_cache_sets_rows_aside_and_changes_no_sample(tiny_model, engine_for, monkeypatch, passes, lead, family):
+    requests = [replace(each, sampling=replace(SHORT, max_new_tokens=30)) for each in REQUESTS[2:6]]
+    expected, roomy = complete(engine_for(tiny_model(family), None, "moe" in family), requests), sum(passes.sizes)
+    monkeypatch.setattr(batch, "_HEADROOM", 2)
+    for slots in (110, 10):  # the second is too small for any one of them
+        limit_slots(monkeypatch, slots)
+        passes.sizes.clear()
+        engine = engine_for(tiny_model(family), None, "moe" in family)
+        for done, wanted in zip(complete(engine, requests), expected, strict=True):
+            assert done.ids == wanted.ids
+            assert done.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+            assert done.routing is None or done.routing.tolist() == wanted.routing.tolist()
+        assert sum(passes.sizes) > roomy
+        assert engine._batch._cache.slots.size <= max(slots, 37 + 30 + 2)
+
+
+def test_by_default_all_that_fit_decode_at_once_in_one_allocation(tiny_model, engine_for, passes, monkeypatch):
+    grown, grow = [], cache.Cache.grow_slots
+    monkeypatch.setattr(cache.Cache, "grow_slots", lambda self, size: (grown.append(size), grow(self, size)))
+    complete(engine_for(tiny_model()), [Request("a", SYSTEM, SHORT, seed) for seed in range(300)])
+    assert passes.sizes == [len(SYSTEM) - 1, *[300] * 6]
+    assert grown == [len(SYSTEM) + 300 * 6]
+
+
+def test_the_room_is_shared_between_rows_and_their_tokens(tiny_model):
+    model = open_model(tiny_model("qwen3_5_text")).architecture
+    small, large = (Room(model, RolloutConfig(cache_gib=gib), CPU, 200).measure(256) for gib in (0.001, 1))
+    assert 1 < small.rows < large.rows == 1024
+    assert small.rows * model.row_state_bytes < 2**19 < small.slots * 256 < 2**20
+    assert 2**29 < large.slots * 256 + large.rows * model.row_state_bytes < 2**30
+
+
+def test_a_step_ahead_costs_one_token_for_each_stop_and_none_at_the_limit(tiny_model, engine_for, passes, lead):
+    completions = complete(engine_for(tiny_model()))
+    past_stops = sum(len(done.ids) < 70 for done in completions)
+    assert sum(passes.sizes[1:]) == sum(len(done.ids) for done in completions) + lead * past_stops
+
+
+def test_a_next_turn_goes_on_from_the_recurrent_state_of_the_last(tiny_model, engine_for, passes, lead):
     engine = engine_for(tiny_model("qwen3_5_text"))
     (first,) = complete(engine, [Request("a", SYSTEM, SHORT, 0)])
-    passes.sizes.clear()
-    complete(engine, [Request("a", [*SYSTEM, *first.ids, 8, 9], SHORT, 1)])
-    assert passes.sizes[0] == 3
+    (stopped,) = complete(engine, [Request("a", SYSTEM, replace(SHORT, stop_ids=frozenset(first.ids[2:3])), 0)])
+    for done, computed in ((first, 2), (stopped, 2 - lead)):
+        passes.sizes.clear()
+        requests = [Request("a", [*SYSTEM, *done.ids, 8, 9], SHORT, 1)]
+        assert_sampled_from({3: oracle.load(tiny_model("qwen3_5_text"))}, requests, complete(engine, requests), 1e-4)
+        assert passes.sizes[0] == computed
 
 
 def test_recurrent_states_do_not_pile_up_over_an_episodes_turns(tiny_model, engine_for):
@@ -176,7 +235,7 @@ def test_recurrent_states_do_not_pile_up_over_an_episodes_turns(tiny_model, engi
     assert sum(bool(node.memories) for node in cached) == 4 < len(cached)
 
 
-def test_routing_is_that_of_transformers_from_the_cache_too(tiny_model):
+def test_routing_is_that_of_transformers_from_the_cache_too(tiny_model, lead):
     folder, requests = tiny_model("glm4_moe"), [Request("a", SYSTEM[:length], SHORT, length) for length in (30, 12, 30)]
     with closing(open_engine(folder, 2, keeps_routing=True)) as engine:
         completions = complete(engine, requests)
@@ -187,38 +246,17 @@ def test_routing_is_that_of_transformers_from_the_cache_too(tiny_model):
         assert done.routing.tolist() == oracle.forward(oracle.load(folder), whole)[3].sort().values.tolist()
 
 
-@pytest.mark.parametrize("attend", [attention.attend, unfused], ids=["cpu", "as on cuda"])
-def test_bfloat16_attention_survives_a_large_key_bias(tiny_model, monkeypatch, attend):
-    """Qwen2.5's keys reach several hundred, so its scores do too, while only their differences count."""
-    monkeypatch.setattr(attention, "attend", attend)
-    model = open_model(tiny_model("qwen2")).architecture
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(31, heads, 16, generator=generator).bfloat16() for heads in (4, 2, 2))
-    key[..., :2] += 300
-    entries, pool, tails = torch.stack([key, value], 1), Pool(model, query), Tails(model, query)
-    context, _ = PrefixTree(pool).hold(list(range(20)))
-    pool.layers[0][:, :, context.slots] = entries[:20].permute(1, 2, 0, 3)
-    tails.reserve(1, 11, 11)
-    decode, decoded = attention.DecodeAttention([context], pool, tails, query), []
-    for row in range(20, 31):
-        decode.aim([row - 20])
-        decoded.append(
-            decode(0, model.layers[0].mixer.lookback, query[row, None], entries[row, None], None).flatten(1, 2)
-        )
-    wide = (tensor.double().transpose(0, 1) for tensor in (query, key, value))
-    expected = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True).transpose(0, 1)[20:]
-    assert (torch.cat(decoded) - expected).norm() < 0.005 * expected.norm()
-
-
 def test_float32_logits_are_not_rounded(tiny_model):
-    model, hidden = open_model(tiny_model()).architecture, torch.ones(3, 32, dtype=torch.bfloat16)
-    decoder = Decoder(model, torch.bfloat16, CPU, float32_logits=True)
-    head = torch.randn(model.vocab_size, 32).bfloat16()
-    decoder.load([{"model.norm.weight": torch.ones(32), "model.embed_tokens.weight": head}])
-    torch.testing.assert_close(decoder.logits(hidden).double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
+    source = open_model(tiny_model())
+    context = EngineContext(source.folder, source.architecture.streamed(), torch.bfloat16, CPU, 200)
+    with closing(EmbeddedEngine(source.architecture, context, RolloutConfig(), float32_logits=True)) as engine:
+        decoder, hidden, head = engine._batch._decoder, torch.ones(3, 32).bfloat16(), torch.randn(261, 32).bfloat16()
+        decoder.weights.tensors |= {"final_norm.weight": hidden[0], "embedding.weight": head}
+        logits = decoder.logits(Stream(hidden))
+    torch.testing.assert_close(logits.double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
 
 
-def test_completions_end_at_any_stop_id_and_keep_it(tiny_model, engine_for):
+def test_completions_end_at_any_stop_id_and_keep_it(tiny_model, engine_for, lead):
     completions = complete(engine_for(tiny_model()))
     assert {done.finish_reason for done in completions} == {"stop", "length"}
     for done in completions:
@@ -248,8 +286,9 @@ def test_a_sample_depends_on_its_request_and_not_on_its_batch(tiny_model, engine
 
 @pytest.mark.parametrize("max_sequences", [1, 4, 64])
 def test_each_distinct_token_is_computed_once(tiny_model, engine_for, passes, max_sequences):
+    """But a prompt's last one, which is each row's first step."""
     completions = complete(engine_for(tiny_model(), max_sequences))
-    assert sum(passes.sizes) == 1 + len(SYSTEM) + 7 + 4 + sum(len(done.ids) - 1 for done in completions)
+    assert sum(passes.sizes) == len(SYSTEM) + 6 + 3 + sum(len(done.ids) for done in completions)
 
 
 def test_a_next_turn_computes_only_its_new_tokens_until_a_rest(tiny_model, engine_for, passes):
@@ -257,11 +296,11 @@ def test_a_next_turn_computes_only_its_new_tokens_until_a_rest(tiny_model, engin
     for _ in range(3):
         pairs = zip(requests, complete(engine, requests), strict=True)
         requests = [replace(request, prompt_ids=request.prompt_ids + done.ids + [8, 9]) for request, done in pairs]
-    assert passes.sizes[::6] == [len(SYSTEM), 3 * 3, 3 * 3]  # the last sampled token, and two more
+    assert passes.sizes[::7] == [len(SYSTEM) - 1, 3 * 2, 3 * 2]  # the last sampled token, and one more
     assert_sampled_from({3: oracle.load(tiny_model())}, requests, complete(engine, requests))
     engine.loop.run(rest(engine))
     complete(engine, requests[:1])
-    assert passes.sizes[-6] == len(requests[0].prompt_ids)
+    assert passes.sizes[-7] == len(requests[0].prompt_ids) - 1
 
 
 async def rest(engine):
@@ -272,17 +311,17 @@ def test_the_oldest_finished_sequences_are_evicted(tiny_model, engine_for, passe
     engine = engine_for(tiny_model(), 2)
     requests = [Request("a", [first, *SYSTEM], SHORT, 0) for first in range(20)]
     complete(engine, requests)
-    assert engine._batch._pool.layers[0].shape[2] <= 1.25 * (4 * 31 + 2 * 6)  # as the memory plan counts
-    for request, prefilled in [(requests[-2], []), (requests[-3], [31])]:
+    assert engine._batch._cache.slots.size <= 2 * 4 * (31 + 6)
+    for request, prefilled in [(requests[-2], []), (requests[-3], [30])]:
         passes.sizes.clear()
         complete(engine, [request])
-        assert passes.sizes == prefilled + [1] * 5
+        assert passes.sizes == prefilled + [1] * 6
 
 
 def test_a_waiting_request_joins_when_one_leaves(tiny_model, engine_for, passes):
     requests = [Request("a", [n] * 5, replace(SHORT, max_new_tokens=n), n) for n in (8, 2, 3)]
     completions = complete(engine_for(tiny_model(), 2), requests)
-    assert passes.sizes == [10, 2, 1, 5, 2, 2, 1, 1, 1]
+    assert passes.sizes == [8, 2, 2, 4, 2, 2, 2, 1, 1, 1]
     assert_sampled_from({3: oracle.load(tiny_model())}, requests, completions)
 
 
@@ -295,10 +334,10 @@ def test_a_late_request_joins_the_running_ones(tiny_model, engine_for, passes):
     settle(engine)
     go_on.set()
     assert_sampled_from({3: oracle.load(tiny_model())}, requests, early.result(PATIENCE) + late.result(PATIENCE))
-    assert passes.sizes == [len(SYSTEM), 1, 1, 1, 2, 2, 1, 1, 1]
+    assert passes.sizes == [len(SYSTEM) - 1, 1, 1, 2, 2, 2, 2, 1, 1]
 
 
-def test_bits_depend_on_neither_timing_nor_what_came_before_a_rest(tiny_model, engine_for, passes):
+def test_bits_depend_on_neither_timing_nor_what_came_before_a_rest(tiny_model, engine_for, passes, lead):
     def run(engine, delay):
         async def episode(request):
             time.sleep(delay)  # the compute thread could start meanwhile
@@ -315,7 +354,7 @@ def test_bits_depend_on_neither_timing_nor_what_came_before_a_rest(tiny_model, e
     assert run(engine, 0.01) == expected
 
 
-def test_cancelled_requests_free_their_rows(tiny_model, engine_for, passes):
+def test_cancelled_requests_free_their_rows(tiny_model, engine_for, passes, lead):
     engine, kept = engine_for(tiny_model(), 2), [Request("a", SYSTEM, SHORT, seed) for seed in range(2)]
     reached, go_on = passes.hold(2)
     endless = start(engine, [Request("a", [first, 6], ENDLESS, 0) for first in range(3)])  # the third waits
@@ -325,19 +364,19 @@ def test_cancelled_requests_free_their_rows(tiny_model, engine_for, passes):
     settle(engine)
     go_on.set()
     assert_sampled_from({3: oracle.load(tiny_model())}, kept, waiting.result(PATIENCE))
-    assert passes.sizes == [4, 2, 2, len(SYSTEM), *[2] * 5]
+    assert passes.sizes == [2, 2, 2, len(SYSTEM) - 1, *[2] * 6]
     assert list(engine._batch._prefixes._root.children) == SYSTEM[:1]
 
 
-def test_weights_change_under_running_requests(tiny_model, engine_for, passes):
+def test_weights_change_under_running_requests(tiny_model, engine_for, passes, lead):
     folders = {3: tiny_model(), 4: tiny_model(seed=1)}
     engine, requests = engine_for(folders[3], 2), [Request("a", SYSTEM, SHORT, seed) for seed in range(4)]
-    reached, go_on = passes.hold(2)
+    reached, go_on = passes.hold(3 + lead)
     running = start(engine, requests[:3])
     assert reached.wait(PATIENCE)
     ask = engine.loop.start
 
-    def ask_and_go_on(work):  # so the pause is asked for during the third token
+    def ask_and_go_on(work):  # so the pause is asked for as the third token arrives
         del engine.loop.start
         future = ask(work)
         settle(engine)
@@ -349,11 +388,11 @@ def test_weights_change_under_running_requests(tiny_model, engine_for, passes):
         late = start(engine, requests[3:])
         engine.load_weights(buckets_of(folders[4]), version=4)
         settle(engine)
-        assert len(passes.sizes) == 3
+        assert len(passes.sizes) == 4 + lead
     completions = running.result(PATIENCE) + late.result(PATIENCE)
     assert [done.versions for done in completions] == [[3, 3, 3, 4, 4, 4]] * 2 + [[4] * 6] * 2
     assert_sampled_from({version: oracle.load(folder) for version, folder in folders.items()}, requests, completions)
-    assert passes.sizes[3] <= len(SYSTEM) + 2 * 3
+    assert passes.sizes[4 + lead] <= len(SYSTEM) + 2 * 2
 
 
 def test_an_error_fails_the_requests_and_not_the_engine(tiny_model, engine_for, passes):
@@ -410,9 +449,24 @@ def test_stop_texts_are_found_in_a_short_window(make_tokenizer, stop):
     ids[-1:-1] = [9999] * 30  # beyond the tokenizer, so they have no text
     decode = tokenizer.decode
     tokenizer.decode = lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options)
-    finder = StopTexts(tokenizer, [stop])
+    finder = StopTexts(StopTokens(lambda: tokenizer, [stop]))
     assert [finder.completed_by(token) for token in ids] == [False] * (len(ids) - 1) + [True]
     assert max(lengths) <= 4 * (len(stop) + 2)
+
+
+@pytest.mark.parametrize("make_tokenizer", [tiny_tokenizer, byte_fallback_tokenizer])
+def test_most_tokens_need_no_decoding_and_no_stop_is_missed(make_tokenizer):
+    tokenizer, draw, calls = make_tokenizer(), random.Random(0), []
+    for stop in ("b ", " ", "ab", "é", "a\n"):
+        tokens = StopTokens(lambda: tokenizer, [stop])
+        for _ in range(20):
+            ids = tokenizer.encode("".join(draw.choices("ab é\n", k=12)), add_special_tokens=False)
+            finder, found = StopTexts(tokens), [stop in tokens.decode(ids[: n + 1]) for n in range(len(ids))]
+            last = found.index(True) + 1 if any(found) else None
+            assert [finder.completed_by(token) for token in ids[:last]] == found[:last]
+    tokens.decode = calls.append
+    assert not any(map(StopTexts(tokens).completed_by, tokenizer.encode("ab" * 9, add_special_tokens=False)))
+    assert not calls
 
 
 @pytest.mark.parametrize(
@@ -421,20 +475,23 @@ def test_stop_texts_are_found_in_a_short_window(make_tokenizer, stop):
         ({}, [0.1, 0.5, 0.0, 0.25, 0.15]),
         ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3, 0]),
         ({"top_p": 0.8}, [0, 0.5 / 0.9, 0, 0.25 / 0.9, 0.15 / 0.9]),
-        ({"temperature": 0.0}, [0, 1, 0, 0, 0]),
     ],
 )
 def test_tokens_follow_the_distribution(settings, expected):
     logits = torch.tensor([0.1, 0.5, 0.0, 0.25, 0.15]).log().expand(1000, 5)
     uniforms = torch.arange(1000, dtype=torch.float64) / 1000
-    tokens, logprobs = sample_tokens(logits, uniforms, replace(Sampling(1, 1.0, frozenset()), **settings))
+    tokens = sampling.sample_likeliest(logits, 1.0, uniforms, settings.get("top_k"), settings.get("top_p", 1.0))
     assert [Counter(tokens.tolist())[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=2e-3)
-    assert torch.allclose(logprobs, logits[0, tokens])
 
 
-def test_sampled_logprobs_are_at_the_sampling_temperature():
-    _, logprobs = sample_tokens(torch.tensor([[2.0, 0.0]]), torch.zeros(1).double(), Sampling(1, 0.5, frozenset()))
-    assert logprobs.item() == pytest.approx(-0.0181, abs=1e-4)
+@torch.no_grad()
+def test_greedy_and_truncated_samples_have_the_logprobs_of_the_whole_vocabulary(tiny_model, engine_for):
+    settings = {"temperature": 0.0}, {"temperature": 0.5, "top_k": 1}, {"temperature": 2.0, "top_p": 1e-6}
+    requests = [Request("a", SYSTEM, replace(SHORT, **changes), 0) for changes in settings]
+    for request, done in zip(requests, complete(engine_for(tiny_model("granite")), requests), strict=True):
+        logits = oracle.load(tiny_model("granite"))(torch.tensor([SYSTEM + done.ids])).logits[0, len(SYSTEM) - 1 : -1]
+        logprobs, tokens = (logits / (request.sampling.temperature or 1)).log_softmax(1).max(1)
+        assert (done.ids, done.logprobs) == (tokens.tolist(), pytest.approx(logprobs.tolist(), abs=3e-5))
 
 
 def test_a_sync_replaces_everything_and_a_missing_tensor_is_named(tiny_model, engine_for):
@@ -454,21 +511,10 @@ def test_a_sync_replaces_everything_and_a_missing_tensor_is_named(tiny_model, en
         engine.load_weights(buckets + buckets[:1], version=4)
 
 
-def test_new_weights_replace_the_packed_ones_and_the_cached_keys(tiny_model, engine_for):
+def test_new_weights_load_in_place_and_replace_the_cached_keys(tiny_model, engine_for):
     first, second = tiny_model("llama"), tiny_model("llama", seed=1)
     engine = engine_for(first)
-    before = complete(engine)
+    before, tensors = complete(engine), dict(engine._weights.tensors)
     engine.load_weights(buckets_of(second), version=3)
+    assert all(tensor is engine._weights.tensors[name] for name, tensor in tensors.items())
     assert complete(engine) == complete(engine_for(second)) != before
-
-
-@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
-def test_sampling_inverts_the_float64_distribution(vocabulary):
-    torch.manual_seed(vocabulary)
-    logits, uniforms = 4 * torch.randn(vocabulary), torch.rand(4000, dtype=torch.float64)
-    logits[::3], uniforms[:2] = -torch.inf, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
-    tokens, logprobs = sample_tokens(logits.expand(4000, -1), uniforms, replace(SAMPLING, temperature=1.0))
-    probabilities = logits.double().softmax(0)
-    ends = probabilities.cumsum(0)[tokens]
-    assert ((ends - probabilities[tokens] - 1e-6 <= uniforms) & (uniforms <= ends + 1e-6)).all()
-    assert logprobs.isfinite().all()

@@ -1,11 +1,8 @@
 """What a user is told about a Transformer Engine or an apex that cannot be used."""
 
-import logging
 import sys
 
 import pytest
-import torch
-from torch.nn import attention
 
 from megatron_grpo.kernels import fused_linear_policy_loss, nvidia
 from megatron_grpo.kernels.choice import KernelsUnavailable
@@ -57,34 +54,3 @@ def test_asking_for_its_layers_without_it(tiny_model, tmp_path):
 
 
 # Torch looks for these two operators once it has imported the package.
-FLASH_ATTENTION_3 = """
-import torch
-library = torch.library.Library("flash_attn_3", "FRAGMENT")
-library.define("fwd() -> ()")
-library.define("bwd() -> ()")
-"""
-
-
-@pytest.mark.parametrize(
-    ("major", "source", "active", "message"),
-    [
-        (9, FLASH_ATTENTION_3, "FA3", "using FlashAttention-3"),
-        (9, "raise OSError('undefined symbol')", None, "not using FlashAttention-3, which does not load (OSError"),
-        (8, FLASH_ATTENTION_3, None, ""),
-        (9, None, None, ""),
-    ],
-    ids=["hopper", "broken", "ampere", "absent"],
-)
-def test_flash_attention_3_is_used_where_it_works(tmp_path, monkeypatch, caplog, major, source, active, message):
-    if source:
-        (tmp_path / "flash_attn_interface.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
-    try:
-        with caplog.at_level(logging.INFO, "megatron_grpo"):
-            nvidia.prefer_flash_attention_3.__wrapped__(torch.device("cuda"))
-        assert attention.current_flash_attention_impl() == active
-        assert message in caplog.text
-    finally:
-        attention.restore_flash_attention_impl()
-        sys.modules.pop("flash_attn_interface", None)

@@ -1,179 +1,226 @@
 """Continuous batching, one token at a time. What it computes depends only on the order of the calls that it gets."""
 
 import threading
-from collections import deque
+from bisect import insort
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from itertools import count, islice
 
+import numpy as np
 import torch
 
-from megatron_grpo.engines.embedded.attention import DecodeAttention
-from megatron_grpo.engines.embedded.decoder import Decoder, as_routing
+from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
+from megatron_grpo.engines.embedded.graphs import Download
 from megatron_grpo.engines.embedded.prefill import Piece, Prefill, passes_of, pieces_of
 from megatron_grpo.engines.embedded.prefixes import Node, PrefixTree
-from megatron_grpo.engines.embedded.sampling import sample_rows
-from megatron_grpo.engines.embedded.storage import Pool, RowMemories, Tails
+from megatron_grpo.engines.embedded.room import Limits, Room
+from megatron_grpo.engines.embedded.row import ActiveRow
+from megatron_grpo.engines.embedded.step import Steps
 from megatron_grpo.errors import RunError
-from megatron_grpo.kernels.delta_net import step_delta_net_
 from megatron_grpo.kernels.upload import upload
-from megatron_grpo.models.layers.site import Lookback, Tensor
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion
 
-
-@dataclass
-class _Row:
-    draft: Draft
-    context: Node  # all that the draft had when it joined
-    tail_length: int = 0
-
-
-@dataclass
-class _Decoding:
-    """The past of one new token in each row."""
-
-    attention: DecodeAttention
-    memories: RowMemories
-
-    def attend(self, layer: int, lookback: Lookback, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
-        return self.attention(layer, lookback, query, entries, sinks)
-
-    def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        return step_delta_net_(inputs, taps, decay, strength, key_dim, self.memories.of_first(len(inputs), layer))
+_HEADROOM = 256  # steps that every row must have room for, before another joins
 
 
 class Batch:
-    """The prefix cache holds the contexts of the rows, and the last `max_rows` sequences that finished."""
+    """The prefix cache holds the contexts of the rows and, in the slots that those leave, finished sequences.
 
-    def __init__(self, decoder: Decoder, max_rows: int, closed: threading.Event, keeps_routing: bool) -> None:
-        self._decoder, self._max_rows, self._closed = decoder, max_rows, closed
-        self._keeps_routing = keeps_routing
-        self._recurs = any(layer.mixer.state_size for layer in decoder.model.kinds)
+    The device runs `lead` steps ahead of the tokens that the host has seen, so a row may run so many past its stop.
+    """
+
+    def __init__(self, decoder: Decoder, steps: Steps, room: Room, lead: int, closed: threading.Event) -> None:
+        self._decoder, self._cache, self._steps, self._room = decoder, decoder.cache, steps, room
+        self._lead, self._closed = lead, closed
+        self._limits: Limits | None = None
         self._waiting: deque[Draft] = deque()
-        self._start_empty()
+        self._rows: list[ActiveRow] = []  # in `ActiveRow.order`
+        self._launched: deque[tuple[list[ActiveRow], Download]] = deque()
+        self._prefixes = PrefixTree(self._cache.slots)
+        self._finished: deque[tuple[Node, Node]] = deque()  # where each one's context ends, and where it ends
+        self._is_full = False  # nothing more can join until a row leaves
+        self._numbers = count()
 
     @torch.inference_mode()
     def step(self, arrived: Sequence[Draft], cancelled: Collection[Draft], version: int) -> dict[Draft, Completion]:
         """Sample a token for each row, and for each waiting draft that there is room for. Returns those that ended."""
         self._waiting += arrived
         if cancelled:
-            self._waiting = deque(draft for draft in self._waiting if draft not in cancelled)
-            self._remove(cancelled)
-        states = [self._decode()] if self._rows else []
-        states += self._admit()
-        if not states:
-            return {}
-        ended = self._sample(torch.cat(states), version)
-        for index, row in enumerate(self._rows):
-            if row.draft in ended:
-                self._keep(index)
-        self._remove(ended)
+            self._waiting, self._is_full = deque(draft for draft in self._waiting if draft not in cancelled), False
+            self._remove([row for row in self._rows if row.draft in cancelled])
+        if self._waiting and not self._is_full:
+            self._admit()
+        if rows := self._rows_with_room():
+            self._launched.append((rows, self._steps.launch(rows)))
+        ended: dict[Draft, Completion] = {}
+        while len(self._launched) > (self._lead if rows else 0):
+            ended |= self._collect(*self._launched.popleft(), version)
         heartbeat.beat()
         return ended
 
+    @torch.inference_mode()
     def forget(self) -> None:
-        """Free all that was computed from the weights. The rows go back to the front of the queue."""
-        self._waiting.extendleft(row.draft for row in reversed(self._rows))
-        self._prefixes.clear()
+        """Drop all that was computed from the weights. The rows go back to the front of the queue."""
+        self._launched.clear()
+        self._set_aside(self._rows)
+        while self._finished:
+            self._evict()
+
+    def free(self) -> None:
+        """Give the cache's memory back too."""
+        self.forget()
         self._start_empty()
 
     def abandon(self) -> None:
-        """Drop the drafts too."""
-        self.forget()
-        self._waiting.clear()
+        """Drop the drafts too, from any state."""
+        self._rows, self._is_full = [], False
+        for queue in (self._waiting, self._launched, self._finished):
+            queue.clear()
+        self._start_empty()
 
     def _start_empty(self) -> None:
-        self._like = like = torch.empty(0, dtype=self._decoder.dtype, device=self._decoder.device)
-        self._pool, self._tails = Pool(self._decoder.model, like, self._keeps_routing), Tails(self._decoder.model, like)
-        self._memories = RowMemories()
-        self._prefixes = PrefixTree(self._pool)
-        self._rows: list[_Row] = []
-        self._finished: deque[tuple[Node, Node]] = deque()  # where each one's prompt ends, and where it ends
-        self._attention: DecodeAttention | None = None
+        self._prefixes.clear()
+        self._cache.free()
+        self._steps.clear()
+        self._prefixes, self._limits = PrefixTree(self._cache.slots), None
 
-    def _decode(self) -> torch.Tensor:
-        """The hidden state of each row's newest token."""
-        rows, places = self._rows, [row.tail_length for row in self._rows]
-        self._tails.reserve(len(rows), max(places) + 1, max(row.draft.request.sampling.max_new_tokens for row in rows))
-        if not self._attention:
-            contexts = [row.context for row in rows]
-            self._attention = DecodeAttention(contexts, self._pool, self._tails, self._like)
-        self._attention.aim(places)
-        inputs = [[row.draft.ids[-1] for row in rows], [row.context.length + row.tail_length for row in rows]]
-        tokens, positions = upload(torch.tensor(inputs), self._decoder.device)
-        for row in rows:
-            row.tail_length += 1
-        hidden, chosen = self._decoder.hidden_states(tokens, positions, _Decoding(self._attention, self._memories))
-        if self._keeps_routing:
-            for row, choices in zip(rows, as_routing(chosen), strict=True):
-                row.draft.routing.append(choices)
-        return hidden
+    @property
+    def limits(self) -> Limits:
+        self._limits = self._limits or self._room.measure(self._cache.slot_bytes)
+        return self._limits
 
-    def _admit(self) -> list[torch.Tensor]:
-        """Give the free rows to waiting drafts. Returns the hidden state of each one's last token."""
-        first = len(self._rows)
-        pieces: dict[Node, list[Piece]] = {}
-        while self._waiting and len(self._rows) < self._max_rows:
-            draft = self._waiting.popleft()
-            context = draft.all_ids()
-            last, cached = self._prefixes.hold(context)
-            if last.state is None and last not in pieces:
-                pieces[last] = list(pieces_of(context, last, cached, self._recurs))
-            self._rows.append(_Row(draft, last))
-            self._attention = None
-        for together in passes_of(piece for each in pieces.values() for piece in each):
+    def _admit(self) -> None:
+        """In the order of arrival. A context's last token is left to the row's first step."""
+        cache, wanted = self._cache, min(len(self._rows) + len(self._waiting), self.limits.rows)
+        if wanted > cache.lanes.size:
+            cache.grow_lanes(min(max(wanted, 2 * cache.lanes.size), self.limits.rows))
+        headroom = sum(min(row.steps_left, _HEADROOM) for row in self._rows)
+        joined: dict[Node, list[ActiveRow]] = defaultdict(list)
+        pieces: list[Piece] = []
+        while self._waiting and cache.lanes.free:
+            draft = self._waiting[0]
+            context, headroom = draft.all_ids()[:-1], headroom + min(draft.most_tokens - len(draft.ids), _HEADROOM)
+            known = self._prefixes.hold(context)
+            needed = len(context) - known.length
+            if not self._make_room(needed + headroom):
+                if self._rows:
+                    self._prefixes.release(known)
+                    break
+                self._overdraw(needed)
+            last = self._prefixes.extend(known, context[known.length :], cache.slots.take(needed))
+            if last not in joined:
+                pieces += pieces_of(context, last, known.length, self._decoder)
+            slots = joined[last][0].context_slots if joined[last] else last.all_slots()
+            row = ActiveRow(
+                self._waiting.popleft(), last, slots, int(cache.lanes.take(1)[0]), next(self._numbers), len(draft.ids)
+            )
+            joined[last].append(row)
+            insort(self._rows, row, key=ActiveRow.order)
+        self._is_full = bool(self._waiting)
+        for together in passes_of(pieces, cache.device):
             if self._closed.is_set():
                 raise RunError("the engine was closed")
-            Prefill(self._decoder, self._pool, together).run()
+            Prefill(self._decoder, together).run()
             heartbeat.beat()
-        self._memories.put(first, [row.context.memories for row in self._rows[first:]])
-        if self._pool.routing is not None:
-            for row in self._rows[first:]:
-                row.draft.routing.extend(self._pool.routing[row.context.all_slots()[len(row.draft.routing) :]])
-        return [row.context.state for row in self._rows[first:] if row.context.state is not None]
+        for last, rows in joined.items():
+            tokens = [(row.draft.ids or row.draft.request.prompt_ids)[-1] for row in rows]
+            cache.start([row.lane for row in rows], tokens, rows[0].context_slots, last.memories)
 
-    def _sample(self, states: torch.Tensor, version: int) -> dict[Draft, Completion]:
-        drafts = [row.draft for row in self._rows]
-        uniforms, settings = [draft.stream.random() for draft in drafts], [draft.request.sampling for draft in drafts]
-        chosen = sample_rows(self._decoder.logits(states), uniforms, settings)
-        return {
-            draft: completion
-            for draft, (token, logprob) in zip(drafts, chosen, strict=True)
-            if (completion := draft.add(token, logprob, version))
-        }
+    def _rows_with_room(self) -> list[ActiveRow]:
+        """Those of the next step. In a full cache the newest are set aside, so that the oldest always finishes."""
+        rows = [row for row in self._rows if row.drawn < row.draft.most_tokens]
+        while not self._make_room(len(rows)):
+            if self._launched:  # its tokens may end some rows
+                return []
+            if len(rows) == 1:
+                self._overdraw(1)
+                break
+            rows.remove(newest := max(rows, key=lambda row: row.number))
+            self._set_aside([newest])
+        return rows
 
-    def _keep(self, index: int) -> None:
-        """Move a finished row into the prefix cache, where an agent's next turn will find it."""
-        row = self._rows[index]
-        if len(self._finished) == self._max_rows:
-            oldest = self._finished.popleft()
-            self._prefixes.release(oldest[1])
-            self._drop_unused_memories(*oldest)
-        last, cached = self._prefixes.hold(row.draft.all_ids()[:-1])  # the last token was never an input
+    def _make_room(self, count: int) -> bool:
+        """Whether so many slots are free, once the cache has grown to its limit and lost its finished sequences."""
+        slots = self._cache.slots
+        if slots.free < count and slots.size < self.limits.slots:
+            self._cache.grow_slots(
+                min(max(slots.size - slots.free + self._demand(), 2 * slots.size), self.limits.slots)
+            )
+        while slots.free < count and self._finished:
+            self._evict()
+        return slots.free >= count
+
+    def _overdraw(self, count: int) -> None:
+        """A lone row takes what it needs, whatever the limit."""
+        slots = self._cache.slots
+        if slots.free < count:
+            self._cache.grow_slots(slots.size - slots.free + count + _HEADROOM)
+
+    def _demand(self) -> int:
+        """The most slots that the rows and the next drafts can come to need. A group's requests share their list."""
+        drafts = list(islice(self._waiting, self.limits.rows))
+        prompts = {id(draft.request.prompt_ids): len(draft.request.prompt_ids) for draft in drafts}
+        most = sum(row.steps_left for row in self._rows) + sum(draft.most_tokens for draft in drafts)
+        return most + sum(prompts.values())
+
+    def _collect(self, rows: list[ActiveRow], step: Download, version: int) -> dict[Draft, Completion]:
+        ended = [
+            row
+            for row, token, logprob in zip(rows, *step.result(), strict=False)
+            if not row.has_left and row.draft.add(token, logprob, version)
+        ]
+        for row in ended:
+            self._note_routing(row)
+            self._keep(row)
+        self._remove(ended)
+        return {row.draft: row.draft.completion() for row in ended}
+
+    def _keep(self, row: ActiveRow) -> None:
+        """Move a finished row's slots into the prefix cache, where an agent's next turn will find them."""
+        if len(self._finished) == self.limits.rows:
+            self._evict()
+        inputs = row.draft.all_ids()[: row.context.length + len(row.slots)]
+        known = self._prefixes.hold(inputs, row.context)
+        repeated = known.length - row.context.length
+        last = self._prefixes.extend(known, inputs[known.length :], np.array(row.slots[repeated:], np.int64))
+        del row.slots[repeated:]
+        last.memories = last.memories or self._cache.memories_of(row.lane)
         self._finished.append((row.context, last))
-        if new := range(cached - row.context.length, row.tail_length):
-            self._tails.save(index, new, self._pool, upload(torch.from_numpy(last.slots), self._decoder.device))
-            if self._pool.routing is not None:
-                self._pool.routing[last.slots] = row.draft.routing[cached:]
-        last.memories = last.memories or self._memories.copy_of(index)
 
-    def _remove(self, drafts: Collection[Draft]) -> None:
-        """The last row fills each hole, so that few tails move."""
-        for index in reversed(range(len(self._rows))):
-            if self._rows[index].draft in drafts:
-                self._prefixes.release(context := self._rows[index].context)
-                mover = self._rows.pop()
-                if index < len(self._rows):
-                    self._rows[index] = mover
-                    self._tails.move(len(self._rows), index, mover.tail_length)
-                    self._memories.move(len(self._rows), index)
-                self._attention = None
-                self._drop_unused_memories(context)
+    def _evict(self) -> None:
+        oldest = self._finished.popleft()
+        self._prefixes.release(oldest[1])
+        self._drop_unused_memories(oldest)
 
-    def _drop_unused_memories(self, *nodes: Node) -> None:
+    def _set_aside(self, rows: list[ActiveRow]) -> None:
+        for row in sorted(rows, key=lambda row: -row.number):
+            self._note_routing(row)
+            self._waiting.appendleft(row.draft)
+        self._remove(rows)
+
+    def _remove(self, rows: list[ActiveRow]) -> None:
+        if not rows:
+            return
+        for row in rows:
+            row.has_left = True
+            self._prefixes.release(row.context)
+            self._cache.slots.give_back(row.slots)
+            self._cache.lanes.give_back([row.lane])
+        self._rows, self._is_full = [row for row in self._rows if not row.has_left], False
+        self._drop_unused_memories([row.context for row in rows])
+
+    def _note_routing(self, row: ActiveRow) -> None:
+        """It waits for the device."""
+        if self._cache.routing is not None:
+            draft, slots = row.draft, np.concatenate([row.context_slots, np.array(row.slots, np.int64)])
+            new = slots[len(draft.routing) : len(draft.request.prompt_ids) + len(draft.ids) - 1]
+            draft.routing.extend(self._cache.routing[upload(torch.from_numpy(new), self._cache.device)].cpu().numpy())
+
+    def _drop_unused_memories(self, nodes: Collection[Node]) -> None:
         """An episode's earlier turns stay cached as its prefix, but a state for each of them would be too much."""
-        if self._recurs:
+        if self._cache.memories:
             used = {*(row.context for row in self._rows), *(node for ends in self._finished for node in ends)}
             for node in set(nodes) - used:
-                node.memories, node.state = {}, None
+                node.memories = {}

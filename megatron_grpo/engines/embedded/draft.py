@@ -1,46 +1,58 @@
 """A completion that is being written."""
 
 import random
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from megatron_grpo.engines.embedded.stop_texts import StopTexts
+from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from megatron_grpo.records import Completion, FinishReason, Request
+
+
+class Distribution(NamedTuple):
+    """The part of a request's `Sampling` that chooses a token."""
+
+    temperature: float
+    top_k: int  # 0 takes all
+    top_p: float
 
 
 class Draft:
     """All of a request that outlasts a change of weights."""
 
-    def __init__(self, request: Request, tokenizer: Callable[[], Any]) -> None:
-        self.request = request
-        self.stream = random.Random(request.seed)  # one uniform for each token
+    def __init__(self, request: Request, stop_tokens: StopTokens | None) -> None:
+        self.request, sampling = request, request.sampling
+        self.most_tokens = sampling.max_new_tokens
+        self.distribution = Distribution(sampling.temperature, sampling.top_k or 0, sampling.top_p)
         self.ids: list[int] = []
         self.routing: list[np.ndarray] = []  # of each token that has been an input, as it was first computed
+        self._stream = random.Random(request.seed)
+        self._uniforms: list[float] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
-        self._tokenizer = tokenizer
-        self._stop_texts: StopTexts | None = None
+        self._stop_ids = sampling.stop_ids
+        self._stop_texts = None if stop_tokens is None else StopTexts(stop_tokens)
+        self._finish_reason: FinishReason = "length"
 
     def all_ids(self) -> list[int]:
         return self.request.prompt_ids + self.ids
 
-    def add(self, token: int, logprob: float, version: int) -> Completion | None:
-        """The completion, if this token is its last."""
+    def uniform(self, index: int) -> float:
+        """The random number of its token `index`, which is the same if that token is drawn again."""
+        if index == len(self._uniforms):
+            self._uniforms.append(self._stream.random())
+        return self._uniforms[index]
+
+    def add(self, token: int, logprob: float, version: int) -> bool:
+        """Whether this token is its last."""
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)
-        if not (reason := self._finish_reason(token)):
-            return None
-        return Completion(
-            self.ids, self._logprobs, reason, self._versions, np.stack(self.routing) if self.routing else None
-        )
+        if token in self._stop_ids or (self._stop_texts and self._stop_texts.completed_by(token)):
+            self._finish_reason = "stop"
+            return True
+        return len(self.ids) >= self.most_tokens
 
-    def _finish_reason(self, token: int) -> FinishReason | None:
-        sampling = self.request.sampling
-        if sampling.stop_texts and not self._stop_texts:  # here, as loading a tokenizer would hold up the event loop
-            self._stop_texts = StopTexts(self._tokenizer(), sampling.stop_texts)
-        if token in sampling.stop_ids or (self._stop_texts and self._stop_texts.completed_by(token)):
-            return "stop"
-        return "length" if len(self.ids) >= sampling.max_new_tokens else None
+    def completion(self) -> Completion:
+        routing = np.stack(self.routing) if self.routing else None
+        return Completion(self.ids, self._logprobs, self._finish_reason, self._versions, routing)

@@ -6,39 +6,57 @@ join together, however the threads are timed.
 
 import asyncio
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
 
+from megatron_grpo.config.training import KernelName, RolloutConfig
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.engines.base import Engine, EngineContext
 from megatron_grpo.engines.embedded.batch import Batch
+from megatron_grpo.engines.embedded.cache import Cache
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
+from megatron_grpo.engines.embedded.graphs import CudaCapture, Graphs
 from megatron_grpo.engines.embedded.openmp import dismiss_workers
+from megatron_grpo.engines.embedded.room import Room
+from megatron_grpo.engines.embedded.step import Steps
+from megatron_grpo.engines.embedded.stop_texts import StopTokens
+from megatron_grpo.engines.embedded.weights import Weights
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import RunError
+from megatron_grpo.kernels.choice import Kernels, choose_kernels
 from megatron_grpo.models import Architecture
 from megatron_grpo.records import Completion, Request
-from megatron_grpo.sync.buckets import Bucket, checked
+from megatron_grpo.sync.buckets import Bucket, Form, WholeWeights, checked
 
 
 class EmbeddedEngine(Engine):
     def __init__(
-        self, model: Architecture, context: EngineContext, max_sequences: int, float32_logits: bool = False
+        self,
+        model: Architecture,
+        context: EngineContext,
+        config: RolloutConfig,
+        kernels: KernelName = "auto",
+        float32_logits: bool = False,
     ) -> None:
-        self._decoder = Decoder(model, context.dtype, context.device, float32_logits)
-        self._shapes = context.shapes
-        self._tokenizer = cache(partial(load_tokenizer, context.model_folder))
+        device = torch.empty(0, device=context.device).device  # with its index, for other threads
+        self._weights, self._shapes = Weights(model, context.adapter, context.dtype, device), context.shapes
+        self.room = Room(model, config, device, context.max_tokens)
+        self._stop_tokens = cache(partial(StopTokens, cache(partial(load_tokenizer, context.model_folder))))
+        self._has_base = False
         self._version: int | None = None
         self._is_paused = False
         self._closed = threading.Event()
         # Only the compute thread touches the batch.
-        self._batch = Batch(self._decoder, max_sequences, self._closed, keeps_routing=context.routed is not None)
-        self._compute = ThreadPoolExecutor(1, "decoding", _use_device, (self._decoder.device,))
+        storage = Cache(model, context.dtype, device, keeps_routing=context.routed is not None)
+        decoder = Decoder(self._weights, storage, choose_kernels(kernels, device.type, context.dtype), float32_logits)
+        graphs, lead = _pace(device, decoder.kernels)
+        self._batch = Batch(decoder, Steps(decoder, graphs), self.room, lead, self._closed)
+        self._compute = ThreadPoolExecutor(1, "decoding", _use_device, (device,))
         # Only the event loop uses the attributes below.
         self.loop = BackgroundLoop()
         self._answers: dict[Draft, asyncio.Future[Completion]] = {}  # until the batch is rid of the draft
@@ -50,7 +68,8 @@ class EmbeddedEngine(Engine):
     async def sample(self, request: Request) -> Completion:
         if not request.prompt_ids:
             raise RunError(f"the prompt of {request.label} has no tokens")
-        draft = Draft(request, self._tokenizer)
+        texts = request.sampling.stop_texts
+        draft = Draft(request, self._stop_tokens(texts) if texts else None)
         answer = self._answers[draft] = asyncio.get_running_loop().create_future()
         self._arrived.append(draft)
         if not self._driver or self._driver.done():
@@ -63,7 +82,7 @@ class EmbeddedEngine(Engine):
 
     def rest(self) -> None:
         if not self._closed.is_set():
-            self._compute.submit(self._batch.forget)
+            self._compute.submit(self._batch.free)
             self._compute.submit(dismiss_workers)
 
     @contextmanager
@@ -80,25 +99,51 @@ class EmbeddedEngine(Engine):
             if not self._closed.is_set():
                 self.loop.run(self._give_up_turn())
 
+    def use_weights(self, whole: WholeWeights, version: int, copies: bool) -> None:
+        """In place of a stream. Without `copies`, `release` must come before the trainer changes them."""
+        with self._replacing_weights(version):
+            self._weights.use(whole, copies)
+
+    def wanted_forms(self) -> Sequence[Form]:
+        if not self._weights.adapter:
+            return ["merged"]
+        return ["adapter"] if self._has_base else ["base", "adapter"]
+
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        with self._replacing_weights(None if self._weights.adapter else version):
+            self._weights.load(checked(buckets, self._shapes))
+            self._has_base = True
+
+    def load_adapter(self, buckets: Iterable[Bucket], version: int) -> None:
+        assert self._weights.adapter
+        with self._replacing_weights(version):
+            self._weights.load(checked(buckets, self._weights.adapter.shapes))
+
+    def free_cache(self) -> None:
+        """The next request measures the free memory again."""
         with self.paused():
-            self._version = None
-            self._compute.submit(self._batch.forget).result()
-            self._decoder.load(bucket.tensors() for bucket in checked(buckets, self._shapes))
-            self._version = version
-            dismiss_workers()
+            self._compute.submit(self._batch.free).result()
 
     def release(self) -> None:
         with self.paused():
-            self._version = None
-            self._compute.submit(self._batch.forget).result()
-            self._decoder.tensors.clear()
+            self._version, self._has_base = None, False
+            self.free_cache()
+            self._weights.clear()
 
     def close(self) -> None:
         self._closed.set()
         self.loop.close(partial(asyncio.sleep, 0))
         self._compute.shutdown()
         self._batch.abandon()
+
+    @contextmanager
+    def _replacing_weights(self, version: int | None) -> Iterator[None]:
+        with self.paused():
+            self._version = None
+            self._compute.submit(self._batch.forget).result()
+            yield
+            self._version = version
+            dismiss_workers()
 
     async def _give_up_turn(self) -> None:
         self._turn.release()
@@ -130,6 +175,12 @@ class EmbeddedEngine(Engine):
             if not answer.cancelled():
                 answer.set_exception(error)
         self._answers, self._arrived, self._cancelled = {}, [], set()
+
+
+def _pace(device: torch.device, kernels: Kernels) -> tuple[Graphs, int]:
+    """A GPU runs a step ahead of the host. A CPU is the host, and would only compute a token past each stop."""
+    on_gpu = device.type == "cuda"
+    return Graphs(device, CudaCapture(device) if on_gpu and kernels.is_triton else None), int(on_gpu)
 
 
 def _use_device(device: torch.device) -> None:

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from megatron_grpo.engines.embedded.decoder import Decoder, as_routing
+from megatron_grpo.engines.embedded.cache import Memories, Slots, joined, one_of
+from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.prefixes import Node
-from megatron_grpo.engines.embedded.storage import Memories, Pool, Slots, joined, one_of
-from megatron_grpo.kernels.attention import forest_attention
 from megatron_grpo.kernels.delta_net import Memory, continue_delta_net
+from megatron_grpo.kernels.paths import Paths
 from megatron_grpo.kernels.spans import Span
 from megatron_grpo.kernels.upload import upload
 from megatron_grpo.models.layers.site import Lookback, Tensor
 
 # Of one forward pass. A piece may have more keys, and is then alone.
-_MOST_TOKENS = 2048
+_MOST_TOKENS = {"cpu": 2048, "cuda": 8192}
 _MOST_KEYS = 65536
 
 
@@ -27,27 +27,28 @@ class Piece(NamedTuple):
     slots: Slots  # of the context from its start to the last of `tokens`
     cached: int  # its first tokens, whose slots are already filled
     memories: Memories  # from before its first token. The context's pieces share them, and each moves them on
-    ends: Node | None  # takes the last hidden state
+    ends: Node | None  # takes the memories
 
 
-def pieces_of(context: list[int], last: Node, cached: int, recurs: bool) -> Iterator[Piece]:
-    """At least one token, because sampling needs the last one's hidden state."""
-    slots, first = last.all_slots(), min(cached, len(context) - 1)
+def pieces_of(context: list[int], last: Node, cached: int, decoder: Decoder) -> Iterator[Piece]:
+    first, most = cached, _MOST_TOKENS[decoder.cache.device.type]
     memories: Memories = {}
-    if recurs:  # it can go on only from where an earlier sequence has ended
-        known = next((node for node in last.lineage() if node is not last and node.memories), None)
+    if decoder.cache.memories:  # a recurrence can go on only from where an earlier sequence has ended
+        known = next((node for node in last.lineage() if node.memories), None)
         first, memories = (known.length, dict(known.memories)) if known else (0, {})
-    for start in range(first, len(context), _MOST_TOKENS):
-        stop = start + _MOST_TOKENS
+    for start in range(first, len(context), most):
+        stop, slots = start + most, last.all_slots()
         yield Piece(context[start:stop], slots[:stop], cached - start, memories, last if stop >= len(context) else None)
 
 
-def passes_of(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def passes_of(pieces: Iterable[Piece], device: torch.device) -> Iterator[list[Piece]]:
     """In order, because a piece may attend to the keys of any before it."""
     together: list[Piece] = []
     tokens = keys = 0
     for piece in pieces:
-        if together and (tokens + len(piece.tokens) > _MOST_TOKENS or keys + len(piece.slots) > _MOST_KEYS):
+        if together and (
+            tokens + len(piece.tokens) > _MOST_TOKENS[device.type] or keys + len(piece.slots) > _MOST_KEYS
+        ):
             yield together
             together, tokens, keys = [], 0, 0
         together.append(piece)
@@ -57,45 +58,36 @@ def passes_of(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 class Prefill:
-    """One forward pass, which fills the pieces' slots and their nodes' states."""
+    """One forward pass, which fills the pieces' slots and their nodes' memories."""
 
-    def __init__(self, decoder: Decoder, pool: Pool, pieces: list[Piece]) -> None:
-        self._decoder, self._pool, self._pieces = decoder, pool, pieces
-        self._spans = list(_spans(pieces))
-        self._new = np.flatnonzero(np.concatenate([np.arange(len(piece.tokens)) >= piece.cached for piece in pieces]))
-        self._slots = np.concatenate([piece.slots[-len(piece.tokens) :] for piece in pieces])[self._new]
-        self._new_rows, self._new_slots = self._upload([self._new]), self._upload([self._slots])
-        self._seen_slots = self._upload([piece.slots for piece in pieces])
+    def __init__(self, decoder: Decoder, pieces: list[Piece]) -> None:
+        self._decoder, self._pieces = decoder, pieces
+        self._paths = Paths(list(_spans(pieces)), decoder.cache.device, np.concatenate([each.slots for each in pieces]))
 
     def run(self) -> None:
-        pieces = self._pieces
-        positions = self._upload([np.arange(len(piece.slots))[-len(piece.tokens) :] for piece in pieces])
-        hidden, chosen = self._decoder.hidden_states(self._upload([piece.tokens for piece in pieces]), positions, self)
-        if self._pool.routing is not None:
-            self._pool.routing[self._slots] = as_routing(chosen)[self._new]
-        for piece, span in zip(pieces, self._spans, strict=True):
+        columns = []
+        for piece in self._pieces:
+            places = np.arange(len(piece.slots))[-len(piece.tokens) :]
+            # A token that is computed again, for a recurrence, leaves its slot as other rows know it.
+            targets = np.where(np.arange(len(places)) < piece.cached, 0, piece.slots[places])
+            columns.append(np.stack([piece.tokens, places, targets]))
+        tokens, positions, slots = upload(torch.from_numpy(np.hstack(columns)), self._decoder.cache.device)
+        self._decoder.forward(tokens, positions, slots, self)
+        for piece in self._pieces:
             if piece.ends:
-                piece.ends.state, piece.ends.memories = hidden[span.queries[-1], None].clone(), piece.memories
+                piece.ends.memories = piece.memories
 
-    def attend(self, layer: int, lookback: Lookback, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
-        cache = self._pool.layers[layer]
-        cache.index_copy_(2, self._new_slots, entries[self._new_rows].permute(1, 2, 0, 3))
-        key, value = cache.index_select(2, self._seen_slots).transpose(1, 2)
-        return forest_attention(query, key, value, self._spans, lookback.scale, lookback.window, sinks)
+    def attend(self, query: Tensor, entries: Tensor, lookback: Lookback, sinks: Tensor | None) -> Tensor:
+        return self._decoder.kernels.attend(query, entries, self._paths, lookback.scale, lookback.window, sinks)
 
     def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        (heads, channels, width), per_head = taps.shape, decay.shape[2]
-        state = decay.new_zeros(1, heads * per_head, key_dim, (channels - 2 * key_dim) // per_head)
-        blank = Memory(inputs.new_zeros(1, width - 1, heads, channels), state)
+        blank = Memory(*(torch.zeros_like(part[:1]) for part in self._decoder.cache.memories[layer]))
         before = joined([piece.memories.get(layer, blank) for piece in self._pieces])
         lengths = [len(piece.tokens) for piece in self._pieces]
-        read, after = continue_delta_net(inputs, taps, decay, strength, key_dim, lengths, before)
+        read, after = continue_delta_net(inputs, taps, decay, strength, key_dim, lengths, before, self._decoder.kernels)
         for index, piece in enumerate(self._pieces):
             piece.memories[layer] = one_of(after, index)
         return read
-
-    def _upload(self, parts: list) -> Tensor:
-        return upload(torch.from_numpy(np.concatenate(parts)), self._decoder.device)
 
 
 def _spans(pieces: list[Piece]) -> Iterator[Span]:

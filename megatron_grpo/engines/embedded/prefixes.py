@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
-from megatron_grpo.engines.embedded.storage import Memories, Pool, Slots
+from megatron_grpo.engines.embedded.cache import Memories, Numbers, Slots
 
 
 @dataclass(eq=False)
@@ -21,7 +20,6 @@ class Node:
     length: int  # of that sequence
     holders: int = 0  # held sequences that include it
     children: dict[int, Node] = field(default_factory=dict)  # by first token
-    state: torch.Tensor | None = None  # its last token's hidden state, if a prompt has ended here
     memories: Memories = field(default_factory=dict)  # of recurrent layers, if a sequence has ended here
 
     def lineage(self) -> Iterator[Node]:
@@ -32,30 +30,32 @@ class Node:
             node = node.parent
 
     def all_slots(self) -> Slots:
-        return np.concatenate([node.slots for node in self.lineage()][::-1])
+        return np.concatenate([node.slots for node in self.lineage()][::-1]) if self.parent else self.slots
 
 
 class PrefixTree:
     """A token stays for as long as a sequence that includes it is held."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._root = Node(None, [], pool.take(0), 0)
+    def __init__(self, slots: Numbers) -> None:
+        self._slots = slots
+        self._root = Node(None, [], slots.take(0), 0)
 
-    def hold(self, tokens: list[int]) -> tuple[Node, int]:
-        """The sequence's last node, and how many of its tokens were there. The caller fills the others' slots."""
-        node, found = self._root, 0
-        while found < len(tokens) and (child := node.children.get(tokens[found])):
-            common = _common_length(child.tokens, tokens[found : found + len(child.tokens)])
+    def hold(self, tokens: list[int], start: Node | None = None) -> Node:
+        """The longest prefix of `tokens` that is there. `start` is one that is known to be."""
+        node = start or self._root
+        while node.length < len(tokens) and (child := node.children.get(tokens[node.length])):
+            common = _common_length(child.tokens, tokens[node.length : child.length])
             node = child if common == len(child.tokens) else _split(child, common)
-            found += common
-        if new := tokens[found:]:
-            leaf = Node(node, new, self._pool.take(len(new)), len(tokens))
-            node.children[new[0]] = leaf
-            node = leaf
         for held in node.lineage():
             held.holders += 1
-        return node, found
+        return node
+
+    def extend(self, held: Node, tokens: list[int], slots: Slots) -> Node:
+        """In place of what `hold` has found, hold all of the sequence. The tree owns `slots` from here on."""
+        if not tokens:
+            return held
+        held.children[tokens[0]] = leaf = Node(held, tokens, slots, held.length + len(tokens), holders=1)
+        return leaf
 
     def release(self, last: Node) -> None:
         for node in last.lineage():
@@ -63,7 +63,7 @@ class PrefixTree:
             if not node.holders:
                 assert node.parent
                 del node.parent.children[node.tokens[0]]
-                self._pool.give_back(node.slots)
+                self._slots.give_back(node.slots)
 
     def clear(self) -> None:
         """Cut the cycles between parents and children, which would keep tensors until a garbage collection."""

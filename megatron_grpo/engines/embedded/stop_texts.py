@@ -1,28 +1,57 @@
 """Find stop strings in a completion as it grows."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _MOST_BYTES = 4  # of a character
 
 
+class _Kind(Enum):
+    TEXTLESS = auto()  # a model's vocabulary may be padded
+    PLAIN = auto()  # whole characters, of which none ends a stop string
+    SUSPECT = auto()
+
+
+class StopTokens(dict[int, _Kind]):
+    """What each token can do to some stop strings. All completions share it, so that most tokens are not decoded."""
+
+    def __init__(self, tokenizer: Callable[[], Any], texts: Sequence[str]) -> None:
+        """The tokenizer is loaded at the first token, as that would hold up the event loop."""
+        self.texts, self._tokenizer = texts, tokenizer
+        self._endings = {_BROKEN_CHARACTER, *(text[-1] for text in texts)}
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer().decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def __missing__(self, token: int) -> _Kind:
+        kind = _Kind.TEXTLESS
+        if self._tokenizer().convert_ids_to_tokens(token) is not None:
+            text = self.decode([token, token])  # a decoder may strip the space before the first
+            kind = _Kind.PLAIN if self._endings.isdisjoint(text) else _Kind.SUSPECT
+        self[token] = kind
+        return kind
+
+
 class StopTexts:
     """Decodes only the last few tokens, from the start of a character: some decoders garble all after a broken one."""
 
-    def __init__(self, tokenizer: Any, texts: Sequence[str]) -> None:
-        self._tokenizer, self._texts = tokenizer, texts
+    def __init__(self, tokens: StopTokens) -> None:
+        self._tokens = tokens
         # Each run of tokens holds a character or more. The first is spare, as a decoder may strip its leading space.
-        self._runs: deque[list[int]] = deque([[]], maxlen=max(map(len, texts)) + 2)
+        self._runs: deque[list[int]] = deque([[]], maxlen=max(map(len, tokens.texts)) + 2)
 
     def completed_by(self, token: int) -> bool:
         """Call it with each token in turn."""
-        if self._tokenizer.convert_ids_to_tokens(token) is None:  # a model's vocabulary may be padded
+        if (kind := self._tokens[token]) is _Kind.TEXTLESS:
             return False
         self._runs[-1].append(token)
-        recent = [token for run in self._runs for token in run]
-        text = self._tokenizer.decode(recent, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if kind is _Kind.PLAIN and len(self._runs[-1]) == 1:
+            self._runs.append([])
+            return False
+        text = self._tokens.decode([token for run in self._runs for token in run])
         if not text.endswith(_BROKEN_CHARACTER) or len(self._runs[-1]) == _MOST_BYTES:
             self._runs.append([])
-        return any(stop in text for stop in self._texts)
+        return any(stop in text for stop in self._tokens.texts)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from megatron_grpo.kernels.norms import HeadNorms
 from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
 from megatron_grpo.models.layers.site import Lookback, Norm, Site, Tensor
 from megatron_grpo.models.rope import Rope
@@ -40,36 +41,25 @@ class Attention(Mixer):
         return table | linear("output", Role.ROW, {"self_attn.o_proj": hidden}, queries, self.output_bias)
 
     def forward(self, hidden: Tensor, site: Site) -> Tensor:
-        projected, sinks = site.linear("qkv", hidden), site.weight("sinks") if self.sinks else None
-        if self.gated or self.qk_norm or site.tensor_size > self.kv_heads:
-            attended = self._attend_apart(projected, sinks, site)
-        else:  # the embedded engine is spared a copy
-            heads = projected.view(projected.shape[0], -1, self.head_dim)
-            attended = site.attend_joined(self.lookback, heads, self.kv_heads // site.tensor_size, sinks)
-        return site.linear("output", attended.flatten(1))
+        projected, kv_heads = site.linear("qkv", hidden), max(self.kv_heads // site.tensor_size, 1)
+        if self.gated or site.tensor_size > self.kv_heads:
+            keys = self.kv_heads * self.head_dim // site.tensor_size
+            query, entries = projected.split([projected.shape[1] - 2 * keys, 2 * keys], 1)
+            query, *gate = query.unflatten(1, (self.heads // site.tensor_size, -1)).split(self.head_dim, 2)
+            heads = torch.cat([query, self._local_entries(entries, site)], 1)
+        else:
+            heads = projected.view(len(projected), -1, self.head_dim)
+        norms = HeadNorms(self.qk_norm, site.weight("q_norm"), site.weight("k_norm")) if self.qk_norm else None
+        attended = site.attend(self.lookback, heads, kv_heads, norms, site.weight("sinks") if self.sinks else None)
+        return site.linear("output", (attended * torch.sigmoid(*gate) if self.gated else attended).flatten(1))
 
-    def _attend_apart(self, projected: Tensor, sinks: Tensor | None, site: Site) -> Tensor:
-        keys = self.kv_heads * self.head_dim // site.tensor_size
-        query, entries = projected.split([projected.shape[1] - 2 * keys, 2 * keys], 1)
-        query, (key, value) = (
-            query.unflatten(1, (self.heads // site.tensor_size, -1)),
-            self._local_keys_and_values(entries, site),
-        )
-        if self.gated:
-            query, gate = query.chunk(2, 2)
-        if self.qk_norm:
-            query, key = site.norm("q_norm", query, self.qk_norm), site.norm("k_norm", key, self.qk_norm)
-        attended = site.attend(self.lookback, query, key, value, sinks)
-        return attended * torch.sigmoid(gate) if self.gated else attended
-
-    def _local_keys_and_values(self, entries: Tensor, site: Site) -> tuple[Tensor, ...]:
-        """The keys and values that this rank's queries need."""
+    def _local_entries(self, entries: Tensor, site: Site) -> Tensor:
+        """The key heads that this rank's queries need, and then the value heads."""
         if site.tensor_size <= self.kv_heads:
-            return entries.view(len(entries), 2, -1, self.head_dim).unbind(1)
+            return entries.unflatten(1, (-1, self.head_dim))
         # Each rank has computed only a part of a head.
-        head_index = site.tensor_rank * self.kv_heads // site.tensor_size
         heads = site.join_columns(entries.unflatten(1, (2, -1))).unflatten(2, (self.kv_heads, -1))
-        return heads[:, :, head_index : head_index + 1].unbind(1)
+        return heads[:, :, site.tensor_rank * self.kv_heads // site.tensor_size]
 
     @cached_property
     def lookback(self) -> Lookback:
@@ -86,7 +76,7 @@ class Attention(Mixer):
     def kept(self, sizing: Sizing) -> Kept:
         queries = self.heads * self.head_dim / sizing.layout.tensor
         keys = max(self.kv_heads / sizing.layout.tensor, 1) * self.head_dim
-        normed = sizing.normed * (queries + keys) if self.qk_norm else 0
+        normed = sizing.normed * (queries + keys) + sizing.element * keys if self.qk_norm else 0
         gathered = 2 * keys * (sizing.layout.context - 1)
         return Kept(2 * sizing.element * (queries * (1 + self.gated) + keys) + normed, sizing.element * gathered)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from megatron_grpo.kernels.delta_net import Memory
 from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
 from megatron_grpo.models.layers.site import Norm, Site, Tensor
 from megatron_grpo.models.weights import Role, Table, Weight, cut, linear, vector
@@ -50,6 +51,11 @@ class DeltaNet(Mixer):
         read = site.recur(by_head(inputs), taps, log_decay, strength, self.key_dim)
         # As a view, the gate would keep all the projections until backward.
         return site.linear("output", site.norm("head_norm", read, self.norm).flatten(1) * F.silu(gate.contiguous()))
+
+    def blank_memory(self, dtype: torch.dtype, device: torch.device) -> Memory:
+        """Of one sequence, before its first token."""
+        inputs = torch.zeros(1, self.taps - 1, self.heads, self._channels // self.heads, dtype=dtype, device=device)
+        return Memory(inputs, inputs.new_zeros(1, self.value_heads, self.key_dim, self.value_dim, dtype=torch.float32))
 
     def products(self, hidden: int) -> float:
         return super().products(hidden) + 3 * self.value_heads * self.key_dim * self.value_dim  # recall, write, read

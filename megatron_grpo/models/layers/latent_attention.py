@@ -56,7 +56,8 @@ class LatentAttention(Mixer):
         query = self._head(*query.split([self.plain_dim, self.rope_dim], 2))
         key = self._head(plain_key, site.for_all_heads(rope_key)[:, None].expand(-1, heads, -1))
         # The kernels take values of the keys' width.
-        attended = site.attend(self.lookback, query, key, F.pad(value, (0, key.shape[2] - self.value_dim)), None)
+        joined = torch.cat([query, key, F.pad(value, (0, key.shape[2] - self.value_dim))], 1)
+        attended = site.attend(self.lookback, joined, heads, None, None)
         return site.linear("output", attended[..., : self.value_dim].flatten(1))
 
     def _head(self, plain: Tensor, turning: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from megatron_grpo.models.layers.block import Block, Mixer
 from megatron_grpo.models.layers.experts import Experts
-from megatron_grpo.models.layers.site import Norm, Site, Tensor
+from megatron_grpo.models.layers.site import Norm, Site, Stream
 from megatron_grpo.models.weights import Role, Shape, Table, vector
 
 _NORMS = {"before_mixer": "input_layernorm", "before_mlp": "post_attention_layernorm"}
@@ -59,10 +59,11 @@ class Layer:
     def products(self) -> float:
         return sum(block.products(self.hidden_size) for block in self.blocks.values())
 
-    def forward(self, hidden: Tensor, site: Site) -> Tensor:
+    def forward(self, stream: Stream, site: Site) -> Stream:
         for name, block in self.blocks.items():
-            added = block.forward(site.norm(f"before_{name}", hidden, self.norm), site)
+            hidden, normed = site.add_norm(f"before_{name}", stream, self.norm)
+            added = block.forward(normed, site)
             if self.sandwich:
                 added = site.norm(f"after_{name}", added, self.norm)
-            hidden = hidden.add(added, alpha=self.residual_multiplier)
-        return hidden
+            stream = Stream(hidden, added if self.residual_multiplier == 1 else added * self.residual_multiplier)
+        return stream

@@ -4,35 +4,36 @@ A layer does its own arithmetic. The site holds its weights, and does all that i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
+from megatron_grpo.kernels import accumulation
+from megatron_grpo.kernels.accumulation import Unstack
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.layer_functions import Grouping
+from megatron_grpo.kernels.norms import HeadNorms, Norm
 from megatron_grpo.models.rope import Rope
+from megatron_grpo.models.weights import Role, Table
+
+if TYPE_CHECKING:
+    from megatron_grpo.models.lora.adapter import Pair
 
 Tensor = torch.Tensor
-# From a parameter, or its gradient buffer, to a view of it as [experts, outputs, inputs].
-Unstack = Callable[[Tensor], Tensor]
 # From rows that are sorted by this rank's experts, and the gate of each, to their outputs.
 RunExperts = Callable[[Tensor, Tensor, Grouping], Tensor]
 
 
-@dataclass(frozen=True)
-class Norm:
-    eps: float
-    centered: bool = False  # it scales by 1 + weight
+class Stream(NamedTuple):
+    """The residual stream. What a block adds to it waits for the next norm, which adds it in the same pass."""
 
-    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        x = x.contiguous()  # as a view, a key would keep all three projections until backward
-        if not self.centered:
-            return F.rms_norm(x, weight.shape, weight, self.eps)
-        normed = F.rms_norm(x, weight.shape, None, self.eps)
-        return torch.addcmul(normed, normed, weight)  # in bfloat16, 1 + weight would lose most of the weight
+    settled: Tensor
+    pending: Tensor | None = None
+
+    def total(self) -> Tensor:
+        return self.settled if self.pending is None else self.settled + self.pending
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Site(ABC):
     """One layer in one forward pass. Tensors have a row for each token. The defaults are those of a lone rank."""
 
     kernels: Kernels
+    table: Table  # the layer's
+    pairs: Mapping[str, Sequence["Pair"]]  # of its adapter, by module
     tensor_rank, tensor_size = 0, 1
     expert_tensor_rank = 0
 
@@ -67,24 +70,18 @@ class Site(ABC):
     def bias(self, module: str) -> Tensor: ...
 
     @abstractmethod
-    def linear(self, module: str, x: Tensor) -> Tensor:
-        """With its bias, and with the exchanges that its role needs."""
-
-    @abstractmethod
-    def float32_linear(self, module: str, x: Tensor) -> Tensor:
-        """Of a whole weight, with its bias. The result is not rounded."""
-
-    @abstractmethod
-    def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
-        """Each row through its expert's matrix."""
+    def factor(self, module: str) -> Tensor:
+        """This rank's part of a weight in the adapter's table."""
 
     @abstractmethod
     def constant(self, name: str) -> Tensor:
         """One of the layer's `constants`, in float32."""
 
     @abstractmethod
-    def attend(self, lookback: Lookback, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        """All [rows, heads, dim], and not yet rotated."""
+    def attend(
+        self, lookback: Lookback, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
+    ) -> Tensor:
+        """`heads` is [rows, queries and keys and values, dim], not yet normed or rotated."""
 
     @abstractmethod
     def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
@@ -94,17 +91,45 @@ class Site(ABC):
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
         """For each row, the sum of its experts' outputs."""
 
-    def attend_joined(self, lookback: Lookback, heads: Tensor, kv_heads: int, sinks: Tensor | None) -> Tensor:
-        """`heads` has the queries, the keys and the values side by side."""
-        query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-        return self.attend(lookback, query, key, value, sinks)
+    def linear(self, module: str, x: Tensor) -> Tensor:
+        """With its bias and its adapter, and with the exchanges that its role needs."""
+        if self.table[f"{module}.weight"].role is Role.WHOLE:
+            return self.float32_linear(module, x).to(x.dtype)
+        return self._adapt(module, x, self.project(module, x))
+
+    def project(self, module: str, x: Tensor) -> Tensor:
+        """A column or row layer, without its adapter."""
+        bias = self.bias(module) if f"{module}.bias" in self.table else None
+        return accumulation.linear(x, self.weight(module), bias, x.dtype, self.kernels)
+
+    def float32_linear(self, module: str, x: Tensor) -> Tensor:
+        """As `linear`, of a whole weight. The result is not rounded."""
+        output = accumulation.linear(x, self.weight(module), None, torch.float32, self.kernels)
+        return self._adapt(module, x, output + self.bias(module) if f"{module}.bias" in self.table else output)
+
+    def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
+        """Each row through its expert's matrix."""
+        output = accumulation.grouped_linear(rows, self.weight(module), unstack, grouping)
+        if module not in self.pairs:
+            return output
+        narrow = accumulation.grouped_linear(rows, self.factor(f"{module}_a"), _as_it_is, grouping)
+        narrow = narrow * self.pairs[module][0].scale
+        return output + accumulation.grouped_linear(narrow, self.factor(f"{module}_b0"), _as_it_is, grouping)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:
         """The experts to use, given those that the router has chosen."""
         return chosen
 
     def norm(self, module: str, x: Tensor, norm: Norm) -> Tensor:
-        return norm(x, self.weight(module))
+        return self.add_norm(module, Stream(x), norm)[1]
+
+    def add_norm(self, module: str, stream: Stream, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The stream's total, and the norm of that."""
+        return self.kernels.add_norm(*stream, self.weight(module), norm)
+
+    def summed_over_heads(self, x: Tensor) -> Tensor:
+        """From what a row layer's part gives, to the tokens that a whole weight meets."""
+        return x
 
     def for_all_heads(self, x: Tensor) -> Tensor:
         """From the tokens that a whole weight meets, to those that a column layer gives."""
@@ -117,3 +142,26 @@ class Site(ABC):
     def recomputable(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Selective recomputation keeps only the inputs."""
         return function(*inputs)
+
+    def _adapt(self, module: str, x: Tensor, output: Tensor) -> Tensor:
+        """Of the input's product with A, only `rank` columns cross between TP ranks."""
+        if not (pairs := self.pairs.get(module)):
+            return output
+        narrow = accumulation.linear(x, self.factor(f"{module}_a"), None, torch.float32, self.kernels)
+        role, parts = pairs[0].projection.role, 1
+        if role is Role.COLUMN:
+            narrow, parts = self.for_all_heads(narrow), self.tensor_size
+        elif role is Role.ROW:
+            narrow = self.summed_over_heads(narrow)
+        shares = narrow.split([pair.rank for pair in pairs], 1)
+        return accumulation.add_to_columns(
+            output,
+            [(share * pair.scale).to(output.dtype) for share, pair in zip(shares, pairs, strict=True)],
+            [self.factor(f"{module}_b{index}") for index in range(len(pairs))],
+            [pair.projection.first_output // parts for pair in pairs],
+            self.kernels,
+        )
+
+
+def _as_it_is(stack: Tensor) -> Tensor:
+    return stack

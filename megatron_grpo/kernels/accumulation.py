@@ -4,19 +4,26 @@ Autograd would round each micro-batch's weight gradient to bfloat16, and then ta
 A frozen weight gets none, and its input is not kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.layer_functions import Grouping
-from megatron_grpo.kernels.products import add_product_, product
-from megatron_grpo.models.layers.site import Unstack
+from megatron_grpo.kernels.products import add_product_
+
+# From a parameter, or its gradient buffer, to a view of it as [experts, outputs, inputs].
+Unstack = Callable[[torch.Tensor], torch.Tensor]
 
 
-def float32_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """rows @ weight.T, in float32."""
-    return _Float32Linear.apply(rows, weight)
+def linear(
+    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, kernels: Kernels
+) -> torch.Tensor:
+    """As `Kernels.linear`."""
+    if not torch.is_grad_enabled():  # decoding feels the overhead of a Function
+        return kernels.linear(rows, weight, bias, dtype)
+    return _Linear.apply(rows, weight, bias, dtype, kernels)
 
 
 def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, grouping: Grouping) -> torch.Tensor:
@@ -25,10 +32,14 @@ def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, g
 
 
 def add_to_columns(
-    output: torch.Tensor, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], firsts: Sequence[int]
+    output: torch.Tensor,
+    inputs: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
+    firsts: Sequence[int],
+    kernels: Kernels,
 ) -> torch.Tensor:
     """`output`, with each input @ weight.T added from its column `first` on."""
-    return _AddToColumns.apply(output, firsts, *inputs, *weights)
+    return _AddToColumns.apply(output, firsts, kernels, *inputs, *weights)
 
 
 def report_in_backward(carrier: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -46,21 +57,28 @@ def _already_added(weight: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(weight)
 
 
-class _Float32Linear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any,
+        rows: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        kernels: Kernels,
+    ) -> torch.Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight = weight
-        return product(rows, weight.T, rows.new_empty(len(rows), len(weight), dtype=torch.float32))
+        return kernels.linear(rows, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (rows,), weight = ctx.saved_tensors, ctx.weight
         grad = grad.to(weight.dtype)
-        if rows is None:
-            return grad @ weight, None
-        add_product_(gradient_buffer(weight), grad.T, rows)
-        return grad @ weight, _already_added(weight)
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        if rows is not None:
+            add_product_(gradient_buffer(weight), grad.T, rows)
+        return grad @ weight, None if rows is None else _already_added(weight), grad_bias, None, None
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -84,12 +102,14 @@ class _GroupedLinear(torch.autograd.Function):
 
 class _AddToColumns(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, firsts: Sequence[int], *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, output: torch.Tensor, firsts: Sequence[int], kernels: Kernels, *tensors: torch.Tensor
+    ) -> torch.Tensor:
         inputs, ctx.weights, ctx.firsts = tensors[: len(firsts)], tensors[len(firsts) :], firsts
         ctx.save_for_backward(*inputs)
         output = output.clone()
         for rows, weight, first in zip(inputs, ctx.weights, firsts, strict=True):
-            output.narrow(1, first, len(weight)).addmm_(rows, weight.T.to(rows.dtype))
+            output.narrow(1, first, len(weight)).add_(kernels.linear(rows, weight.to(rows.dtype)))
         return output
 
     @staticmethod
@@ -99,7 +119,7 @@ class _AddToColumns(torch.autograd.Function):
             columns = grad.narrow(1, first, len(weight))
             add_product_(gradient_buffer(weight), columns.T, rows)
             grad_inputs.append(columns @ weight.to(grad.dtype))
-        return grad, None, *grad_inputs, *map(_already_added, ctx.weights)
+        return grad, None, None, *grad_inputs, *map(_already_added, ctx.weights)
 
 
 class _Report(torch.autograd.Function):

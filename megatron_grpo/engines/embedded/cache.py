@@ -1,0 +1,129 @@
+"""What the engine keeps on the device: a slot for each token, and a lane for each row of the batch.
+
+Slot 0 and lane 0 take what padding writes. Tensors keep their addresses until `moves` changes.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatron_grpo.kernels.delta_net import Memory
+from megatron_grpo.kernels.upload import upload
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.layers import DeltaNet
+
+Slots = NDArray[np.int64]
+Memories = dict[int, Memory]  # of one sequence, by recurrent layer
+
+_LEAST_WIDTH = 2048
+
+
+class Numbers:
+    """Those from 1 to `size` that are free. The last to come back goes out first, as its memory is warm."""
+
+    def __init__(self) -> None:
+        self.size, self.free, self._stack = 0, 0, np.zeros(0, np.int64)
+
+    def grow(self, size: int) -> None:
+        stack = np.empty(size, np.int64)
+        stack[: size - self.size] = np.arange(size, self.size, -1)
+        stack[size - self.size :][: self.free] = self._stack[: self.free]
+        self._stack, self.free, self.size = stack, self.free + size - self.size, size
+
+    def take(self, count: int) -> Slots:
+        assert count <= self.free
+        self.free -= count
+        return self._stack[self.free : self.free + count][::-1].copy()
+
+    def give_back(self, numbers: Sequence[int] | Slots) -> None:
+        self._stack[self.free : self.free + len(numbers)] = numbers[::-1]
+        self.free += len(numbers)
+
+
+class Cache:
+    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device, keeps_routing: bool) -> None:
+        self._model, self._dtype, self.device, self._keeps_routing = model, dtype, device, keeps_routing
+        routing_bytes = 2 * int(np.prod(model.routing_shape)) if keeps_routing else 0
+        self.slot_bytes = max(model.cache_width * dtype.itemsize + routing_bytes, 1)
+        self.moves = 0
+        self.free()
+
+    def free(self) -> None:
+        mixers = dict(enumerate(layer.mixer for layer in self._model.layers))
+        # By attention layer: [slots, the key heads and then the value heads, dim]
+        self.entries = {
+            index: self._empty(self._dtype, 2 * mixer.lookback.kv_heads, mixer.lookback.dim)
+            for index, mixer in mixers.items()
+            if mixer.lookback
+        }
+        self.routing = self._empty(torch.int16, *self._model.routing_shape) if self._keeps_routing else None
+        # These three are by lane.
+        self.table = self._empty(torch.int32, _LEAST_WIDTH)  # the slot of each position
+        self.tokens = self._empty(torch.int64)  # the next input
+        self.memories = {
+            index: mixer.blank_memory(self._dtype, self.device)
+            for index, mixer in mixers.items()
+            if isinstance(mixer, DeltaNet)
+        }
+        self.slots, self.lanes = Numbers(), Numbers()
+        self.moves += 1
+
+    def grow_slots(self, size: int) -> None:
+        """A layer at a time, so that little of it ever exists twice. Nothing reads a slot before it is written."""
+        for layer, entries in self.entries.items():
+            self.entries[layer] = _extended(entries, size + 1)
+        if self.routing is not None:
+            self.routing = _extended(self.routing, size + 1)
+        self.slots.grow(size)
+        self.moves += 1
+
+    def grow_lanes(self, size: int) -> None:
+        self.table, self.tokens = _extended(self.table, size + 1), _extended(self.tokens, size + 1)
+        for layer, memory in self.memories.items():
+            self.memories[layer] = Memory(*(_extended(part, size + 1) for part in memory))
+        self.lanes.grow(size)
+        self.moves += 1
+
+    def widen(self, positions: int) -> None:
+        """So that a lane holds so many."""
+        if positions > self.table.shape[1]:
+            self.table = _extended(self.table, 1 << (positions - 1).bit_length(), dim=1)
+            self.moves += 1
+
+    def start(self, lanes: list[int], tokens: list[int], context: Slots, memories: Memories) -> None:
+        """Rows that go on from one context, each with its next token."""
+        self.widen(len(context))
+        given = upload(torch.from_numpy(np.concatenate([lanes, tokens, context])), self.device)
+        places, inputs, slots = given.split_with_sizes([len(lanes), len(tokens), len(context)])
+        self.tokens.index_copy_(0, places, inputs)
+        self.table[:, : len(slots)].index_copy_(0, places, slots.int().expand(len(places), -1))
+        for layer, memory in self.memories.items():
+            for index, part in enumerate(memory):
+                if memories:
+                    part.index_copy_(0, places, memories[layer][index].expand(len(places), *part.shape[1:]))
+                else:
+                    part.index_fill_(0, places, 0)
+
+    def memories_of(self, lane: int) -> Memories:
+        return {layer: one_of(memory, lane) for layer, memory in self.memories.items()}
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        """With only its first entry, for padding."""
+        return torch.zeros(1, *shape, dtype=dtype, device=self.device)
+
+
+def joined(memories: Sequence[Memory]) -> Memory:
+    return Memory(*map(torch.cat, zip(*memories, strict=True)))
+
+
+def one_of(memory: Memory, sequence: int) -> Memory:
+    """A copy, as a view would keep all the sequences' memory alive."""
+    return Memory(*(part[sequence, None].clone() for part in memory))
+
+
+def _extended(tensor: torch.Tensor, size: int, dim: int = 0) -> torch.Tensor:
+    larger = tensor.new_empty(*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
+    larger.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+    return larger

@@ -1,0 +1,41 @@
+"""How many rows and tokens the engine may hold."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from megatron_grpo.config.training import RolloutConfig
+from megatron_grpo.kernels.linear import USUAL_ROWS
+from megatron_grpo.models import Architecture
+from megatron_grpo.parallel.free_memory import free_bytes, host_share, usable_bytes
+
+_MOST_ROWS = 1024  # by default. By then the weights are read for so many rows that more gain little
+_BYTES_OF_A_LOGIT = 24  # with what top-p makes of it
+
+
+class Limits(NamedTuple):
+    rows: int
+    slots: int
+
+
+@dataclass
+class Room:
+    model: Architecture
+    config: RolloutConfig
+    device: torch.device
+    max_tokens: int  # of a row
+    reserved: int = 0  # bytes that training needs while the engine samples
+
+    def measure(self, slot_bytes: int) -> Limits:
+        """While the engine holds nothing. What a row needs beside its tokens may take half of the room."""
+        if self.config.cache_gib:
+            room = int(self.config.cache_gib * 2**30)
+        elif self.device.type == "cuda":
+            room = min(free_bytes(self.device), usable_bytes(self.device) - self.reserved)
+        else:
+            room = host_share()
+        # A lane's table, and the parts of its attention that are done ahead, come to under 32 bytes a position.
+        row_bytes = _BYTES_OF_A_LOGIT * self.model.vocab_size + self.model.row_state_bytes + 32 * self.max_tokens
+        rows = max(min(self.config.max_sequences or _MOST_ROWS, USUAL_ROWS[-1], room // 2 // row_bytes), 1)
+        return Limits(rows, max(room - rows * row_bytes, 0) // slot_bytes)

@@ -1,0 +1,136 @@
+"""One decoding step: a forward pass for one token of each row, and the choice of the next.
+
+The next token stays on the device, so a step can be launched before the host has seen the one before.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from megatron_grpo.batching.tree import common_length
+from megatron_grpo.engines.embedded.decoder import Decoder
+from megatron_grpo.engines.embedded.draft import Distribution
+from megatron_grpo.engines.embedded.graphs import Download, Graphs
+from megatron_grpo.engines.embedded.row import ActiveRow
+from megatron_grpo.kernels.delta_net import step_delta_net_
+from megatron_grpo.kernels.head import logprobs_of
+from megatron_grpo.kernels.linear import USUAL_ROWS
+from megatron_grpo.kernels.paths import ITEM_COLUMNS
+from megatron_grpo.kernels.reading import Reading, Sharing, Teams, form_teams, list_items
+from megatron_grpo.kernels.sampling import sample_likeliest
+from megatron_grpo.models.layers.site import Lookback, Tensor
+
+_NO_SHARING = Sharing(block=1, stretch=1 << 30, most_rows=1, least_keys=1)
+
+
+class _Lineup(NamedTuple):
+    """What stays the same for as long as the batch has the same rows. Arrays include the padding."""
+
+    rows: list[ActiveRow]
+    lanes: np.ndarray
+    offsets: np.ndarray  # of each lane in the cache's table
+    teams: Teams
+    distributions: tuple[Distribution, ...]
+    choices: np.ndarray  # each row's among those
+
+
+@dataclass
+class _Decoding:
+    """The past of one new token in each row."""
+
+    decoder: Decoder
+    reading: Reading
+    lanes: Tensor
+
+    def attend(self, query: Tensor, entries: Tensor, lookback: Lookback, sinks: Tensor | None) -> Tensor:
+        return self.decoder.kernels.attend_rows(query, entries, self.reading, lookback.scale, lookback.window, sinks)
+
+    def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
+        memory = self.decoder.cache.memories[layer]
+        return step_delta_net_(inputs, taps, decay, strength, key_dim, memory, self.lanes, self.decoder.kernels)
+
+
+class Steps:
+    def __init__(self, decoder: Decoder, graphs: Graphs) -> None:
+        self._decoder, self._cache, self._graphs = decoder, decoder.cache, graphs
+        self._lineup: _Lineup | None = None
+        self._moves = self._cache.moves
+        mixers = (layer.mixer for layer in decoder.model.kinds)
+        shapes = {(each.heads // at.kv_heads, at.dim) for each in mixers if (at := each.lookback) and not at.window}
+        assert len(shapes) < 2, "one plan serves all layers without a window"
+        self._sharing = decoder.kernels.sharing(*shapes.pop(), decoder.weights.dtype) if shapes else _NO_SHARING
+
+    def launch(self, rows: list[ActiveRow]) -> Download:
+        """It takes a slot for each row, and gives each one's token and log-prob, with those of padding after them."""
+        slots, positions, uniforms = self._cache.slots.take(len(rows)), [], []
+        for row, slot in zip(rows, slots.tolist(), strict=True):
+            positions.append(row.context.length + len(row.slots))
+            uniforms.append(row.draft.uniform(row.drawn))
+            row.slots.append(slot)
+            row.drawn += 1
+        self._cache.widen(max(positions) + 1)
+        if self._moves != self._cache.moves:
+            self.clear()
+        if not self._lineup or self._lineup.rows != rows:
+            self._lineup = self._line_up(rows)
+        lineup = self._lineup
+        vectors = np.zeros((5, len(lineup.lanes)), np.int64)
+        vectors[:2] = lineup.lanes, lineup.choices
+        vectors[2:, : len(rows)] = positions, slots, np.array(uniforms).view(np.int64)
+        own, ahead = list_items(lineup.teams, lineup.offsets, vectors[2], self._sharing.stretch)
+        items = np.zeros((len(own) + self._padded_items(len(ahead), len(own)), ITEM_COLUMNS), np.int32)
+        items[: len(own)], items[len(own) :][: len(ahead)] = own, ahead
+        return self._graphs.run(self._compute, (self._cache.table.shape[1], lineup.distributions), [vectors, items])
+
+    def clear(self) -> None:
+        """When a tensor of the cache or of the weights has moved."""
+        self._graphs.clear()
+        self._lineup, self._moves = None, self._cache.moves
+
+    def _compute(self, constants: tuple[int, Sequence[Distribution]], vectors: Tensor, items: Tensor) -> list[Tensor]:
+        """All that the device does. It depends on the host only through its arguments."""
+        (width, distributions), (lanes, choices, positions, slots, uniforms) = constants, vectors
+        cache, table = self._cache, self._cache.table
+        table.view(-1).index_copy_(0, positions.add(lanes, alpha=width), slots.int())
+        past = _Decoding(self._decoder, Reading(table, positions, items[: len(lanes)], items[len(lanes) :]), lanes)
+        logits = self._decoder.logits(
+            self._decoder.forward(cache.tokens.index_select(0, lanes), positions, slots, past)
+        )
+        chosen = self._choose(logits, uniforms.view(torch.float64), distributions[0])
+        for number, distribution in enumerate(distributions[1:], 1):  # as when an evaluation runs beside training
+            others = self._choose(logits, uniforms.view(torch.float64), distribution)
+            chosen = [torch.where(choices == number, new, old) for new, old in zip(others, chosen, strict=True)]
+        cache.tokens.index_copy_(0, lanes, chosen[0])
+        return chosen
+
+    def _choose(self, logits: Tensor, uniforms: Tensor, distribution: Distribution) -> list[Tensor]:
+        (temperature, top_k, top_p), kernels = distribution, self._decoder.kernels
+        scale = 1.0 / ((temperature or 1.0) * self._decoder.model.logit_divisor)  # rounded as the trainer's is
+        if not temperature:
+            tokens = logits.argmax(1)
+        elif top_k or top_p < 1:
+            tokens = sample_likeliest(logits, scale, uniforms, top_k, top_p)
+        else:
+            tokens = kernels.sample(logits, scale, uniforms)
+        return [tokens, logprobs_of(kernels.row_statistics(logits, tokens, scale))]
+
+    def _line_up(self, rows: list[ActiveRow]) -> _Lineup:
+        size = next(size for size in USUAL_ROWS if size >= len(rows)) if self._graphs.captures else len(rows)
+        padding, wanted = [0] * (size - len(rows)), [row.draft.distribution for row in rows]
+        distributions = tuple(sorted(set(wanted)))
+        for before, row in pairwise(rows):
+            if row.neighbour is not before.context:
+                row.neighbour, row.common = before.context, common_length(before.context_slots, row.context_slots)
+        lanes = np.array([row.lane for row in rows] + padding)
+        offsets = lanes * self._cache.table.shape[1]
+        teams = form_teams([0, *(row.common for row in rows[1:]), *padding], offsets, self._sharing)
+        choices = np.array([*map(distributions.index, wanted), *padding])
+        return _Lineup(rows, lanes, offsets, teams, distributions, choices)
+
+    def _padded_items(self, count: int, rows: int) -> int:
+        """A power of two, so that few graphs serve."""
+        return 1 << (max(count, rows // 8) - 1).bit_length() if count and self._graphs.captures else count

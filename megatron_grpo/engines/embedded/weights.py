@@ -1,0 +1,59 @@
+"""The engine's weights: the trainer's own tensors where they can be, and otherwise a copy that is loaded in place."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from megatron_grpo.models import Architecture
+from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, Piece, Shard, shard_of
+from megatron_grpo.parallel.layout import Layout
+from megatron_grpo.sync.buckets import Bucket, WholeWeights
+
+
+class Weights:
+    """A tensor keeps its address until `clear`, as a CUDA graph needs."""
+
+    def __init__(self, model: Architecture, adapter: Adapter | None, dtype: torch.dtype, device: torch.device) -> None:
+        self.model, self.adapter, self.dtype, self.device = model, adapter, dtype, device
+        self.tensors: dict[str, torch.Tensor] = {}  # the trainer's parameters, as a lone rank has them, and constants
+        names = [EMBEDDING, FINAL_NORM, *([] if model.tied else [HEAD])]
+        names += (f"layers.{index}.{key}" for index, layer in enumerate(model.layers) for key in layer.table)
+        shards = {name: shard_of(name, model, Layout(), 0) for name in names}
+        if adapter:
+            factors = (f"layers.{index}.{key}" for index, layer in enumerate(adapter.layers) for key in layer.table)
+            shards |= {name: adapter.shard_of(name, Layout(), 0) for name in factors}
+        self._targets: dict[str, list[tuple[str, Shard, Piece]]] = defaultdict(list)
+        for name, shard in shards.items():
+            for piece in shard.pieces:
+                self._targets[piece.name].append((name, shard, piece))
+
+    @property
+    def head(self) -> torch.Tensor:
+        return self.tensors[EMBEDDING if self.model.tied else HEAD][: self.model.vocab_size]  # without its padding
+
+    @torch.no_grad()
+    def use(self, whole: WholeWeights, copies: bool) -> None:
+        """With `copies`, training may go on while the engine samples."""
+        shared = whole.frozen if copies else {**whole.frozen, **whole.trained}
+        self.tensors |= {name: tensor.detach() for name, tensor in shared.items()}
+        if copies:
+            for name, tensor in whole.trained.items():
+                self._own(name, tensor.shape, tensor.dtype).copy_(tensor)
+
+    def load(self, buckets: Iterable[Bucket]) -> None:
+        for bucket in buckets:
+            for source, tensor in bucket.tensors().items():
+                if source not in self._targets:
+                    self._own(source, tensor.shape, torch.float32).copy_(tensor)
+                for name, shard, piece in self._targets.get(source, ()):
+                    self._own(name, shard.shape, self.dtype)[piece.in_parameter].copy_(tensor[piece.in_tensor])
+
+    def clear(self) -> None:
+        self.tensors.clear()
+
+    def _own(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = torch.empty(shape, dtype=dtype, device=self.device)
+        return self.tensors[name]

@@ -1,0 +1,41 @@
+"""Choose tokens from logits, with one given random number for each. A row's token depends on that row alone."""
+
+import torch
+import torch.nn.functional as F
+
+_BLOCK = 128  # divides the usual vocabulary sizes
+
+
+def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor) -> torch.Tensor:
+    """For each row, the token at which the running sum of softmax(scale·logits) passes its float64 uniform."""
+    return _invert_cdf(_probabilities(logits, scale), uniforms)[:, 0]
+
+
+def sample_likeliest(
+    logits: torch.Tensor, scale: float, uniforms: torch.Tensor, top_k: int | None, top_p: float
+) -> torch.Tensor:
+    """As `sample`, among the `top_k` likeliest tokens, and the fewest of those that make up `top_p` of them."""
+    shares, candidates = _probabilities(logits, scale).topk(min(top_k or logits.shape[1], logits.shape[1]), 1)
+    shares *= shares.cumsum(1) - shares < top_p * shares.sum(1, keepdim=True)
+    return candidates.gather(1, _invert_cdf(shares, uniforms))[:, 0]
+
+
+def _probabilities(logits: torch.Tensor, scale: float) -> torch.Tensor:
+    return (logits if scale == 1 else logits.float() * scale).softmax(1, torch.float32)
+
+
+def _invert_cdf(probabilities: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+    """Find the block, and then the token in it. A running sum in float32 would lose the rare tokens."""
+    spare = -probabilities.shape[1] % _BLOCK
+    blocks = (F.pad(probabilities, (0, spare)) if spare else probabilities).unflatten(1, (-1, _BLOCK))
+    block, within = _locate(blocks.sum(2), uniforms[:, None])
+    chosen = blocks[torch.arange(len(blocks), device=blocks.device), block[:, 0]]
+    return (block * _BLOCK + _locate(chosen, within)[0]).clamp_(max=probabilities.shape[1] - 1)
+
+
+def _locate(weights: torch.Tensor, fractions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The column that holds this fraction of each row's total, and how far into that column it lies."""
+    cumulative = weights.cumsum(1, dtype=torch.float64)
+    point = fractions.clamp(0, 1 - 1e-15) * cumulative[:, -1:]  # below the total, so the column's weight is not 0
+    column = torch.searchsorted(cumulative, point, right=True).clamp_(max=weights.shape[1] - 1)
+    return column, 1 - (cumulative.gather(1, column) - point) / weights.gather(1, column)

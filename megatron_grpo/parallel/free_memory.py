@@ -1,0 +1,35 @@
+"""How much memory a rank may take."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+USABLE_SHARE = 0.85  # of a GPU; the rest is for the CUDA context, NCCL, temporaries and fragmentation
+_SPARE_SHARE = 0.06  # of a GPU, beyond what is taken at the time
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def usable_bytes(gpu: torch.device) -> int:
+    """For all that this process holds on it. Other processes, such as a reward model's, may have taken some."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    return int(min(USABLE_SHARE * total, free + torch.cuda.memory_reserved(gpu) - _SPARE_SHARE * total))
+
+
+def free_bytes(gpu: torch.device) -> int:
+    """For new tensors, now. Torch gives its idle blocks back when it needs to, except the gaps between live tensors."""
+    (free, total), held = torch.cuda.mem_get_info(gpu), torch.cuda.memory_stats(gpu)
+    idle = held["reserved_bytes.all.current"] - held["active_bytes.all.current"]
+    return int(free + idle - held["inactive_split_bytes.all.current"] - _SPARE_SHARE * total)
+
+
+def host_share() -> int:
+    """A quarter of the machine's memory or half of what is free, over its ranks.
+
+    It is rounded down to a power of two, so that it is the same from one run to the next.
+    """
+    memory, limit = psutil.virtual_memory(), _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    total = min(memory.total, int(limit)) if limit.isdigit() else memory.total
+    share = min(total // 4, memory.available // 2) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 1 << share.bit_length() >> 1

@@ -1,0 +1,120 @@
+"""What the engine samples, beside the reference and beside the trainer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megatron_grpo.config import Config
+from megatron_grpo.engines.base import Engine, SampleError
+from megatron_grpo.engines.loop import together
+from megatron_grpo.errors import RunError
+from megatron_grpo.kernels.choice import choose_kernels
+from megatron_grpo.learner import Learner
+from megatron_grpo.learner.scoring import score_tokens
+from megatron_grpo.models import ModelSource
+from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.records import Completion, Group, Request, Row, Sampling
+from megatron_grpo.rollout.serving import Serving
+from megatron_grpo.verify import agent
+from megatron_grpo.verify.findings import Finding
+from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
+from megatron_grpo.verify.reference import completion_logprobs, routing_error
+
+_SHARED_TOKENS = 300
+
+
+@torch.no_grad()
+def check_engine(
+    serving: Serving,
+    engine: Engine | None,
+    learner: Learner,
+    reference: LayerwiseModel | None,
+    groups: Sequence[Group],
+    limit: float,
+) -> list[Finding]:
+    config, ranks = learner.config, learner.policy.ranks
+    sampling = Sampling(8, config.rollout.temperature, frozenset())
+    prompts = [group[0].rows[0].prompt_ids.tolist() for group in groups[:5]]
+    if config.rollout.engine == "torch" and ranks.device.type == "cuda":  # so long that its rows read it together
+        longest = learner.policy.model.max_positions - 2 * sampling.max_new_tokens - 1
+        prompts.append(np.resize(np.concatenate(prompts), min(_SHARED_TOKENS, longest)).tolist())
+
+    async def two_turns(engine: Engine, prompt: list[int], seed: int) -> list[tuple[list[int], Completion]]:
+        """The second goes on from the first, and so from the engine's prefix cache."""
+        first = await engine.sample(Request(f"verify episode {seed}", prompt, sampling, seed))
+        context = [*prompt, *first.ids, prompt[0]]
+        second = await engine.sample(Request(f"verify episode {seed}", context, sampling, seed + 100))
+        return [(prompt, first), (context, second)]
+
+    with serving.at(version=1), ranks.monitor.phase("generate"):
+        local_episodes = None
+        if engine:
+            try:
+                local_episodes = engine.loop.run(
+                    together(two_turns(engine, ids, i) for i, ids in enumerate(prompts * 2))
+                )
+            except SampleError as error:
+                raise RunError(str(error)) from error
+        sampled = [turn for leader in ranks.from_leaders(local_episodes) for episode in leader for turn in episode]
+    with ranks.monitor.phase("train"):
+        agreement = _check_agreement(learner, sampled, limit)
+    if not reference:
+        return []
+    traces = [Trace.of(prompt, done.ids, done.routing) for prompt, done in sampled]
+    expected = completion_logprobs(reference, traces, [len(prompt) for prompt, _ in sampled], sampling.temperature)
+    gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
+    findings = [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine), agreement]
+    if config.algorithm.router_replay == "sampler":
+        findings.append(Finding("engine routing", routing_error(traces), limit / 4))
+    return findings
+
+
+@torch.no_grad()
+def check_agent(
+    serving: Serving,
+    engine: Engine | None,
+    reference: LayerwiseModel | None,
+    real_folder: Path,
+    source: ModelSource,
+    config: Config,
+    ranks: Ranks,
+    limit: float,
+) -> list[Finding]:
+    sampling = Sampling(8, config.rollout.temperature, frozenset())
+    with serving.at(version=1), ranks.monitor.phase("generate"):
+        local_conversations = (
+            agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
+        )
+        conversations = [each for leader in ranks.from_leaders(local_conversations) for each in leader]
+    return agent.check_conversations(conversations, reference, sampling.temperature, limit) if reference else []
+
+
+def _check_agreement(learner: Learner, sampled: Sequence[tuple[list[int], Completion]], limit: float) -> Finding:
+    """The trainer scores the sampled tokens in trees, as it would for `logprob_gap`. Collective."""
+    rows = [
+        Row(np.array(prompt, np.int32), np.array(done.ids, np.int32), np.ones(len(done.ids), np.bool_))
+        for prompt, done in sampled
+    ]
+    ours = torch.cat(score_tokens(learner.policy, learner.config, rows, learner.config.rollout.temperature))
+    gaps = (ours - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])).abs()
+    note = f"{int((gaps == 0).sum())} of {len(gaps)} bit for bit"
+    if reason := _why_bits_may_differ(learner):
+        return Finding("log-prob gap", gaps.mean().item(), limit, f"{note}; not all need be, {reason}")
+    return Finding("log-prob gap", gaps.mean().item(), 0.0, note)
+
+
+def _why_bits_may_differ(learner: Learner) -> str | None:
+    config, model, device = learner.config, learner.policy.model, learner.policy.ranks.device
+    dtype = learner.policy.settings.params_dtype
+    reasons = {
+        "with vLLM": config.rollout.engine != "torch",
+        "in float32": dtype != torch.bfloat16,
+        "with experts": model.experts,
+        "with a delta net": model.state_bytes,
+        "with TP": config.parallel.tensor > 1,
+        "with Transformer Engine": "transformer_engine" in (config.model.layers, config.train.kernels),
+        "without Triton": device.type == "cuda" and not choose_kernels(config.train.kernels, "cuda", dtype).is_triton,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
