@@ -13,10 +13,17 @@ from typing import Any
 
 import torch
 
-from benchmarks import head, planner, training, whole_run, workload
+from benchmarks import head, host, planner, sampler, training, whole_run, workload
 from megatron_grpo.kernels.choice import choose_kernels
 
-NAMES = ("head", "experts", "dense", "gsm8k", "long", "tools", "scaling", "streaming", "trees", "traffic", "balance")
+IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
+    "sampler": sampler.sampler,
+    "groups": training.groups,
+    "experts": training.experts,
+    "dense": training.dense,
+    "host": host.host,
+}
+NAMES = ("head", *IN_PROCESS, "step", "gsm8k", "long", "tools", "scaling", "streaming", "trees", "traffic", "balance")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")
 PACKAGES = ("torch", "megatron-core", "transformers", "trl", "triton", "liger_kernel", "transformer_engine")
 
@@ -57,8 +64,10 @@ def _run(name: str, options: argparse.Namespace) -> Iterable[dict[str, Any]]:
     if name == "head":
         settings = options.device, getattr(torch, options.dtype), options.rounds or 5
         return (row for shape in options.shape or SHAPES for row in head.compare(shape, *settings))
-    if name in ("experts", "dense"):  # as a run does, these take a GPU wherever there is one
-        return getattr(training, name)(options.rounds or 5)
+    if name in IN_PROCESS:
+        return IN_PROCESS[name](options.rounds or 5)
+    if name == "step":
+        return whole_run.step_beside_trl(options.rounds or 1)
     if name in ("trees", "traffic", "balance"):
         return getattr(planner, name)()
     if name == "streaming":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.training import qwen3_8b
+from benchmarks.random_models import random_source, shaped_like
 from megatron_grpo.batching.headers import Rollouts, describe
 from megatron_grpo.batching.packing import RowId, TokenSplit, pack
 from megatron_grpo.config import Config, parse_config
@@ -42,7 +42,13 @@ def trees() -> Iterator[dict[str, Any]]:
         for budget, ranks in ((4096, 1), (8192, 8), (16384, 1), (16384, 8), (32768, 8)):
             config = _config(budget)
             rollouts = Rollouts([describe(group, config) for group in groups], {})
-            plan, _ = plan_update(rollouts, [1.0] * len(rollouts.episodes), config, qwen3_8b(), Layout(data=ranks))
+            plan, _ = plan_update(
+                rollouts,
+                [1.0] * len(rollouts.episodes),
+                config,
+                random_source(shaped_like("Qwen3-8B")).architecture,
+                Layout(data=ranks),
+            )
             batches = (
                 [RowId(b.episode, row) for b in batch for row in b.rows]
                 for rank_batches in plan
@@ -71,7 +77,13 @@ def traffic() -> Iterator[dict[str, Any]]:
         groups = [tuple(map(episode, [ids(prompt)] * size)) for _ in range(8192 // size)]
         headers = [describe(group, config) for group in groups]
         start = time.perf_counter()
-        plan, _ = plan_update(Rollouts(headers, {}), [1.0] * 8192, config, qwen3_8b(), Layout(data=ranks))
+        plan, _ = plan_update(
+            Rollouts(headers, {}),
+            [1.0] * 8192,
+            config,
+            random_source(shaped_like("Qwen3-8B")).architecture,
+            Layout(data=ranks),
+        )
         seconds = time.perf_counter() - start
         busiest = max(range(ranks), key=lambda rank: sum(map(len, plan[rank])))
         received = 0

@@ -2,11 +2,14 @@
 
 import json
 import sys
+import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_template
 
@@ -16,8 +19,22 @@ MICRO_BATCH = 8
 TOOL_RESULT_TOKENS = 64  # ample for a result and the template around it
 
 
+class Clock(TrainerCallback):
+    """The time at which each step begins, and at which the last one ends."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+    on_step_end = on_train_begin
+
+
 def main(job: Workload, output_dir: Path) -> None:
-    sequences = job.prompts_per_step * GROUP_SIZE
+    sequences, on_gpu = job.prompts_per_step * GROUP_SIZE, job.at_defaults and torch.cuda.is_available()
     settings = GRPOConfig(
         output_dir=str(output_dir),
         max_steps=job.steps,
@@ -25,9 +42,9 @@ def main(job: Workload, output_dir: Path) -> None:
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=sequences // MICRO_BATCH,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        use_cpu=True,
+        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
         beta=0.0,
         shuffle_dataset=False,
         save_strategy="no",
@@ -36,9 +53,13 @@ def main(job: Workload, output_dir: Path) -> None:
         **_limits(job),
     )
     trainer = GRPOTrainer(job.model, args=settings, train_dataset=Dataset.from_list(job.rows()), **_task(job))
+    trainer.add_callback(clock := Clock())
     trainer.train()
     steps = [entry for entry in trainer.state.log_history if "completions/mean_length" in entry]
-    lines = ({"loss_tokens": round(step["completions/mean_length"] * sequences)} for step in steps)
+    lines = (
+        {"loss_tokens": round(step["completions/mean_length"] * sequences), "time/step": end - start}
+        for step, (start, end) in zip(steps, pairwise(clock.times), strict=True)
+    )
     (output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 

@@ -1,7 +1,8 @@
-"""Training on CPU as a user meets it, from the start of the process to its end."""
+"""Training as a user meets it, from the start of the process to its end."""
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -16,9 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
+import transformers
 import yaml
 
 from benchmarks import workload
+from benchmarks.random_models import shaped_like
 from benchmarks.workload import GROUP_SIZE, MODEL, Workload
 from megatron_grpo.models import open_model
 from megatron_grpo.telemetry.memory import peak_resident_bytes
@@ -36,7 +40,26 @@ def beside_trl(job: Workload, rounds: int, baseline: Path | None) -> Iterator[di
         commands["TRL"] = partial(_trl, job)
     else:
         print("TRL is left out: pip install -e '.[bench]'", file=sys.stderr)
-    return _interleaved(commands, rounds, ("seconds", "peak GiB"), job.model)
+    compared = ("last step",) if job.at_defaults else ("seconds", "peak GiB")
+    return _interleaved(commands, rounds, compared, job.model, job.at_defaults)
+
+
+def step_beside_trl(rounds: int) -> Iterator[dict[str, Any]]:
+    """Qwen2.5-1.5B's shape with random weights, 32 × 8 completions of 512 tokens, and prompts of about 200.
+
+    A CPU takes two layers, a small vocabulary and a small step.
+    """
+    on_gpu, draw = torch.cuda.is_available(), random.Random(0)
+    model = shaped_like("Qwen2.5-1.5B") if on_gpu else shaped_like("Qwen2.5-1.5B", 2, 8192)
+    model.bos_token_id, model.eos_token_id = 1, tiny.EOS
+    prompts = ["".join(draw.choices("abcdefgh ", k=draw.randint(100, 300))) for _ in range(64)]  # a token for each
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.device("cuda" if on_gpu else "cpu"):
+            transformers.AutoModelForCausalLM.from_config(model, dtype=torch.bfloat16).save_pretrained(folder)
+        torch.cuda.empty_cache()
+        tiny.tiny_tokenizer().save_pretrained(folder)
+        job = Workload(prompts, *((512, 32) if on_gpu else (16, 2)), model=folder, at_defaults=True)
+        yield from beside_trl(job, rounds, None)
 
 
 def at_ten_times(prompts: list[str], rounds: int) -> Iterator[dict[str, Any]]:
@@ -60,14 +83,14 @@ def with_slow_rewards(rounds: int) -> Iterator[dict[str, Any]]:
 
 
 def _interleaved(
-    commands: dict[str, Command], rounds: int, compared: tuple[str, ...], model: str = MODEL
+    commands: dict[str, Command], rounds: int, compared: tuple[str, ...], model: str = MODEL, may_use_gpu: bool = False
 ) -> Iterator[dict[str, Any]]:
     open_model(model)  # so that nobody's time includes the download
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
             with tempfile.TemporaryDirectory() as folder:
-                runs[name].append(_measure(command(Path(folder)), Path(folder, "run")))
+                runs[name].append(_measure(command(Path(folder)), Path(folder, "run"), may_use_gpu))
     medians = [{key: statistics.median(run[key] for run in done) for key in done[0]} for done in runs.values()]
     for name, row in zip(runs, medians, strict=True):
         yield {"run": name, **row, **{f"{key} ÷ first": row[key] / medians[0][key] for key in compared}}
@@ -85,6 +108,8 @@ def _ours(job: Workload, folder: Path, **changes: Any) -> list[str]:
         "train": {"steps": job.steps, "micro_batch_tokens": 1024},
         "checkpoint": {"every": None},
     }
+    if job.at_defaults:
+        config |= {"model": {"path": job.model}, "train": {"steps": job.steps}}
     if job.max_turns:
         config["agent"] = {"tools": [f"{workload.__file__}:multiply"], "max_turns": job.max_turns}
         config["rewards"] = [{"function": f"{workload.__file__}:varied_episode_reward"}]
@@ -97,9 +122,9 @@ def _trl(job: Workload, folder: Path) -> list[str]:
     return [sys.executable, "-m", "benchmarks.trl_run", str(folder / "workload.json"), str(folder / "run")]
 
 
-def _measure(command: list[str], output_dir: Path) -> dict[str, float]:
+def _measure(command: list[str], output_dir: Path, may_use_gpu: bool) -> dict[str, float]:
     """Memory is the kernel's high-water mark for the process, plus the most that its children held."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | ({} if may_use_gpu else {"CUDA_VISIBLE_DEVICES": ""})
     with tempfile.TemporaryFile("w+") as log:
         start, parent, children = time.perf_counter(), 0, 0
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
@@ -118,4 +143,6 @@ def _measure(command: list[str], output_dir: Path) -> dict[str, float]:
         "seconds": seconds,
         "peak GiB": (parent + children) / 2**30,
         **{key: sum(step[key] for step in steps) for key in ("loss_tokens", *phases)},
+        "last step": steps[-1]["time/step"],
+        **{key: steps[-1][key] for key in ["logprob_gap"] if key in steps[-1]},
     }

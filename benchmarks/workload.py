@@ -19,6 +19,7 @@ class Workload:
     steps: int = 2
     model: str = MODEL
     max_turns: int | None = None  # with it, the model may call `multiply`, and `max_new_tokens` limits each turn
+    at_defaults: bool = False  # on a GPU in bfloat16 if there is one, and with the default budget
 
     def rows(self) -> list[dict]:
         used = self.prompts[: self.steps * self.prompts_per_step]

@@ -1,4 +1,4 @@
-"""`make gpu-check`: run tests/gpu on the GPUs, then the benchmarks. It installs nothing and needs no network."""
+"""`make gpu-check`: run tests/gpu side by side, then the benchmarks. It installs nothing and needs no network."""
 
 import contextlib
 import importlib.util
@@ -6,11 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
-LIMIT_SECONDS = 470
-BENCHMARK = ["benchmarks", "--device", "cuda", "--dtype", "bfloat16", "--rounds", "3"]
+LIMIT_SECONDS = 1200
+AT_ONCE = 8  # stages of tests, where there are as many cores
+BENCHMARK = ["benchmarks", "--device", "cuda", "--dtype", "bfloat16"]
 # Asked in another process, so that this one holds no memory on the GPU.
 PROBE = """
 import sys, torch
@@ -20,7 +24,7 @@ from megatron_grpo.kernels.nvidia import status
 print(torch.cuda.get_device_name(), "with torch", torch.__version__, file=sys.stderr)
 for package in ("transformer_engine", "apex"):
     print(package, status(package).problem or "works", file=sys.stderr)
-print(torch.cuda.device_count(), status("transformer_engine").installed)
+print(status("transformer_engine").installed)
 """
 ENVIRONMENT = {
     "TEST_DEVICE": "cuda",
@@ -30,10 +34,10 @@ ENVIRONMENT = {
 }
 
 
-def run(module: list[str], seconds: float) -> str:
+def run(module: list[str], seconds: float, log: IO[str] | None = None) -> str:
     if seconds <= 0:
         return "NOT RUN, for lack of time"
-    with subprocess.Popen([sys.executable, "-m", *module], start_new_session=True) as process:
+    with subprocess.Popen([sys.executable, "-m", *module], stdout=log, stderr=log, start_new_session=True) as process:
         try:
             return "FAILED" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
@@ -41,6 +45,21 @@ def run(module: list[str], seconds: float) -> str:
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its compilers and reward workers
+
+
+def run_stages(stages: dict[str, list[str]], at_once: int, deadline: float) -> list[tuple[str, str, float]]:
+    """Each one's name, outcome and seconds. Its output is printed whole, when it ends."""
+
+    def run_stage(name: str) -> tuple[str, str, float]:
+        start = time.monotonic()
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            outcome = run(stages[name], deadline - start, log)
+            log.seek(0)
+            print(f"\n== {name}\n{log.read()}", end="", flush=True)
+        return name, outcome, time.monotonic() - start
+
+    with ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(run_stage, stages))
 
 
 def main() -> int:
@@ -55,30 +74,37 @@ def main() -> int:
         return 1
 
     def tests(files: str, marks: str = "not te") -> list[str]:
-        return ["pytest", "-q", "--tb=short", "-m", marks, *(f"tests/gpu/test_{name}.py" for name in files.split())]
+        paths = (f"tests/gpu/test_{name}.py" for name in files.split())
+        return ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks, *paths]
 
-    # One process each: after an illegal memory access, all later CUDA calls of a process fail.
-    stages = {
+    # One process each, the longest first: after an illegal memory access, all later CUDA calls of a process fail.
+    checks = {
+        "layouts": tests("layouts"),
+        "sampler": tests("sampler"),
+        "training": tests("training"),
+        "attention": tests("attention"),
         "kernels": tests("triton layer_kernels"),
-        "attention": tests("attention delta_net delta_rule_fla"),
-        "training": tests("training adapters_and_teachers"),
+        "adapters": tests("adapters_and_teachers"),
+        "delta-net": tests("delta_net delta_rule_fla"),
         "offload": tests("offload"),
         "ipc": tests("shared_buffer"),
     }
     if probe.stdout.split()[-1] == "True":
-        stages["transformer-engine"] = tests("transformer_engine", "te")
-    if int(probe.stdout.split()[-2]) > 1:
-        stages["layouts"] = tests("layouts")
-    for name, options in (("dense", []), ("experts", []), ("head", ["--shape", "16384x4096x151936"])):
-        stages[f"time-{name}"] = [*BENCHMARK, name, *options, "--json", f"runs/gpu-check/{name}.json"]
-    if unknown := set(sys.argv[1:]) - set(stages):
-        sys.exit(f"this host has no stage {', '.join(sorted(unknown))}; it has {', '.join(stages)}")
+        checks["transformer-engine"] = tests("transformer_engine", "te")
+    options = {"step": ["--rounds", "1"], "sampler": ["--rounds", "1"]}
+    options |= {name: ["--rounds", "3"] for name in ("groups", "dense", "experts", "host")}
+    options["head"] = ["--rounds", "3", "--shape", "16384x4096x151936"]
+    timings = {
+        f"time-{name}": [*BENCHMARK, name, *more, "--json", f"runs/gpu-check/{name}.json"]
+        for name, more in options.items()
+    }
+    wanted = sys.argv[1:] or [*checks, *timings]
+    if unknown := set(wanted) - {*checks, *timings}:
+        sys.exit(f"this host has no stage {', '.join(sorted(unknown))}; it has {', '.join([*checks, *timings])}")
 
     results = []
-    for name in sys.argv[1:] or stages:
-        print(f"\n== {name}", flush=True)
-        start = time.monotonic()
-        results.append((name, run(stages[name], deadline - start), time.monotonic() - start))
+    for stages, at_once in ((checks, min(AT_ONCE, len(os.sched_getaffinity(0)))), (timings, 1)):
+        results += run_stages({name: stages[name] for name in wanted if name in stages}, at_once, deadline)
     print("", *(f"{name:20} {seconds:4.0f} s  {outcome}" for name, outcome, seconds in results), sep="\n")
     return int(any(outcome != "passed" for _, outcome, _ in results))
 

@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -16,6 +17,14 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if any(map(importlib.util.find_spec, ("fla", "causal_conv1d"))):  # the oracle would run their kernels
+        from megatron_grpo.verify.plain_torch import import_without_kernels
+
+        for family in ("qwen3_5", "qwen3_5_moe"):
+            import_without_kernels(family)
 
 
 def pytest_collection_finish():

@@ -1,9 +1,11 @@
 """Sections for the model, its layout and the update."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from megatron_grpo.config.base import MAX_NEW_TOKENS, MAX_RANKS, MAX_SAMPLES, MAX_STEP_SAMPLES, Location, Section
 
@@ -215,7 +217,7 @@ class TrainConfig(Section):
     """In place of `steps`: passes over the training prompts, rounded up to a whole step."""
     steps: _Steps = Field(100, ge=1)
     """Steps to train. null: as many as `epochs` comes to."""
-    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    micro_batch_tokens: int | Literal["auto"] = "auto"
     """Token budget of a micro-batch, over all CP ranks. auto: on a GPU the most that fits, up to 32,768, and on a CPU
     4,096. A longer row trains alone, and rows that share a prompt may fill 1.5 times its length."""
     share_prompts: bool = True
@@ -243,6 +245,15 @@ class TrainConfig(Section):
     @classmethod
     def _epochs_replace_steps(cls, values: Any) -> Any:
         return {"steps": None, **values} if isinstance(values, dict) and values.get("epochs") else values
+
+    @field_validator("micro_batch_tokens", mode="wrap")
+    @classmethod
+    def _check_budget(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """One message, in place of one for each type that it may have."""
+        with suppress(ValidationError):
+            if (budget := validate(value)) == "auto" or budget >= 1:
+                return budget
+        raise ValueError(f"should be auto, or a whole number from 1 up, not {value!r}")
 
     @field_validator("steps")
     @classmethod

@@ -13,7 +13,7 @@ import torch
 from megatron_grpo.kernels.attention import attend_block, attention_dtype
 from megatron_grpo.kernels.reading import Reading, Sharing
 
-_CHUNK_KEYS = 4096  # that are copied out of the cache at a time
+_CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 1 << 27}  # copied out at a time; on a CPU, they stay in its own cache
 
 
 def sharing(group: int, dim: int, dtype: torch.dtype) -> Sharing:
@@ -46,7 +46,7 @@ def attend_rows(
     """query [rows, heads, dim]; cache [slots, the key heads and then the value heads, dim], with the newest keys."""
     (rows, heads, dim), kv_heads, dtype = query.shape, cache.shape[1] // 2, attention_dtype(query)
     if window not in reading.derived:
-        reading.derived[window] = _plan(reading, window, dtype)
+        reading.derived[window] = _plan(reading, window, dtype, _CHUNK_BYTES[cache.device.type] // cache[0].nbytes)
     plan, outputs, logsumexps = reading.derived[window], [], []
     for chunk in plan.chunks:
         items, group = len(chunk.mask), heads // kv_heads
@@ -67,14 +67,14 @@ def attend_rows(
     return (parts * logits.softmax(1)[:, :2, :, None]).sum(1).to(query.dtype)
 
 
-def _plan(reading: Reading, window: int | None, dtype: torch.dtype) -> _Plan:
+def _plan(reading: Reading, window: int | None, dtype: torch.dtype, chunk_keys: int) -> _Plan:
     own, ahead = reading.own.cpu().numpy().copy(), reading.ahead.cpu().numpy()
     ahead = ahead[ahead[:, 1] > 0]
     if window:
         own[:, 3], ahead = np.maximum(own[:, 4] - window, 0), ahead[:0]
     device, chunks, parts, outputs = reading.table.device, [], np.full((len(own), 2), -1), 0
     for part, items in enumerate((own, ahead)):
-        for first, count, offset, start, stop in (each.T[..., None] for each in _similar(items)):
+        for first, count, offset, start, stop in (each.T[..., None] for each in _similar(items, chunk_keys)):
             readers, keys = np.arange(count.max()), start + np.arange((stop - start).max())
             rows, is_real = first + np.minimum(readers, count - 1), readers < count
             parts[rows[is_real], part] = outputs + np.flatnonzero(is_real)
@@ -86,10 +86,10 @@ def _plan(reading: Reading, window: int | None, dtype: torch.dtype) -> _Plan:
     return _Plan(chunks, by_row.clamp(min=0).flatten(), by_row[..., None] < 0)
 
 
-def _similar(items: np.ndarray) -> Iterator[np.ndarray]:
+def _similar(items: np.ndarray, chunk_keys: int) -> Iterator[np.ndarray]:
     """Longest first, so that a chunk needs little padding."""
     items = items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]
     while len(items):
-        count = max(1, _CHUNK_KEYS // (items[0, 4] - items[0, 3]))
+        count = max(1, chunk_keys // (items[0, 4] - items[0, 3]))
         yield items[:count]
         items = items[count:]

@@ -47,7 +47,7 @@ def scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tupl
 @cache
 def _kernel(device: torch.device) -> Callable[..., Any] | None:
     if importlib.util.find_spec("fla") is None:
-        problem: str | None = "is not installed (pip install fla-core)"
+        problem: str | None = "is not installed (pip install 'megatron-grpo[fla]')"
     else:
         try:
             operators = importlib.import_module("fla.ops.gated_delta_rule")
@@ -66,9 +66,15 @@ def _problem(device: torch.device) -> str | None:
     # It would run forward, and raise only in the first backward.
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     miscompiled = hopper and (3, 4) <= _version(importlib.import_module("triton")) < (3, 7, 1)
-    if miscompiled and importlib.util.find_spec("tilelang") is None:
-        return "needs Triton 3.7.1 or tilelang on Hopper (pip install tilelang)"
+    if miscompiled and not _has_tilelang():
+        return "needs Triton 3.7.1, or tilelang with nvcc, on Hopper (pip install 'megatron-grpo[fla]')"
     return None
+
+
+def _has_tilelang() -> bool:
+    """Without a compiler, fla passes over it."""
+    finds_compiler = getattr(importlib.import_module("fla.utils"), "has_usable_nvcc", lambda: True)
+    return importlib.util.find_spec("tilelang") is not None and finds_compiler()
 
 
 def _version(module: ModuleType) -> tuple[int, ...]:

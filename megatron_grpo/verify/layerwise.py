@@ -12,6 +12,7 @@ import transformers
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import load_config
 from megatron_grpo.records import Choices
+from megatron_grpo.verify.plain_torch import import_without_kernels
 from megatron_grpo.verify.routers import Routed, following
 
 
@@ -52,6 +53,7 @@ class LayerwiseModel:
         self._changes = source.adapter.changes if source.adapter else {}
         config = load_config(source.folder).get_text_config()
         config.tie_word_embeddings = self._model.tied  # beside a vision tower, the outer config says
+        import_without_kernels(config.model_type)
         with torch.device("meta"):
             network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
         self._layers = network.eval().model.layers

@@ -1,6 +1,8 @@
 """The call of flash-linear-attention: against a stand-in that holds it to that package's contract, and for real."""
 
 import importlib.util
+import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
@@ -14,6 +16,8 @@ import torch
 from megatron_grpo.kernels import delta_rule, delta_rule_fla
 from tests.gpu import DEVICE
 from tests.gpu.test_delta_net import TREES, assert_matches, check_inference
+from tests.recorded import replay_config
+from tests.runs.outputs import write_config
 
 CUDA = torch.device("cuda", 0)
 
@@ -51,13 +55,14 @@ def chunk_gated_delta_rule(
 
 
 @contextmanager
-def installed(fla="0.6.2", triton="3.7.1", tilelang=None, capability=9, loads=True):
+def installed(fla="0.6.2", triton="3.7.1", tilelang=None, capability=9, loads=True, nvcc=True):
     def package(name, version):
         return SimpleNamespace(__version__=version, __spec__=ModuleSpec(name, None)) if version else None
 
     modules = {
         name: package(name, version) for name, version in (("fla", fla), ("triton", triton), ("tilelang", tilelang))
     }
+    modules["fla.utils"] = SimpleNamespace(has_usable_nvcc=lambda: nvcc)
     modules["fla.ops.gated_delta_rule"] = (
         SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule) if loads else None
     )
@@ -92,9 +97,10 @@ def test_the_real_kernels():
         ({}, None),
         ({"triton": "3.6.0", "capability": 8}, None),
         ({"triton": "3.6.0", "tilelang": "0.1.9"}, None),
-        ({"triton": "3.6.0+git1234"}, "pip install tilelang"),
+        ({"triton": "3.6.0+git1234"}, "or tilelang with nvcc"),
+        ({"triton": "3.6.0", "tilelang": "0.1.9", "nvcc": False}, "or tilelang with nvcc"),
         ({"fla": "0.5.2"}, "pip install --upgrade fla-core"),
-        ({"fla": None}, "pip install fla-core"),
+        ({"fla": None}, "is not installed"),
         ({"loads": False}, "does not load (ModuleNotFoundError"),
     ],
 )
@@ -103,3 +109,12 @@ def test_an_installation_that_would_fail_is_passed_over(packages, advice, caplog
         kernel = delta_rule_fla._kernel.__wrapped__(CUDA)
     assert kernel is (None if advice else chunk_gated_delta_rule)
     assert advice is None or advice in caplog.text
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="there, test_training.py runs verify beside the real package")
+def test_verifys_reference_takes_no_kernel_from_an_installed_fla(tiny_model, tmp_path):
+    """transformers looks for one when it imports a family, and up to 5.17 sends it any tensor."""
+    (tmp_path / "fla.py").write_text("raise SystemExit('transformers has imported fla')")
+    config = write_config(replay_config(tiny_model("qwen3_5_text"), tmp_path, tmp_path / "run"))
+    command = [sys.executable, "-m", "megatron_grpo", "verify", config]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)

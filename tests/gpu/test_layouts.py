@@ -1,11 +1,14 @@
-"""`verify` over NCCL, at each layout for which the host has GPUs. tests/layouts has the same on gloo."""
+"""`verify` over NCCL, on several GPUs or on one. tests/layouts has the same on gloo."""
 
+import os
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
 
+from megatron_grpo.parallel.environment import STORE_VARIABLE
 from tests.gpu import DEVICE
 from tests.runs.outputs import write_config
 
@@ -21,12 +24,10 @@ CASES = {
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [name for name, (ranks, *_) in CASES.items() if ranks <= GPUS] or ["ep"])
+@pytest.mark.parametrize("name", CASES if GPUS else ["ep"])
 def test_verify_passes(tiny_model, tmp_path, name):
     """Without GPUs, one case shows that this test itself works."""
-    if GPUS == 1:
-        pytest.skip("each rank would need a GPU")
-    _, family, dtype, parallel = CASES[name]
+    ranks, family, dtype, parallel = CASES[name]
     config = {
         "output_dir": str(tmp_path / "run"),
         "model": {"path": tiny_model(family), "dtype": dtype},
@@ -34,4 +35,22 @@ def test_verify_passes(tiny_model, tmp_path, name):
         "data": {"train": "generated:addition"},
         "rewards": [{"function": "addition_sentence"}],
     }
-    subprocess.run([sys.executable, "-m", "megatron_grpo", "verify", write_config(config)], check=True)
+    command = [sys.executable, "-m", "megatron_grpo", "verify", write_config(config)]
+    if ranks <= GPUS:
+        subprocess.run(command, check=True)
+        return
+    # NCCL takes several ranks on one card if each poses as a host of its own. They then talk over loopback.
+    shared = {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "LOCAL_RANK": "0",
+        STORE_VARIABLE: str(tmp_path / "store"),
+    }
+    shared |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            own = {"RANK": str(rank), "NCCL_HOSTID": f"host-{rank}"}
+            processes.append(stack.enter_context(subprocess.Popen(command, env=os.environ | shared | own)))
+            stack.callback(processes[-1].kill)
+        assert [process.wait(300) for process in processes] == [0] * ranks

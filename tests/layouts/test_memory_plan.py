@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from megatron_grpo.cli.memory_plan import Plan, Target
 from megatron_grpo.config import load_config, parse_config
 from megatron_grpo.kernels import delta_rule
 from megatron_grpo.models import open_model
+from megatron_grpo.models.lora.opening import open_adapter
 from megatron_grpo.models.memory import estimate_memory
 from megatron_grpo.parallel.layout import Layout
 from tests.layouts.driver import as_rollouts, on_device, on_layout
@@ -164,8 +166,38 @@ def test_a_hardware_recipe_fits_its_80_gb_gpus(name, gpus, tmp_path):
     for world_size in (None, ranks, gpus):
         plan = plan_of(config, model, world_size)
         assert (plan.target.layout.world_size, plan.target.server_gpus or 0) == (ranks, gpus - ranks)
-        assert [need.fits for need in plan.needs] == [True, True]
+        assert [need.fits for need in plan.needs] == [True] * (1 + (config.rollout.engine == "vllm"))
     print(*describe_layout(plan), sep="\n")
+
+
+def test_auto_takes_the_largest_budget_that_fits(tmp_path):
+    model = architecture_of("qwen2.5_1.5b_1gpu", tmp_path)
+
+    def plan_on(gib, *overrides):
+        config = load_config("qwen2.5_1.5b_1gpu", overrides)
+        return Plan(config, model, Target.find(config, 1, gib), 200)
+
+    budgets = [plan_on(gib).fitted.train.token_budget for gib in (16, 40, 48, 79, 140)]
+    assert 1024 == budgets[0] < budgets[1] < budgets[2] < budgets[3] <= budgets[4] == 32_768
+    for gib, budget in zip((40, 48), budgets[1:], strict=False):
+        assert plan_on(gib).trainer.fits
+        assert not plan_on(gib, f"train.micro_batch_tokens={budget + 512}").trainer.fits
+    assert plan_on(48, "rollout.lag=1").fitted.train.token_budget < budgets[2]  # the cache needs room beside it
+    assert plan_on(48, "train.micro_batch_tokens=100").fitted.train.token_budget == 100
+    assert plan_on(None).fitted.train.token_budget == 4096
+
+
+def test_the_embedded_engine_adds_only_what_exists_beside_training(tmp_path):
+    model = architecture_of("qwen2.5_1.5b_1gpu", tmp_path)
+
+    def engine_gib(*overrides):
+        config = load_config("qwen2.5_1.5b_1gpu", overrides)
+        adapter = open_adapter(config.lora, None, model, 0) if config.lora.is_on else None
+        return replace(plan_of(config, model, 1), adapter=adapter).stages[0].engine / 2**30
+
+    assert engine_gib() == 0
+    assert engine_gib("rollout.lag=1") == pytest.approx((1.544e9 * 2 + 1024 * 28 * 1024) / 2**30, abs=0.01)
+    assert 0 < engine_gib("rollout.lag=1", "lora.rank=8") < 0.1
 
 
 def test_a_server_must_hold_the_weights_and_one_sequence(tmp_path):

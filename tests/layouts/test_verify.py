@@ -160,7 +160,9 @@ def test_a_sound_run_passes(tmp_path, tiny_model, family, parallel, algorithm, d
     sections = {"parallel": parallel, "algorithm": algorithm, "model": {"dtype": dtype}}
     code, output = verify(tmp_path, tiny_model(family), 4, sections)
     assert code == 0
-    assert len(re.findall(r"  ok\b", output)) == (7 if family == "qwen3_moe" else 6)
+    assert len(re.findall(r"  ok\b", output)) == (8 if family == "qwen3_moe" else 7)
+    if (family, dtype) == ("qwen2", "bfloat16"):
+        assert re.search(r"log-prob gap +0.0e\+00 +0.0e\+00 +ok +(\d+) of \1 bit for bit\n", output)
     assert "worst gradients" in output
 
 
@@ -199,8 +201,8 @@ def test_the_full_model_passes_and_a_tight_tolerance_fails(tmp_path, tiny_model)
         (one_rank_does_not_step, {"tensor": 2}, r"optimizer step .*MISMATCH .* on rank 1"),
         (worst_experts_chosen, {"expert": 2}, r"routing .*MISMATCH"),
         (one_expert_without_gradient, {"expert": 2}, r"gradients .*MISMATCH .*experts\.[13]"),
-        (tensor_dropped_by_the_engine, {}, r"engine log-probs .*MISMATCH"),
-        (tensor_dropped_from_the_stream, {}, r"without model.layers.0.self_attn.k_proj.weight"),
+        (tensor_dropped_by_the_engine, {"tensor": 2}, r"engine log-probs .*MISMATCH"),
+        (tensor_dropped_from_the_stream, {"tensor": 2}, r"without model.layers.0.self_attn.k_proj.weight"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -209,3 +211,18 @@ def test_a_planted_fault_is_caught(tmp_path, tiny_model, fault, parallel, sign, 
     code, output = verify(tmp_path, folder, 2, {"parallel": parallel, "model": {"dtype": dtype}}, fault)
     assert code == 1
     assert re.search(sign, output)
+
+
+def engine_rounds_otherwise():
+    from megatron_grpo.engines.embedded import step
+
+    exact = step.logprobs_of
+    step.logprobs_of = lambda statistics: exact(statistics).nextafter(statistics.new_zeros(()))
+
+
+@pytest.mark.parametrize(("fault", "result"), [(None, "ok"), (engine_rounds_otherwise, "MISMATCH")])
+def test_a_dense_model_in_bfloat16_must_agree_to_the_last_bit(tmp_path, tiny_model, fault, result):
+    sections = {"parallel": {"context": 2}, "model": {"dtype": "bfloat16"}, "rollout": {"temperature": 0.7}}
+    code, output = verify(tmp_path, tiny_model("qwen3"), 2, sections | {"lora": {"rank": 4}}, fault)
+    assert code == bool(fault)
+    assert re.search(rf"log-prob gap +\S+ +0.0e\+00 +{result}", output)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from megatron_grpo.backend.adapted_site import AdaptedSite
 
 from megatron_grpo.algorithm.objectives import Objective
 from megatron_grpo.backend import policy
 from megatron_grpo.backend.layers import LayerModule
+from megatron_grpo.backend.site import RankSite
 from megatron_grpo.cli.main import main
 from megatron_grpo.learner import learner, teacher
 from tests.families.test_verify import SPLIT, _verify_each, case
@@ -28,7 +28,7 @@ def summed_on_one_rank(site, x):
 
 # What is patched with what, and the line of the table that shows it.
 FAULTS = {
-    "A's product is not summed over TP": ((AdaptedSite, "_summed_over_heads", summed_on_one_rank), "gradients"),
+    "A's product is not summed over TP": ((RankSite, "summed_over_heads", summed_on_one_rank), "gradients"),
     "an expert's whole factor keeps one slice's gradient": (
         (policy, "_SUMMED_OVER", {}),
         "gradients",
@@ -70,7 +70,7 @@ def test_it_passes(tmp_path, tiny_model):
         case(tmp_path, model, merged(SPLIT, sparse, {"lora": {"path": adapter_for(model)}}), flags=["--full"]),
         case(tmp_path, model, {"parallel": {"pipeline": 2}, "teacher": {"urls": ["http://127.0.0.1:9"]}}),  # not asked
     ]
-    for (code, table), least in zip(run_ranks(2, _verify_each, cases)[0], (9, 10, 8, 6), strict=True):
+    for (code, table), least in zip(run_ranks(2, _verify_each, cases)[0], (10, 11, 9, 7), strict=True):
         print(table)
         assert code == 0
         assert len(re.findall(r"  ok\b", table)) >= least

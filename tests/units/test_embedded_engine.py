@@ -149,9 +149,9 @@ def test_logprobs_match_transformers(tiny_model, family, overrides):
 def test_any_tree_of_prompts_matches_transformers(
     tiny_model, engine_for, monkeypatch, lead, family, max_sequences, slots
 ):
-    """Prompts repeat, branch and end inside each other, across chunks and passes, as rows come, go and are set aside."""
+    """Prompts repeat, branch and end inside each other, across chunks and passes, as rows come, go and wait."""
     limit_slots(monkeypatch, slots)
-    monkeypatch.setattr(decoding, "_CHUNK_KEYS", 30)
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", {"cpu": 4000})
     monkeypatch.setattr(prefill, "_MOST_TOKENS", {"cpu": 9})
     monkeypatch.setattr(prefill, "_MOST_KEYS", 40)
     monkeypatch.setattr(batch, "_HEADROOM", 2)

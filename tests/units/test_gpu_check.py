@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,25 @@ def test_without_a_gpu_it_fails_and_says_why():
 )
 def test_each_end_of_a_stage_is_named(statement, seconds, outcome):
     assert runpy.run_path(SCRIPT)["run"](["timeit", "-n1", statement], seconds).startswith(outcome)
+
+
+def test_stages_run_side_by_side_and_print_whole(tmp_path, capsys):
+    """Each waits for the other's file."""
+
+    def stage(own, other):
+        wait = f"while not os.path.exists({str(tmp_path / other)!r}): pass"
+        return [
+            "timeit",
+            "-n1",
+            "-r1",
+            "import os",
+            f"open({str(tmp_path / own)!r}, 'w')",
+            wait,
+            f"print('from {own}')",
+        ]
+
+    stages = {"a": stage("a", "b"), "b": stage("b", "a")}
+    results = runpy.run_path(SCRIPT)["run_stages"](stages, 2, time.monotonic() + 60)
+    assert [result[:2] for result in results] == [("a", "passed"), ("b", "passed")]
+    output = capsys.readouterr().out
+    assert all(f"== {name}\nfrom {name}\n" in output for name in stages)
