@@ -51,7 +51,7 @@ class HostAdam:
                 for tensor, result in zip(kept, borrowed, strict=True):
                     tensor.copy_(result, non_blocking=True)
         if self._slices and self._slices[0].weights.is_cuda:
-            torch.cuda.current_stream().synchronize()  # a checkpoint may read the host's tensors next
+            torch.cuda.synchronize()  # a checkpoint may read the host's tensors next
 
     def _update(self, state: list[torch.Tensor], gradient: torch.Tensor, settings: dict[str, Any]) -> None:
         master, mean, square = state

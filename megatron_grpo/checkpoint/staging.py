@@ -3,19 +3,18 @@
 import logging
 import socket
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from pathlib import Path
+from contextlib import nullcontext
 
 import psutil
 import torch
 
 from megatron_grpo.kernels.host_memory import host_buffers
+from megatron_grpo.parallel.free_memory import cgroup_limits
 from megatron_grpo.parallel.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 _USABLE_SHARE = 0.5  # of a node's free memory; a later step may need more than the ones so far
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class Staging:
@@ -44,23 +43,9 @@ class Staging:
         everyone = self._ranks.gather((host, size, psutil.Process().memory_info().rss))
         needed = sum(size for other, size, _ in everyone if other == host)
         resident = sum(resident for other, _, resident in everyone if other == host)
-        free = min([psutil.virtual_memory().available, *(limit - resident for limit in _cgroup_limits())])
+        free = min([psutil.virtual_memory().available, *(limit - resident for limit in cgroup_limits())])
         shortage = f"{host} has {max(free, 0) / 2**30:.1f} GiB free, and a copy of the state takes {needed / 2**30:.1f}"
         shortages = [*filter(None, self._ranks.gather(shortage if needed > free * _USABLE_SHARE else None))]
         if shortages and self._ranks.is_first:
             logger.warning("training will wait for each checkpoint: %s", shortages[0])
         return not shortages
-
-
-def _cgroup_limits() -> list[int]:
-    """A container or a SLURM job may be allowed far less than its machine has."""
-    if not _OWN_CGROUPS.exists():
-        return []
-    limits = []
-    for line in _OWN_CGROUPS.read_text().splitlines():
-        _, controller, group = line.split(":", 2)
-        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
-            for folder in (cgroup := Path(group.lstrip("/")), *cgroup.parents):
-                with suppress(OSError, ValueError):  # not mounted here, or "max"
-                    limits.append(int((_CGROUPS / controller / folder / name).read_text()))
-    return limits

@@ -1,6 +1,7 @@
 """How much memory a rank may take."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -8,7 +9,7 @@ import torch
 
 USABLE_SHARE = 0.85  # of a GPU; the rest is for the CUDA context, NCCL, temporaries and fragmentation
 _SPARE_SHARE = 0.06  # of a GPU, beyond what is taken at the time
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_bytes(gpu: torch.device) -> int:
@@ -29,7 +30,21 @@ def host_share() -> int:
 
     It is rounded down to a power of two, so that it is the same from one run to the next.
     """
-    memory, limit = psutil.virtual_memory(), _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    total = min(memory.total, int(limit)) if limit.isdigit() else memory.total
+    memory = psutil.virtual_memory()
+    total = min([memory.total, *cgroup_limits()])
     share = min(total // 4, memory.available // 2) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return 1 << share.bit_length() >> 1
+
+
+def cgroup_limits() -> list[int]:
+    """A container or a SLURM job may be allowed far less than its machine has."""
+    if not _OWN_CGROUPS.exists():
+        return []
+    limits = []
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
+            for folder in (cgroup := Path(group.lstrip("/")), *cgroup.parents):
+                with suppress(OSError, ValueError):  # not mounted here, or "max"
+                    limits.append(int((_CGROUPS / controller / folder / name).read_text()))
+    return limits

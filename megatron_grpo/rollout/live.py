@@ -85,7 +85,7 @@ class LiveRollouts:
         return rollouts
 
     def wait_for_pending(self) -> None:
-        with self._ranks.monitor.phase("generate"):
+        with self._serving.waiting(), self._ranks.monitor.phase("generate"):
             if not self._wait_until(lambda: not self._buffer.running):
                 self._give_up()
 

@@ -47,8 +47,8 @@ class Serving:
     def connect(self, weights: WeightStream, trainer: Trainer | None = None, prober: Prober | None = None) -> None:
         """The trainer is built after the engine, because a colocated server needs an empty device to start."""
         self._weights, self._trainer, self._prober = weights, trainer, prober
-        if self._embedded and trainer and self._config.rollout.lag:
-            self._embedded.room.reserved = trainer.planned_bytes
+        if self._embedded and self._config.rollout.lag:
+            self._embedded.run_beside_training(trainer.planned_bytes if trainer else 0)
 
     @contextmanager
     def at(self, version: int) -> Iterator[None]:
@@ -61,7 +61,8 @@ class Serving:
                 self._on_leaders(lambda engine: engine.resume())
             with self._ranks.monitor.phase("sync"):
                 probes = self._prober.take(self._engine, version) if self._prober and is_new else []
-            yield
+            with self.waiting():
+                yield
             if embedded:
                 embedded.free_cache()
             if colocated:
@@ -70,6 +71,10 @@ class Serving:
         if probes and self._prober:  # only now, as a colocated trainer was off its device
             with self._ranks.monitor.phase("sync"):
                 self._prober.check(probes, version)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Inside, this thread only waits for samples. `at` includes it."""
+        return self._embedded.alone() if self._embedded and self._config.rollout.lag else nullcontext()
 
     def hand_over(self, version: int) -> None:
         """Leave the engines awake with the trainer's weights. A colocated trainer cannot be used afterwards."""

@@ -82,7 +82,7 @@ class Session:
                 self.serving.free_embedded_engine()
             result = self.learner.learn(step, rollouts)
             if self.ranks.device.type == "cuda":  # or the optimizer's queued step would count in the next phase
-                torch.cuda.current_stream().synchronize()  # not the device: the engine may be capturing a graph
+                torch.cuda.synchronize()
             return result
 
     def record(self, step: int, rollouts: Rollouts, result: StepResult) -> None:

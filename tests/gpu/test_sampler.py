@@ -100,6 +100,25 @@ def test_the_engine_copies_only_what_training_changes_while_it_samples(tiny_mode
             assert gaps(learner, requests, completions).max() > 1e-3
 
 
+def test_with_a_lag_no_capture_begins_while_the_trainer_may_use_the_device(tiny_model, monkeypatch):
+    captures = []
+
+    def capture(work):
+        captures.append(work)
+        outputs = work()
+        return lambda: [old.copy_(new) for old, new in zip(outputs, work(), strict=True)], outputs
+
+    monkeypatch.setattr(engine_module, "_pace", lambda device, kernels: (Graphs(device, capture), 1))
+    with serving(tiny_model(), {"rollout": {"lag": 1}}) as (_, engine, served):
+        with served.at(0):
+            pass
+        complete(engine, groups([2], 9, 9))
+        assert not captures
+        with served.waiting():
+            complete(engine, groups([2], 9, 9))
+        assert len(captures) == 1
+
+
 @pytest.fixture
 def graphs(monkeypatch):
     """The sizes of all steps, and those that ran as Python. Stretches are short, so that short rows have several."""

@@ -15,6 +15,7 @@ import megatron_grpo
 from megatron_grpo.backend.state import State
 from megatron_grpo.checkpoint import staging, store
 from megatron_grpo.learner import Learner
+from megatron_grpo.parallel import free_memory
 from tests.recorded import merged
 from tests.runs.outputs import Run, start, train, wait_for
 from tests.sweep import swept_after
@@ -165,8 +166,8 @@ def test_host_memory_is_taken_once_and_only_where_it_helps_and_fits(
         (tmp_path / "own").write_text(cgroup[0])
         (tmp_path / cgroup[1]).parent.mkdir(parents=True)
         (tmp_path / cgroup[1]).write_text("1000000\n")
-        monkeypatch.setattr(staging, "_OWN_CGROUPS", tmp_path / "own")
-        monkeypatch.setattr(staging, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(free_memory, "_OWN_CGROUPS", tmp_path / "own")
+        monkeypatch.setattr(free_memory, "_CGROUPS", tmp_path)
     config = live(**merged({"checkpoint": {"every": 1, "keep": 1}}, sections))
     megatron_grpo.train(config)
     run = Run(config)

@@ -45,7 +45,7 @@ class EmbeddedEngine(Engine):
     ) -> None:
         device = torch.empty(0, device=context.device).device  # with its index, for other threads
         self._weights, self._shapes = Weights(model, context.adapter, context.dtype, device), context.shapes
-        self.room = Room(model, config, device, context.max_tokens)
+        self._room = Room(model, config, device, context.max_tokens)
         self._stop_tokens = cache(partial(StopTokens, cache(partial(load_tokenizer, context.model_folder))))
         self._has_base = False
         self._version: int | None = None
@@ -55,7 +55,8 @@ class EmbeddedEngine(Engine):
         storage = Cache(model, context.dtype, device, keeps_routing=context.routed is not None)
         decoder = Decoder(self._weights, storage, choose_kernels(kernels, device.type, context.dtype), float32_logits)
         graphs, lead = _pace(device, decoder.kernels)
-        self._batch = Batch(decoder, Steps(decoder, graphs), self.room, lead, self._closed)
+        self._capturing = graphs.capturing
+        self._batch = Batch(decoder, Steps(decoder, graphs), self._room, lead, self._closed)
         self._compute = ThreadPoolExecutor(1, "decoding", _use_device, (device,))
         # Only the event loop uses the attributes below.
         self.loop = BackgroundLoop()
@@ -118,6 +119,20 @@ class EmbeddedEngine(Engine):
         assert self._weights.adapter
         with self._replacing_weights(version):
             self._weights.load(checked(buckets, self._weights.adapter.shapes))
+
+    def run_beside_training(self, reserved: int) -> None:
+        """From here on it leaves training so many bytes, and captures graphs only inside `alone`."""
+        self._room.reserved = reserved
+        self._capturing.acquire()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """After `run_beside_training`: the caller leaves the device to the engine."""
+        self._capturing.release()
+        try:
+            yield
+        finally:
+            self._capturing.acquire()
 
     def free_cache(self) -> None:
         """The next request measures the free memory again."""

@@ -1,5 +1,6 @@
 """Run a function of a few small arrays as one CUDA graph, and fetch its results without waiting for later work."""
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class CudaCapture:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            # With a lag, another thread trains meanwhile.
+            # NCCL's watchdog and a checkpoint's writer go on meanwhile.
             graph.capture_begin(pool=self._first.pool() if self._first else None, capture_error_mode="thread_local")
             try:
                 outputs = work()
@@ -62,6 +63,8 @@ class Graphs:
         self._device, self._capture = device, capture
         self._captured: dict[Hashable, _Captured] = {}
         self._warm: set[Hashable] = set()
+        # Another thread that waits for the whole device would break a capture. While it holds this, none begins.
+        self.capturing = threading.Lock()
 
     @property
     def captures(self) -> bool:
@@ -75,12 +78,15 @@ class Graphs:
                 tensor.copy_(values.pin_memory() if tensor.is_cuda else values, non_blocking=True)
         else:
             inputs = [upload(values, self._device) for values in given]
-            if not self._capture:
+            # The first run compiles kernels and tries products, which a capture cannot.
+            if not (self._capture and key in self._warm and self.capturing.acquire(blocking=False)):
+                if self._capture:
+                    self._warm.add(key)
                 return Download(function(constant, *inputs))
-            if key not in self._warm:  # the first run compiles kernels and tries products, which a capture cannot
-                self._warm.add(key)
-                return Download(function(constant, *inputs))
-            replay, outputs = self._capture(lambda: function(constant, *inputs))
+            try:
+                replay, outputs = self._capture(lambda: function(constant, *inputs))
+            finally:
+                self.capturing.release()
             captured = self._captured[key] = _Captured(replay, inputs, outputs)
         captured.replay()
         return Download(captured.outputs)
