@@ -24,8 +24,11 @@ quickstart: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -q --numprocesses 2 --dist worksteal -k 'not sweep'
 
-test-sweep: $(VENV)/.installed-dev
-	$(PYTEST) -q --numprocesses 2 --dist worksteal -m sweep
+# Repeats of what CI checks: at more layouts, families and seeds, for more GPUs, and on the newest Triton.
+test-sweep: $(VENV)/.installed-dev $(VENV)/triton-3.6.0 $(VENV)/triton-3.9.0
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -m 'sweep and not triton'
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton-3.6.0 $(PYTEST) -q --numprocesses 2 -m 'triton and sweep' tests/gpu
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton-3.9.0 $(PYTEST) -q --numprocesses 2 --dist worksteal -m triton tests/gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,9 +37,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 # Triton stays out of the environment, where torch and Megatron would import it at every start. Torch 2.11 brings 3.6.
-test-triton: $(VENV)/.installed-dev $(VENV)/triton-3.6.0 $(VENV)/triton-3.9.0
-	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton-3.6.0 $(PYTEST) -q -m triton tests/gpu
-	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton-3.9.0 $(PYTEST) -q -m triton tests/gpu
+test-triton: $(VENV)/.installed-dev $(VENV)/triton-3.6.0
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton-3.6.0 $(PYTEST) -q -m 'triton and not sweep' tests/gpu
 
 # Transformer Engine needs CUDA. A stand-in has its layers, and runs its real cross-entropy in Triton's interpreter.
 test-te: $(VENV)/.installed-dev $(VENV)/triton-3.9.0 $(addprefix $(VENV)/transformer-engine-,2.9.0 2.11.0 2.21.0)

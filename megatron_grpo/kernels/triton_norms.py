@@ -38,7 +38,14 @@ class _AddNorm(torch.autograd.Function):
         summed, normed = torch.empty_like(stream) if adds else stream, torch.empty_like(stream)
         with torch.cuda.device_of(stream):
             add_norm_kernel[(triton.cdiv(rows, options["ROWS"]),)](
-                stream, update if adds else stream, weight.detach(), summed, normed, rows, int(adds), **options
+                stream,
+                update if adds else stream,
+                weight.detach(),
+                summed,
+                normed,
+                rows,
+                rows if adds else 0,
+                **options,
             )
         ctx.save_for_backward(summed, weight)
         ctx.set_materialize_grads(False)
@@ -67,7 +74,7 @@ def load_scales(weight: tl.tensor, inside: tl.tensor, CENTERED: tl.constexpr) ->
 
 
 # Whether it adds is no constant, so that one binary serves both cases, and a row's sum has one order.
-@triton.jit(do_not_specialize=["rows", "adds"])
+@triton.jit(do_not_specialize=["rows", "added_rows"])
 def add_norm_kernel(
     stream: tl.tensor,
     update: tl.tensor,
@@ -75,7 +82,7 @@ def add_norm_kernel(
     summed: tl.tensor,
     normed: tl.tensor,
     rows: int,
-    adds: int,
+    added_rows: int,
     eps: float,
     CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -84,11 +91,10 @@ def add_norm_kernel(
 ) -> None:
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
-    x = tl.load(stream + at, inside, 0.0).to(tl.float32) + tl.load(update + at, inside & (adds != 0), 0.0).to(
-        tl.float32
-    )
+    adds = inside & (row < added_rows)
+    x = tl.load(stream + at, inside, 0.0).to(tl.float32) + tl.load(update + at, adds, 0.0).to(tl.float32)
     rounded = x.to(summed.dtype.element_ty)
-    tl.store(summed + at, rounded, inside & (adds != 0))
+    tl.store(summed + at, rounded, adds)
     x = rounded.to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
     tl.store(normed + at, (x * load_scales(weight + column, column < WIDTH, CENTERED)).to(rounded.dtype), inside)

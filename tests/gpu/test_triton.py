@@ -15,6 +15,7 @@ from megatron_grpo.kernels.head import Softmax, fused_linear_logprobs
 from megatron_grpo.kernels.token_loss import LossInputs, LossSettings, token_loss
 from tests import oracle
 from tests.gpu import DEVICE
+from tests.sweep import swept_after
 from tests.units.test_fused_head import assert_gradients_close, exact, inputs
 
 pytestmark = pytest.mark.triton
@@ -195,7 +196,8 @@ def test_float64_is_refused():
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile for this GPU")
-def test_they_compile_for_three_gpu_generations(tmp_path):
+@pytest.mark.parametrize("capability", swept_after(1, ["90", "80", "100"]))
+def test_they_compile_for_each_gpu_generation(tmp_path, capability):
     """In another process, as this one has the interpreter."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-m", "tests.gpu.compile_triton"], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "tests.gpu.compile_triton", capability], env=environment, check=True)
