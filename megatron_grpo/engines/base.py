@@ -80,7 +80,7 @@ class Sampler(ABC):
         """Any number may run at once. Cancelling one frees what it holds."""
 
     def rest(self) -> None:  # noqa: B027
-        """No episode is under way: free the caches, so that nothing sampled later depends on what came before."""
+        """No episode is under way: drop what is cached, so that nothing sampled later depends on what came before."""
 
 
 class WeightReceiver(ABC):

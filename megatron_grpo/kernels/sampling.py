@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 _BLOCK = 128  # divides the usual vocabulary sizes
+_SORTED_ROWS = 64  # at a time, as sorting takes over 20 bytes for each logit
 
 
 def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor) -> torch.Tensor:
@@ -15,9 +16,12 @@ def sample_likeliest(
     logits: torch.Tensor, scale: float, uniforms: torch.Tensor, top_k: int | None, top_p: float
 ) -> torch.Tensor:
     """As `sample`, among the `top_k` likeliest tokens, and the fewest of those that make up `top_p` of them."""
-    shares, candidates = _probabilities(logits, scale).topk(min(top_k or logits.shape[1], logits.shape[1]), 1)
-    shares *= shares.cumsum(1) - shares < top_p * shares.sum(1, keepdim=True)
-    return candidates.gather(1, _invert_cdf(shares, uniforms))[:, 0]
+    tokens = []
+    for rows, fractions in zip(logits.split(_SORTED_ROWS), uniforms.split(_SORTED_ROWS), strict=True):
+        shares, candidates = _probabilities(rows, scale).topk(min(top_k or rows.shape[1], rows.shape[1]), 1)
+        shares *= shares.cumsum(1) - shares < top_p * shares.sum(1, keepdim=True)
+        tokens.append(candidates.gather(1, _invert_cdf(shares, fractions))[:, 0])
+    return torch.cat(tokens)
 
 
 def _probabilities(logits: torch.Tensor, scale: float) -> torch.Tensor:

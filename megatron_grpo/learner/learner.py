@@ -51,11 +51,10 @@ class Learner:
         reference: ModelSource | None = None,
     ) -> None:
         frozen = [each.architecture if each else None for each in (teacher, reference)]
-        models = Models(source.architecture, source.adapter, *frozen)
+        self._models = models = Models(source.architecture, source.adapter, *frozen)
         if ranks.device.type == "cuda":  # all ranks plan alike, and so by the one that has least
             config = fit_budget(models, config, ranks.layout, -ranks.max(-usable_bytes(ranks.device)))
         self.config, self._ranks = config, ranks
-        self.planned_bytes = models.memory(config, ranks.layout, ranks.device.type == "cuda")[0].total
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
         needs_copy = config.algorithm.kl_coef and (reference or not source.adapter)  # LoRA reuses the policy's base
@@ -125,6 +124,11 @@ class Learner:
             router_aux_loss=aux_loss,
             routing_mismatch=self._routing_mismatch(update_batch),
         )
+
+    def planned_bytes(self, prompt_tokens: int) -> int:
+        """At the peak of a step, on a leader."""
+        on_gpu = self._ranks.device.type == "cuda"
+        return self._models.memory(self.config, self._ranks.layout, on_gpu, prompt_tokens)[0].total
 
     def whole_weights(self) -> WholeWeights | None:
         return self.policy.whole_weights()

@@ -41,11 +41,12 @@ def estimate_memory(
     config: Config,
     layout: Layout,
     on_gpu: bool,
-    prompt_tokens: int,
+    prompt_tokens: int | None,
     adapter: Adapter | None = None,
     teacher: Architecture | None = None,
     reference: Architecture | None = None,
 ) -> list[StageMemory]:
+    """Without `prompt_tokens`, no row is longer than the budget."""
     size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
     sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
     needs = {layer: _activations(layer, config, sizing) for layer in model.kinds}
@@ -53,8 +54,8 @@ def estimate_memory(
     frozen_layers = [layer for each in (teacher, reference) if each for layer in each.kinds]
     passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in frozen_layers]
     vocabulary = _vocabulary(model, layout)
-    longest = prompt_tokens + _row_growth(config, prompt_tokens)
-    budget = capacity(config.train.token_budget, prompt_tokens if config.train.share_prompts else 0)
+    longest = 0 if prompt_tokens is None else prompt_tokens + _row_growth(config, prompt_tokens)
+    budget = capacity(config.train.token_budget, (prompt_tokens or 0) if config.train.share_prompts else 0)
     tokens = -(-max(budget, longest) // layout.context)
     stages = []
     for stage in range(layout.pipeline):

@@ -22,7 +22,7 @@ from megatron_grpo.sync.buckets import WholeWeights
 class Trainer(Protocol):
     """What an engine on its device needs of it."""
 
-    planned_bytes: int  # at the peak of a step
+    def planned_bytes(self, prompt_tokens: int) -> int: ...
 
     def whole_weights(self) -> WholeWeights | None:
         """Collective."""
@@ -48,7 +48,8 @@ class Serving:
         """The trainer is built after the engine, because a colocated server needs an empty device to start."""
         self._weights, self._trainer, self._prober = weights, trainer, prober
         if self._embedded and self._config.rollout.lag:
-            self._embedded.run_beside_training(trainer.planned_bytes if trainer else 0)
+            prompt_tokens = max(self._embedded.max_tokens - self._config.longest_completion, 0)
+            self._embedded.run_beside_training(trainer.planned_bytes(prompt_tokens) if trainer else 0)
 
     @contextmanager
     def at(self, version: int) -> Iterator[None]:

@@ -231,6 +231,8 @@ def _build(
     if ranks.is_first:
         logger.info("training %s in %s on %s, %s", config.model.path, dtype, ranks.device.type, ranks.layout)
         logger.info("kernels: %s", kernels.description)
+        if ranks.device.type == "cuda" and config.train.kernels == "auto" and not kernels.is_triton:
+            logger.warning("without Triton, training and sampling are many times slower: %s", kernels.description)
         if inputs.source.adapter:
             logger.info("LoRA: %s", inputs.source.adapter)
         if late := [number for number in config.logging.profile_steps if number > config.train.steps]:

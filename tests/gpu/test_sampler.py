@@ -2,6 +2,7 @@
 
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.engines.embedded import engine as engine_module
-from megatron_grpo.engines.embedded import step
+from megatron_grpo.engines.embedded import room, step
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner.scoring import score_tokens
@@ -20,7 +21,7 @@ from tests import oracle
 from tests.gpu import DEVICE
 from tests.layouts.driver import as_rollouts, learners
 from tests.recorded import merged, replay_config, skewed_records
-from tests.units.test_embedded_engine import assert_sampled_from, complete
+from tests.units.test_embedded_engine import assert_sampled_from, complete, rest
 
 ON_GPU = DEVICE == "cuda"
 WIDE = {"hidden_size": 256, "intermediate_size": 2048}  # so that the libraries have sums to split
@@ -117,6 +118,26 @@ def test_with_a_lag_no_capture_begins_while_the_trainer_may_use_the_device(tiny_
         with served.waiting():
             complete(engine, groups([2], 9, 9))
         assert len(captures) == 1
+        engine.loop.run(rest(engine))
+        complete(engine, groups([2], 9, 9))
+        assert len(engine._batch._steps._graphs._captured) == 1  # it serves the next step too, while that trains
+
+
+@pytest.mark.skipif(ON_GPU, reason="it imitates one")
+def test_with_a_lag_the_cache_leaves_training_room_for_its_longest_prompt(tiny_model, monkeypatch):
+    with serving(tiny_model(), {"rollout": {"lag": 1, "max_new_tokens": 12}, "train": {"micro_batch_tokens": 50}}) as (
+        learner,
+        engine,
+        _,
+    ):
+        assert engine._room.reserved == learner.planned_bytes(500) > 1.5 * learner.planned_bytes(0)
+    gib = 2**30
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * gib))
+    monkeypatch.setattr(room, "usable_bytes", lambda device: 68 * gib)
+    for free, reserved, expected in ((50, 0, 50), (50, 60, 8), (50, 70, 4), (2, 70, 2)):
+        monkeypatch.setattr(room, "free_bytes", lambda device, free=free: free * gib)
+        limits = replace(engine._room, device=torch.device("cuda"), reserved=reserved * gib).measure(2**10)
+        assert limits == (1024, pytest.approx(expected * 2**20, rel=0.02))
 
 
 @pytest.fixture

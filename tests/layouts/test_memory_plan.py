@@ -184,6 +184,9 @@ def test_auto_takes_the_largest_budget_that_fits(tmp_path):
         assert not plan_on(gib, f"train.micro_batch_tokens={budget + 512}").trainer.fits
     assert plan_on(48, "rollout.lag=1").fitted.train.token_budget < budgets[2]  # the cache needs room beside it
     assert plan_on(48, "train.micro_batch_tokens=100").fitted.train.token_budget == 100
+    assert plan_on(48, "rollout.max_new_tokens=30000").fitted.train.token_budget == pytest.approx(budgets[2], abs=512)
+    staged = load_config("qwen2.5_1.5b_1gpu", ["parallel.pipeline=2"])
+    assert Plan(staged, model, Target.find(staged, 2, 79), 200).fitted.train.token_budget == 256 * 256 // 8
     assert plan_on(None).fitted.train.token_budget == 4096
 
 

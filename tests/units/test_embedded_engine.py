@@ -16,6 +16,7 @@ from megatron_grpo.engines.base import EngineContext
 from megatron_grpo.engines.embedded import EmbeddedEngine, batch, cache, prefill
 from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
+from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.engines.embedded.room import Limits, Room
 from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
@@ -28,6 +29,7 @@ from megatron_grpo.records import Request, Sampling
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import read_buckets
 from tests import oracle
+from tests.sweep import swept_after
 from tests.tiny import FAMILY_SIZES, tiny_tokenizer
 
 CPU = torch.device("cpu")
@@ -169,13 +171,12 @@ def test_any_tree_of_prompts_matches_transformers(
         tolerance = 1e-4 if family == "qwen3_5_text" else 3e-5  # transformers' delta rule is float32 too
         assert_sampled_from({3: oracle.load(tiny_model(family))}, requests, completions, tolerance)
         known += [request.prompt_ids + done.ids for request, done in zip(requests, completions, strict=True)]
-    engine.load_weights(buckets_of(tiny_model(family)), version=3)
-    for numbers in (engine._batch._cache.slots, engine._batch._cache.lanes):  # each has come back, once
-        assert sorted(numbers.take(numbers.free)) == list(range(1, numbers.size + 1))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
-def test_a_full_cache_sets_rows_aside_and_changes_no_sample(tiny_model, engine_for, monkeypatch, passes, lead, family):
+def test_a_full_cache_sets_rows_aside_and_changes_no_sample(
+    tiny_model, engine_for, monkeypatch, passes, caplog, lead, family
+):
     requests = [replace(each, sampling=replace(SHORT, max_new_tokens=30)) for each in REQUESTS[2:6]]
     expected, roomy = complete(engine_for(tiny_model(family), None, "moe" in family), requests), sum(passes.sizes)
     monkeypatch.setattr(batch, "_HEADROOM", 2)
@@ -189,6 +190,34 @@ def test_a_full_cache_sets_rows_aside_and_changes_no_sample(tiny_model, engine_f
             assert done.routing is None or done.routing.tolist() == wanted.routing.tolist()
         assert sum(passes.sizes) > roomy
         assert engine._batch._cache.slots.size <= max(slots, 37 + 30 + 2)
+    assert caplog.text.count("has memory for 10 tokens, so only 1 of 4 completions") == 1
+
+
+@pytest.mark.parametrize("family", swept_after(1, ["qwen3_5_moe_text", "gpt_oss"]))
+def test_random_arrivals_cancellations_and_syncs_lose_nothing(tiny_model, engine_for, monkeypatch, lead, family):
+    finished = []
+    for draw in map(random.Random, range(8)):
+        monkeypatch.setattr(batch, "_HEADROOM", draw.choice([1, 256]))
+        limit_slots(monkeypatch, draw.choice([0, 30, 60, 999]))
+        rows, known, running = engine_for(tiny_model(family), draw.choice([2, 5, 30]), True)._batch, [SYSTEM[:9]], []
+        for step in range(2000):
+            arrived = []
+            if step < 15 and draw.random() < 0.4:
+                prompt = draw.choice(known)[: draw.choice([None, None, 1, 5])] + [3, 4][: draw.randrange(3)]
+                settings = Sampling(draw.randint(1, 9), 0.7, frozenset(range(0, 260, 8)))
+                arrived = [Draft(Request("a", prompt, settings, draw.randrange(3)), None) for _ in range(2)]
+            cancelled = {draft for draft in running + arrived if draw.random() < 0.02}
+            if step < 30 and draw.random() < 0.06:
+                draw.choice([rows.forget, rows.free])()
+            ended = rows.step(arrived, cancelled, 3)
+            running = [draft for draft in running + arrived if draft not in cancelled and draft not in ended]
+            finished += [(draft.request, done) for draft, done in ended.items()]
+            known += [draft.all_ids() for draft in ended]
+            if step >= 15 and not running:
+                break
+        assert not running
+        rows.forget()  # which checks that every slot and lane has come back
+    assert_sampled_from({3: oracle.load(tiny_model(family))}, *zip(*finished, strict=True), 3e-4)
 
 
 def test_by_default_all_that_fit_decode_at_once_in_one_allocation(tiny_model, engine_for, passes, monkeypatch):
@@ -203,7 +232,7 @@ def test_the_room_is_shared_between_rows_and_their_tokens(tiny_model):
     model = open_model(tiny_model("qwen3_5_text")).architecture
     small, large = (Room(model, RolloutConfig(cache_gib=gib), CPU, 200).measure(256) for gib in (0.001, 1))
     assert 1 < small.rows < large.rows == 1024
-    assert small.rows * model.row_state_bytes < 2**19 < small.slots * 256 < 2**20
+    assert 200 * small.rows <= small.slots < (2**20 - small.rows * model.row_state_bytes) / 256
     assert 2**29 < large.slots * 256 + large.rows * model.row_state_bytes < 2**30
 
 

@@ -1,5 +1,6 @@
 """Continuous batching, one token at a time. What it computes depends only on the order of the calls that it gets."""
 
+import logging
 import threading
 from bisect import insort
 from collections import defaultdict, deque
@@ -22,6 +23,9 @@ from megatron_grpo.kernels.upload import upload
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion
 
+logger = logging.getLogger(__name__)
+
+_FEW_ROWS = 16
 _HEADROOM = 256  # steps that every row must have room for, before another joins
 
 
@@ -42,6 +46,7 @@ class Batch:
         self._finished: deque[tuple[Node, Node]] = deque()  # where each one's context ends, and where it ends
         self._is_full = False  # nothing more can join until a row leaves
         self._numbers = count()
+        self._has_warned = False
 
     @torch.inference_mode()
     def step(self, arrived: Sequence[Draft], cancelled: Collection[Draft], version: int) -> dict[Draft, Completion]:
@@ -67,6 +72,8 @@ class Batch:
         self._set_aside(self._rows)
         while self._finished:
             self._evict()
+        self._cache.slots.reorder()  # their numbers order the rows, which must not depend on what came before
+        self._cache.lanes.reorder()
 
     def free(self) -> None:
         """Give the cache's memory back too."""
@@ -119,6 +126,7 @@ class Batch:
             joined[last].append(row)
             insort(self._rows, row, key=ActiveRow.order)
         self._is_full = bool(self._waiting)
+        self._warn_if_cramped()
         for together in passes_of(pieces, cache.device):
             if self._closed.is_set():
                 raise RunError("the engine was closed")
@@ -127,6 +135,16 @@ class Batch:
         for last, rows in joined.items():
             tokens = [(row.draft.ids or row.draft.request.prompt_ids)[-1] for row in rows]
             cache.start([row.lane for row in rows], tokens, rows[0].context_slots, last.memories)
+
+    def _warn_if_cramped(self) -> None:
+        enough = min(_FEW_ROWS, self._room.config.max_sequences or _FEW_ROWS)
+        if self._waiting and len(self._rows) < enough and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "the embedded engine has memory for %d tokens, so only %d of %d completions decode at once. To give it "
+                "more, set rollout.cache_gib, or with a lag lower train.micro_batch_tokens",
+                *(self.limits.slots, len(self._rows), len(self._rows) + len(self._waiting)),
+            )
 
     def _rows_with_room(self) -> list[ActiveRow]:
         """Those of the next step. In a full cache the newest are set aside, so that the oldest always finishes."""

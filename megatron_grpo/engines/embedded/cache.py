@@ -32,6 +32,11 @@ class Numbers:
         stack[size - self.size :][: self.free] = self._stack[: self.free]
         self._stack, self.free, self.size = stack, self.free + size - self.size, size
 
+    def reorder(self) -> None:
+        """When all are free: as they were at first."""
+        assert self.free == self.size, "a slot or a lane was lost"
+        self._stack = np.arange(self.size, 0, -1)
+
     def take(self, count: int) -> Slots:
         assert count <= self.free
         self.free -= count

@@ -45,6 +45,7 @@ class EmbeddedEngine(Engine):
     ) -> None:
         device = torch.empty(0, device=context.device).device  # with its index, for other threads
         self._weights, self._shapes = Weights(model, context.adapter, context.dtype, device), context.shapes
+        self.max_tokens = context.max_tokens
         self._room = Room(model, config, device, context.max_tokens)
         self._stop_tokens = cache(partial(StopTokens, cache(partial(load_tokenizer, context.model_folder))))
         self._has_base = False
@@ -57,7 +58,8 @@ class EmbeddedEngine(Engine):
         graphs, lead = _pace(device, decoder.kernels)
         self._capturing = graphs.capturing
         self._batch = Batch(decoder, Steps(decoder, graphs), self._room, lead, self._closed)
-        self._compute = ThreadPoolExecutor(1, "decoding", _use_device, (device,))
+        self._compute = ThreadPoolExecutor(1, "decoding")
+        self._compute.submit(_use_device, device, context.dtype).result()
         # Only the event loop uses the attributes below.
         self.loop = BackgroundLoop()
         self._answers: dict[Draft, asyncio.Future[Completion]] = {}  # until the batch is rid of the draft
@@ -83,7 +85,7 @@ class EmbeddedEngine(Engine):
 
     def rest(self) -> None:
         if not self._closed.is_set():
-            self._compute.submit(self._batch.free)
+            self._compute.submit(self._batch.forget)  # the cache's memory stays, and so its graphs
             self._compute.submit(dismiss_workers)
 
     @contextmanager
@@ -198,6 +200,13 @@ def _pace(device: torch.device, kernels: Kernels) -> tuple[Graphs, int]:
     return Graphs(device, CudaCapture(device) if on_gpu and kernels.is_triton else None), int(on_gpu)
 
 
-def _use_device(device: torch.device) -> None:
-    if device.type == "cuda":  # each thread has its own current device
+def _use_device(device: torch.device, dtype: torch.dtype) -> None:
+    """Each thread has its own current device, and its own workspaces for cuBLAS.
+
+    Those are never freed. Made later, they could land in the gradients' freed block, which would then be lost.
+    """
+    if device.type == "cuda":
         torch.cuda.set_device(device)
+        square = torch.zeros(16, 16, dtype=dtype, device=device)
+        for bias in (None, square[0]):
+            torch.nn.functional.linear(square, square, bias)

@@ -11,7 +11,9 @@ from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.free_memory import free_bytes, host_share, usable_bytes
 
 _MOST_ROWS = 1024  # by default. By then the weights are read for so many rows that more gain little
-_BYTES_OF_A_LOGIT = 24  # with what top-p makes of it
+_USUAL_TOKENS = 256  # that a row should have slots for, or it had better wait
+_BYTES_OF_A_LOGIT = {"cuda": 4, "cpu": 12}  # a CPU also holds their softmax
+_LEAST_SHARE = 0.05  # of a GPU. The plan is for the longest row, and leaves three times as much unused
 
 
 class Limits(NamedTuple):
@@ -28,14 +30,17 @@ class Room:
     reserved: int = 0  # bytes that training needs while the engine samples
 
     def measure(self, slot_bytes: int) -> Limits:
-        """While the engine holds nothing. What a row needs beside its tokens may take half of the room."""
+        """While the engine holds nothing."""
         if self.config.cache_gib:
             room = int(self.config.cache_gib * 2**30)
         elif self.device.type == "cuda":
-            room = min(free_bytes(self.device), usable_bytes(self.device) - self.reserved)
+            least = int(_LEAST_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
+            room = min(free_bytes(self.device), max(usable_bytes(self.device) - self.reserved, least))
         else:
             room = host_share()
         # A lane's table, and the parts of its attention that are done ahead, come to under 32 bytes a position.
-        row_bytes = _BYTES_OF_A_LOGIT * self.model.vocab_size + self.model.row_state_bytes + 32 * self.max_tokens
-        rows = max(min(self.config.max_sequences or _MOST_ROWS, USUAL_ROWS[-1], room // 2 // row_bytes), 1)
+        row_bytes = self.model.row_state_bytes + 32 * self.max_tokens
+        row_bytes += _BYTES_OF_A_LOGIT[self.device.type] * self.model.vocab_size
+        fitting = room // (row_bytes + min(self.max_tokens, _USUAL_TOKENS) * slot_bytes)
+        rows = max(min(self.config.max_sequences or _MOST_ROWS, USUAL_ROWS[-1], fitting), 1)
         return Limits(rows, max(room - rows * row_bytes, 0) // slot_bytes)

@@ -77,6 +77,11 @@ class Mixer(Block):
         """The float32 numbers that it remembers of a sequence, whatever its length."""
         return 0
 
+    @property
+    def scratch(self) -> int:
+        """Bytes for each token that it may take for a moment, where that is far more than it keeps."""
+        return 0
+
     def served_cache(self, tensor: int) -> int:
         """The numbers that each GPU of a vLLM server keeps of a token."""
         return 2 * max(self.lookback.kv_heads // tensor, 1) * self.lookback.dim if self.lookback else 0

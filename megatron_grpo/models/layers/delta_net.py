@@ -65,6 +65,10 @@ class DeltaNet(Mixer):
         return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self._channels
 
     @property
+    def scratch(self) -> int:
+        return 90 * self.value_heads * self.value_dim  # measured in the plain torch scan, with heads of 128
+
+    @property
     def sole_reader(self) -> str:
         return "inputs"
 
