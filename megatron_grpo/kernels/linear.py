@@ -28,6 +28,6 @@ def linear(
     if dtype != rows.dtype:
         return product(rows, weight.T, rows.new_empty(len(rows), len(weight), dtype=dtype))
     if _HAS_ONEDNN and rows.is_cpu and dtype == torch.float32 and len(rows) and weight.numel() >= _ONEDNN_FROM:
-        # Torch's default would rearrange the weight first, which for a few rows takes as long as the arithmetic.
+        # Torch's default took twice as long on a Zen 5, at any number of rows.
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return F.linear(rows, weight, bias)
