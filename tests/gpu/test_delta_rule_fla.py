@@ -111,10 +111,18 @@ def test_an_installation_that_would_fail_is_passed_over(packages, advice, caplog
     assert advice is None or advice in caplog.text
 
 
+NOT_FOR_TRANSFORMERS = """
+import traceback
+if any("/transformers/" in frame.filename for frame in traceback.extract_stack()):
+    raise SystemExit("transformers has imported fla")
+raise ImportError  # Megatron looks for it too
+"""
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="there, test_training.py runs verify beside the real package")
 def test_verifys_reference_takes_no_kernel_from_an_installed_fla(tiny_model, tmp_path):
     """transformers looks for one when it imports a family, and up to 5.17 sends it any tensor."""
-    (tmp_path / "fla.py").write_text("raise SystemExit('transformers has imported fla')")
+    (tmp_path / "fla.py").write_text(NOT_FOR_TRANSFORMERS)
     config = write_config(replay_config(tiny_model("qwen3_5_text"), tmp_path, tmp_path / "run"))
     command = [sys.executable, "-m", "megatron_grpo", "verify", config]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
