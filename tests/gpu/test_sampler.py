@@ -101,6 +101,19 @@ def test_the_engine_copies_only_what_training_changes_while_it_samples(tiny_mode
             assert gaps(learner, requests, completions).max() > 1e-3
 
 
+def test_an_engine_that_needs_the_stream_gets_only_the_adapter_again(tiny_model):
+    sections = {"lora": {"rank": 3}, "rollout": {"lag": 1}, "optimizer": {"lr": 1e-2}, "model": {"dtype": "float32"}}
+    with serving(tiny_model("gpt_oss"), sections, {"algorithm": {"importance": "none"}}) as (learner, engine, served):
+        learner.whole_weights, requests = lambda: None, groups([2], 9, 5)  # as under TP
+        for version, forms in enumerate((["base", "adapter"], ["adapter"])):
+            assert engine.wanted_forms() == forms
+            with served.at(version):
+                completions = complete(engine, requests)
+            assert gaps(learner, requests, completions).max() < 1e-4
+            learner.learn(version + 1, as_rollouts(learner, skewed_records(groups=2)))
+            assert gaps(learner, requests, completions).max() > 1e-3
+
+
 def test_with_a_lag_no_capture_begins_while_the_trainer_may_use_the_device(tiny_model, monkeypatch):
     captures = []
 
