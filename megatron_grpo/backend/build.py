@@ -18,8 +18,6 @@ from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.sharding import padded_vocab_size
 from megatron_grpo.parallel.ranks import Ranks
 
-_FULL_RECOMPUTATION = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-
 
 def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> TransformerConfig:
     if config.model.layers == "transformer_engine":
@@ -43,7 +41,6 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
         # In this mode neither the schedule nor DDP divides anything: gradients are plain sums.
         calculate_per_token_loss=True,
         **_layout_settings(model, config),
-        **(_FULL_RECOMPUTATION if config.train.recompute == "full" else {}),
     )
 
 

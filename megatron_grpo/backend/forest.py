@@ -28,7 +28,7 @@ class Forest:
     kernels: Kernels
     device: torch.device
     context_size: int
-    is_selective: bool  # in its recomputation
+    recompute: str  # as `train.recompute`
     is_initial: bool  # an adapter counts as it was before step 1
     tape: RoutingTape | None
     watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts

@@ -96,7 +96,7 @@ class LayerModule(torch.nn.Module):
             yield f"layers.{self.index}.{key}", getattr(self.parts[module], attribute)
 
     def forward(self, stream: Stream, forest: Forest) -> Stream:
-        if self.config.recompute_granularity != "full" or not torch.is_grad_enabled():
+        if forest.recompute != "full" or not torch.is_grad_enabled():
             return self.layer.forward(stream, RankSite(self, forest))
 
         def run(hidden: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ class Network:
         self.settings = megatron_config(self.model, config, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
         self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
-        self._is_selective = config.train.recompute == "selective"
+        self._recompute = config.train.recompute
         self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
         self.layers: list[LayerModule] = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
@@ -88,7 +88,7 @@ class Network:
                 kernels=self._kernels,
                 device=self.ranks.device,
                 context_size=self.ranks.layout.context,
-                is_selective=self._is_selective,
+                recompute=self._recompute,
                 is_initial=is_initial,
                 tape=batch.tape if self.replays_routing and not is_initial else None,
                 watch=partial(self._watch, index) if self._watch else None,

@@ -66,7 +66,7 @@ class RankSite(Site):
         return tensor_parallel.gather_from_sequence_parallel_region(columns, group=self._tensor_group).movedim(0, -1)
 
     def recomputable(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if self._forest.is_selective and torch.is_grad_enabled():
+        if self._forest.recompute == "selective" and torch.is_grad_enabled():
             return tensor_parallel.checkpoint(function, False, *inputs)
         return function(*inputs)
 

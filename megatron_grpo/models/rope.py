@@ -28,14 +28,10 @@ class Rope:
     def __hash__(self) -> int:
         return hash(self.theta)  # each layer looks its rope up in every pass
 
-    def angles(self, positions: torch.Tensor) -> torch.Tensor:
-        """[tokens] to float32 [tokens, frequencies]."""
-        return positions[:, None].float() * _on_device(self.frequencies, positions.device)
-
     def rotation(self, positions: torch.Tensor) -> Rotation:
         """A pass takes it once, for all its layers."""
-        angles, factor = self.angles(positions), self.attention_factor
-        cos, sin = angles.cos(), angles.sin()
+        angles = positions[:, None].float() * _on_device(self.frequencies, positions.device)
+        cos, sin, factor = angles.cos(), angles.sin(), self.attention_factor
         return Rotation(cos, sin) if factor == 1 else Rotation(cos * factor, sin * factor)
 
 

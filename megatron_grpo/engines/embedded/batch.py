@@ -70,8 +70,7 @@ class Batch:
         """Drop all that was computed from the weights. The rows go back to the front of the queue."""
         self._launched.clear()
         self._set_aside(self._rows)
-        while self._finished:
-            self._evict()
+        self._evict(len(self._finished))
         self._cache.slots.reorder()  # their numbers order the rows, which must not depend on what came before
         self._cache.lanes.reorder()
 
@@ -117,9 +116,11 @@ class Batch:
                     break
                 self._overdraw(needed)
             last = self._prefixes.extend(known, context[known.length :], cache.slots.take(needed))
-            if last not in joined:
-                pieces += pieces_of(context, last, known.length, self._decoder)
-            slots = joined[last][0].context_slots if joined[last] else last.all_slots()
+            if last in joined:
+                slots = joined[last][0].context_slots
+            else:
+                slots = last.all_slots()
+                pieces += pieces_of(context, last, slots, known.length, self._decoder)
             row = ActiveRow(
                 self._waiting.popleft(), last, slots, int(cache.lanes.take(1)[0]), next(self._numbers), len(draft.ids)
             )
@@ -148,7 +149,7 @@ class Batch:
 
     def _rows_with_room(self) -> list[ActiveRow]:
         """Those of the next step. In a full cache the newest are set aside, so that the oldest always finishes."""
-        rows = [row for row in self._rows if row.drawn < row.draft.most_tokens]
+        rows = [row for row in self._rows if row.steps_left]
         while not self._make_room(len(rows)):
             if self._launched:  # its tokens may end some rows
                 return []
@@ -207,10 +208,12 @@ class Batch:
         last.memories = last.memories or self._cache.memories_of(row.lane)
         self._finished.append((row.context, last))
 
-    def _evict(self) -> None:
-        oldest = self._finished.popleft()
-        self._prefixes.release(oldest[1])
-        self._drop_unused_memories(oldest)
+    def _evict(self, count: int = 1) -> None:
+        """The oldest finished sequences."""
+        oldest = [self._finished.popleft() for _ in range(count)]
+        for _, last in oldest:
+            self._prefixes.release(last)
+        self._drop_unused_memories([node for ends in oldest for node in ends])
 
     def _set_aside(self, rows: list[ActiveRow]) -> None:
         for row in sorted(rows, key=lambda row: -row.number):

@@ -30,14 +30,14 @@ class Piece(NamedTuple):
     ends: Node | None  # takes the memories
 
 
-def pieces_of(context: list[int], last: Node, cached: int, decoder: Decoder) -> Iterator[Piece]:
+def pieces_of(context: list[int], last: Node, slots: Slots, cached: int, decoder: Decoder) -> Iterator[Piece]:
     first, most = cached, _MOST_TOKENS[decoder.cache.device.type]
     memories: Memories = {}
     if decoder.cache.memories:  # a recurrence can go on only from where an earlier sequence has ended
         known = next((node for node in last.lineage() if node.memories), None)
         first, memories = (known.length, dict(known.memories)) if known else (0, {})
     for start in range(first, len(context), most):
-        stop, slots = start + most, last.all_slots()
+        stop = start + most
         yield Piece(context[start:stop], slots[:stop], cached - start, memories, last if stop >= len(context) else None)
 
 
