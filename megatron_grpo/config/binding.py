@@ -13,11 +13,10 @@ from megatron_grpo.config.base import Location, Section, did_you_mean
 from megatron_grpo.config.hints import hint, verl_hints
 from megatron_grpo.config.rewards import SETTINGS, RewardConfig
 from megatron_grpo.config.schema import Config
+from megatron_grpo.config.secrets import Key
 from megatron_grpo.config.tree import Node, guess_type
 from megatron_grpo.errors import InputError
 from megatron_grpo.passed_objects import OBJECT_PREFIX
-
-Key = tuple[str | int, ...]
 
 _MAX_PROBLEMS = 60  # enough for a hint on each line of a config from TRL or verl
 

@@ -13,6 +13,7 @@ from megatron_grpo.config.data import DataConfig
 from megatron_grpo.config.lora import LoraConfig
 from megatron_grpo.config.reporting import EvalConfig, LoggingConfig
 from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.secrets import Key, advice, without_secrets
 from megatron_grpo.config.slurm import SlurmConfig
 from megatron_grpo.config.teacher import TeacherConfig
 from megatron_grpo.config.training import (
@@ -55,13 +56,17 @@ class Config(Section):
     @field_validator("rollout")
     @classmethod
     def _check_group_size(cls, rollout: RolloutConfig, info: ValidationInfo) -> RolloutConfig:
-        """The error is placed at the key, so that it names its line."""
         if rollout.group_size > 1 or "teacher" not in info.data or info.data["teacher"].is_on:
             return rollout
         cause = "must be at least 2 without a teacher, because an advantage compares the completions of one prompt"
-        raise ValidationError.from_exception_data(
-            "rollout", [{"type": "value_error", "loc": ("group_size",), "input": 1, "ctx": {"error": cause}}]
-        )
+        raise _errors_at({("group_size",): cause})
+
+    @model_validator(mode="after")
+    def _refuse_secrets(self) -> Self:
+        without_secrets(self.model_dump(), found := list[Key]())
+        if found:
+            raise _errors_at({key: advice(key) for key in found})
+        return self
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
@@ -171,3 +176,11 @@ class Config(Section):
         if self.algorithm.importance == "auto":
             return "token" if self.rollout.lag else "none"
         return self.algorithm.importance
+
+
+def _errors_at(causes: dict[Key, str]) -> ValidationError:
+    """Each is placed at its key, so that it names its line."""
+    return ValidationError.from_exception_data(
+        "Config",
+        [{"type": "value_error", "loc": key, "input": None, "ctx": {"error": cause}} for key, cause in causes.items()],
+    )
