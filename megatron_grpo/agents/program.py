@@ -13,6 +13,7 @@ from typing import Any
 import numpy.random  # by name, or each forked process would load it anew
 
 from megatron_grpo.config.agent import AgentConfig
+from megatron_grpo.config.secrets import with_secrets
 from megatron_grpo.errors import InputError
 from megatron_grpo.import_path import load_function
 from megatron_grpo.records import Message, Prompt
@@ -68,7 +69,7 @@ class Program:
             return Description([], True, True, [], self._threads)
         columns = []
         if self._factory:
-            self._environment = self._factory(**self._config.environment_kwargs)
+            self._environment = self._factory(**with_secrets(self._config.environment_kwargs))
             if not callable(getattr(self._environment, "reset", None)):
                 raise MisuseError(
                     "agent.environment needs the method reset, as in TRL, or init and step, as in SkyRL-gym"
@@ -90,10 +91,10 @@ class Program:
             return messages
         if self._reads_text:
             extras = dict(prompt.columns) | {"max_turns": prompt.columns.get("max_turns") or self._config.max_turns}
-            arguments = {"env_config": _Settings(self._config.environment_kwargs), "extras": extras}
+            arguments = {"env_config": _Settings(with_secrets(self._config.environment_kwargs)), "extras": extras}
             self._environment = self._call_with_named(self._factory, arguments)
             return _to_messages(self._call(self._environment.init, messages)[0], "init")
-        self._environment = self._factory(**self._config.environment_kwargs)
+        self._environment = self._factory(**with_secrets(self._config.environment_kwargs))
         if (observation := self._call_with_named(self._environment.reset, _row(prompt))) is not None:
             users = [message for message in messages if message["role"] == "user"] or messages
             users[-1]["content"] += _to_text(observation)

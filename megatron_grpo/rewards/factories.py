@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from megatron_grpo.config.base import did_you_mean
 from megatron_grpo.config.rewards import SETTINGS, RewardConfig
+from megatron_grpo.config.secrets import with_secrets
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.calls import Requirement, RunContext
 from megatron_grpo.rewards.registry import load_reward
@@ -34,7 +35,7 @@ class Made(NamedTuple):
 
 
 def make_function(config: RewardConfig, context: RunContext) -> Made:
-    named = load_reward(config.function)
+    named, config = load_reward(config.function), config.model_copy(update={"kwargs": with_secrets(config.kwargs)})
     if settings := SETTINGS.get(config.function):
         function = named(settings.model_validate(config.kwargs), context)
         return Made(function, {}, function.requirements)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.agent import AgentConfig
+from megatron_grpo.config.secrets import without_secrets
 from megatron_grpo.passed_objects import code_digest, is_object
 
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
@@ -37,7 +38,8 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], prefix: 
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored settings, with the keys that later versions have added."""
+    """Stored settings, with the keys that later versions have added, and without any secret that they hold."""
+    stored = without_secrets(stored)
     try:
         return Config.model_validate(stored).model_dump(mode="json")
     except ValidationError:  # a rule has become stricter

@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from megatron_grpo.config.secrets import without_secrets
 from megatron_grpo.errors import InputError
 
 Record = dict[str, Any]
@@ -119,7 +120,7 @@ def _read_settings(path: Path) -> dict[str, str]:
         raise InputError(f"{path}: a run's config may hold {_MAX_CONFIG_BYTES >> 20} MiB at most")
     raw = path.read_bytes()
     try:
-        return dict(flatten(yaml.load(raw.decode(json.detect_encoding(raw)), yaml.BaseLoader), ""))
+        return dict(flatten(without_secrets(yaml.load(raw.decode(json.detect_encoding(raw)), yaml.BaseLoader)), ""))
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: not valid YAML: {error}") from None
 

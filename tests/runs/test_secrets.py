@@ -1,0 +1,40 @@
+"""A secret reaches the user's code from the environment, and no file."""
+
+import shutil
+
+from megatron_grpo.telemetry.report import render_report
+from tests.runs.outputs import train
+
+SECRET = "q7Zp-81xKw03mv"
+CODE = """
+import os
+
+class Search:
+    def __init__(self, api_key):
+        self._is_right = api_key == os.environ["SEARCH_KEY"]
+
+    def reset(self, **row):
+        pass
+
+    def get_reward(self):
+        return float(self._is_right)
+
+def judged(completions, headers):
+    return [2.0 * (headers["Authorization"] == "Bearer " + os.environ["SEARCH_KEY"])] * len(completions)
+"""
+
+
+def test_an_environment_and_a_reward_get_a_secret_that_no_file_or_report_holds(live, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", SECRET)
+    (code := tmp_path / "code.py").write_text(CODE)
+    agent = {"environment": f"{code}:Search", "environment_kwargs": {"api_key": "${SEARCH_KEY}"}, "max_turns": 1}
+    reward = {"function": f"{code}:judged", "kwargs": {"headers": {"Authorization": "Bearer ${SEARCH_KEY}"}}}
+    run = train(live(agent=agent, rewards=[reward], train={"steps": 1}))
+    assert (run.column("reward/Search"), run.column("reward/judged")) == ([1], [2])
+    assert not [path for path in run.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+    monkeypatch.delenv("SEARCH_KEY")
+    earlier = shutil.copytree(run.folder, tmp_path / "earlier")  # a version that took them wrote them out
+    (earlier / "config.yaml").write_text((run.folder / "config.yaml").read_text().replace("${SEARCH_KEY}", SECRET))
+    assert "api_key" in (page := render_report([earlier]))
+    assert SECRET not in page
