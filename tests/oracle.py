@@ -224,9 +224,7 @@ def train_step(
         refs = [forward(reference, record, temperature)[0] for record in records] if reference else olds
         gains = [0.0] * len(records)
         if teacher:
-            gains = [
-                teacher[1] * (taught(teacher[0], r) - old).nan_to_num() for r, old in zip(records, olds, strict=True)
-            ]
+            gains = [teacher[1] * (taught(teacher[0], r) - forward(model, r)[0]).nan_to_num() for r in records]
     groups = sorted({record["group"] for record in records})
     size = len(groups) // settings["updates_per_step"]
     results = []

@@ -32,6 +32,7 @@ class HeadInput:
     softmax: Softmax
     context_group: dist.ProcessGroup | None = None
     weight_grad: torch.Tensor | None = None  # where the weight's gradient may be summed directly
+    logit_divisor: float = 1.0  # the model's own part of the softmax's temperature
 
     def gather_loss_tokens(self, values: torch.Tensor) -> torch.Tensor:
         """Join each CP rank's values into one for every loss token. Only this rank's keep their gradient."""
@@ -43,6 +44,10 @@ class HeadInput:
 
     def logprobs(self) -> torch.Tensor:
         return self.gather_loss_tokens(fused_linear_logprobs(self.hidden, self.weight, self.targets, self.softmax)[0])
+
+    def at(self, temperature: float) -> "HeadInput":
+        """In place of the rollouts' temperature."""
+        return replace(self, softmax=replace(self.softmax, temperature=temperature * self.logit_divisor))
 
 
 @dataclass
@@ -56,6 +61,7 @@ class LossTokens:
     old: torch.Tensor | None = None  # None until the policy has moved: the ratio is then 1
     ref: torch.Tensor | None = None
     teacher: torch.Tensor | None = None  # NaN for an id beyond the teacher's vocabulary
+    student: torch.Tensor | None = None  # `old` at temperature 1, as `teacher` is. None while that is `old` itself
 
 
 def couples_tokens(config: Config) -> bool:
@@ -74,20 +80,29 @@ class Objective:
 
     def __init__(self, config: Config) -> None:
         self._algorithm, self._importance = config.algorithm, config.importance_level
-        self._teacher_coef = config.teacher.coef
+        self._has_teacher, self._teacher_coef = config.teacher.is_on, config.teacher.coef
+        self._temperature = config.rollout.temperature
         name = config.algorithm.objective
         self._custom = load_function(name) if ":" in name else None
         self._token_local = not couples_tokens(config)
 
     def __call__(self, head: HeadInput, tokens: LossTokens) -> PolicyLossOutput:
         """Every field covers this rank's own tokens, so sums over CP ranks count each token once."""
+        self.take_student(head, tokens)
         if tokens.teacher is not None and self._teacher_coef:
             tokens = self._with_teacher(head, tokens, tokens.teacher)
         return self._fused(head, tokens) if self._token_local else self._by_sequence(head, tokens)
 
+    @torch.no_grad()
+    def take_student(self, head: HeadInput, tokens: LossTokens) -> None:
+        """Before the policy moves. A teacher behind a server gives log-probs at no other temperature than 1."""
+        if self._has_teacher and self._temperature != 1 and tokens.student is None:
+            tokens.student = head.at(1.0).logprobs()
+
     def _with_teacher(self, head: HeadInput, tokens: LossTokens, teacher: torch.Tensor) -> LossTokens:
-        with torch.no_grad():  # before the policy has moved, `old` takes one more pass of the head alone
-            old = head.logprobs() if tokens.old is None else tokens.old
+        if (old := tokens.old if tokens.student is None else tokens.student) is None:
+            with torch.no_grad():  # before the policy has moved, that takes one more pass of the head alone
+                old = head.logprobs()
         gains = self._teacher_coef * (teacher - old).nan_to_num(0.0)
         return replace(tokens, advantages=tokens.advantages + gains)
 

@@ -132,6 +132,7 @@ class Network:
             loss_tokens=sum(batch.lengths),
             softmax=self._softmax,
             context_group=self._groups.cp if self.ranks.layout.context > 1 else None,
+            logit_divisor=self.model.logit_divisor,
         )
 
     def _communicator(self, batches: Sequence[MicroBatch]) -> Any:

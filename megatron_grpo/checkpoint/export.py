@@ -13,12 +13,14 @@ from megatron_grpo.checkpoint.manifest import MODEL_FILES, UNTRAINED, Manifest
 from megatron_grpo.checkpoint.weights import read_adapter, read_tensors, read_verified
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource, open_model
-from megatron_grpo.models.fingerprints import model_identity
+from megatron_grpo.models.fingerprints import weights_identity
+from megatron_grpo.models.lineage import Lineage, mark_merged
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.tensor_files import list_tensors
 from megatron_grpo.sync.adapter import write_adapter
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import read_as_stored, read_buckets, write_description, write_safetensors
+from megatron_grpo.sync.rounding import narrowed
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +45,12 @@ def export_checkpoint(
     adapter, base = read_adapter(folder, manifest, model, dtype), base or manifest.config["model"]["path"]
     with durable.building(destination, draft):
         if adapter and as_adapter:
-            write_adapter(adapter, adapter.initial, base, draft)
+            write_adapter(adapter, adapter.initial, base, _lineage(manifest), folder / MODEL_FILES, draft)
         else:
             write_description(folder / MODEL_FILES, draft, dtype)
             if adapter:
                 write_safetensors(_merged(_open_base(base, manifest), adapter, dtype, shard_bytes), draft)
+                mark_merged(draft, _lineage(manifest).origin, adapter, adapter.initial)
             else:
                 write_safetensors(_all_tensors(folder, manifest, model, dtype, shard_bytes), draft)
         if in_place:
@@ -57,11 +60,23 @@ def export_checkpoint(
     logger.info("exported step %d to %s", manifest.step, destination)
 
 
+def _lineage(manifest: Manifest) -> Lineage:
+    """An older checkpoint has no origin, but its identity gives it."""
+    assert manifest.adapter
+    base, start = manifest.identity["weights"], manifest.identity["lora"]
+    if manifest.adapter.origin or manifest.config["lora"]["path"]:
+        return Lineage(base, manifest.adapter.origin or start)
+    return Lineage.of_new(base, start, manifest.config["seed"])
+
+
 def _all_tensors(
     folder: Path, manifest: Manifest, model: Architecture, dtype: torch.dtype, size: int
 ) -> Iterator[Bucket]:
     names = (name for name in manifest.files if Path(name).match(f"{UNTRAINED}/*.safetensors"))
     untrained = {each.key: each for each in list_tensors(folder / name for name in sorted(names))}
+    if manifest.dtype == "float32" and dtype == torch.bfloat16:
+        trained = (narrowed(each) for each in read_tensors(folder, model.shapes(), torch.float32, 2 * size))
+        return chain(trained, read_as_stored(untrained, size))
     return chain(read_tensors(folder, model.shapes(), dtype, size), read_as_stored(untrained, size))
 
 
@@ -76,6 +91,6 @@ def _open_base(path: str, manifest: Manifest) -> ModelSource:
         source = open_model(path, audit=False, key="the base model")
     except InputError as error:
         raise InputError(f"{error}. {advice}") from None
-    if model_identity(source)["weights"] != manifest.identity["weights"]:
+    if weights_identity(source) != manifest.identity["weights"]:
         raise InputError(f"{path} does not hold the weights that the adapter was trained on. {advice}")
     return source

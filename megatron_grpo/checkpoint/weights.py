@@ -23,7 +23,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.models.lora import Adapter, Size
 from megatron_grpo.sync.buckets import Bucket, Shapes, on_host, plan_buckets
-from megatron_grpo.sync.folder import SHARD_BYTES, read_buckets, read_constants
+from megatron_grpo.sync.folder import SHARD_BYTES, read_constants
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Path:
@@ -68,11 +68,8 @@ def read_adapter(folder: Path, manifest: Manifest, model: Architecture, dtype: t
 
 
 def read_for_engine(
-    folder: Path, manifest: Manifest, base: ModelSource, dtype: torch.dtype, device: torch.device, bucket_bytes: int
+    folder: Path, base: ModelSource, dtype: torch.dtype, device: torch.device, bucket_bytes: int
 ) -> Iterator[Bucket]:
-    """The stream that the run's trainer sent at that step. `base` is the model that the run began with."""
-    if adapter := read_adapter(folder, manifest, base.architecture, dtype):
-        yield from read_buckets(replace(base, adapter=adapter), dtype, device, bucket_bytes)
-    else:
-        yield from (each.to(device) for each in read_tensors(folder, base.architecture.shapes(), dtype, bucket_bytes))
-        yield from read_constants(base, device, bucket_bytes)
+    """The stream that a run without LoRA sent at that step. `base` is the model that it began with."""
+    yield from (each.to(device) for each in read_tensors(folder, base.architecture.shapes(), dtype, bucket_bytes))
+    yield from read_constants(base, device, bucket_bytes)

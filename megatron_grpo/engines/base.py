@@ -31,6 +31,7 @@ class EngineContext:
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     routed: Architecture | None = None  # if set, completions carry the experts that were chosen in this model
     adapter: Adapter | None = None  # that the trainer trains
+    described_in: Path | None = None  # see `ModelSource`
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ def micro_batch_sums(
     assert tokens.old is not None
     gap = (tokens.old - tokens.sampler)[local_indices].abs()
     kl = gap[:0] if tokens.ref is None else kl_estimate(output.logprobs, tokens.ref[local_indices], estimator)
-    teacher_kl = gap[:0] if tokens.teacher is None else (tokens.old - tokens.teacher)[local_indices]
+    student = tokens.old if tokens.student is None else tokens.student
+    teacher_kl = gap[:0] if tokens.teacher is None else (student - tokens.teacher)[local_indices]
     terms = [output.loss.detach(), output.entropy, kl, output.clipped]
     for values in (gap, teacher_kl):
         terms += [values.nan_to_num(0.0), ~values.isnan()]

@@ -80,8 +80,7 @@ class Learner:
         update_batches = prepare_update_batches(rollouts, self.config, self.policy.model, self._ranks)
         for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
             if index > 0:  # the first update's own forward pass gives its `old`
-                for tokens, old in zip(update_batch.tokens, self.policy.logprobs(update_batch.batches), strict=True):
-                    tokens.old = old
+                self._take_old(update_batch)
             if self.config.algorithm.kl_coef:
                 for tokens, ref in zip(update_batch.tokens, self.reference_logprobs(update_batch.batches), strict=True):
                     tokens.ref = ref
@@ -138,6 +137,16 @@ class Learner:
         if not self.config.colocated:
             return self.offloader.without_gradients()
         return self.offloader.making_room(lambda: has_room(self._ranks.device, self.config.vllm.expected_share))
+
+    @torch.no_grad()
+    def _take_old(self, update_batch: UpdateBatch) -> None:
+        def keep(index: int, head: HeadInput) -> torch.Tensor:
+            tokens = update_batch.tokens[index]
+            tokens.old = head.logprobs()
+            self._objective.take_student(head, tokens)
+            return tokens.old.new_zeros(())
+
+        self.policy.run(update_batch.batches, keep)
 
     def _routing_mismatch(self, update_batch: UpdateBatch) -> float | None:
         """The share of the loss tokens' choices of experts that replay overruled. Call it right after the passes."""

@@ -1,7 +1,6 @@
 """The policy's log-probs of a few rows, outside any update."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -22,8 +21,7 @@ def score_tokens(network: Network, config: Config, rows: Sequence[Row], temperat
     logprobs = torch.zeros(sum(lengths))
 
     def keep(index: int, head: HeadInput) -> torch.Tensor:
-        softmax = replace(head.softmax, temperature=temperature * network.model.logit_divisor)
-        values = replace(head, softmax=softmax).logprobs()
+        values = head.at(temperature).logprobs()
         if ranks.place.tensor == ranks.place.context == 0:  # the last stage's other ranks have the same values
             for row, part in zip(batches[index].episodes, values.split(batches[index].lengths), strict=True):
                 logprobs.split(lengths)[row].copy_(part)

@@ -25,15 +25,14 @@ class Teacher:
         self.network = Network(source, config, ranks, dtype, temperature=1.0)
 
     @torch.no_grad()
-    def logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
+    def logprobs(self, batches: Sequence[MicroBatch], temperature: float | None = None) -> list[torch.Tensor | None]:
         """As `Network.logprobs`. An id beyond the teacher's vocabulary gets NaN; as input, its last id stands in."""
         last = self.network.model.vocab_size - 1
         results: list[torch.Tensor | None] = [None] * len(batches)
 
         def keep(index: int, head: HeadInput) -> torch.Tensor:
-            local_logprobs, _ = fused_linear_logprobs(
-                head.hidden, head.weight, head.targets.clamp(max=last), head.softmax
-            )
+            softmax = (head.at(temperature) if temperature else head).softmax
+            local_logprobs, _ = fused_linear_logprobs(head.hidden, head.weight, head.targets.clamp(max=last), softmax)
             results[index] = head.gather_loss_tokens(local_logprobs.masked_fill(head.targets > last, torch.nan))
             return local_logprobs.new_zeros(())
 
@@ -41,14 +40,18 @@ class Teacher:
         return results
 
     def gaps(self, groups: Sequence[Group]) -> torch.Tensor:
-        """(sampler − teacher) log-probs of the leaders' groups. Each loss token is in the result of one rank."""
+        """(sampler − teacher) log-probs of the leaders' groups. Each loss token is in the result of one rank.
+
+        The groups are an evaluation's. The sampler's log-probs are at its temperature, or at 1 if it is greedy.
+        """
         ranks, gaps = self._ranks, [torch.zeros(0)]
         shares = ranks.from_leaders([describe(group, self._config) for group in groups])
         held = dict(enumerate(groups, sum(map(len, shares[: ranks.place.data]))))
         rollouts = Rollouts([header for share in shares for header in share], held)
         if any(episode.loss_tokens for episode in rollouts.episodes):
             batches, rows = deal_forward_only(rollouts, self._config, self.network.model, ranks)
-            for batch, logprobs in zip(batches, self.logprobs(batches), strict=True):
+            taken = self.logprobs(batches, self._config.eval.temperature)
+            for batch, logprobs in zip(batches, taken, strict=True):
                 if logprobs is not None and ranks.place.tensor == ranks.place.context == 0:
                     gaps.append(values_at_loss_tokens(batch, rows, lambda row: row.logprobs) - logprobs.cpu())
         return torch.cat(gaps)

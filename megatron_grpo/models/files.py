@@ -1,6 +1,8 @@
 """Which files make up a Hugging Face model, and how they get here from the hub."""
 
 import json
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +14,28 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import heartbeat
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_LINEAGE = "adapter_lineage.json"
+GENERATION_CONFIG = "generation_config.json"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
+# The files of a part belong together. An adapter may bring any of the parts, in place of its base model's.
+TOKENIZER_PARTS = (
+    (GENERATION_CONFIG,),
+    ("tokenizer_config.json", "special_tokens_map.json"),
+    TEMPLATE_FILES,
+    (
+        *("tokenizer.*", "added_tokens.json", "vocab.*", "merges.txt", "*.tiktoken", "tiktoken.model"),
+        *("*tekken*.json", "spiece.model", "sentencepiece*.model"),
+    ),
+)
+_TOKENIZER_PATTERNS = tuple(pattern for part in TOKENIZER_PARTS for pattern in part)
 # All that transformers may read for a config, a tokenizer or a processor.
 _DESCRIPTION_PATTERNS = (
     "config.json",
     "config.*.json",
-    "generation_config.json",
+    *_TOKENIZER_PATTERNS,
     "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "*.tiktoken",
-    "tiktoken.model",
-    "*tekken*.json",
-    "spiece.model",
-    "sentencepiece*.model",
     "*processor_config.json",  # a model with a vision tower does not load without these
     # We never run these, but a copied config may name them in its `auto_map`.
     "configuration_*.py",
@@ -41,8 +46,22 @@ _DESCRIPTION_PATTERNS = (
 
 def description_files(folder: Path) -> list[str]:
     """The names of a model folder's config and tokenizer files. config.json is the first."""
-    paths = (path for pattern in _DESCRIPTION_PATTERNS for path in sorted(folder.glob(pattern)))
+    return files_like(folder, _DESCRIPTION_PATTERNS)
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    return files_like(folder, _TOKENIZER_PATTERNS)
+
+
+def files_like(folder: Path, patterns: Iterable[str]) -> list[str]:
+    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
     return list(dict.fromkeys(str(path.relative_to(folder)) for path in paths if path.is_file()))
+
+
+def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -70,7 +89,8 @@ def locate(path: str, weights: bool, key: str) -> Path:
 
 
 def locate_adapter(path: str) -> Path:
-    folder = _local(path, "lora.path") or _download(path, "lora.path", [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    patterns = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_LINEAGE, *_TOKENIZER_PATTERNS]
+    folder = _local(path, "lora.path") or _download(path, "lora.path", patterns)
     if not (folder / ADAPTER_CONFIG).exists():
         hint = "; did you mean its adapter folder?" if (folder / "adapter" / ADAPTER_CONFIG).exists() else ""
         if (folder / "checkpoint.json").exists():

@@ -28,6 +28,12 @@ class ModelSource:
     folder: Path
     architecture: Architecture
     adapter: Adapter | None = None  # if that is trained, and not the weights
+    described_in: Path | None = None  # a folder like its own, without weights, that has its adapter's tokenizer
+
+    @property
+    def description(self) -> Path:
+        """The folder with its config, its tokenizer and its chat template."""
+        return self.described_in or self.folder
 
     def read(self, name: str, region: Region = ()) -> torch.Tensor:
         if self.adapter and name in self.adapter.shapes:
@@ -87,6 +93,8 @@ def audit_model(source: ModelSource) -> None:
             source.adapter.stored(name)  # it refuses values that are not finite
         for warning in source.adapter.warnings:
             logger.warning("%s", warning)
+        if source.described_in:
+            logger.info("the tokenizer, chat template and EOS that lora.path has replace those of model.path")
     if (folder / ADAPTER_CONFIG).exists() and not (source.adapter and source.adapter.folder == folder):
         logger.warning(
             "%s holds a PEFT adapter (%s), which is not applied: only the base weights are loaded. "

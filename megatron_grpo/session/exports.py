@@ -11,6 +11,7 @@ from megatron_grpo.checkpoint import durable
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.lineage import Lineage
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.ledger import Ledger
 from megatron_grpo.session.superseded import Superseded
@@ -45,8 +46,9 @@ class Exports:
         """With LoRA, `buckets` are the adapter's."""
         path = self.run.export_folder(step)
         with durable.building(path, durable.partial(path)) as draft:
-            if self.source.adapter:
-                write_adapter(self.source.adapter, on_host(buckets).__getitem__, self.config.model.path, draft)
+            if adapter := self.source.adapter:
+                base = self.config.model.path, Lineage.of(self.source), self.source.description
+                write_adapter(adapter, on_host(buckets).__getitem__, *base, draft)
             else:
                 write_model(self.source, buckets, dtype, draft)
             if os.path.lexists(path):  # someone made it while the run went on

@@ -16,7 +16,15 @@ from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.manifest import measure
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, description_files, weight_files
+from megatron_grpo.models.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_LINEAGE,
+    ADAPTER_WEIGHTS,
+    description_files,
+    tokenizer_files,
+    weight_files,
+)
+from megatron_grpo.models.lineage import Lineage, mark_merged
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.ledger import Ledger
 from megatron_grpo.session.superseded import Superseded
@@ -67,14 +75,16 @@ class FinalModel:
         self, buckets: Iterable[Bucket], factors: Mapping[str, torch.Tensor], dtype: torch.dtype, step: int
     ) -> None:
         """`factors` are the adapter's tensors."""
-        run, ledger = self._run, self.ledger
+        run, ledger, source = self._run, self.ledger, self._source
         with ExitStack() as stack:
             drafts = {
                 path: stack.enter_context(durable.building(path, durable.partial(path))) for path in self._folders
             }
-            if self._source.adapter:
-                write_adapter(self._source.adapter, factors.__getitem__, self._source_name, drafts[run.adapter])
-            write_model(self._source, buckets, dtype, drafts[run.model])
+            write_model(source, buckets, dtype, drafts[run.model])
+            if adapter := source.adapter:
+                read, lineage = factors.__getitem__, Lineage.of(source)
+                write_adapter(adapter, read, self._source_name, lineage, source.description, drafts[run.adapter])
+                mark_merged(drafts[run.model], lineage.origin, adapter, read)
             names = self._names_in_the_way()
             self._put_aside(self._unlisted(names), Superseded(run.path), "that the run cannot tell to be its own")
             written = {
@@ -115,7 +125,9 @@ class FinalModel:
 
     def _names_in_the_way(self) -> list[str]:
         """Those that a new model has too, or that would be loaded in its place. config.json is the first."""
-        described = [f"model/{name}" for name in description_files(self._source.folder)]
+        described = [f"model/{name}" for name in description_files(self._source.description)]
+        if self._source.adapter:
+            described += [f"adapter/{name}" for name in (*tokenizer_files(self._source.description), ADAPTER_LINEAGE)]
         names = self._present([*described, *self._weight_names(), *self._adapter_names])
         return [name for name in names if not (self._run.path / name.partition("/")[0]).is_symlink()]
 

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_grpo.config import Config
-from megatron_grpo.data.vocabulary import require_same_vocabulary
+from megatron_grpo.data.vocabulary import compare_turn_ends, require_same_vocabulary
 from megatron_grpo.errors import InputError
 from megatron_grpo.import_path import require_keywords
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.fit import check_fit
+from megatron_grpo.models.lineage import is_merged_into, other_base
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.lora.opening import open_adapter
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.session.adapter_tokenizer import with_adapters_tokenizer
 from megatron_grpo.session.ledger import Ledger
 
 Opened = TypeVar("Opened", ModelSource, Adapter)
@@ -26,8 +28,11 @@ def open_student(config: Config, ranks: Ranks | None, weights: bool, audit: bool
     if config.lora.is_on:
         lora, model = config.lora, source.architecture
         adapter = _shared(ranks, lora.path, lambda path: open_adapter(lora, path, model, config.seed))
-        source = replace(source, adapter=adapter)
-        _require_unmerged(source, lora.path)
+        source = with_adapters_tokenizer(replace(source, adapter=adapter))
+        if lora.path and (not ranks or ranks.is_first):
+            _require_unmerged(source.folder, adapter, lora.path)
+            if warning := other_base(source, config.model.path):
+                source = replace(source, adapter=replace(adapter, warnings=(*adapter.warnings, warning)))
     if audit and (not ranks or ranks.is_first):
         audit_model(source)
     return source
@@ -58,7 +63,9 @@ def _open_frozen(
     source = _shared(ranks, name, lambda path: open_model(path, weights, False, f"{role}.path"))
     if audit and (not ranks or ranks.is_first):
         audit_model(source)
-        require_same_vocabulary(student.folder, source.folder, f"{role}.path")
+        require_same_vocabulary(student.description, source.folder, f"{role}.path")
+        if role == "teacher":
+            compare_turn_ends(student.description, source.folder)
     return source
 
 
@@ -92,14 +99,17 @@ def check_context(role: str, source: ModelSource | None, max_tokens: int) -> Non
         )
 
 
-def _require_unmerged(source: ModelSource, path: str | None) -> None:
-    """A run's `model/` has the run's adapter in it, and so too the one that it started from."""
-    run = source.folder.parent
-    if not (path and source.folder.name == "model" and (ledger := Ledger.read(run))):
-        return
-    if path == ledger.settings.get("lora", {}).get("path") or Path(path).resolve() == (run / "adapter").resolve():
+def _require_unmerged(model: Path, adapter: Adapter, path: str) -> None:
+    """An older run's `model/` does not say what is in it: the run's adapter, and so the one that it started from."""
+    ledger = Ledger.read(model.parent) if model.name == "model" else None
+    is_the_runs = ledger and (
+        path == ledger.settings.get("lora", {}).get("path")
+        or Path(path).resolve() == (model.parent / "adapter").resolve()
+    )
+    if is_the_runs or is_merged_into(model, adapter):
         raise InputError(
-            f"model.path: {source.folder} has the adapter at lora.path merged in already; set lora.path=null"
+            f"model.path: {model} has the adapter at lora.path merged in already, at this or another step of its "
+            "training; set lora.path=null, or give its base model"
         )
 
 

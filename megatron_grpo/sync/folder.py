@@ -1,7 +1,6 @@
 """Between a weight stream and a Hugging Face folder."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
@@ -10,17 +9,20 @@ from pathlib import Path
 import torch
 
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.files import description_files
+from megatron_grpo.models.files import copy_files, description_files
 from megatron_grpo.models.tensor_files import Stored, save_tensors
 from megatron_grpo.sync.adapter import merged
-from megatron_grpo.sync.buckets import Bucket, Shapes, plan_buckets
+from megatron_grpo.sync.buckets import Bucket, Form, Shapes, plan_buckets
 
 SHARD_BYTES = 1 << 30
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def read_buckets(source: ModelSource, dtype: torch.dtype, device: torch.device, bucket_bytes: int) -> Iterator[Bucket]:
-    """With its adapter merged in, if it has one."""
+def read_buckets(
+    source: ModelSource, dtype: torch.dtype, device: torch.device, bucket_bytes: int, form: Form = "merged"
+) -> Iterator[Bucket]:
+    """The stream that a trainer of this model would send."""
+    adapter = source.adapter
 
     def read(shapes: Shapes) -> Bucket:
         bucket = Bucket.empty(shapes, dtype, device)
@@ -28,9 +30,12 @@ def read_buckets(source: ModelSource, dtype: torch.dtype, device: torch.device, 
             tensor.copy_(source.read(name))
         return bucket
 
+    if adapter and form == "adapter":
+        yield from map(read, plan_buckets(adapter.shapes, dtype, bucket_bytes))
+        return
     buckets = map(read, plan_buckets(source.architecture.shapes(), dtype, bucket_bytes))
     factor = lru_cache(4)(source.read)  # the tensors of a layer's experts ask for the same stacks
-    yield from merged(buckets, source.adapter, factor) if source.adapter else buckets
+    yield from merged(buckets, adapter, factor) if adapter and form == "merged" else buckets
     yield from read_constants(source, device, bucket_bytes)
 
 
@@ -51,7 +56,7 @@ def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator
 
 def write_model(source: ModelSource, buckets: Iterable[Bucket], dtype: torch.dtype, folder: Path) -> None:
     """The trainer's stream, with the config, the tokenizer and the tensors that it leaves out, from `source`."""
-    write_description(source.folder, folder, dtype)
+    write_description(source.description, folder, dtype)
     write_safetensors(chain(buckets, read_as_stored(source.weights.carried, SHARD_BYTES)), folder)
 
 
@@ -78,9 +83,7 @@ def write_safetensors(buckets: Iterable[Bucket], folder: Path) -> None:
 
 def write_description(source: Path, folder: Path, dtype: torch.dtype) -> None:
     """Copy config and tokenizer as they are, so that whatever read the source reads the copy, but for the dtype."""
-    for name in description_files(source):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
+    copy_files(source, description_files(source), folder)
     config = json.loads((source / "config.json").read_bytes())
     config.pop("transformers_weights", None)  # the name of the source's weights file
     config.pop("quantization_config", None)  # weights leave the trainer dequantized

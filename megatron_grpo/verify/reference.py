@@ -95,7 +95,9 @@ class ReferenceUpdate:
             advantage = torch.full_like(logprobs, advantages[index].item())
             if self._teacher_logprobs:
                 teacher = torch.cat([self._teacher_logprobs[name] for name in names]).to(logprobs)
-                advantage += config.teacher.coef * torch.where(teacher.isnan(), 0.0, teacher - logprobs.detach())
+                with torch.no_grad():
+                    student, _ = _predict(self._model, states, targets, 1.0)
+                advantage += config.teacher.coef * torch.where(teacher.isnan(), 0.0, teacher - student)
             losses = _policy_term(logprobs, advantage, algorithm.objective)
             gap = logprobs.detach() + REFERENCE_SHIFT - logprobs
             k2 = gap**2 / 2

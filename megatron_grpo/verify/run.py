@@ -53,7 +53,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     teacher, adapter = open_teacher(config, source, ranks, weights=full), source.adapter
     kl_reference = open_reference(config, source, ranks, weights=full)
     check_settings(config, source, teacher, kl_reference)
-    real_folder, skipped = source.folder, _why_no_engine(config, full)
+    real_folder, skipped = source.description, _why_no_engine(config, full)
     with ExitStack() as stack:
         if not full:
             source = _shrunken(source, config, dtype, 0, stack)

@@ -18,6 +18,7 @@ class TeacherServer(FakeVllm):
         self.routes |= {
             "/v1/models": lambda body: (200, {"data": [self.card]}),
             "/detokenize": lambda body: (200, {"prompt": self.tokenizer.decode(body["tokens"])}),
+            "/tokenize": lambda body: (200, {"tokens": self.tokenizer.apply_chat_template(body["messages"]).input_ids}),
             "/v1/completions": self.score,
         }
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

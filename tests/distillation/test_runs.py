@@ -15,7 +15,7 @@ from tests import oracle
 from tests.distillation.stand_in import TeacherServer
 from tests.recorded import merged, read_jsonl, write_jsonl
 from tests.runs.outputs import Run, train, write_config
-from tests.tiny import tiny_tokenizer
+from tests.tiny import SPECIAL_TOKENS, tiny_tokenizer
 
 ALONE = {
     "rewards": [],
@@ -85,6 +85,32 @@ def test_with_no_rewards_both_kinds_of_teacher_teach_the_same(live, teacher, pro
         megatron_grpo.train(
             merged(replay, {"output_dir": f"{asked.folder}-third", "rollout": {"replay_path": str(local.folder)}})
         )
+
+
+def test_a_model_distilled_into_itself_has_no_gradient_at_any_temperature(live, tiny_model, prompts, serve):
+    model = tiny_model("granite")  # it divides its logits
+    cool = {"rollout": {"temperature": 0.7}, "eval": {"temperature": 0.7}, "algorithm": {"updates_per_step": 2}}
+    sections = merged(ALONE, cool, {"train": {"steps": 1}, "optimizer": {"name": "sgd"}})
+    local = train(live("local", "granite", **sections, teacher={"path": model}, data={"eval": prompts}))
+    asked = train(live("asked", "granite", **sections, teacher={"urls": [serve(model).url]}))
+    for run in (local, asked):
+        assert [*run.column("grad_norm"), *run.column("teacher_kl")] == pytest.approx([0, 0], abs=1e-5)
+        assert "ends its turns" not in run.output
+    assert read_jsonl(local.folder / "eval.jsonl")[0]["teacher_kl"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_teacher_that_ends_its_turns_otherwise_is_named_before_step_1(live, teacher, serve, tmp_path, caplog):
+    pad, _, eos = SPECIAL_TOKENS
+    other, tokenizer = shutil.copytree(teacher, tmp_path / "other"), tiny_tokenizer()
+    tokenizer.eos_token, tokenizer.chat_template = pad, "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(other)
+    stops = shutil.copytree(teacher, tmp_path / "stops")
+    (stops / "generation_config.json").write_text('{"eos_token_id": 0}')
+    for folder, theirs in ((other, pad), (stops, f"{pad} or {eos}")):
+        assert main(["check", write_config(live(**ALONE, teacher={"path": str(folder)}))]) == 0
+        assert f"teacher.path ends its turns with {theirs}, and the student with {eos}" in caplog.text
+    run = train(live(**ALONE, teacher={"urls": [serve(other).url]}, train={"steps": 1}))
+    assert f"ends its turns with {pad}, and the student with {eos}" in run.output.partition("step 1")[0]
 
 
 AGENT = """

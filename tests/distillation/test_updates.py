@@ -36,7 +36,7 @@ ALGORITHMS = {
 def expected(student, teacher, algorithm):
     model, teacher = oracle.load(student), oracle.load(teacher)
     episodes = oracle.episodes_of(RECORDS)
-    gaps = torch.cat([oracle.forward(model, each, TEMPERATURE)[0] - oracle.taught(teacher, each) for each in episodes])
+    gaps = torch.cat([oracle.forward(model, each)[0] - oracle.taught(teacher, each) for each in episodes])
     settings = {"lr": LR, "temperature": TEMPERATURE, "teacher": (teacher, COEF)}
     return gaps.nanmean().item(), oracle.train_step(
         model, oracle.load(student), RECORDS, ALGORITHMS[algorithm], **settings

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
+from megatron_grpo.models.lineage import Lineage
 from megatron_grpo.session.models import open_student
 from megatron_grpo.sync.adapter import write_adapter
 from megatron_grpo.sync.folder import read_as_stored, read_buckets, write_description, write_safetensors
@@ -29,7 +30,9 @@ def opened(model, **lora):
 
 def written(source, folder):
     """The adapter's folder, and the merged model."""
-    write_adapter(source.adapter, source.read, str(source.folder), folder / "adapter")
+    write_adapter(
+        source.adapter, source.read, str(source.folder), Lineage.of(source), source.folder, folder / "adapter"
+    )
     write_description(source.folder, folder / "model", torch.float32)
     trained = read_buckets(source, torch.float32, torch.device("cpu"), 50_000)
     write_safetensors([*trained, *read_as_stored(source.weights.carried, 1 << 20)], folder / "model")
@@ -115,6 +118,33 @@ def test_an_adapter_with_a_pair_for_each_expert(tiny_model, tmp_path, rslora):
     assert logit_gap(load(model, adapter), merged) < 1e-4
     if not rslora:  # with it, PEFT's conversion of such a file changes the scale
         assert logit_gap(load(model, path), merged) < 1e-4
+
+
+def transposed(tensors):
+    """The same change, with the experts' outputs taken for their inputs."""
+    for name in [name for name in tensors if ".experts." in name and ".lora_A." in name]:
+        a, b = tensors[name].unflatten(0, (4, -1)), tensors[other := name.replace("_A", "_B")].unflatten(1, (-1, 4))
+        tensors[name], tensors[other] = b.permute(2, 1, 0).flatten(0, 1), a.permute(2, 1, 0).flatten(1)
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("family", "transposing"), [("qwen3_moe", {None, "0.18.0", "0.18.1", "0.19.0"}), ("gpt_oss", {"0.19.0"})]
+)
+def test_experts_are_read_as_the_version_of_peft_that_saved_them_meant(tiny_model, tmp_path, family, transposing):
+    # The gate and up of these experts make a square matrix, and their down does not.
+    model = tiny_model(family, **{"moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size": 16})
+    for targets in (EXPERTS[:1], EXPERTS):
+        start = adapter_for(model, target_modules=[], target_parameters=targets)
+        meant = opened(model, path=start).adapter
+        for version in (None, "0.18.0", "0.18.1", "0.19.0", "0.19.1", "0.20.1.dev0@abc"):
+            change = transposed if version in transposing else dict
+            path = changed(start, tmp_path / f"{len(targets)}-{version}", change, peft_version=version)
+            adapter = opened(model, path=path).adapter
+            assert all(torch.equal(adapter.initial(name), meant.initial(name)) for name in meant.shapes), version
+    square = adapter_for(model, target_modules=[], target_parameters=EXPERTS[:1])
+    with pytest.raises(InputError, match="peft_version does not tell which way round"):
+        opened(model, path=changed(square, tmp_path / "unreleased", peft_version="0.18.2.dev0@abc"))
 
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj.lora_"

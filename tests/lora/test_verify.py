@@ -2,10 +2,7 @@
 
 import re
 import sys
-from dataclasses import replace
 from unittest import mock
-
-import torch
 
 from megatron_grpo.algorithm.objectives import Objective
 from megatron_grpo.backend import policy
@@ -19,7 +16,7 @@ from tests.ranks import Job, run_ranks
 from tests.recorded import merged
 
 LORA = {"lora": {"rank": 4, "alpha": 12}, "algorithm": {"kl_coef": 0.1}}
-with_teacher, network = Objective._with_teacher, teacher.Network
+network = teacher.Network
 
 
 def summed_on_one_rank(site, x):
@@ -43,16 +40,7 @@ FAULTS = {
         (teacher, "Network", lambda *rest, temperature: network(*rest)),
         "teacher log-probs",
     ),
-    "the teacher's term has no `old`": (
-        (
-            Objective,
-            "_with_teacher",
-            lambda self, head, tokens, logprobs: replace(
-                with_teacher(self, head, replace(tokens, old=torch.zeros_like(logprobs)), logprobs), old=tokens.old
-            ),
-        ),
-        "gradients",
-    ),
+    "the student has the rollouts' temperature": ((Objective, "take_student", lambda *arguments: None), "gradients"),
 }
 
 

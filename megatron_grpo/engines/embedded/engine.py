@@ -47,7 +47,9 @@ class EmbeddedEngine(Engine):
         self._weights, self._shapes = Weights(model, context.adapter, context.dtype, device), context.shapes
         self.max_tokens = context.max_tokens
         self._room = Room(model, config, device, context.max_tokens)
-        self._stop_tokens = cache(partial(StopTokens, cache(partial(load_tokenizer, context.model_folder))))
+        self._stop_tokens = cache(
+            partial(StopTokens, cache(partial(load_tokenizer, context.described_in or context.model_folder)))
+        )
         self._has_base = False
         self._version: int | None = None
         self._is_paused = False

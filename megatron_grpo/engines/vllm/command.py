@@ -88,6 +88,8 @@ class ServerSpec:
             # vLLM knows fewer names than transformers, and a sync sets all weights anyway. Such a folder's config
             # may name a class with no head, which vLLM would serve for embeddings.
             flags += ["--load-format=dummy", "--runner=generate"]
+        if self.source and self.source.described_in and Path(self.model) == self.source.folder:
+            flags.append(f"--tokenizer={self.source.described_in}")  # for stop texts
         if self.source and "vision_config" in read_json(self.source.folder / "config.json"):
             flags.append("--language-model-only")  # a sync has no weights for the tower
         if self.returns_routing:
@@ -169,7 +171,7 @@ def servable(source: ModelSource, dtype: torch.dtype) -> Iterator[str]:
         yield str(source.folder)
         return
     with tempfile.TemporaryDirectory(prefix="megatron-grpo-served-") as name:
-        write_description(source.folder, folder := Path(name), dtype)
+        write_description(source.description, folder := Path(name), dtype)
         if (folder / _TIKTOKEN).is_file():
             _replace_own_code(folder)
         yield name

@@ -256,7 +256,8 @@ class VllmEngine(Engine):
     def _start_servers(self) -> None:
         settings, context = self._settings, self._context
         visible = torch.cuda.device_count() if context.device.type == "cuda" else 0
-        source = replace(open_model(str(context.model_folder), audit=False), adapter=context.adapter)
+        source = open_model(str(context.model_folder), audit=False)
+        source = replace(source, adapter=context.adapter, described_in=context.described_in)
         model, routing = self._scratch.enter_context(servable(source, context.dtype)), context.routed is not None
         for index, gpus in enumerate(assign_gpus(settings, visible, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))):
             spec = ServerSpec(

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from megatron_grpo.config import Config
-from megatron_grpo.data.vocabulary import Difference, check_differences
+from megatron_grpo.data import Codec
+from megatron_grpo.data.vocabulary import ONE_TURN, Difference, check_differences, compare_served_turn
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import RETRY_DELAYS
@@ -40,18 +41,21 @@ class RemoteTeacher:
         self._last_id = 0  # of the teacher's vocabulary, or of the student's if that is shorter
         self._loop = BackgroundLoop()
 
-    def connect(self, vocab_size: int, max_tokens: int, tokenizer: Any | None) -> None:
-        """Refuse servers that cannot teach this student. One leader gives the `tokenizer`."""
+    def connect(self, vocab_size: int, max_tokens: int, codec: Codec | None) -> None:
+        """Refuse servers that cannot teach this student. One leader gives the `codec`."""
         names = set()
         for server in self._fleet.servers:
             self._loop.run(server.wait_until_healthy(self._settings.start_timeout, "teacher.urls"))
             names.add(self._loop.run(_describe(server, max_tokens)))
-            if tokenizer:
-                ids = sorted(tokenizer.get_vocab().values())
-                check_differences(self._differences(server, tokenizer, ids), f"teacher.urls: {server}")
+            if codec:
+                ids = sorted(codec.tokenizer.get_vocab().values())
+                check_differences(self._differences(server, codec.tokenizer, ids), f"teacher.urls: {server}")
         if len(names) > 1:
             raise InputError(f"teacher.urls: the servers hold different models: {', '.join(sorted(names))}")
-        self._last_id = self._loop.run(_last_id(self._fleet.servers[0], vocab_size))
+        self._last_id = self._loop.run(_last_id(first := self._fleet.servers[0], vocab_size))
+        if codec:
+            turn = self._loop.run(_render_turn(first))
+            compare_served_turn(turn, codec.tokenizer, codec.stop_ids, f"teacher.urls: {first}")
 
     async def annotate(self, group: Group) -> Group:
         """On any loop. Each row with a loss token gets its `teacher_logprobs`."""
@@ -115,6 +119,15 @@ async def _describe(server: Server, max_tokens: int) -> str:
             "lower data.max_prompt_tokens or, with an agent, agent.max_context_tokens"
         )
     return name.rstrip("/").rpartition("/")[2]  # nodes may keep it in different folders
+
+
+async def _render_turn(server: Server) -> str:
+    """Empty for a model with no chat template. No route names a server's EOS."""
+    reply = await server.ask("POST", "/tokenize", {"messages": ONE_TURN, "add_generation_prompt": False})
+    try:
+        return await _spell(server, json.loads(reply.content)["tokens"])
+    except (ValueError, LookupError, TypeError):
+        return ""
 
 
 async def _last_id(server: Server, vocab_size: int) -> int:

@@ -43,6 +43,19 @@ class PeftConfig(BaseModel):
     bias: str = "none"
     init_lora_weights: bool | str = True
 
+    def transposes_experts(self, is_stored_inputs_first: bool) -> bool | None:
+        """Whether the PEFT that saved it took an expert's outputs for its inputs. None if its version does not tell.
+
+        Up to 0.18 it read every stack as [experts, inputs, outputs], and 0.19.0 read each the wrong way round.
+        """
+        fields = self.model_extra or {}
+        # PEFT names its version since 0.18. Earlier ones wrote this field, which we do not.
+        version = str(fields.get("peft_version") or ("0.17.0" if "megatron_core" in fields else "0.19.1"))
+        release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+        if len(release) < 3 or ("dev" in version and (0, 18, 1) <= release <= (0, 19, 1)):
+            return None
+        return release == (0, 19, 0) or (release < (0, 19, 0) and not is_stored_inputs_first)
+
     def targets(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters or ())
 

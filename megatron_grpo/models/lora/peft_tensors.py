@@ -1,7 +1,8 @@
 """Between an adapter's tensors and PEFT's adapter_model.safetensors.
 
 The two differ in the experts. PEFT flattens a stack, and nests one wrapper in the other if a layer has both.
-Adapters from transformers 4 have a pair for each expert's gate_proj, up_proj and down_proj instead.
+Adapters from transformers 4 have a pair for each expert's gate_proj, up_proj and down_proj instead, and
+those from before PEFT 0.19.1 may be transposed.
 """
 
 import re
@@ -86,9 +87,12 @@ def open_peft(folder: Path, model: Architecture) -> Adapter:
         raise InputError(f"{path} adapts nothing in the model's layers")
     sizes: dict[str, Size] = {}
     readers: dict[str, Callable[[], torch.Tensor]] = {}
+    stacks = [(projections[key], parts[None]) for key, parts in found.items() if None in parts]
+    stacks = [(projection, module) for projection, module in stacks if projection.experts]
+    single_pair = partial(_single_pair, is_transposed=bool(stacks) and _are_transposed(stacks, config, folder))
     for key, projection in projections.items():
         if parts := found.get(key):
-            sizes[key], read = (_single_pair if None in parts else _by_expert)(projection, parts, config)
+            sizes[key], read = (single_pair if None in parts else _by_expert)(projection, parts, config)
             readers |= {f"{model.names.trunk}{key}.lora_{letter}.weight": partial(read, letter) for letter in "AB"}
     dropout = f"{folder}: lora_dropout is ignored, as with dropout an update would depend on the batching"
     warnings = (dropout,) if config.lora_dropout else ()
@@ -120,16 +124,32 @@ _Parts = Mapping[tuple[int, str] | None, _Module]
 _Opened = tuple[Size, Callable[[str], torch.Tensor]]  # the function reads "A" or "B"
 
 
-def _single_pair(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
+def _are_transposed(stacks: list[tuple[Projection, _Module]], config: PeftConfig, folder: Path) -> bool:
+    """Whether the experts' pairs multiply to [inputs, outputs]. Any matrix that is not square shows it."""
+    for projection, module in stacks:
+        if projection.inputs != projection.outputs:
+            return module.factors["A"].shape[-1:] == (projection.outputs,)
+    if (is_transposed := config.transposes_experts(stacks[0][0].is_stored_inputs_first)) is None:
+        raise InputError(
+            f"{folder / ADAPTER_CONFIG}: its peft_version does not tell which way round the experts' square matrices "
+            f"are, as PEFT changed that in 0.19.0 and 0.19.1. {MERGE_ADVICE}"
+        )
+    return is_transposed
+
+
+def _single_pair(projection: Projection, parts: _Parts, config: PeftConfig, is_transposed: bool) -> _Opened:
     module, experts = parts[None], projection.experts
-    size = config.size_of(module.name)
-    module.require_shapes(size.rank * (experts or 1), projection.inputs, projection.outputs)
+    size, sides = config.size_of(module.name), (projection.inputs, projection.outputs)
+    module.require_shapes(size.rank * (experts or 1), *(sides[::-1] if experts and is_transposed else sides))
 
     def unflattened(letter: str) -> torch.Tensor:
         flat = module.read(letter)
         return flat.unflatten(0, (experts, -1)) if letter == "A" else flat.unflatten(1, (-1, experts)).permute(2, 0, 1)
 
-    return size, unflattened if experts else module.read
+    def transposed(letter: str) -> torch.Tensor:
+        return unflattened("B" if letter == "A" else "A").mT
+
+    return size, (transposed if is_transposed else unflattened) if experts else module.read
 
 
 def _by_expert(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:

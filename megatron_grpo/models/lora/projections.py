@@ -25,6 +25,7 @@ class Projection:
     sections: tuple[int, ...]  # of its outputs. A rank that has a part of them has that part of each section
     first_output: int = 0  # among its module's
     experts: int = 0
+    is_stored_inputs_first: bool = False  # transformers holds the experts as [experts, inputs, outputs]
 
     @property
     def outputs(self) -> int:
@@ -82,10 +83,10 @@ def _projections(layer: Layer, module: str, weight: Weight) -> Iterator[Projecti
         assert layer.experts
         hidden, width, count = layer.hidden_size, layer.experts.width, layer.experts.count
         if module == "experts_down":
-            yield Projection(DOWN, module, Role.ROW, width, (hidden,), experts=count)
+            yield Projection(DOWN, module, Role.ROW, width, (hidden,), 0, count, weight.stacked)
         else:  # a stored stack has gates and ups by turns
             halves = (2 * width,) if weight.stacked else (width, width)
-            yield Projection(GATE_UP, module, Role.COLUMN, hidden, halves, experts=count)
+            yield Projection(GATE_UP, module, Role.COLUMN, hidden, halves, 0, count, weight.stacked)
     elif len(weight.runs[0].shape) == 2:
         first = 0
         for name, group in groupby(weight.runs, lambda run: run.name):

@@ -1,0 +1,34 @@
+"""Round to bfloat16 without losing small changes."""
+
+import zlib
+
+import torch
+
+from megatron_grpo.sync.buckets import Bucket
+
+BLOCK_ELEMENTS = 1 << 22  # to round at a time
+_MULTIPLIERS = (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B)  # odd, and of well-mixed bits
+
+
+def round_stochastically(exact: torch.Tensor, seed: str) -> torch.Tensor:
+    """Each float32 goes to one of its two neighbours in bfloat16, with the odds that make it right on average.
+
+    The draw is a hash of the seed and the element's index, so it is the same on any device and at every sync.
+    """
+    draw = torch.arange(exact.numel(), dtype=torch.int32, device=exact.device).view(exact.shape)
+    draw ^= zlib.crc32(seed.encode()) >> 1
+    for multiplier in _MULTIPLIERS:
+        draw *= multiplier
+        draw ^= draw >> 15
+    bits = draw.bitwise_and_(0xFFFF).add_(exact.view(torch.int32)).bitwise_and_(-0x10000)
+    return torch.where(exact.isnan(), exact, bits.view(torch.float32)).bfloat16()
+
+
+def narrowed(bucket: Bucket) -> Bucket:
+    """From float32 to bfloat16."""
+    narrow = Bucket.empty(bucket.shapes, torch.bfloat16, bucket.data.device)
+    for (name, exact), target in zip(bucket.tensors().items(), narrow.tensors().values(), strict=True):
+        for first in range(0, exact.numel(), BLOCK_ELEMENTS):
+            block = slice(first, first + BLOCK_ELEMENTS)
+            target.view(-1)[block] = round_stochastically(exact.view(-1)[block], f"{name} {first}")
+    return narrow
