@@ -30,6 +30,7 @@ class DamagedCheckpoint(RunError):
 class AdapterSizes(BaseModel):
     sizes: dict[str, tuple[int, float]]  # the rank and the alpha of each projection
     rslora: bool
+    origin: str | None = None  # see `Lineage`
 
 
 class Manifest(BaseModel):

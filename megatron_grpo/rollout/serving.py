@@ -130,9 +130,7 @@ def remote_teacher(
         yield None
         return
     with closing(RemoteTeacher(config, ranks.layout.data, warns=ranks.is_first)) as teacher:
-        teacher.connect(
-            source.architecture.vocab_size, task.max_tokens, task.codec.tokenizer if ranks.is_first else None
-        )
+        teacher.connect(source.architecture.vocab_size, task.max_tokens, task.codec if ranks.is_first else None)
         yield teacher
 
 
@@ -149,6 +147,7 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
         gather=ranks.gather_among_leaders,
         routed=routed_by_sampler(source.architecture, config.algorithm.router_replay),
         adapter=source.adapter,
+        described_in=source.described_in,
     )
     if config.rollout.engine == "vllm":
         from megatron_grpo.engines.vllm import VllmEngine

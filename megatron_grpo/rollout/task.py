@@ -111,7 +111,7 @@ def load_prompts(
     """
     limit = prompt_limit(config, source.architecture)
     settings = config.data.model_copy(update={"chat_template": True}) if config.agent.is_on else config.data
-    codec = Codec(source.folder, settings, now, tools_for)
+    codec = Codec(source.description, settings, now, tools_for)
     data = load_data(config.data, config.seed)
     check_template_is_used(data, settings)
     data, longest = check_lengths(data, codec, config.data, limit, shard, gather, source.architecture.vocab_size)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.checkpoint.manifest import Manifest
-from megatron_grpo.checkpoint.weights import find_checkpoint, read_for_engine, read_verified
+from megatron_grpo.checkpoint.manifest import MODEL_FILES, Manifest
+from megatron_grpo.checkpoint.weights import find_checkpoint, read_adapter, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.lora import LoraConfig
 from megatron_grpo.config.training import ParallelConfig
@@ -45,15 +45,20 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
     config = given.model_copy(update={"output_dir": given.output_dir / "eval", "parallel": ParallelConfig()})
     if checkpoint is None:
         source, step, began = open_student(config, ranks, weights=True), 0, None
-        read = partial(read_buckets, source)
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
         source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
-        read, config = partial(read_for_engine, path, manifest, source), _with_the_runs_seeds(config, manifest)
+        config = _with_the_runs_seeds(config, manifest)
+        if adapter := read_adapter(path, manifest, source.architecture, torch.float32):
+            source = replace(source, adapter=adapter, described_in=path / MODEL_FILES)
     dtype, teacher = resolve_dtype(config.model.dtype, world.device), open_teacher(config, source, ranks, weights=True)
 
     def weights(destinations: Sequence[int], bucket_bytes: int, by_stage: bool, form: Form) -> Iterator[Bucket]:
-        return read(dtype, world.device, bucket_bytes) if world.rank in destinations else iter(())
+        if world.rank not in destinations:
+            return iter(())
+        if checkpoint is None or source.adapter:
+            return read_buckets(source, dtype, world.device, bucket_bytes, form)
+        return read_for_engine(path, source, dtype, world.device, bucket_bytes)
 
     with ExitStack() as stack:
         task = stack.enter_context(open_task(config, source, ranks, began))
@@ -64,8 +69,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         if is_split and ranks.is_first and manifest.identity.get("data") != task.data.fingerprint:
             logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
         remote = stack.enter_context(remote_teacher(config, source, task, ranks))
-        merged = replace(source, adapter=None)  # the engine gets weights with the adapter in them
-        engine = stack.enter_context(closing(create_engine(config, merged, dtype, task.max_tokens, ranks)))
+        engine = stack.enter_context(closing(create_engine(config, source, dtype, task.max_tokens, ranks)))
         serving, runner = Serving(config, ranks, engine), GroupRunner(engine, task, config.seed, remote)
         serving.connect(weights)
         gaps = stack.enter_context(_teaching(teacher, config, ranks, dtype)) if teacher else None

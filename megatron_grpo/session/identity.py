@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 _SUBJECTS = {
     "weights": "the weights at model.path",
     "lora": "the lora section (whether it is on, its rank, alpha or targets, or the adapter at its path)",
+    "lora tokenizer": "the tokenizer or chat template at lora.path",
     "data": "the training prompts (data.train or data.mixture, or a setting that builds, holds out or drops its rows)",
     "replay": "the replayed rollouts that it has trained on",
 }

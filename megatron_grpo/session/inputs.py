@@ -13,7 +13,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.data.sources import find_files
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.fingerprints import adapter_identity, model_identity
+from megatron_grpo.models.fingerprints import adapter_identity, model_identity, tokenizer_identity
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.passed_objects import find_object
@@ -156,6 +156,8 @@ def _fingerprinted(inputs: Inputs, config: Config) -> Inputs:
     sources = {"the files at model.path": ", ".join(sorted(identity))} | (code_sources(config) if inputs.task else {})
     if inputs.source.adapter:
         identity["lora"] = adapter_identity(inputs.source.adapter)
+        if folder := inputs.source.adapter.folder:
+            identity["lora tokenizer"] = tokenizer_identity(folder)
     return replace(inputs, model_identity=identity, sources=sources)
 
 

@@ -20,6 +20,7 @@ from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
 from megatron_grpo.config import Config
 from megatron_grpo.learner import Learner
+from megatron_grpo.models.lineage import Lineage
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Channel, Ranks
 from megatron_grpo.rollout.source import Position
@@ -100,6 +101,7 @@ class Checkpoints:
         """
         self._background.wait()
         self.newest_step, adapter = step, self.inputs.source.adapter
+        origin = Lineage.of(self.inputs.source).origin if adapter and self.ranks.is_first else None
         manifest = Manifest(
             step=step,
             next_draw=position.next_draw,
@@ -114,7 +116,7 @@ class Checkpoints:
             config=self._settings(),
             began=self.inputs.began,
             sources=self.inputs.sources,
-            adapter=AdapterSizes(sizes=dict(adapter.sizes), rslora=adapter.rslora) if adapter else None,
+            adapter=AdapterSizes(sizes=dict(adapter.sizes), rslora=adapter.rslora, origin=origin) if adapter else None,
         )
         state = self._state(learner)
         copies = None if wait else self._staging.copy(state.tensors)
@@ -154,7 +156,7 @@ class Checkpoints:
             write_ahead(folder, manifest.step, position, self.ranks)
             if self.ranks.is_first:
                 source = self.inputs.source
-                write_description(source.folder, folder / MODEL_FILES, dtype)
+                write_description(source.description, folder / MODEL_FILES, dtype)
                 if not source.adapter and (untrained := source.constants | source.weights.carried):
                     write_safetensors(read_as_stored(untrained, SHARD_BYTES), folder / UNTRAINED)
 
