@@ -33,6 +33,11 @@ def describe_layout(plan: Plan) -> Iterator[str]:
     for need in plan.needs:
         verdict = f" This {'fits' if need.fits else 'does not fit'} in {need.room_gib or 0:.1f} GiB, {need.room}."
         yield f"{need.holder} needs {need.gib:.1f} GiB." + (verdict if need.room_gib else "")
+    if plan.config.rollout.engine == "vllm" and target.on_gpu and plan.reloads_directly and plan.layerwise_bytes:
+        yield (
+            "That is for servers with VLLM_RELOAD_MODE=direct, which needs vLLM 0.34. On others a sync takes "
+            f"{plan.layerwise_bytes / GIB:.1f} GiB more of each GPU."
+        )
     if target.on_gpu and target.gpu_gib:
         yield from _suggest(plan)
 
@@ -41,6 +46,8 @@ def _suggest(plan: Plan) -> list[str]:
     ranks, servers = plan.target.layout.world_size, _fitting_servers(plan)
     if servers is None:
         return [f"No server of up to {_MAX_TENSOR} such GPUs holds the model. Start larger ones, and set vllm.urls."]
+    if plan.sync and not plan.sync.fits:
+        return ["Lower vllm.memory_share or parallel.pipeline, or use vLLM 0.34 or later without quantization."]
     for size in (ranks << doubling for doubling in range(9)):
         if fitting := [text for _, text in sorted(_fitting_layouts(plan, size, servers))]:
             opening = "Layouts" if size == ranks else f"Nothing fits on {ranks} rank(s). On {size}, layouts"
@@ -81,7 +88,10 @@ def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple
             if not (changed := _changed(plan, changes, ranks)):
                 break
             # With `auto`, nearly anything fits in micro-batches that leave the card idle.
-            if changed.trainer.fits and changed.fitted.train.token_budget >= plan.config.train.token_budget:
+            if (
+                all(need.fits for need in changed.needs)
+                and changed.fitted.train.token_budget >= plan.config.train.token_budget
+            ):
                 order = (tensor * pipeline * context * (1 + effort / 2), context, pipeline, expert)
                 yield order, f"  {changed.trainer.gib:6.1f} GiB  {changed.target.layout}:  {_overrides(plan, changes)}"
                 break

@@ -11,12 +11,13 @@ import torch
 from megatron_grpo.cli.placement import has_server_gpus, place
 from megatron_grpo.config import Config
 from megatron_grpo.config.slurm import SlurmConfig
+from megatron_grpo.engines.vllm.reloading import FIRST_DIRECT_RELEASE, can_reload_directly, installed_release
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.budget import Models, fit_budget
 from megatron_grpo.models.fit import check_fit
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.memory import StageMemory, server_memory
+from megatron_grpo.models.memory import StageMemory, layerwise_reload_memory, server_memory
 from megatron_grpo.parallel.free_memory import USABLE_SHARE
 from megatron_grpo.parallel.layout import Layout
 
@@ -110,7 +111,7 @@ class Plan:
             size = sum((stage.total - stage.engine) * ranks + stage.engine * target.layout.data for stage in stages)
             return Need("The trainer", size / GIB, psutil.virtual_memory().total / GIB, "this machine's memory")
         # A colocated server wakes to take the new weights while the trainer's state is still there.
-        woken = self._server[0] if self.config.colocated and target.on_gpu else 0
+        woken = self._server[0] + self._held_in_a_sync if self.config.colocated and target.on_gpu else 0
         size = max(max(stage.total, stage.total - stage.activations - stage.head + woken) for stage in stages)
         return self._on_a_gpu("A rank", size, USABLE_SHARE, "we plan with")
 
@@ -122,8 +123,29 @@ class Plan:
         return self._on_a_gpu(holder, sum(self._server), self.config.vllm.expected_share, "it takes")
 
     @property
+    def sync(self) -> Need | None:
+        """A server fills its share with the cache. A colocated one has none while it syncs."""
+        if not (self.server and self._held_in_a_sync) or self.config.colocated:
+            return None
+        holder = "A sync, in which this server holds whole layers of experts,"
+        return self._on_a_gpu(
+            holder, self._held_in_a_sync, 1 - self.config.vllm.started_share, "vllm.memory_share leaves"
+        )
+
+    @property
+    def layerwise_bytes(self) -> int:
+        """What a sync takes on a server's GPU, unless that reloads directly."""
+        return layerwise_reload_memory(self.model, self.config, self.target.layout.pipeline)
+
+    @cached_property
+    def reloads_directly(self) -> bool:
+        """Where vLLM is not installed, the plan is for a recent release."""
+        release = installed_release(self.config.vllm) or FIRST_DIRECT_RELEASE
+        return release >= FIRST_DIRECT_RELEASE and can_reload_directly(self.config.vllm)
+
+    @property
     def needs(self) -> list[Need]:
-        return [need for need in (self.trainer, self.server) if need]
+        return [need for need in (self.trainer, self.server, self.sync) if need]
 
     @property
     def starts_servers(self) -> bool:
@@ -136,6 +158,10 @@ class Plan:
     @property
     def _server(self) -> tuple[int, int]:
         return server_memory(self.model, self.config, self.prompt_tokens)
+
+    @property
+    def _held_in_a_sync(self) -> int:
+        return 0 if self.reloads_directly else self.layerwise_bytes
 
     def _on_a_gpu(self, holder: str, size: int, share: float, reason: str) -> Need:
         gpu_gib = self.target.gpu_gib

@@ -1,6 +1,7 @@
 """What the rollout loop asks of an engine. One lives on each DP leader."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.engines.loop import BackgroundLoop
+from megatron_grpo.errors import RunError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.records import Completion, Request
@@ -32,6 +34,7 @@ class EngineContext:
     routed: Architecture | None = None  # if set, completions carry the experts that were chosen in this model
     adapter: Adapter | None = None  # that the trainer trains
     described_in: Path | None = None  # see `ModelSource`
+    recovers: bool = False  # the caller heeds `is_down` and `needs_recovery`, so a lost server need not end the run
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,24 @@ class Probe:
     max_gap: float  # the mean difference in log-probs that its arithmetic can explain
 
 
+class SyncInterruptedError(RunError):
+    """A sender had to stop. The engine knows of it, and decides whether the run goes on."""
+
+
 class Sender(ABC):
     """Sends a share of the weights from one rank."""
 
     @abstractmethod
     def send(self, buckets: Iterable[Bucket], version: int) -> None:
         """Consume the stream, on this thread, while the engine is `receiving`."""
+
+    def send_or_drain(self, buckets: Iterable[Bucket], version: int) -> None:
+        """The ranks that feed the stream wait until all of it is taken."""
+        rest = iter(buckets)
+        try:
+            self.send(rest, version)
+        except SyncInterruptedError:
+            deque(rest, maxlen=0)
 
     def close(self) -> None:  # noqa: B027
         """Free what it holds in this process."""
@@ -111,6 +126,25 @@ class WeightReceiver(ABC):
 
     def load_adapter(self, buckets: Iterable[Bucket], version: int) -> None:
         """As `load_weights`, for an engine that wants the form `adapter`."""
+        raise NotImplementedError
+
+    @property
+    def is_down(self) -> bool:
+        """It has lost its last server, and requests wait for `recover` and a sync."""
+        return False
+
+    @property
+    def is_synced(self) -> bool:
+        """On the first leader: False if the last sync must be made again, as a server was lost in it."""
+        return True
+
+    @property
+    def needs_recovery(self) -> bool:
+        """On the first leader, while paused."""
+        return False
+
+    def recover(self, is_stopping: Callable[[], bool]) -> None:
+        """While paused: start lost servers again, unless the run is stopping. `inlet` may be another afterwards."""
         raise NotImplementedError
 
 

@@ -115,6 +115,13 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
     return size * model.parameter_count // tensor, size * per_token * tokens + model.state_bytes // tensor
 
 
+def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -> int:
+    """On each GPU of a vLLM server: a whole layer's experts from each sender, and its share of the one that it builds."""
+    held = max((3 * layer.experts.count * layer.experts.width for layer in model.kinds if layer.experts), default=0)
+    held *= model.hidden_size * _element_size(config, on_gpu=True)
+    return min(senders, len(model.expert_layers)) * held + held // config.vllm.tensor
+
+
 def _row_growth(config: Config, prompt_tokens: int) -> int:
     """The most tokens after a prompt. Without a stated context, what tools return is unknown and left out."""
     if config.agent.is_on and config.agent.max_context_tokens:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -28,7 +28,46 @@ class WeightSync:
         self._ranks, self._engine = ranks, engine
         self._bucket_bytes = ranks.from_first(_bucket_bytes(config, ranks.device))
         self._sender: Sender | None = None
-        layout = ranks.layout
+        self._connect()
+
+    def run(
+        self,
+        weights: WeightStream,
+        version: int,
+        making_room: Callable[[], AbstractContextManager[None]] = nullcontext,
+        is_stopping: Callable[[], bool] = lambda: False,
+    ) -> bool:
+        """Lost servers start again first, inside `making_room`. False if none is up, as the run is stopping."""
+        ranks, engine = self._ranks, self._engine
+        with engine.paused() if engine else nullcontext():
+            while True:
+                ranks.barrier()  # no leader sends a request from here on
+                if ranks.from_first(engine and engine.needs_recovery):
+                    with making_room():
+                        ranks.barrier()
+                        if engine:
+                            engine.recover(is_stopping)
+                        ranks.barrier()
+                    if ranks.from_first(engine and engine.is_down and is_stopping()):
+                        return False
+                    self._connect()
+                for form in ranks.from_first(engine.wanted_forms() if engine else None):
+                    if form == "adapter":
+                        self._send_adapter(weights(self._receivers, self._bucket_bytes, False, form), version)
+                    else:
+                        self._send(weights(self._destinations, self._bucket_bytes, self._by_stage, form), version)
+                    ranks.barrier()
+                if ranks.from_first(engine and engine.is_synced):
+                    return True
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
+            self._sender = None
+
+    def _connect(self) -> None:
+        self.close()
+        ranks, engine, layout = self._ranks, self._engine, self._ranks.layout
         stage_firsts = range(0, layout.world_size, layout.world_size // layout.pipeline)
         inlet = ranks.from_first(engine.inlet if engine else None) if layout.pipeline > 1 else None
         self._by_stage = bool(inlet and all(ranks.gather(ranks.rank not in stage_firsts or inlet.admits(ranks.device))))
@@ -41,21 +80,6 @@ class WeightSync:
             if ranks.rank in stage_firsts:
                 self._sender = inlet.open(ranks.place.pipeline, ranks.device)
 
-    def run(self, weights: WeightStream, version: int) -> None:
-        forms = self._ranks.from_first(self._engine.wanted_forms() if self._engine else None)
-        with self._engine.paused() if self._engine else nullcontext():
-            self._ranks.barrier()  # no leader sends a request from here on
-            for form in forms:
-                if form == "adapter":
-                    self._send_adapter(weights(self._receivers, self._bucket_bytes, False, form), version)
-                else:
-                    self._send(weights(self._destinations, self._bucket_bytes, self._by_stage, form), version)
-                self._ranks.barrier()
-
-    def close(self) -> None:
-        if self._sender:
-            self._sender.close()
-
     def _send_adapter(self, buckets: Iterator[Bucket], version: int) -> None:
         if self._ranks.rank not in self._receivers:
             send_shards(buckets)
@@ -67,7 +91,7 @@ class WeightSync:
             with self._engine.receiving(version) if self._engine else nullcontext():
                 self._ranks.barrier()  # the engine is ready
                 if self._sender:
-                    self._sender.send(buckets, version)
+                    self._sender.send_or_drain(buckets, version)
                 else:
                     send_shards(buckets)
                 self._ranks.barrier()  # all is sent

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from megatron_grpo.config.vllm import VllmConfig
 from megatron_grpo.engines.base import EngineContext
+from megatron_grpo.engines.vllm.command import HUB_FORMAT
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION, PROTOCOL
 from megatron_grpo.engines.vllm.protocol import ROUTE
 from megatron_grpo.engines.vllm.server import Server
@@ -20,7 +21,7 @@ from megatron_grpo.models.families import BORROWED, load_config
 
 logger = logging.getLogger(__name__)
 
-_SUPPORTED_RELEASES = ("0.32", "0.33", "0.34", "0.35")
+_SUPPORTED_RELEASES = ("0.32", "0.33", "0.34", "0.35", "0.36")
 # A sync replaces the weights, so any checkpoint will do that computes the same function of them.
 _ARCHITECTURE = (
     "model_type",
@@ -125,6 +126,8 @@ async def _model_problems(
         worker = (await server.call_plugin("describe"))[0]
         if worker["protocol"] != PROTOCOL:
             return ["it has the plug-in of another megatron-grpo version"]
+        if served.get("config_format") == "mistral" or "model_type" not in worker["model"]:
+            return [f"it reads {served['model']} in Mistral's format; start it with {' '.join(HUB_FORMAT)}"]
         theirs = _comparable(worker["model"])
         # vLLM changes this field when a checkpoint also stores its tied head, and then ties the two all the same.
         if served.get("word_embeddings_untied_by_checkpoint"):

@@ -16,16 +16,19 @@ import torch
 from megatron_grpo.config.vllm import VllmConfig
 from megatron_grpo.data.tokenizer import load_tokenizer
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION
+from megatron_grpo.engines.vllm.reloading import MODE, can_reload_directly
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import BORROWED
-from megatron_grpo.models.files import read_json
+from megatron_grpo.models.files import read_json, weight_files
 from megatron_grpo.models.layers import DeltaNet
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.parallel.environment import users_environment
 from megatron_grpo.sync.folder import write_description
 
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
+# Beside Hugging Face's files, a Mistral folder may have params.json, tekken.json and consolidated.safetensors.
+HUB_FORMAT = ("--config-format=hf", "--tokenizer-mode=hf", "--load-format=hf")
 _CPU_CACHE_BYTES = 2**30
 _SERVED_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _TIKTOKEN = "tiktoken.model"  # Kimi's, whose class is in the folder's code
@@ -60,7 +63,7 @@ class ServerSpec:
 
     @property
     def starts_empty(self) -> bool:
-        return bool(self.source and (Path(self.model) != self.source.folder or not self.source.has_plain_names))
+        return bool(self.source and not _loads_as_stored(self.source))
 
     @property
     def lora_rank(self) -> int | None:
@@ -83,13 +86,12 @@ class ServerSpec:
             "--enable-scale-out",  # the route for token ids
             "--disable-uvicorn-access-log",
             f"--worker-extension-cls={EXTENSION}",
+            *HUB_FORMAT,
         ]
         if self.starts_empty:
             # vLLM knows fewer names than transformers, and a sync sets all weights anyway. Such a folder's config
             # may name a class with no head, which vLLM would serve for embeddings.
-            flags += ["--load-format=dummy", "--runner=generate"]
-        if self.source and self.source.described_in and Path(self.model) == self.source.folder:
-            flags.append(f"--tokenizer={self.source.described_in}")  # for stop texts
+            flags[-1:] = ["--load-format=dummy", "--runner=generate"]
         if self.source and "vision_config" in read_json(self.source.folder / "config.json"):
             flags.append("--language-model-only")  # a sync has no weights for the tower
         if self.returns_routing:
@@ -130,6 +132,8 @@ class ServerSpec:
             required["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         if self.lora_rank:
             required["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        elif can_reload_directly(self.settings):
+            defaults[MODE] = "direct"
         if self.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = [visible.split(",")[index].strip() if visible else str(index) for index in self.gpus]
@@ -163,18 +167,27 @@ class ServerSpec:
 
 @contextmanager
 def servable(source: ModelSource, dtype: torch.dtype) -> Iterator[str]:
-    """The folder to start a server from: the source's, or one without weights where that will not do.
+    """The folder to start a server from: the source's or, where that will not do, one with just what the trainer reads.
 
-    A server that loaded quantized weights could not take the trainer's, and none may run a folder's code.
+    vLLM would load every safetensors file of a folder that has no index, and it needs an adapter's tokenizer too.
     """
-    if not source.is_quantized and not (source.folder / _TIKTOKEN).is_file():
+    weights = weight_files(source.folder)
+    has_strays = set(source.folder.glob("*.safetensors")) - set(weights)
+    if _loads_as_stored(source) and not has_strays and not source.described_in:
         yield str(source.folder)
         return
     with tempfile.TemporaryDirectory(prefix="megatron-grpo-served-") as name:
         write_description(source.description, folder := Path(name), dtype)
         if (folder / _TIKTOKEN).is_file():
             _replace_own_code(folder)
+        for index, path in enumerate(weights if _loads_as_stored(source) else ()):
+            (folder / f"model-{index}.safetensors").symlink_to(path.absolute())
         yield name
+
+
+def _loads_as_stored(source: ModelSource) -> bool:
+    """A server that loaded quantized weights could not take the trainer's, and none may run a folder's code."""
+    return source.has_plain_names and not source.is_quantized and not (source.folder / _TIKTOKEN).is_file()
 
 
 def _replace_own_code(folder: Path) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import Generation
 from megatron_grpo.engines.vllm.process import ServerProcess, is_loopback
 from megatron_grpo.engines.vllm.protocol import UnusableError, Weights, check_temperature
+from megatron_grpo.engines.vllm.restarts import Restarts
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.engines.vllm.slots import Slots
 from megatron_grpo.engines.vllm.transports import FolderTransport, StreamTransport, Transport
@@ -42,6 +43,7 @@ _HOST_ADVICE = (
 class VllmEngine(Engine):
     def __init__(self, config: Config, context: EngineContext) -> None:
         self._settings, self._context = config.vllm, context
+        self._starts_again = context.recovers and not config.vllm.urls
         self._float32_logits = config.model.float32_logits
         self._folder = config.output_dir / "vllm"
         self.receives_weights = context.leader_index == 0
@@ -50,6 +52,7 @@ class VllmEngine(Engine):
         self._traits: dict[Server, Traits] = {}  # on the first leader
         self._transport: Transport | None = None
         self._sender: Sender | None = None
+        self._restarts: Restarts | None = None  # on the first leader
         self._adapter_folders: adapters.AdapterFolders | None = None  # on the first leader, if servers take the adapter
         self._loaded: Weights | None = None  # what the servers hold, if that is complete
         self._has_synced = False
@@ -78,6 +81,8 @@ class VllmEngine(Engine):
     def paused(self) -> Iterator[None]:
         self.loop.run(self._generation.pause())
         try:
+            if self._restarts:
+                self.loop.run(self._restarts.take_stock())
             self._share_losses()  # so that the sync does not wait for a server that another leader has lost
             yield
             self._share_losses()  # so that no leader samples from one that missed it
@@ -88,7 +93,7 @@ class VllmEngine(Engine):
         with self.receiving(version):
             if self.inlet:
                 self._sender = self._sender or self.inlet.open(0, self._context.device)
-                self._sender.send(buckets, version)
+                self._sender.send_or_drain(buckets, version)
 
     def wanted_forms(self) -> Sequence[Form]:
         if not self._adapter_folders:
@@ -109,6 +114,31 @@ class VllmEngine(Engine):
         with self._updating(version), self._transport.receiving(version) if self._transport else nullcontext():
             yield
 
+    @property
+    def is_down(self) -> bool:
+        return not self._fleet.alive
+
+    @property
+    def is_synced(self) -> bool:
+        return not self.is_down and not (self._transport and self._transport.is_broken)
+
+    @property
+    def needs_recovery(self) -> bool:
+        return not self.is_synced or bool(self._restarts and self._restarts.due)
+
+    def recover(self, is_stopping: Callable[[], bool]) -> None:
+        self._share_losses()
+        ready = self._restarts.run(is_stopping) if self._restarts else []
+        self.loop.run(self._fleet.take_back(self._context.gather(list(map(self._servers.index, ready)))[0]))
+        if self._asleep and ready:  # the trainer is about to need their memory
+            self._call_all(self._sleep_route, ready)
+        if isinstance(self._transport, StreamTransport) and not self.is_down:  # its groups have other members now
+            if self._sender:
+                self._sender.close()
+            self._transport.close()
+            self._sender = None
+            self._open_transport()
+
     def probe(self, requests: Sequence[Request]) -> list[Probe]:
         answers = self._fleet.on_each(lambda server: together(self._generation.complete(server, r) for r in requests))
         limit = self._settings.max_logprob_gap
@@ -120,14 +150,13 @@ class VllmEngine(Engine):
     def release(self) -> None:
         self._set_state(None, asleep=True)
         self._share_losses()
-        # Level 1 keeps the weights in host memory, which is of use only if the next sync brings just an adapter.
-        self._call_all(f"/sleep?level={1 if self._adapter_folders else 2}")
+        self._call_all(self._sleep_route)
         for server, process in zip(self._servers, self._processes, strict=False):
             if server.loss:  # the trainer is about to need its memory
                 process.stop()
 
     def resume(self) -> None:
-        if self._loaded is None:
+        if self._loaded is None and not self.is_down:
             raise RunError("vLLM dropped its weights when it went to sleep, so load_weights must come before resume")
         self._call_all("/wake_up?tags=kv_cache")
         self._share_losses()
@@ -149,6 +178,11 @@ class VllmEngine(Engine):
                 self._adapter_folders.clear()
             self._scratch.close()
 
+    @property
+    def _sleep_route(self) -> str:
+        # Level 1 keeps the weights in host memory, which is of use only if the next sync brings just an adapter.
+        return f"/sleep?level={1 if self._adapter_folders else 2}"
+
     @contextmanager
     def _updating(self, version: int) -> Iterator[None]:
         weights = Weights(version, self._run)
@@ -162,6 +196,8 @@ class VllmEngine(Engine):
             self._call_all("/pause?mode=abort")
         yield
         if self._transport:
+            if not self.is_synced:
+                return
             self.loop.run(self._fleet.on_each(lambda server: self._publish(server, weights)))
         self._has_synced = True
         self._set_state(weights, self._asleep)
@@ -175,7 +211,7 @@ class VllmEngine(Engine):
         places = gather(self._prepare_servers() if self.receives_weights else None)[0]
         if not self.receives_weights:
             self._servers = [Server(url, settings.timeout, log) for url, log in places]
-            self._fleet = Fleet(self._servers, warns=False)
+            self._fleet = Fleet(self._servers, warns=False, recovers=self._starts_again)
             self.loop.run(together(map(self._check_reachable, self._servers)))
         self._slots = Slots(
             self._servers, settings.max_requests, self._context.leader_index, self._context.leader_count
@@ -195,16 +231,25 @@ class VllmEngine(Engine):
         self.loop.run(together(server.wait_until_healthy(settings.start_timeout) for server in self._servers))
         traits = self.loop.run(together(check_server(server, settings, context) for server in self._servers))
         self._traits = dict(zip(self._servers, traits, strict=True))
-        self._fleet = Fleet(self._servers, warns=True)
+        self._fleet = Fleet(self._servers, warns=True, recovers=self._starts_again)
+        if context.recovers:
+            self._restarts = Restarts(self.loop, self._fleet, self._processes, settings.start_timeout)
         if settings.urls:  # an earlier run may have left them asleep
             for part in ("weights",) if settings.colocate else ("weights", "kv_cache"):
                 self.loop.run(together(server.call(f"/wake_up?tags={part}") for server in self._servers))
             self._unload_adapters()
         if context.adapter:
             self._choose_form(context.adapter)
+        logger.info("vLLM is ready; weight transport: %s", self._open_transport().name)
+        return [(url, server.log) for url, server in zip(self._public_urls(), self._servers, strict=True)]
+
+    def _public_urls(self) -> Sequence[str]:
         # This is the first rank, which the others have already reached at that address. Node names may not resolve.
         machine = os.environ.get("MASTER_ADDR") or socket.gethostname()
-        urls = settings.urls or [process.url_from_elsewhere(machine) for process in self._processes]
+        return self._settings.urls or [process.url_from_elsewhere(machine) for process in self._processes]
+
+    def _open_transport(self) -> Transport:
+        settings, context, urls = self._settings, self._context, self._public_urls()
         loop, fleet, folder = self.loop, self._fleet, self._folder / "weights"
         with_plugin = {server for server in self._servers if self._traits[server].has_plugin}
         if settings.transport == "folder" or len(with_plugin) < len(self._servers):
@@ -212,8 +257,7 @@ class VllmEngine(Engine):
         else:
             self._transport = StreamTransport(loop, fleet, urls, context, settings.transport, self._run)
         self.inlet = self._transport.inlet
-        logger.info("vLLM is ready; weight transport: %s", self._transport.name)
-        return [(url, server.log) for url, server in zip(urls, self._servers, strict=True)]
+        return self._transport
 
     def _choose_form(self, adapter: Adapter) -> None:
         self._adapter_folders = folders = adapters.AdapterFolders(adapter, self._folder, self._run)
@@ -287,13 +331,15 @@ class VllmEngine(Engine):
             await self._transport.leave()
         await together(server.close() for server in self._servers)
 
-    def _call_all(self, path: str) -> None:
+    def _call_all(self, path: str, among: Sequence[Server] | None = None) -> None:
         if self.receives_weights:
-            self.loop.run(self._fleet.on_each(lambda server: server.call(path)))
+            self.loop.run(self._fleet.on_each(lambda server: server.call(path), among))
 
     def _set_state(self, loaded: Weights | None, asleep: bool) -> None:
         self._loaded, self._asleep = loaded, asleep
         self._generation.weights = None if asleep else loaded
+        if self._generation.weights:
+            self.loop.run(self._fleet.serve())
 
     def _share_losses(self) -> None:
         """Collective among the leaders."""

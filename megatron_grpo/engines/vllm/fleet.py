@@ -1,5 +1,6 @@
-"""A run's servers, and which of them are lost. A lost server is never used again."""
+"""A run's servers, and which of them are lost."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
@@ -14,10 +15,13 @@ T = TypeVar("T")
 
 
 class Fleet:
-    def __init__(self, servers: Sequence[Server], warns: bool) -> None:
+    def __init__(self, servers: Sequence[Server], warns: bool, recovers: bool = False) -> None:
         """Every leader has the servers in the same order, and one of them `warns` of losses."""
         self.servers, self._warns = list(servers), warns
-        self._last_loss = ""
+        self.recovers = recovers  # the loss of the last server is for `Restarts` to deal with
+        self.last_loss = ""
+        self.is_serving = asyncio.Event()  # clear from the loss of the last server until one has weights again
+        self.is_serving.set()
 
     @property
     def alive(self) -> list[Server]:
@@ -28,17 +32,30 @@ class Fleet:
         return {index: server.loss for index, server in enumerate(self.servers) if server.loss}
 
     def require_one(self) -> None:
-        if not self.alive:
-            raise RunError(self._last_loss)
+        if not self.alive and not self.recovers:
+            raise RunError(self.last_loss)
 
     def lose(self, server: Server, reason: str) -> None:
         """Give a server up. Call it on the engine's loop."""
         if server.loss:
             return
         server.give_up(reason)
-        self._last_loss = reason
+        self.last_loss = reason
         if self._warns and (left := len(self.alive)):
             logger.warning("Going on with %d of %d vLLM servers, because %s", left, len(self.servers), reason)
+        elif not self.alive and self.recovers:
+            self.is_serving.clear()
+            if self._warns:
+                logger.warning("Requests wait, because %s", reason)
+
+    async def take_back(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self.servers[index].take_back()
+
+    async def serve(self) -> None:
+        """The servers that are alive have weights, and are awake."""
+        if self.alive:
+            self.is_serving.set()
 
     async def adopt(self, losses: Sequence[Mapping[int, str]]) -> None:
         """Give up the servers that any leader has lost."""
@@ -47,7 +64,9 @@ class Fleet:
                 self.lose(self.servers[index], reason)
         self.require_one()
 
-    async def on_each(self, work: Callable[[Server], Awaitable[T]]) -> dict[Server, T]:
+    async def on_each(
+        self, work: Callable[[Server], Awaitable[T]], among: Sequence[Server] | None = None
+    ) -> dict[Server, T]:
         """The results of the servers that are still alive afterwards. Any failure but a loss is raised."""
         results = {}
 
@@ -57,6 +76,6 @@ class Fleet:
             except ServerLostError as error:
                 self.lose(server, str(error))
 
-        await together(map(run, self.alive))
+        await together(run(server) for server in among or self.servers if not server.loss)
         self.require_one()
-        return {server: results[server] for server in self.alive}
+        return {server: results[server] for server in self.alive if server in results}

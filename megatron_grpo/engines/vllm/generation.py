@@ -38,9 +38,12 @@ class Generation:
         self._last_progress: dict[Server, float] = {}
 
     async def sample(self, request: Request) -> Completion:
-        for _ in range(_SERVERS_TRIED):
+        tried = 0
+        while tried < _SERVERS_TRIED:
+            await self._fleet.is_serving.wait()
             async with self._slots.take(request.prompt_ids) as server:
                 if server:
+                    tried += 1
                     try:
                         return await server.unless_lost(self.complete(server, request))
                     except _RefusedError as error:
@@ -103,7 +106,7 @@ class Generation:
 
     async def _watch(self, server: Server) -> None:
         tokens = None
-        while not server.loss:
+        while True:
             interval = min(server.timeout / 4, 5.0)
             await asyncio.sleep(max(0.0, min(interval, server.timeout - self._stalled_for(server))))
             if self._stalled_for(server) < interval:
@@ -119,7 +122,7 @@ class Generation:
                 self._fleet.lose(server, str(failure))
 
     def _stalled_for(self, server: Server) -> float:
-        is_expected_to_work = self._in_flight[server] and self._running.is_set()
+        is_expected_to_work = self._in_flight[server] and not server.loss and self._running.is_set()
         return time.monotonic() - self._last_progress[server] if is_expected_to_work else 0.0
 
     def _note_progress(self, server: Server) -> None:

@@ -26,8 +26,17 @@ class ServerProcess:
     """Ends with this process at the latest. Without a `log`, it writes to our own output."""
 
     def __init__(self, spec: ServerSpec, log: Path | None, port: int = 0) -> None:
-        host = spec.settings.host
-        with _bind(host, port) as reservation:
+        self._spec, self._log, self._port = spec, log, port
+        self._start()
+
+    def restart(self) -> None:
+        """At the same URL."""
+        self.stop()
+        self._start()
+
+    def _start(self) -> None:
+        spec, log, host = self._spec, self._log, self._spec.settings.host
+        with _bind(host, self._port) as reservation:
             port = reservation.getsockname()[1]
             command, environment = spec.command(port), spec.environment()
             # vLLM binds only after its imports. Keeping the port bound until then stops others from being given it.

@@ -152,6 +152,9 @@ class Server:
         if self._process:  # one that hangs would keep its devices' memory
             self._process.ask_to_stop()
 
+    def take_back(self) -> None:
+        self.loss, self._given_up = None, asyncio.Event()
+
     async def unless_lost(self, work: Awaitable[T]) -> T:
         """Cancel the work, and raise `ServerLostError`, as soon as the server is given up."""
         task = asyncio.ensure_future(work)

@@ -42,7 +42,8 @@ class Slots:
         self._limit, self._leader_index, self._leader_count = limit, leader_index, leader_count
         self._waiting: deque[_Ticket] = deque()
         self._recent = RecentPrompts[_Lane]()
-        self._arrange([_Lane(server) for server in servers])
+        self._all_lanes = [_Lane(server) for server in servers]
+        self._arrange(self._all_lanes)
 
     @asynccontextmanager
     async def take(self, prompt_ids: Sequence[int]) -> AsyncIterator[Server | None]:
@@ -70,14 +71,15 @@ class Slots:
         total, index, count = len(lanes) * self._limit, self._leader_index, self._leader_count
         self.share = max(1, (index + 1) * total // count - index * total // count)
 
-    def _drop_lost_lanes(self) -> None:
-        if lost := [lane for lane in self._lanes if lane.server.loss]:
-            for lane in lost:
+    def _follow_losses(self) -> None:
+        if (alive := [lane for lane in self._all_lanes if not lane.server.loss]) != self._lanes:
+            for lane in (lane for lane in self._lanes if lane.server.loss):
                 self._waiting.extendleft(reversed(lane.queue))
-            self._arrange([lane for lane in self._lanes if lane not in lost])
+                lane.queue.clear()
+            self._arrange(alive)
 
     def _grant(self) -> None:
-        self._drop_lost_lanes()
+        self._follow_losses()
         while self._waiting and not self._lanes:
             if not (granted := self._waiting.popleft().granted).done():
                 granted.set_result(None)

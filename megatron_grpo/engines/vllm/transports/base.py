@@ -9,6 +9,7 @@ from megatron_grpo.engines.base import Inlet
 class Transport(ABC):
     name: str
     inlet: Inlet
+    is_broken = False  # by a server that was lost in a sync. The others have only a part of that sync's weights
 
     @abstractmethod
     def receiving(self, version: int) -> AbstractContextManager[None]:

@@ -19,7 +19,7 @@ from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board
 from megatron_grpo.engines.vllm.process import is_loopback
-from megatron_grpo.engines.vllm.server import Server
+from megatron_grpo.engines.vllm.server import Server, ServerLostError
 from megatron_grpo.engines.vllm.transports.base import Transport
 from megatron_grpo.engines.vllm.transports.stream_sender import StreamInlet, Worker
 from megatron_grpo.errors import InputError, RunError
@@ -43,9 +43,10 @@ class StreamTransport(Transport):
         run: str,
     ) -> None:
         self._loop, self._fleet, self._shapes, self._run = loop, fleet, context.shapes, run
+        self._recovers = context.recovers
         workers: list[Worker] = []
         self._numbers: dict[Server, range] = {}  # of its workers
-        for server, replies in zip(fleet.servers, self._call_all("describe"), strict=True):
+        for server, replies in self._call_all("describe").items():
             self._numbers[server] = range(len(workers), len(workers) + len(replies))
             workers += [_read_worker(server, reply) for reply in sorted(replies, key=lambda reply: reply["rank"])]
         self._call_all("reset")
@@ -80,15 +81,21 @@ class StreamTransport(Transport):
         updates = self._loop.start(self._update_all(servers, start))
         try:
             yield
-            messages = map(board.read, range(start, board.count_messages()))
-            sent = (message["shapes"] for message in messages if message["kind"] == "bucket")
-            check_complete(({name: tuple(shape) for name, shape in each.items()} for each in sent), self._shapes)
+            if not board.read_failure():
+                messages = map(board.read, range(start, board.count_messages()))
+                sent = (message["shapes"] for message in messages if message["kind"] == "bucket")
+                check_complete(({name: tuple(shape) for name, shape in each.items()} for each in sent), self._shapes)
+                board.post({"kind": "end"})
         except BaseException as error:
             board.report_failure(f"the trainer gave the sync up: {error}")
             wait([updates], _LEAVING_SECONDS)
             raise
-        board.post({"kind": "end"})
         updates.result()
+        if failure := board.read_failure():
+            if not (self._recovers and any(server.loss for server in servers)):
+                raise RunError(failure)
+            self.is_broken = True
+            return
         for number in range(start, board.count_messages()):
             board.remove(number)
 
@@ -101,26 +108,23 @@ class StreamTransport(Transport):
         vars(self).pop("_board", None)  # the store stops listening when its last reference goes
 
     async def _update_all(self, servers: Sequence[Server], start: int) -> None:
-        """A server that is lost here ends the sync: the broadcast that it broke cannot be sent again."""
-        inlet = self.inlet
+        """A failure goes on the board, where it ends the sync for the senders and for the other servers."""
+        inlet, board = self.inlet, self._board
         common = {"run": self._run, "host": inlet.host, "port": inlet.port, "timeout": inlet.timeout, "start": start}
-        try:
-            await together(
-                server.call_plugin(
-                    "update",
-                    self._board.count_messages,
-                    server=str(server),
-                    first_worker=self._numbers[server][0],
-                    **common,
-                )
-                for server in servers
-            )
-        except RunError as error:
-            self._board.report_failure(str(error))  # to the senders, and to the other servers
-            raise
 
-    def _call_all(self, call: str) -> list[list[dict[str, Any]]]:
-        return self._loop.run(together(server.call_plugin(call) for server in self._fleet.servers))
+        async def update(server: Server) -> None:
+            own = {"server": str(server), "first_worker": self._numbers[server][0]}
+            try:
+                await server.call_plugin("update", board.count_messages, **own, **common)
+            except RunError as error:
+                board.report_failure(str(error))
+                if isinstance(error, ServerLostError) or not await server.is_healthy(server.timeout):
+                    self._fleet.lose(server, str(error))
+
+        await together(map(update, servers))
+
+    def _call_all(self, call: str) -> dict[Server, list[dict[str, Any]]]:
+        return self._loop.run(self._fleet.on_each(lambda server: server.call_plugin(call)))
 
 
 def _read_worker(server: Server, reply: dict[str, Any]) -> Worker:

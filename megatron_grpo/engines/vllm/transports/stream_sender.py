@@ -13,11 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.engines.base import Inlet, Sender
+from megatron_grpo.engines.base import Inlet, Sender, SyncInterruptedError
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board, SyncFailed
 from megatron_grpo.engines.vllm.process import is_loopback
-from megatron_grpo.errors import RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.sync.buckets import Bucket
 
@@ -190,9 +189,10 @@ class _StreamSender(Sender):
         try:
             yield
         except SyncFailed as failure:
-            raise RunError(str(failure)) from None
+            raise SyncInterruptedError(str(failure)) from None
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TimeoutError) as error:  # a broken connection is a symptom, so wait for its cause
-            cause = self._board.wait_for_failure(_DIAGNOSIS_SECONDS)
-            raise RunError(cause or f"the weight sync to vLLM failed: {error}") from None
+            cause = self._board.wait_for_failure(_DIAGNOSIS_SECONDS) or f"the weight sync to vLLM failed: {error}"
+            self._board.report_failure(cause)
+            raise SyncInterruptedError(cause) from None

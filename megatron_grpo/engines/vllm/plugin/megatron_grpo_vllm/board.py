@@ -90,6 +90,9 @@ class Board:
         with suppress(dist.DistError):
             self._store.compare_set("failure", "", reason)
 
+    def read_failure(self) -> str | None:
+        return self._store.get("failure").decode() if self._store.check(["failure"]) else None
+
     def wait(self, is_over: Callable[[], bool], timeout: float | None = None) -> None:
         start = checked = time.monotonic()
         least, most = _POLL_SECONDS
@@ -97,8 +100,8 @@ class Board:
             now = time.monotonic()
             if now - checked > _FAILURE_SECONDS:
                 checked = now
-                if self._store.check(["failure"]):
-                    raise SyncFailed(self._store.get("failure").decode())
+                if failure := self.read_failure():
+                    raise SyncFailed(failure)
             if now - start > (timeout or self.timeout):
                 raise TimeoutError(f"nothing moved for {now - start:.0f} s")
             time.sleep(min(max((now - start) / 20, least), most))

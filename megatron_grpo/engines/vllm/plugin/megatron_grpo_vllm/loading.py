@@ -9,14 +9,15 @@ from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
 
 _PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
-_HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # as in 0.35, where a server may reload other than layerwise
+_HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # since 0.34, where a server may reload other than layerwise
 
 
 class Update:
     """One replacement of all weights.
 
     Where vLLM keeps weights as a checkpoint has them, they are copied straight into place. Where it repacks them
-    (quantization, experts, oneDNN), its layerwise reload builds each layer anew, which costs two more copies.
+    (quantization, experts, oneDNN), its own reload does: the direct one in place, and the layerwise one by building
+    each layer anew, for which it holds all that has come for that layer.
     """
 
     def __init__(self, model: torch.nn.Module, model_config: Any, device: torch.device) -> None:
@@ -24,10 +25,12 @@ class Update:
         # A quantized model has parameters, such as scales, that no checkpoint tensor fills.
         self._missing = set() if model_config.quantization else _plain(dict(model.named_parameters()))
         self._in_place = _keeps_checkpoint_layout(model)
+        if hasattr(model, "_ckpt_param_names"):  # it reloads directly, and keeps the parameters that it derives
+            self._missing &= _plain(model._ckpt_param_names)  # type: ignore[arg-type]
         if not self._in_place:
             _repack_cpu_experts(model)
             (reload.start_reload if _HAS_RELOAD_MODES else reload.initialize_layerwise_reload)(model)
-            # That leaves out the parameters that vLLM derives from others, such as latent attention's.
+            # The layerwise reload takes those away, such as latent attention's W_UV and W_UK_T.
             self._missing &= _plain(dict(model.named_parameters(remove_duplicate=False)))
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:

@@ -109,6 +109,8 @@ class _Calls:
         missing = update.finish()
         if self._worker.vllm_config.lora_config:  # as after vLLM's own reload, which may rebuild the wrappers' state
             getattr(self._worker.model_runner, "reset_lora_state", lambda: None)()
+        # A speculative draft may hold copies of the head.
+        getattr(self._worker.model_runner, "on_target_weights_replaced", lambda: None)()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # sleeping would not free the buffers
         if missing:
