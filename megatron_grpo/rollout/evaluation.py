@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -46,12 +47,12 @@ def evaluate(
     for name in names:
         headers, for_teacher = [], []
         with serving.at(step), ranks.monitor.phase("eval"), saving(name) as save:
-            if runner:
-                for number, group in _complete_share(config, ranks, runner, name, step):
-                    save(number, group)
-                    headers.append([episode.header() for episode in group])
-                    if config.teacher.is_on:
-                        for_teacher.append(group)
+            share = _complete_share(config, ranks, runner, name, step) if runner else iter(())
+            for number, group in _as_finished(share, ranks, lambda: serving.revive(step)):
+                save(number, group)
+                headers.append([episode.header() for episode in group])
+                if config.teacher.is_on:
+                    for_teacher.append(group)
             groups = [group for share in ranks.from_leaders(headers) for group in share]
         episodes = [episode for group in groups for episode in group]
         if ranks.is_first:
@@ -120,9 +121,21 @@ def _judged_by(name: str | None, config: Config, groups: list[list[EpisodeHeader
     return [group for group in groups if reward is None or reward.covers(group[0].source)]
 
 
+def _as_finished(
+    share: Iterator[tuple[int, Future[Group]]], ranks: Ranks, meanwhile: Callable[[], None]
+) -> Iterator[tuple[int, Group]]:
+    """Collective."""
+    running = next(share, None)
+    while ranks.max(running is not None):
+        meanwhile()
+        while running and wait([running[1]], 0.1).done:
+            yield running[0], running[1].result()
+            running = next(share, None)
+
+
 def _complete_share(
     config: Config, ranks: Ranks, runner: GroupRunner, name: str, step: int
-) -> Iterator[tuple[int, Group]]:
+) -> Iterator[tuple[int, Future[Group]]]:
     """This leader's groups, each with its prompt's place in the set."""
     settings, task = config.eval, runner.task
     rows = task.data.eval[name]
@@ -139,4 +152,4 @@ def _complete_share(
         numbers = share[start : start + size]
         prompts = [(number, rows[number]) for number in numbers]
         futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}", step)
-        yield from zip(numbers, (future.result() for future in futures), strict=True)
+        yield from zip(numbers, futures, strict=True)

@@ -49,6 +49,8 @@ class LiveRollouts:
         """Only leaders have a `runner`. `position` is that after `step` steps. Collective."""
         self._config, self._ranks, self._serving, self._runner = config, ranks, serving, runner
         self._grace_left = grace_left
+        serving.is_stopping = lambda: grace_left() < math.inf
+        self._trained = step  # the trainer's version, whenever groups are waited for
         rollout = config.rollout
         self._buffer = Buffer(rollout.prompts_per_step, rollout.lag, position.next_draw, position.untrained)
         self._finished: dict[int, _Finished] = {}
@@ -78,6 +80,7 @@ class LiveRollouts:
             rollouts = Rollouts(self._remove(draws), held)
             if not rollout.streaming:
                 self._admit(min(rollout.lag, steps_left))
+        self._trained = step
         self._watch.observe(step, discarded + rollouts.headers)
         if rollout.max_refills:  # a group whose reward failed is among the first to be discarded
             episodes = [episode for header in discarded for episode in header.episodes] + rollouts.episodes
@@ -138,6 +141,7 @@ class LiveRollouts:
             assert self._buffer.running, "nothing is left to wait for"
             if self._ranks.max(self._grace_left() <= 0):
                 return False
+            self._serving.revive(self._trained)
             wait(self._running.values(), _POLL_SECONDS, FIRST_COMPLETED)
             self._poll()
         return True

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from megatron_grpo.config import Config
-from megatron_grpo.engines.base import Engine, EngineContext
+from megatron_grpo.engines.base import Engine, EngineContext, Probe
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.models import ModelSource
@@ -41,6 +41,9 @@ class Serving:
         self._trainer: Trainer | None = None
         self._embedded = engine if isinstance(engine, EmbeddedEngine) else None
         self._prober: Prober | None = None
+        self._probes: list[Probe] = []  # that the trainer has yet to check
+        self._room = ExitStack()  # what the trainer has freed for the engine
+        self.is_stopping: Callable[[], bool] = lambda: False  # then no server is started again
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
 
@@ -57,11 +60,11 @@ class Serving:
         is_new, colocated = version != self._version, self._config.colocated
         embedded = None if self._config.rollout.lag else self._embedded  # if it takes turns with training
         self._update(version)
-        with self._offload() if colocated or embedded else nullcontext():
-            if colocated:
-                self._on_leaders(lambda engine: engine.resume())
+        with self._room:
+            if colocated or embedded:
+                self._make_room()
             with self._ranks.monitor.phase("sync"):
-                probes = self._prober.take(self._engine, version) if self._prober and is_new else []
+                self._probes = self._prober.take(self._engine, version) if self._prober and is_new else []
             with self.waiting():
                 yield
             if embedded:
@@ -69,8 +72,30 @@ class Serving:
             if colocated:
                 self._on_leaders(lambda engine: engine.release())
                 self._version = None  # a sleeping server drops its weights
-        if probes and self._prober:  # only now, as a colocated trainer was off its device
+        if self._probes and self._prober:  # only now, as a colocated trainer was off its device
             with self._ranks.monitor.phase("sync"):
+                self._prober.check(self._probes, version)
+
+    def revive(self, version: int) -> None:
+        """Whoever waits for samples calls this often. If the last server is lost, requests wait for it.
+
+        The trainer's weights are those after `version` steps.
+        """
+        config, ranks = self._config, self._ranks
+        if config.rollout.engine != "vllm" or config.vllm.urls:
+            return
+        if not ranks.max(bool(self._engine and self._engine.is_down)) or ranks.max(self.is_stopping()):
+            return
+        if config.colocated:
+            self._on_leaders(lambda engine: engine.release())
+            self._room.close()
+        self._sync(version)
+        if config.colocated:
+            self._make_room()
+        if self._prober and (probes := self._prober.take(self._engine, version)):
+            if config.colocated:
+                self._probes += probes
+            else:
                 self._prober.check(probes, version)
 
     def waiting(self) -> AbstractContextManager[None]:
@@ -96,6 +121,11 @@ class Serving:
     def _offload(self) -> AbstractContextManager[None]:
         return self._trainer.making_room() if self._trainer else nullcontext()
 
+    def _make_room(self) -> None:
+        self._room.enter_context(self._offload())
+        if self._config.colocated:
+            self._on_leaders(lambda engine: engine.resume())
+
     def _update(self, version: int) -> None:
         with self._ranks.monitor.phase("sync"):
             if version != self._version:
@@ -111,8 +141,10 @@ class Serving:
         if self._config.colocated:  # the server wakes into the memory that torch kept from training's activations
             torch.cuda.empty_cache()
             self._ranks.barrier()
-        self._weight_sync.run(self._weights, version)
-        self._version = version
+        making_room = self._offload if self._config.colocated else nullcontext
+        self._version = (
+            version if self._weight_sync.run(self._weights, version, making_room, self.is_stopping) else None
+        )
 
     def _on_leaders(self, action: Callable[[Engine], None]) -> None:
         self._ranks.barrier()
@@ -134,8 +166,10 @@ def remote_teacher(
         yield teacher
 
 
-def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_tokens: int, ranks: Ranks) -> Engine:
-    """Collective among the leaders."""
+def create_engine(
+    config: Config, source: ModelSource, dtype: torch.dtype, max_tokens: int, ranks: Ranks, recovers: bool = True
+) -> Engine:
+    """Collective among the leaders. With `recovers`, whoever waits for samples must call `Serving.revive`."""
     context = EngineContext(
         model_folder=source.folder,
         shapes=source.architecture.streamed(),
@@ -148,6 +182,7 @@ def create_engine(config: Config, source: ModelSource, dtype: torch.dtype, max_t
         routed=routed_by_sampler(source.architecture, config.algorithm.router_replay),
         adapter=source.adapter,
         described_in=source.described_in,
+        recovers=recovers,
     )
     if config.rollout.engine == "vllm":
         from megatron_grpo.engines.vllm import VllmEngine
