@@ -116,7 +116,7 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
 
 
 def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -> int:
-    """On each GPU of a vLLM server: a whole layer's experts from each sender, and its share of the one that it builds."""
+    """On each GPU of a vLLM server: all of a layer's experts from each sender, and its share of a new layer."""
     held = max((3 * layer.experts.count * layer.experts.width for layer in model.kinds if layer.experts), default=0)
     held *= model.hidden_size * _element_size(config, on_gpu=True)
     return min(senders, len(model.expert_layers)) * held + held // config.vllm.tensor

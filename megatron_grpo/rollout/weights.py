@@ -48,8 +48,10 @@ class WeightSync:
                         if engine:
                             engine.recover(is_stopping)
                         ranks.barrier()
-                    if ranks.from_first(engine and engine.is_down and is_stopping()):
-                        return False
+                    if ranks.from_first(engine and engine.is_down):
+                        if ranks.from_first(is_stopping()):
+                            return False
+                        continue
                     self._connect()
                 for form in ranks.from_first(engine.wanted_forms() if engine else None):
                     if form == "adapter":

@@ -65,7 +65,8 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         engine = None
         if ranks.is_leader and not skipped:
             longest = agent.MAX_TOKENS if config.agent.is_on else subject.MAX_TOKENS
-            engine = create_engine(config, source, dtype, min(longest, source.architecture.max_positions), ranks)
+            longest = min(longest, source.architecture.max_positions)
+            engine = create_engine(config, source, dtype, longest, ranks, recovers=False)
             stack.callback(engine.close)
         serving = None if skipped else stack.enter_context(closing(Serving(config, ranks, engine)))
         stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))

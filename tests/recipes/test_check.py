@@ -123,3 +123,17 @@ def test_replayed_records_are_validated(check, tmp_path):
         file.write("oops\n")
     status, printed = check(*arguments)
     assert (status, "r.jsonl:3" in printed) == (2, True)
+
+
+def test_the_plan_counts_the_experts_that_a_sync_holds_unless_vllm_reloads_directly(check, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen3_moe"), tmp_path / "wide", ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes = {"hidden_size": 7168, "moe_intermediate_size": 2048, "num_local_experts": 256}  # DeepSeek-V3's: 21 GiB
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | sizes))
+    common = [f"model.path={folder}", "rollout.engine=vllm", "vllm.tensor=4", "vllm.colocate=false", "--gpu-gib", "80"]
+    common[:0] = ["parallel={pipeline: 2, expert: 16, data: 16}"]
+    for release, extra_args, is_held in [("0.36", "", False), ("0.33", "", True), ("0.36", "--quantization=fp8", True)]:
+        (tmp_path / release / f"lib/python3.12/site-packages/vllm-{release}.0.dist-info").mkdir(0o777, True, True)
+        (program := tmp_path / release / "bin/vllm").parent.mkdir(exist_ok=True)
+        program.touch(0o755)
+        status, printed = check(f"vllm.executable={program}", f"vllm.extra_args=[{extra_args}]", *common)
+        assert ("whole layers of experts, needs 47.2 GiB" in printed) == is_held == (status == 2), printed

@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import shlex
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,6 +16,7 @@ from megatron_grpo.engines.base import EngineContext
 from megatron_grpo.engines.vllm import VllmEngine
 from megatron_grpo.models.source import open_model
 from tests.tiny import save_tiny_model
+from tests.vllm_bridge import fake_vllm
 from tests.vllm_bridge.fake_vllm import FakeVllm
 from tests.vllm_bridge.support import command, real_executable, settings, sync, wait_for_text
 
@@ -97,6 +100,15 @@ def make_fake(model_folder):
     yield make
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def executable(tmp_path):
+    """A stand-in for the `vllm` program."""
+    path = tmp_path / "program"
+    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", fake_vllm.__file__])} "$@"\n')
+    path.chmod(0o755)
+    return str(path)
 
 
 @pytest.fixture

@@ -1,14 +1,17 @@
-"""A stand-in for a stock vLLM server, for faults that the real one cannot be made to show on demand.
+"""A stand-in for a stock vLLM 0.36 server, for faults that the real one cannot be made to show on demand.
 
 Run as a script, it takes `vllm serve`'s arguments and has a worker process that ignores SIGTERM.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 GENERATE = "/inference/v1/generate"
 
@@ -29,6 +32,7 @@ class FakeVllm(ThreadingHTTPServer):
                 "logprobs_mode": "processed_logprobs",
                 "enable_sleep_mode": False,
                 "quantization": None,
+                "config_format": "auto",
             },
             "aux_output_config": {"enable_return_routed_experts": False},
             "cache_config": {"cache_dtype": "auto"},
@@ -51,6 +55,7 @@ class FakeVllm(ThreadingHTTPServer):
             "token_ids": ids,
             "logprobs": {"content": [{"logprob": -1.0}, {"logprob": 0.0}]},
             "finish_reason": "stop",
+            "aux_objects": None,
             "weight_versions": [{"version": self.label, "start": 0, "end": len(ids)}],
         }
         return 200, {"choices": [choice | changes]}
@@ -80,7 +85,7 @@ class FakeVllm(ThreadingHTTPServer):
         if path == "/update_weight_version":
             self.label = body["new_version"]
         return 200, {
-            "/version": {"version": "0.33.0"},
+            "/version": {"version": "0.36.0"},
             "/server_info": {"vllm_config": self.config},
             "/metrics": f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}\n',
         }.get(path, {"success": True})
@@ -114,7 +119,31 @@ def main(model, *flags):
     if "--never-ready" in flags:
         worker.wait()
     port = next(int(flag.partition("=")[2]) for flag in flags if flag.startswith("--port="))
-    FakeVllm(model, port).serve_forever()
+    server = FakeVllm(model, port)
+    for flag in flags:
+        if flag.startswith("--deaths="):
+            _die_on_cue(server, Path(flag.partition("=")[2]))
+    server.serve_forever()
+
+
+def _die_on_cue(server, folder):
+    """Each file there holds a pattern. The first server to get a matching request removes the file, and dies."""
+    answer, lock = server.answer, threading.Lock()
+
+    def answer_or_die(method, target, body):
+        with lock:
+            print(request := f"{method} {target} at {server.label} {json.dumps(body)}", flush=True)
+            for cue in sorted(folder.iterdir()):
+                with suppress(FileNotFoundError):
+                    if re.search(cue.read_text(), request):
+                        cue.unlink()
+                        os._exit(1)
+        if target == GENERATE and body:
+            parameters = body["sampling_params"]
+            return server.completion(body, token_ids=[3 + parameters["seed"] % 200, parameters["stop_token_ids"][0]])
+        return answer(method, target, body)
+
+    server.answer = answer_or_die
 
 
 if __name__ == "__main__":

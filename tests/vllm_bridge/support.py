@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -37,6 +38,14 @@ def settings(model, output_dir, **vllm):
         "rollout": {"engine": "vllm"},
         "vllm": vllm,
     }
+
+
+def in_both_formats(model, folder):
+    """As Mistral publishes its models. Only Hugging Face's files can be read here."""
+    shutil.copytree(model, folder)
+    for name in ("params.json", "tekken.json", "consolidated.safetensors"):
+        (folder / name).write_text("{}")
+    return folder
 
 
 def stream(tensors, bucket_bytes=20_000):

@@ -4,16 +4,18 @@ import os
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 import torch
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.config.vllm import VllmConfig
-from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus
+from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, servable
 from megatron_grpo.engines.vllm.process import server_url
 from megatron_grpo.errors import InputError
-from tests.vllm_bridge.support import settings
+from megatron_grpo.models import open_model
+from tests.vllm_bridge.support import in_both_formats, settings
 
 
 @pytest.mark.parametrize(
@@ -143,3 +145,24 @@ def test_float32_logits_join_the_users_overrides(extra_args, expected):
 )
 def test_other_nodes_get_a_url_that_they_can_use(host, expected):
     assert server_url(host, 80, "first-node") == expected
+
+
+@pytest.mark.parametrize(
+    ("extra_args", "mode"),
+    [
+        (["--max-num-seqs=4", "--compilation-config={}"], "direct"),
+        *(([flag], None) for flag in ("--quantization=fp8_per_block", "-q", "--cpu-offload-gb=4", "--config=a.yaml")),
+    ],
+)
+def test_a_server_reloads_directly_unless_that_would_keep_it_from_starting(monkeypatch, extra_args, mode):
+    monkeypatch.delenv("VLLM_RELOAD_MODE", raising=False)
+    values = VllmConfig(executable=sys.executable, extra_args=tuple(extra_args))
+    assert ServerSpec(values, "model", torch.bfloat16, 64, (0,)).environment().get("VLLM_RELOAD_MODE") == mode
+
+
+def test_a_server_reads_only_hugging_faces_files_of_a_mistral_folder(tiny_model, tmp_path):
+    source = open_model(str(in_both_formats(tiny_model("mistral"), tmp_path / "both")))
+    with servable(source, torch.float32) as model:
+        line = ServerSpec(VllmConfig(executable=sys.executable), model, torch.float32, 64, (), source=source).command(1)
+        assert [path.resolve().name for path in Path(model).glob("*.safetensors")] == ["model.safetensors"]
+    assert {"--config-format=hf", "--tokenizer-mode=hf", "--load-format=hf"} <= set(line)

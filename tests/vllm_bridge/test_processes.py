@@ -1,10 +1,8 @@
 """Starting and stopping, with a stand-in for the `vllm` program."""
 
 import re
-import shlex
 import signal
 import socket
-import sys
 
 import psutil
 import pytest
@@ -13,7 +11,6 @@ import yaml
 from megatron_grpo.engines.vllm import generation
 from megatron_grpo.errors import InputError, RunError
 from tests.sweep import swept_after
-from tests.vllm_bridge import fake_vllm
 from tests.vllm_bridge.support import (
     command,
     generate,
@@ -23,14 +20,6 @@ from tests.vllm_bridge.support import (
     wait_for_text,
     wait_until_gone,
 )
-
-
-@pytest.fixture
-def executable(tmp_path):
-    path = tmp_path / "program"
-    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", fake_vllm.__file__])} "$@"\n')
-    path.chmod(0o755)
-    return str(path)
 
 
 def processes(text):
@@ -64,7 +53,7 @@ def test_a_server_that_never_gets_ready_is_stopped(make_engine, executable):
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_server_that_dies_ends_the_run_and_its_worker(make_engine, executable, weights, tmp_path, monkeypatch):
+def test_a_server_that_dies_is_explained_and_its_worker_ends(make_engine, executable, weights, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "RETRY_DELAYS", ())
     engine = make_engine(executable=executable)
     engine.load_weights(stream(weights), 0)

@@ -14,7 +14,16 @@ from megatron_grpo.sync.folder import read_buckets
 from tests.families import hub_folders
 from tests.runs.outputs import train
 from tests.tiny import DELTA_NETS, TOWERS, YARN, save_tiny_model
-from tests.vllm_bridge.support import LONG_PROMPT, SAMPLING, gap, generate, real_executable, requests, unsynced_gap
+from tests.vllm_bridge.support import (
+    LONG_PROMPT,
+    SAMPLING,
+    gap,
+    generate,
+    in_both_formats,
+    real_executable,
+    requests,
+    unsynced_gap,
+)
 
 pytestmark = pytest.mark.vllm
 # Sizes that vLLM's CPU kernels take, and fields of the hub's configs for which it lacks transformers' defaults.
@@ -35,6 +44,7 @@ SIZES = {
         "intermediate_size": 32,
         "rope_parameters": YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0},
     },
+    "mistral": {"head_dim": 32, "sliding_window": None},
     "phi3": {"hidden_size": 128},
     "qwen3_5_moe": {
         **EXPERTS,
@@ -80,6 +90,12 @@ def test_two_syncs_leave_nothing_of_the_weights_before(start, draw, family):
     engine = start(draw(family, 0))
     for version in (1, 2):
         assert_follows(engine, draw(family, version), version)
+
+
+def test_a_mistral_folder_in_both_formats_is_served_from_hugging_faces(start, draw, tmp_path):
+    engine = start(in_both_formats(first := draw("mistral", 0), tmp_path / "both"))
+    assert unsynced_gap(reference(first), engine.urls[0]) < LIMITS[torch.float32]
+    assert_follows(engine, draw("mistral", 1), 1)
 
 
 def test_gpt_oss_starts_from_mxfp4_and_its_stacked_experts_follow(start, draw, tmp_path):

@@ -108,7 +108,7 @@ def test_a_streamed_agent_trains_the_tokens_that_the_servers_sampled(config, url
     assert_serves_the_export(urls, config, model_folder)
 
 
-def test_a_colocated_run_is_killed_with_its_server_and_resumed_until_the_next_one_dies(config):
+def test_a_colocated_run_is_killed_with_its_server_and_resumed_and_outlives_the_next_one(config):
     """One test, because each start of a server costs half a minute."""
     log, overrides = config.with_suffix(".log"), ["vllm.colocate=true", "checkpoint.every=1", "optimizer.lr=0.001"]
     with command(log, "train", config, *overrides, "train.steps=100000", "parallel.tensor=2") as trainer:
@@ -123,10 +123,11 @@ def test_a_colocated_run_is_killed_with_its_server_and_resumed_until_the_next_on
         wait_for_steps(config, trainer, before + 2)
         started = psutil.Process(trainer.pid).children(recursive=True)
         next(process for process in started if "EngineCor" in process.name()).kill()
-        assert trainer.wait(120) == 1
+        wait_for_steps(config, trainer, len(metrics(config)) + 3)
+        trainer.terminate()
+        trainer.wait(120)
     wait_until_gone(started)
-    assert "error: the vLLM server at http://127.0.0.1" in log.read_text()
-    assert "server-0.log:\n" in log.read_text().rpartition("error: the vLLM")[2]
+    assert "server-0.log:\n" in log.read_text().partition("again (1 of 3 tries)")[0]
     steps = metrics(config)
     assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
     assert max(step["logprob_gap"] for step in steps) < 1e-4
