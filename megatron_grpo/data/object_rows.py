@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_grpo.data.media import require_no_media
+from megatron_grpo.data.prompt_format import fold
 from megatron_grpo.data.prompts import Rows
 from megatron_grpo.data.table_rows import read_dataset
 from megatron_grpo.errors import InputError
@@ -22,6 +24,7 @@ def _checked(row: Any, origin: str) -> dict[str, Any]:
         raise InputError(f"{origin}: a row is a dict of named columns, not {row!r:.60}")
     try:
         row = _without_arrays(dict(row))
+        require_no_media({fold(column): value for column, value in row.items() if not isinstance(value, str)})
         json.dumps(row, sort_keys=True, default=_lasting_text)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{origin}: {error}") from None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_grpo.config.base import did_you_mean
+from megatron_grpo.data.media import UNSUPPORTED, media_in_message
 from megatron_grpo.records import Message
 
 MAX_PROMPT_BYTES = 4 << 20  # about a million tokens; tokenizing takes some 200 times its size
@@ -124,6 +125,8 @@ def _checked_message(message: Any) -> Message:
     if role not in _ROLES:  # many templates skip such a message without a word
         raise ValueError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}")
     message["role"] = role
+    if kind := media_in_message(message):
+        raise ValueError(f"a message's content has {kind!r}: {UNSUPPORTED}")
     content = message.get("content", "")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = message["content"] = "".join(str(part.get("text") or "") for part in content)

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Self, overload
 
 from megatron_grpo.data.arrow_values import ArrowRow, Restore
+from megatron_grpo.data.media import require_no_media
 from megatron_grpo.data.prompt_format import PromptFormat, fold, is_nan
 from megatron_grpo.data.tools import PromptWithTools, read_tools
 from megatron_grpo.errors import InputError
@@ -76,6 +77,7 @@ class PromptSet(Sequence[Prompt]):
                     if (header := headers.get(keys)) is None:
                         header = headers[keys] = _header(source, name, record, prompt_format)
                         columns |= dict.fromkeys(header.folded + header.written)
+                    require_no_media(dict(zip(header.folded, values, strict=True)), prompt_format.columns)
                     content = header.content(values)
                     # These are built again for each draw, to save memory. Here a broken one is refused with its line.
                     header.tools(values)
