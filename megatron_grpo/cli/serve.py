@@ -1,4 +1,4 @@
-"""`megatron-grpo serve`: one vLLM server for a config's model, in the foreground."""
+"""`megatron-grpo serve`: one vLLM server for a config's model, in the foreground. If it dies, it starts again."""
 
 import argparse
 import asyncio
@@ -13,7 +13,7 @@ from megatron_grpo.config import load_config
 from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, servable
 from megatron_grpo.engines.vllm.process import ServerProcess
 from megatron_grpo.engines.vllm.server import Server
-from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.errors import InputError
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.session.models import open_student
 
@@ -48,12 +48,14 @@ def run(options: argparse.Namespace) -> None:
 async def _serve(process: ServerProcess, server: Server, start_timeout: float) -> None:
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    url = process.url_from_elsewhere(socket.gethostname())
     try:
-        await server.wait_until_healthy(start_timeout)
+        while True:
+            await server.wait_until_healthy(start_timeout)
+            logger.info("vLLM is ready. Attach with: rollout.engine=vllm 'vllm.urls=[%s]'", url)
+            while process.running:
+                await asyncio.sleep(0.2)
+            logger.warning("%s has ended, and starts again; its output above says why", server)
+            process.restart()
     finally:
         await server.close()
-    url = process.url_from_elsewhere(socket.gethostname())
-    logger.info("vLLM is ready. Attach with: rollout.engine=vllm 'vllm.urls=[%s]'", url)
-    while process.running:
-        await asyncio.sleep(0.2)
-    raise RunError(f"{server} has ended; its output above says why")

@@ -70,8 +70,7 @@ class VllmConfig(Section):
     """The run ends if, right after a sync, a server's log-probs differ from the trainer's by more than this on average.
     null: 0.4; 1.5 for a quantized server; 0.02 for a dense float32 model on CPU."""
     timeout: float = Field(300.0, gt=0)
-    """Seconds that a server may go without producing a token or an answer before the run goes on without it, or ends
-    if it was the last."""
+    """Seconds that a server may go without producing a token or an answer before it counts as lost."""
     start_timeout: float = Field(1200.0, gt=0)
     """Seconds that a server may take to start."""
 

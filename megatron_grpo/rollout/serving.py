@@ -82,7 +82,7 @@ class Serving:
         The trainer's weights are those after `version` steps.
         """
         config, ranks = self._config, self._ranks
-        if config.rollout.engine != "vllm" or config.vllm.urls:
+        if config.rollout.engine != "vllm":
             return
         if not ranks.max(bool(self._engine and self._engine.is_down)) or ranks.max(self.is_stopping()):
             return

@@ -12,10 +12,10 @@ from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION, PROT
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.receiver import Receiver
 from tests.recorded import merged, read_jsonl, write_jsonl
-from tests.runs.outputs import Run, start, train
+from tests.runs.outputs import Run, start, train, write_config
 from tests.sweep import swept_after
 from tests.vllm_bridge.fake_vllm import GENERATE
-from tests.vllm_bridge.support import settings
+from tests.vllm_bridge.support import command, settings, wait_for_text
 from tests.vllm_bridge.test_probe import Sampler
 
 CPU = torch.device("cpu")
@@ -144,3 +144,23 @@ def test_a_stream_that_a_dying_server_broke_is_sent_again_to_the_other(
     assert "Going on with 1 of 2" in run.output
     assert len(good.syncs) == 3 + 1 + 1  # the steps, the repeat, and the last weights
     assert max(run.column("logprob_gap")) < 1e-4
+
+
+def test_an_attached_server_that_answers_again_is_synced_and_used_again(config, make_fake, model_folder):
+    bad, good = (Sampler(make_fake(), model_folder) for _ in range(2))
+    bad.fake.routes[GENERATE] = lambda body: bad.generate(body) if len(bad.syncs) != 1 else None
+    run = train(
+        merged(config, {"vllm": {"urls": [bad.fake.url, good.fake.url]}, "data": {"eval": None}}), without_delays
+    )
+    assert f"Attaching to the vLLM server at {bad.fake.url} again (1 of 3" in run.output
+    assert any(request["sampling_params"]["temperature"] == 0.5 for request in bad.fake.requests)
+    assert max(run.column("logprob_gap")) < 1e-4
+
+
+def test_a_jobs_only_server_is_started_again_by_serve_and_the_run_waits_for_it(dying, tmp_path):
+    config = dying(TRAINING % 1)
+    with command(log := tmp_path / "serve.log", "serve", write_config(config), "--port=0") as serve:
+        url = wait_for_text(serve, log, "vllm.urls=[").partition("]")[0]
+        run = train(merged(config, {"vllm": {"urls": [url]}, "slurm": {"vllm_nodes": 1}}), without_delays)
+    assert log.read_text().count("vLLM is ready") == 2
+    assert [len(line["completion_ids"]) for line in run.rollouts] == [2] * 12

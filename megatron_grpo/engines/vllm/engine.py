@@ -43,7 +43,8 @@ _HOST_ADVICE = (
 class VllmEngine(Engine):
     def __init__(self, config: Config, context: EngineContext) -> None:
         self._settings, self._context = config.vllm, context
-        self._starts_again = context.recovers and not config.vllm.urls
+        # A job's vLLM nodes run `serve`, which starts its server again.
+        self._starts_again = context.recovers and (not config.vllm.urls or bool(config.slurm.vllm_nodes))
         self._float32_logits = config.model.float32_logits
         self._folder = config.output_dir / "vllm"
         self.receives_weights = context.leader_index == 0
@@ -130,6 +131,8 @@ class VllmEngine(Engine):
         self._share_losses()
         ready = self._restarts.run(is_stopping) if self._restarts else []
         self.loop.run(self._fleet.take_back(self._context.gather(list(map(self._servers.index, ready)))[0]))
+        if self._settings.urls and ready:  # it may hold other weights, and requests that were given up
+            self._has_synced = False
         if self._asleep and ready:  # the trainer is about to need their memory
             self._call_all(self._sleep_route, ready)
         if isinstance(self._transport, StreamTransport) and not self.is_down:  # its groups have other members now
@@ -232,8 +235,8 @@ class VllmEngine(Engine):
         traits = self.loop.run(together(check_server(server, settings, context) for server in self._servers))
         self._traits = dict(zip(self._servers, traits, strict=True))
         self._fleet = Fleet(self._servers, warns=True, recovers=self._starts_again)
-        if context.recovers:
-            self._restarts = Restarts(self.loop, self._fleet, self._processes, settings.start_timeout)
+        if context.recovers and not (settings.urls and settings.colocate):  # that one would wake into a full device
+            self._restarts = Restarts(self.loop, self._fleet, self._processes, self._get_ready_again)
         if settings.urls:  # an earlier run may have left them asleep
             for part in ("weights",) if settings.colocate else ("weights", "kv_cache"):
                 self.loop.run(together(server.call(f"/wake_up?tags={part}") for server in self._servers))
@@ -242,6 +245,11 @@ class VllmEngine(Engine):
             self._choose_form(context.adapter)
         logger.info("vLLM is ready; weight transport: %s", self._open_transport().name)
         return [(url, server.log) for url, server in zip(self._public_urls(), self._servers, strict=True)]
+
+    async def _get_ready_again(self, server: Server) -> None:
+        await server.wait_until_healthy(self._settings.start_timeout)
+        if await check_server(server, self._settings, self._context) != self._traits[server]:
+            raise InputError(f"{server} has come back with other settings")
 
     def _public_urls(self) -> Sequence[str]:
         # This is the first rank, which the others have already reached at that address. Node names may not resolve.
