@@ -148,7 +148,7 @@ def test_a_stream_that_a_dying_server_broke_is_sent_again_to_the_other(
 
 def test_an_attached_server_that_answers_again_is_synced_and_used_again(config, make_fake, model_folder):
     bad, good = (Sampler(make_fake(), model_folder) for _ in range(2))
-    bad.fake.routes[GENERATE] = lambda body: bad.generate(body) if len(bad.syncs) != 1 else None
+    bad.fake.routes[GENERATE] = lambda body: None if body and len(bad.syncs) == 1 else bad.generate(body)
     run = train(
         merged(config, {"vllm": {"urls": [bad.fake.url, good.fake.url]}, "data": {"eval": None}}), without_delays
     )
