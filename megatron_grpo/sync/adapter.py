@@ -13,7 +13,7 @@ from megatron_grpo.models.lora.peft_config import describe
 from megatron_grpo.models.lora.peft_tensors import peft_tensors
 from megatron_grpo.models.tensor_files import save_tensors
 from megatron_grpo.sync.buckets import Bucket
-from megatron_grpo.sync.rounding import BLOCK_ELEMENTS, round_stochastically
+from megatron_grpo.sync.rounding import block_elements, round_stochastically
 
 
 def merged(buckets: Iterable[Bucket], adapter: Adapter, read: Read) -> Iterator[Bucket]:
@@ -33,10 +33,10 @@ def _add_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
     if weight.dtype != torch.bfloat16:
         weight.addmm_(left, right, alpha=scale)
         return
-    rows, right = max(1, BLOCK_ELEMENTS // weight.shape[1]), right.float()
+    rows, right = max(1, block_elements(weight.device) // weight.shape[1]), right.float()
     for number, (block, factor) in enumerate(zip(weight.split(rows), left.split(rows), strict=True)):
         exact = block.float().addmm_(factor.float(), right, alpha=scale)
-        block.copy_(round_stochastically(exact, f"{seed} {number}"))
+        block.copy_(round_stochastically(exact, seed, number * rows * weight.shape[1]))
 
 
 def write_adapter(

@@ -32,6 +32,8 @@ def test_rounding_goes_to_a_neighbour_and_is_right_on_average():
         assert rounded.mean().item() == pytest.approx(value, abs=(high - low) / 400)
         for dim in (0, 1):  # no row or column is favoured
             assert rounded.mean(dim).std() < 1.2 * rounded.std() / rounded.shape[dim] ** 0.5
+    values = torch.linspace(1, 2, 1000)
+    assert torch.equal(round_stochastically(values, "seed")[300:], round_stochastically(values[300:], "seed", 300))
     exact = torch.tensor([0.0, -1.5, torch.inf, torch.nan, 3e38]).bfloat16().repeat(100)
     torch.testing.assert_close(round_stochastically(exact.float(), "seed"), exact, rtol=0, atol=0, equal_nan=True)
 
