@@ -49,7 +49,6 @@ class LiveRollouts:
         """Only leaders have a `runner`. `position` is that after `step` steps. Collective."""
         self._config, self._ranks, self._serving, self._runner = config, ranks, serving, runner
         self._grace_left = grace_left
-        serving.is_stopping = lambda: grace_left() < math.inf
         self._trained = step  # the trainer's version, whenever groups are waited for
         rollout = config.rollout
         self._buffer = Buffer(rollout.prompts_per_step, rollout.lag, position.next_draw, position.untrained)
@@ -66,10 +65,10 @@ class LiveRollouts:
         rollout, steps_left = self._config.rollout, self._config.train.steps - step
         if not rollout.streaming:
             self.wait_for_pending()
-        if self._ranks.max(self._grace_left() < math.inf):  # no sync, as a preemption may have ended the servers
+        if self._ranks.max(self._is_stopping()):  # no sync, as a preemption may have ended the servers
             return None
         start, self._version = self.position(), step - 1
-        with self._serving.at(self._version), self._ranks.monitor.phase("generate"):
+        with self._serving.at(self._version, self._is_stopping), self._ranks.monitor.phase("generate"):
             draws, discarded = self._fill(step, 1 + min(rollout.lag, steps_left) if rollout.streaming else 1)
             if draws is None:
                 self._give_up()
@@ -141,10 +140,13 @@ class LiveRollouts:
             assert self._buffer.running, "nothing is left to wait for"
             if self._ranks.max(self._grace_left() <= 0):
                 return False
-            self._serving.revive(self._trained)
+            self._serving.revive(self._trained, self._is_stopping)
             wait(self._running.values(), _POLL_SECONDS, FIRST_COMPLETED)
             self._poll()
         return True
+
+    def _is_stopping(self) -> bool:
+        return self._grace_left() < math.inf
 
     def _poll(self) -> None:
         self._held |= (done := self._done())
@@ -153,7 +155,7 @@ class LiveRollouts:
 
     def _done(self) -> dict[int, Group]:
         ended = {draw: future for draw, future in self._running.items() if future.done()}
-        if self._grace_left() < math.inf:  # a preemption ends the servers too, which must not cost the checkpoint
+        if self._is_stopping():  # a preemption ends the servers too, which must not cost the checkpoint
             for draw in [draw for draw, future in ended.items() if _lost_its_engine(future)]:
                 del ended[draw]
                 self._running[draw] = Future()  # never done, and so given up with the rest

@@ -30,6 +30,10 @@ class Trainer(Protocol):
     def making_room(self) -> AbstractContextManager[None]: ...
 
 
+def _never() -> bool:
+    return False
+
+
 class Serving:
     """On every rank, though only leaders have an engine. Every method is collective."""
 
@@ -43,7 +47,6 @@ class Serving:
         self._prober: Prober | None = None
         self._probes: list[Probe] = []  # that the trainer has yet to check
         self._room = ExitStack()  # what the trainer has freed for the engine
-        self.is_stopping: Callable[[], bool] = lambda: False  # then no server is started again
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
 
@@ -55,11 +58,14 @@ class Serving:
             self._embedded.run_beside_training(trainer.planned_bytes(prompt_tokens) if trainer else 0)
 
     @contextmanager
-    def at(self, version: int) -> Iterator[None]:
-        """Inside, engines generate with the trainer's weights, which are those after `version` steps."""
+    def at(self, version: int, is_stopping: Callable[[], bool] = _never) -> Iterator[None]:
+        """Inside, engines generate with the trainer's weights, which are those after `version` steps.
+
+        Once the caller `is_stopping` on this rank, no lost server is started again.
+        """
         is_new, colocated = version != self._version, self._config.colocated
         embedded = None if self._config.rollout.lag else self._embedded  # if it takes turns with training
-        self._update(version)
+        self._update(version, is_stopping)
         with self._room:
             if colocated or embedded:
                 self._make_room()
@@ -76,7 +82,7 @@ class Serving:
             with self._ranks.monitor.phase("sync"):
                 self._prober.check(self._probes, version)
 
-    def revive(self, version: int) -> None:
+    def revive(self, version: int, is_stopping: Callable[[], bool] = _never) -> None:
         """Whoever waits for samples calls this often. If the last server is lost, requests wait for it.
 
         The trainer's weights are those after `version` steps.
@@ -84,12 +90,12 @@ class Serving:
         config, ranks = self._config, self._ranks
         if config.rollout.engine != "vllm":
             return
-        if not ranks.max(bool(self._engine and self._engine.is_down)) or ranks.max(self.is_stopping()):
+        if not ranks.max(bool(self._engine and self._engine.is_down)) or ranks.max(is_stopping()):
             return
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
             self._room.close()
-        self._sync(version)
+        self._sync(version, is_stopping)
         if config.colocated:
             self._make_room()
         if self._prober and (probes := self._prober.take(self._engine, version)):
@@ -126,12 +132,12 @@ class Serving:
         if self._config.colocated:
             self._on_leaders(lambda engine: engine.resume())
 
-    def _update(self, version: int) -> None:
+    def _update(self, version: int, is_stopping: Callable[[], bool] = _never) -> None:
         with self._ranks.monitor.phase("sync"):
             if version != self._version:
-                self._sync(version)
+                self._sync(version, is_stopping)
 
-    def _sync(self, version: int) -> None:
+    def _sync(self, version: int, is_stopping: Callable[[], bool]) -> None:
         assert self._weights
         if self._trainer and self._config.rollout.engine == "torch" and (whole := self._trainer.whole_weights()):
             if self._embedded:
@@ -142,9 +148,7 @@ class Serving:
             torch.cuda.empty_cache()
             self._ranks.barrier()
         making_room = self._offload if self._config.colocated else nullcontext
-        self._version = (
-            version if self._weight_sync.run(self._weights, version, making_room, self.is_stopping) else None
-        )
+        self._version = version if self._weight_sync.run(self._weights, version, making_room, is_stopping) else None
 
     def _on_leaders(self, action: Callable[[Engine], None]) -> None:
         self._ranks.barrier()

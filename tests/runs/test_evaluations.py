@@ -96,7 +96,8 @@ def test_with_lora_exports_are_adapters_and_a_checkpoint_is_evaluated(live, held
     config = live(data={"eval": held_out}, eval=SAMPLED, checkpoint={"export_every": 1}, **sections)
     run, path = train(config), write_config(config)
     export, weights = run.folder / "exports/step-000001", "adapter_model.safetensors"
-    assert files_under(export) == ["adapter_config.json", weights]
+    assert {"adapter_config.json", weights, "tokenizer.json"} < set(files_under(export))
+    assert files_under(export) == files_under(run.folder / "adapter")
     assert oracle.worst_error(load_file(export / weights), load_file(run.folder / "adapter" / weights))[0] == 0
 
     (run.folder / "eval/1").mkdir(parents=True)  # an earlier evaluation's

@@ -1,5 +1,6 @@
 """A secret reaches the user's code from the environment, and no file."""
 
+import os
 import shutil
 
 from megatron_grpo.telemetry.report import render_report
@@ -24,16 +25,18 @@ def judged(completions, headers):
 """
 
 
-def test_an_environment_and_a_reward_get_a_secret_that_no_file_or_report_holds(live, tmp_path, monkeypatch):
-    monkeypatch.setenv("SEARCH_KEY", SECRET)
+def export_the_secret():
+    os.environ["SEARCH_KEY"] = SECRET
+
+
+def test_an_environment_and_a_reward_get_a_secret_that_no_file_or_report_holds(live, tmp_path):
     (code := tmp_path / "code.py").write_text(CODE)
     agent = {"environment": f"{code}:Search", "environment_kwargs": {"api_key": "${SEARCH_KEY}"}, "max_turns": 1}
     reward = {"function": f"{code}:judged", "kwargs": {"headers": {"Authorization": "Bearer ${SEARCH_KEY}"}}}
-    run = train(live(agent=agent, rewards=[reward], train={"steps": 1}))
+    run = train(live(agent=agent, rewards=[reward], train={"steps": 1}), export_the_secret)
     assert (run.column("reward/Search"), run.column("reward/judged")) == ([1], [2])
     assert not [path for path in run.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
-    monkeypatch.delenv("SEARCH_KEY")
     earlier = shutil.copytree(run.folder, tmp_path / "earlier")  # a version that took them wrote them out
     (earlier / "config.yaml").write_text((run.folder / "config.yaml").read_text().replace("${SEARCH_KEY}", SECRET))
     assert "api_key" in (page := render_report([earlier]))

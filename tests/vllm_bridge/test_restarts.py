@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import closing, nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tests.recorded import merged, read_jsonl, write_jsonl
 from tests.runs.outputs import Run, start, train, write_config
 from tests.sweep import swept_after
 from tests.vllm_bridge.fake_vllm import GENERATE
-from tests.vllm_bridge.support import command, settings, wait_for_text
+from tests.vllm_bridge.support import command, settings, wait_for, wait_for_text
 from tests.vllm_bridge.test_probe import Sampler
 
 CPU = torch.device("cpu")
@@ -164,3 +165,14 @@ def test_a_jobs_only_server_is_started_again_by_serve_and_the_run_waits_for_it(d
         run = train(merged(config, {"vllm": {"urls": [url]}, "slurm": {"vllm_nodes": 1}}), without_delays)
     assert log.read_text().count("vLLM is ready") == 2
     assert [len(line["completion_ids"]) for line in run.rollouts] == [2] * 12
+
+
+def test_a_stop_is_saved_without_waiting_for_a_server_to_start_again(dying):
+    job = start(config := dying(TRAINING % 1, train={"stop_grace": 0.1}, checkpoint={"every": 9}), without_delays)
+    run = Run(config)
+    wait_for(lambda: len(launches(run)) == 1 and "server " in launches(run)[0])
+    Path(config["vllm"]["executable"]).write_text("#!/bin/sh\nexec sleep 600\n")
+    wait_for(lambda: len(launches(run)) == 2)
+    (run.folder / "STOP").touch()
+    assert job.wait().codes == [0]
+    assert (run.status["state"], run.checkpoints) == ("stopped", ["step-000001"])
