@@ -2,24 +2,36 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megatron_grpo.agents.call_formats import CALL_FORMATS
+from megatron_grpo.agents.arguments import read_json
+from megatron_grpo.agents.call_formats import CALL_FORMATS, CallFormat, Cursor, ToolCall, calls_in, to_call
 from megatron_grpo.data import Codec
 from megatron_grpo.data.chat import REASONING_FIELDS
 from megatron_grpo.data.harmony import HarmonyMessage, said
-from megatron_grpo.data.tools import Tool, function_of
+from megatron_grpo.data.tools import Tool
 from megatron_grpo.records import Completion, Message
 
 _PROMPT_TAIL = 32  # tokens; they hold all that a template writes of a reply
-_CALL_TAG = re.compile(r"</?tool_call>|<function[= ]|<｜tool▁calls?▁\w+｜>|<\|tool_calls?_\w+\|>")
-_PARAMETER_TAGS = {"<parameter=": "</parameter>", "<arg_key>": "</arg_value>"}
-_THINKING = {"open": "<think>", "close": "</think>", "repeats": True, "join": "\n"}
+_THOUGHT_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+}
+_THOUGHT_TAG = "|".join(map(re.escape, [*_THOUGHT_TAGS, *_THOUGHT_TAGS.values()]))
 
 
 class Parsed(NamedTuple):
     message: Message
     malformed: str | None = None  # what is wrong with a tool call, which then stays in the content
+
+
+class _Parts(NamedTuple):
+    thought: str  # the think block with which the reply begins, tags and all
+    answer: str  # the rest, without the calls
+    calls: list[ToolCall]
 
 
 class ReplyParser:
@@ -39,88 +51,101 @@ class ReplyParser:
         """Calls are looked for only if there are `tools`, and the reply was not cut off."""
         plain = self.as_text(completion).message
         tools = tools if completion.finish_reason == "stop" else None
+        read: Callable[..., Message] = self._read_by_grammar
+        if self._codec.harmony:
+            read = self._read_harmony
+        elif self._own_template and not self._has_grammar(tools):
+            read = self._read_by_own_template
         try:
-            if harmony := self._codec.harmony:
-                return Parsed((tools and _harmony_calls(harmony.parts(completion.ids))) or plain)
-            found = self._fields(completion.ids, prompt_ids[-_PROMPT_TAIL:], plain["content"], tools)
-            calls = [_to_call(call) for item in found.get("tool_calls", ()) for call in _listed(item)]
-            if tools and _CALL_TAG.search(source := self._source(tools)):
-                _check_tags(found.get("content", ""), plain["content"].rpartition("</think>")[2], source)
+            return Parsed(plain | read(completion.ids, prompt_ids[-_PROMPT_TAIL:], tools))
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             return Parsed(plain, f"{error.__cause__ or error!s:.200}" if tools else None)
+
+    def _read_by_grammar(self, ids: list[int], prompt_tail: list[int], tools: list[Tool] | None) -> Message:
+        source, call_format = self._source(tools), self._call_format(tools) if tools else None
+        opened = next(filter(self._codec.spell(prompt_tail).rstrip().endswith, _THOUGHT_TAGS), "")
+        thought, answer, calls = _split(self._spell(ids), opened, call_format, tools or [])
+        if not calls:
+            thought, answer, _ = _split(self._codec.decode(ids), opened, None, [])
+        else:  # an argument keeps its control tokens, but no content has any
+            for token in set(ids).difference(self._codec.without_control_tokens(ids)):
+                thought, answer = (text.replace(self._codec.spell([token]), "") for text in (thought, answer))
+        message: Message = {"content": thought + answer}
+        if (opened + thought).lstrip().startswith("<think>") and "reasoning_content" in source:
+            reasoning = thought.strip().removeprefix("<think>").removesuffix("</think>").strip()
+            message = {"content": answer.lstrip("\n").rstrip(), "reasoning_content": reasoning}
+        return message | {"content": message["content"].rstrip(), "tool_calls": calls} if calls else message
+
+    def _read_harmony(self, ids: list[int], _: list[int], tools: list[Tool] | None) -> Message:
+        """The template takes no content beside thinking and a call, so a preamble joins the thinking."""
+        assert self._codec.harmony
+        calls = [
+            to_call(part.recipient.removeprefix("functions."), part.text)
+            for part in (self._codec.harmony.parts(ids, self._spell) if tools else ())
+            if part.recipient
+        ]
+        rest = [part for part in self._codec.harmony.parts(ids) if not part.recipient]
+        return _harmony_message("", rest) | {"tool_calls": calls} if calls else {}
+
+    def _read_by_own_template(self, ids: list[int], prompt_tail: list[int], tools: list[Tool] | None) -> Message:
+        tokenizer = self._codec.tokenizer
+        known = [token for token in ids if token < len(tokenizer)]
+        found: dict[str, Any] = tokenizer.parse_response(known, prefix=prompt_tail, tools=tools)
+        calls = [call for item in found.get("tool_calls", ()) for call in calls_in(read_json(json.dumps(item)))]
         reasoning = {name: found[name] for name in REASONING_FIELDS if name in found}
         if (calls and not tools) or not (calls or reasoning):
-            return Parsed(plain)
-        content = found.get("content", "")
-        if reasoning and not self._own_template and "reasoning_content" not in self._source(tools):
-            if not calls:  # a template that does not read the field expects the thinking in the content
-                return Parsed(plain)
-            reasoning, content = {}, "".join(plain["content"].partition("</think>")[:2]) + content
-        return Parsed(plain | {"content": content} | reasoning | ({"tool_calls": calls} if calls else {}))
-
-    def _fields(self, ids: list[int], prompt_tail: list[int], text: str, tools: list[Tool] | None) -> dict[str, Any]:
-        tokenizer = self._codec.tokenizer
-        if self._own_template:
-            known = [token for token in ids if token < len(tokenizer)]
-            return dict(tokenizer.parse_response(known, prefix=prompt_tail, tools=tools))
-        fields: dict[str, Any] = {}
-        if tools:
-            fields["tool_calls"] = self._call_format(tools) | {"repeats": True}
-        is_open = self._codec.spell(prompt_tail).rstrip().endswith("<think>")
-        knows_thinking = any(sign in self._source(tools) for sign in ("reasoning_content", "</think>"))
-        thinks = knows_thinking and (is_open or text.lstrip().startswith("<think>"))
-        if thinks:
-            fields["reasoning_content"] = _THINKING
-        if not fields or not (shown := self._codec.without_control_tokens(ids)):
             return {}
-        template = {"start_anchor_pattern": r"\A", "fields": fields | {"content": {"repeats": True, "join": ""}}}
-        found = tokenizer.parse_response(shown, template, prefix="<think>" if thinks and is_open else "", tools=tools)
-        return ({"reasoning_content": ""} if thinks else {}) | dict(found)
+        return {"content": found.get("content", "")} | reasoning | ({"tool_calls": calls} if calls else {})
 
-    def _call_format(self, tools: list[Tool]) -> dict[str, Any]:
+    def _has_grammar(self, tools: list[Tool] | None) -> bool:
+        """Whether the tokenizer's own template describes a format that we know. Its patterns cut calls short."""
+        call_format = self._call_format(tools)
+        described = json.dumps(self._own_template, ensure_ascii=False).replace("\\\\", "")
+        return bool(call_format and re.search(call_format.opening, described))
+
+    def _call_format(self, tools: list[Tool] | None) -> CallFormat | None:
         source = self._source(tools)
-        return next((field for sign, field in CALL_FORMATS.items() if sign in source), {})
+        return next((each for each in CALL_FORMATS if re.search(each.sign, source)), None)
 
     def _source(self, tools: list[Tool] | None) -> str:
         return self._codec.template.source(tools)
+
+    def _spell(self, ids: list[int]) -> str:
+        return self._codec.spell(ids[:-1] if ids and ids[-1] in self._codec.silent_stops else ids)
+
+
+def _split(text: str, opened: str, call_format: CallFormat | None, tools: list[Tool]) -> _Parts:
+    """Read from left to right, so that a tag inside a thought or a call is text. The prompt ended with `opened`."""
+    start = 0
+    if tag := opened or next(filter(text.lstrip().startswith, _THOUGHT_TAGS), ""):
+        start = _end_of_thought(text, tag, 0) or len(text)
+    thought, rest = text[:start], text[start:]
+    if not call_format:
+        return _Parts(thought, rest, [])
+    landmarks = re.compile(f"(?P<call>{call_format.opening})|(?P<debris>{call_format.debris})|{_THOUGHT_TAG}")
+    answer, calls, place = "", list[ToolCall](), 0
+    while found := landmarks.search(rest, place):
+        if found["call"] is not None:
+            answer += rest[place : found.start()]
+            calls += call_format.read(cursor := Cursor(rest, found.end(), tools))
+            place = cursor.place
+        elif found["debris"] is not None:
+            raise ValueError(f"{found[0]!r} is not part of a call in the right form")
+        elif found[0] in _THOUGHT_TAGS:
+            end = _end_of_thought(rest, found[0], found.end()) or found.end()  # if it never ends, it is only a word
+            answer, place = answer + rest[place:end], end
+        elif calls:
+            raise ValueError(f"a call comes before {found[0]}, and so may be part of the thinking")
+        else:
+            answer, place = answer + rest[place : found.end()], found.end()
+    return _Parts(thought, answer + rest[place:], calls)
+
+
+def _end_of_thought(text: str, tag: str, start: int) -> int | None:
+    closing = _THOUGHT_TAGS[tag]
+    return place + len(closing) if (place := text.find(closing, start)) >= 0 else None
 
 
 def _harmony_message(content: str, thoughts: list[HarmonyMessage]) -> Message:
     thinking = "\n".join(part.text for part in thoughts)
     return {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
-
-
-def _harmony_calls(parts: list[HarmonyMessage]) -> Message | None:
-    """The template takes no content beside thinking and a call, so a preamble joins the thinking."""
-    calls = [
-        _to_call({"name": part.recipient.removeprefix("functions."), "arguments": part.text})
-        for part in parts
-        if part.recipient
-    ]
-    rest = [part for part in parts if not part.recipient]
-    return _harmony_message("", rest) | {"tool_calls": calls} if calls else None
-
-
-def _check_tags(content: str, answer: str, source: str) -> None:
-    """The parser passes over a call that does not open as it should, and over a parameter that is never closed."""
-    if stray := _CALL_TAG.search(content):
-        raise ValueError(f"{stray[0]!r} is not part of a call in the right form")
-    for opening, closing in _PARAMETER_TAGS.items():
-        if opening in source and _CALL_TAG.search(answer) and answer.count(opening) > answer.count(closing):
-            raise ValueError("a parameter is not closed")
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) and value else [value]
-
-
-def _to_call(value: Any) -> dict[str, Any]:
-    function = function_of(value) if isinstance(value, dict) else {}
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    if isinstance(arguments, str):  # as OpenAI writes them
-        arguments = json.loads(arguments)
-    if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
-        raise ValueError("it needs a name, and an object of arguments")
-    call = {"type": "function", "function": {"name": function["name"].strip(), "arguments": arguments}}
-    # Kimi finds a call's result by the id that it wrote.
-    return call | {"id": value["id"]} if str(value.get("id")).startswith("functions.") else call

@@ -27,21 +27,22 @@ class Harmony:
     def is_in(vocabulary: Mapping[str, int]) -> bool:
         return all(token in vocabulary for token in _FRAME + _STOPS)
 
-    def parts(self, ids: Sequence[int]) -> list[HarmonyMessage]:
+    def parts(self, ids: Sequence[int], decode: Callable[[list[int]], str] | None = None) -> list[HarmonyMessage]:
         """Split at token ids, so that text that spells a header stays text. A cut-off header gives no message."""
         parts: list[HarmonyMessage] = []
+        decode = decode or self._decode
         header, since = "", list[int]()
         is_body = None  # at the start it is unknown, as a prompt may have opened the message
         for token in map(int, ids):
             if (frame := self._frame.get(token)) is None:
                 since.append(token)
                 continue
-            text, since = self._decode(since), []
+            text, since = decode(since), []
             if is_body or (is_body is None and frame == "<|end|>"):
                 parts.append(_parse_message(header if is_body else "<|channel|>analysis", text))
                 header = text = ""
             header, is_body = header + text + frame, frame == "<|message|>"
-        return parts if is_body is False else [*parts, _parse_message(header, self._decode(since))]
+        return parts if is_body is False else [*parts, _parse_message(header, decode(since))]
 
     def text(self, ids: Sequence[int]) -> str:
         """With the analysis in <think>, as rewards know it from other models. One that never ends stays open."""
