@@ -156,6 +156,7 @@ class Attempt:
     counts: AgentCounts | None = None
     reward: float | str | None = None  # its own, or what is wrong with that
     environment: bytes | None = None  # a snapshot, for rewards
+    is_unfinished: bool = False  # it ran out of turns or context, or its agent gave up on the model's replies
 
 
 class DataRow(NamedTuple):

@@ -1,21 +1,22 @@
-"""A run's agent: load and check the user's code, and run its episodes."""
+"""A run's agent: run its episodes, and say how each ended."""
 
+import asyncio
 import logging
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from megatron_grpo.agents.caller import Caller
-from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue, LimitError
+from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue
 from megatron_grpo.agents.endpoint import Endpoint
-from megatron_grpo.agents.host import AgentError, Host, Process, RaisedError
+from megatron_grpo.agents.host import AgentError
+from megatron_grpo.agents.limits import LimitError, Unfinished
 from megatron_grpo.agents.loops import Loop
+from megatron_grpo.agents.processes import Process, Processes
 from megatron_grpo.agents.program import Description
 from megatron_grpo.config import Config
-from megatron_grpo.engines.loop import BackgroundLoop, first
-from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, Attempt, Prompt, Request, Sample
 from megatron_grpo.rewards.calls import Outcome
-from megatron_grpo.user_code import LOAD_SECONDS
+from megatron_grpo.user_code import Cause
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Agent:
     config: Config
-    host: Host
+    processes: Processes
     description: Description
     chat: Chat
     endpoint: Endpoint | None  # for `agent.function`
@@ -38,17 +39,30 @@ class Agent:
     async def run(self, prompt: Prompt, opening: Request, sample: Sample) -> Attempt:
         """What was sampled before a failure is kept, for the rollouts file."""
         dialogue = Dialogue(self.chat, opening, sample)
+        outcome: Outcome | Unfinished = None
+        failure = snapshot = None
         try:
-            async with self.host.process() as process:
+            async with self.processes.for_episode(self.seconds) as process:
                 if self.endpoint:
-                    reward, snapshot = await self._serve(self.endpoint, dialogue, process, prompt), None
+                    outcome = await self._serve(self.endpoint, dialogue, process, prompt)
                 else:
-                    reward, snapshot = await self._drive(dialogue, process, prompt)
-        except (AgentError, ConversationError) as error:
-            return replace(dialogue.attempt(), failures={AGENT: str(error)})
-        if not (attempt := dialogue.attempt()).rows:
-            return replace(attempt, failures={AGENT: str(dialogue.ran_out or "it never called the model")})
-        return replace(attempt, reward=reward, environment=snapshot)
+                    outcome, snapshot = await self._drive(dialogue, process, prompt)
+        except AgentError as error:
+            failure = error.cause
+        except ConversationError as error:
+            failure = str(error)
+        if outcome is Unfinished.RAN_OUT:
+            dialogue.ran_out = dialogue.ran_out or LimitError("own_limit", "it met a limit of its own")
+        attempt = await asyncio.to_thread(dialogue.attempt)  # the texts of many rows take long to decode
+        if not attempt.rows:
+            return replace(attempt, failures={AGENT: failure or str(dialogue.ran_out or "it never called the model")})
+        return replace(
+            attempt,
+            failures={AGENT: failure} if failure else {},
+            reward=None if isinstance(outcome, Unfinished) else outcome,
+            environment=snapshot,
+            is_unfinished=bool(dialogue.ran_out) or isinstance(outcome, Unfinished),
+        )
 
     async def _drive(self, dialogue: Dialogue, process: Process, prompt: Prompt) -> tuple[Outcome, bytes | None]:
         codec, seconds = self.chat.codec, self.seconds
@@ -61,20 +75,22 @@ class Agent:
         reward, snapshot = await process.ask("finish", self.wants_snapshots, seconds=seconds)
         return reward, snapshot
 
-    async def _serve(self, endpoint: Endpoint, dialogue: Dialogue, process: Process, prompt: Prompt) -> Outcome:
-        await process.start()  # the wait for a fork is not the agent's time
-        caller = Caller(dialogue)
+    async def _serve(
+        self, endpoint: Endpoint, dialogue: Dialogue, process: Process, prompt: Prompt
+    ) -> Outcome | Unfinished:
+        caller, seed = Caller(dialogue), dialogue.opening.seed
         with endpoint.admitting(caller) as arguments:
             try:
-                running = process.ask("run", dialogue.opening.seed, prompt, arguments, seconds=None)
-                outcome: Outcome = await first([caller.watch(self.seconds), running])
-            except RaisedError as error:
-                if LimitError.is_quoted_in(str(error)):  # it did not catch our refusal: truncated, rather than broken
-                    dialogue.ran_out = dialogue.ran_out or LimitError("uncaught", str(error))
-                    return None
+                outcome: Outcome | Unfinished = await process.ask(
+                    "run", seed, prompt, arguments, seconds=self.seconds, overdue=caller.watch(self.seconds)
+                )
+            except LimitError:  # it asked again for what was refused
+                return Unfinished.RAN_OUT
+            except AgentError as error:
                 if not dialogue.ran_out:
                     raise
-                return f"after {dialogue.ran_out.code}: {error}"  # still truncated, and its reward has failed
+                # It is still truncated, and its own reward has failed.
+                return Cause(f"after {dialogue.ran_out.code}: {error}", getattr(error.cause, "traceback", ""))
         return outcome
 
     def _report_once(self, tool: str, problem: str) -> None:
@@ -82,27 +98,3 @@ class Agent:
         if self.speaks and (kind := (tool, problem.partition(":")[0])) not in self._reported:
             self._reported.add(kind)
             logger.warning("the tool %s failed, and the model is told so: %.300r", tool, problem)
-
-
-def describe(host: Host, speaks: bool) -> Description:
-    """Load the user's code."""
-
-    async def ask() -> Description:
-        process = Process(host)
-        try:
-            description: Description = await process.ask("describe", seconds=LOAD_SECONDS)
-        except AgentError as error:
-            raise InputError(f"agent: {error}") from None
-        finally:
-            process.end()
-        return description
-
-    with closing(BackgroundLoop()) as loop:  # the engine's loop does not exist yet
-        description = loop.run(ask())
-    if speaks and description.threads:
-        logger.warning(
-            "importing the agent started threads (%s). Episodes run in forked processes, which do not have them; "
-            "start them at first use instead",
-            ", ".join(description.threads),
-        )
-    return description

@@ -4,20 +4,22 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from typing import Any, NoReturn
+from typing import Any
 
 from megatron_grpo.agents.dialogue import ConversationError, Dialogue, Turn
-from megatron_grpo.agents.host import AgentError, TimedOutError
-from megatron_grpo.agents.openai_format import ChatRequest, completion
+from megatron_grpo.agents.host import AgentError
+from megatron_grpo.agents.limits import LimitError
+from megatron_grpo.agents.openai_format import ChatRequest, RequestReader, completion
 
 _SPARE_ATTEMPTS = 8  # beyond the calls that may be running at once
 
 
 class Caller:
     def __init__(self, dialogue: Dialogue) -> None:
-        self.dialogue = dialogue
+        self.dialogue, self.reader = dialogue, RequestReader()
         self._running: set[asyncio.Task[Any]] = set()
         self._answers: dict[int, dict[str, Any]] = {}  # the latest, by the hash of the request
+        self._refused: set[int] = set()  # for a limit
         self._abandoned: Counter[int] = Counter()
         self._abandoned_in_a_row = 0
         self._silent_since, self._silence = time.monotonic(), 0.0
@@ -40,11 +42,17 @@ class Caller:
         if not self._running:
             self._silence += time.monotonic() - self._silent_since
         self._running.add(task)
+        was_refused = key in self._refused
         try:
             turns = await self._call(request)
             self._silence = self._abandoned_in_a_row = 0
         except asyncio.CancelledError:
             self._note_abandoned(key)
+            raise
+        except LimitError as error:
+            self._refused.add(key)
+            if was_refused:  # its client retries every error, and would go on until the timeout
+                self.fail(error)
             raise
         finally:
             self._running.remove(task)
@@ -52,15 +60,15 @@ class Caller:
         self._answers[key] = completion(request, turns, f"chatcmpl-{secrets.token_hex(12)}")
         return self._answers[key]
 
-    async def watch(self, seconds: float) -> NoReturn:
-        """Raise what the engine raised, or that the agent has spent `seconds` since its last answer.
+    async def watch(self, seconds: float) -> None:
+        """Return once the agent has spent `seconds` since its last answer, or raise what has ended the episode.
 
         Its waits for the model do not count, so a busy engine fails no episode.
         """
         while not self._failure.done():
             left = seconds - self._silence - (0 if self._running else time.monotonic() - self._silent_since)
             if left <= 0:
-                raise TimedOutError(seconds)
+                return
             await asyncio.wait([self._failure], timeout=max(left, 0.05))
         raise self._failure.result()
 
@@ -88,10 +96,8 @@ class Caller:
             if not chat.history.shows_tools:
                 raise ConversationError("the model's chat template leaves the tools out; describe them in a message")
             chat.check_tool_use(tools)
-        elif any(message["role"] == "tool" for message in messages) and not chat.history.shows_results:
-            raise ConversationError("the model's chat template does not show a tool's result; send it as a user's")
         return await self.dialogue.call(
-            chat.codec.template.messages(messages),
+            request.with_format(chat.codec.template.messages(messages)),
             tools,
             callable_tools=tools if request.may_call_tools else None,
             samples=request.n or 1,

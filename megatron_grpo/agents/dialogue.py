@@ -7,28 +7,18 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import NamedTuple
 
-from megatron_grpo.agents.history import EpisodeTexts, History, Reply, TooLongError
+from megatron_grpo.agents.context import Context
+from megatron_grpo.agents.fitting import fit_reply, fit_roles, require_paired_results
+from megatron_grpo.agents.history import History, Item, Reply, TooLongError
+from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.agents.parsing import Parsed, ReplyParser
-from megatron_grpo.agents.rows import Call, to_rows
-from megatron_grpo.agents.transcript import Transcript
+from megatron_grpo.agents.rows import Chain, add_call, to_rows
+from megatron_grpo.agents.transcript import Recognized, Transcript
 from megatron_grpo.data import Codec
 from megatron_grpo.data.chat import REASONING_FIELDS
 from megatron_grpo.data.tools import Tool
 from megatron_grpo.engines.loop import together
 from megatron_grpo.records import AgentCounts, Attempt, Completion, FinishReason, Message, Request, Sample
-
-
-class LimitError(Exception):
-    """The episode is out of turns or context."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-    @staticmethod
-    def is_quoted_in(text: str) -> bool:
-        """Clients wrap the error in their own, and keep its message."""
-        return "(agent.max_turns)" in text or "(agent.max_context_tokens)" in text
 
 
 class ConversationError(Exception):
@@ -72,8 +62,9 @@ class Dialogue:
         self.chat, self.opening, self._sample = chat, opening, sample
         self.ran_out: LimitError | None = None  # unless a later call succeeded
         self.tool_calls = self.tool_failures = 0
-        self._transcript, self._texts = Transcript(), EpisodeTexts(chat.history.escaper)
-        self._calls: list[Call] = []
+        self._transcript, self._context = Transcript(), Context(chat.history, chat.max_tokens)
+        self._chains: list[Chain] = []
+        self._turns = 0
         self._seeds: set[int] = set()  # of the calls that were made, or are running
         self._settled = asyncio.Event()
 
@@ -91,10 +82,7 @@ class Dialogue:
         """`tools` are shown, and `callable_tools` are looked for. `stop` strings are left out of the message."""
         await self._wait_for_turns(samples)
         earlier_refusal = self.ran_out
-        if not self._calls:
-            self._texts.trust(messages)
-        conversation = self._transcript.recognize(messages)
-        ids = self._encode(conversation, tools)
+        conversation, ids = self._encode(messages, tools)
         usual = self.opening.sampling
         most = min(usual.max_new_tokens, max_new_tokens or usual.max_new_tokens, self.chat.max_tokens - len(ids))
         sampling = replace(usual, max_new_tokens=most, stop_texts=(*usual.stop_texts, *stop))
@@ -114,7 +102,8 @@ class Dialogue:
             message = _without_stop(_with_call_ids(message, seed), stop)
             turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids)))
             replies.append(self.chat.history.reply(message, completion.ids, tools))
-            self._calls.append((ids, completion))
+            add_call(self._chains, ids, completion)
+            self._turns += 1
             self.tool_calls += len(message.get("tool_calls", ()))
             if malformed:
                 self.tool_calls += 1
@@ -126,14 +115,14 @@ class Dialogue:
 
     def attempt(self) -> Attempt:
         return Attempt(
-            rows=to_rows(self._calls, self.chat.codec, bool(self.ran_out)),
-            text=self.chat.codec.decode(self._calls[-1][1].ids) if self._calls else "",
+            rows=to_rows(self._chains, self.chat.codec, bool(self.ran_out)),
+            text=self.chat.codec.decode(self._chains[-1].calls[-1][1].ids) if self._chains else "",
             messages=self._transcript.messages,
-            counts=AgentCounts(len(self._calls), self.tool_calls, self.tool_failures),
+            counts=AgentCounts(self._turns, self.tool_calls, self.tool_failures),
         )
 
     def require_turns(self, wanted: int = 1) -> None:
-        if (left := self.chat.max_turns - len(self._calls)) < wanted:
+        if (left := self.chat.max_turns - self._turns) < wanted:
             message = f"the episode has {left} of its {self.chat.max_turns} calls of the model left (agent.max_turns)"
             self.ran_out = LimitError("max_turns_exceeded", message)
             raise self.ran_out
@@ -147,12 +136,21 @@ class Dialogue:
             self._settled.clear()
             await self._settled.wait()
 
-    def _encode(self, conversation: Sequence[Message | Reply], tools: list[Tool] | None) -> list[int]:
+    def _encode(self, messages: Sequence[Message], tools: list[Tool] | None) -> tuple[Recognized, list[int]]:
         size = "far more"
         try:
-            ids = self.chat.history.encode(conversation, tools, self._texts, self.chat.max_tokens)
+            if len(messages) >= self.chat.max_tokens:  # each takes a token at least
+                raise TooLongError
+            messages = fit_roles(messages, self.chat.history)
+            if not self._turns:
+                self._context.trust(messages)
+            conversation = self._transcript.recognize(messages)
+            new = slice(conversation.already_added, None)
+            require_paired_results(messages[new])
+            conversation.items[new] = map(self._fit, conversation.items[new])
+            ids = self._context.encode(conversation.items, tools)
             if ids and len(ids) < self.chat.max_tokens:
-                return ids
+                return conversation, ids
             size = str(len(ids))
         except ValueError as error:
             raise ConversationError(str(error)) from error
@@ -161,6 +159,9 @@ class Dialogue:
         message = f"This model's maximum context length is {self.chat.max_tokens} tokens, and the messages have {size}"
         self.ran_out = LimitError("context_length_exceeded", f"{message} (agent.max_context_tokens)")
         raise self.ran_out
+
+    def _fit(self, item: Item) -> Item:
+        return item if isinstance(item, Reply) or item["role"] != "assistant" else fit_reply(item, self.chat.history)
 
     def _take_seeds(self, ids: list[int], samples: int) -> list[int]:
         """A call is known by its ids, and by how many equal ones came first: the order of overlapping calls varies."""

@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 from aiohttp import web
-from pydantic import ValidationError
 
 from megatron_grpo.agents.caller import Caller
-from megatron_grpo.agents.dialogue import ConversationError, LimitError
-from megatron_grpo.agents.openai_format import ChatRequest, events
+from megatron_grpo.agents.dialogue import ConversationError
+from megatron_grpo.agents.limits import LimitError
+from megatron_grpo.agents.openai_format import RequestError, events
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +23,10 @@ MAX_REQUEST_BYTES = 16 << 20
 
 
 class Endpoint:
-    def __init__(self, model: str, speaks: bool) -> None:
-        self._model, self._speaks = model, speaks
+    def __init__(self, model_path: str, speaks: bool) -> None:
+        # Clients take what comes before a slash or a colon for a provider.
+        self._model = re.sub(r"[^\w.-]", "-", PurePath(model_path).name, flags=re.ASCII) or "model"
+        self._speaks = speaks
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._server: asyncio.Task[None] | None = None
         self._callers: dict[str, Caller] = {}  # by key
@@ -74,10 +78,8 @@ class Endpoint:
             return await self._complete(caller, request)
         except web.HTTPRequestEntityTooLarge:
             return _error(413, "request_too_large", f"a request may have {MAX_REQUEST_BYTES >> 20} MiB at most")
-        except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"]))
-            return _error(400, "invalid_value", f"{field or 'the body'}: {problem['msg']}", field or None)
+        except RequestError as error:
+            return _error(400, "invalid_value", str(error), error.field)
         except ConversationError as error:
             return _error(400, "invalid_value", str(error), "messages")
         except LimitError as error:
@@ -88,7 +90,7 @@ class Endpoint:
 
     async def _complete(self, caller: Caller, http: web.Request) -> web.Response:
         body = await http.read()
-        request = ChatRequest.model_validate_json(body)
+        request = caller.reader.read(body)
         self._say_once(request.overridden(caller.dialogue.opening.sampling))
         answer = await caller.complete(request, body, is_retry=http.headers.get("X-Stainless-Retry-Count", "0") != "0")
         if request.stream:

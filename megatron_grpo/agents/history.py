@@ -8,10 +8,10 @@ the real message is rendered and tokenized as any other.
 import json
 import re
 import secrets
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 from megatron_grpo.agents.escaping import Escaper
 from megatron_grpo.data import Codec
@@ -21,6 +21,7 @@ from megatron_grpo.data.tools import Tool, function_of
 from megatron_grpo.records import Message
 
 _THINK_TAG = re.compile(r"([<\[]/?[\w:]*think[>\]])", re.IGNORECASE)
+_MARK = re.compile(r"q[0-9a-f]{16}z")
 _QUESTION = {"role": "user", "content": "."}
 _PARAMETERS = {"type": "object", "properties": {"zzk": {"type": "string", "description": "."}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": "zzf", "description": ".", "parameters": _PARAMETERS}}
@@ -41,55 +42,49 @@ class Reply:
     mark: str
     renderings: list[str]  # what the template may make of the stand-in, longest first
 
-    def rendering_in(self, text: str) -> str:
-        """The rendering that accounts for all of this reply's marks in the text; empty if there is none."""
-        marks = text.count(self.mark)
-        return next((one for one in self.renderings if 0 < text.count(one) * one.count(self.mark) == marks), "")
 
-
-class EpisodeTexts:
-    """What one episode has sent so far."""
-
-    def __init__(self, escaper: Escaper) -> None:
-        self.encode = cache(escaper.encode)  # each call repeats the pieces of the one before
-        self._trusted: set[str] = set()
-
-    def trust(self, messages: Sequence[Message]) -> None:
-        """Trust the texts that are sent before the first reply. Any later one may quote a tool."""
-        self._trusted.update(str(message.get("content")) for message in messages)
-
-    def is_trusted(self, message: Message) -> bool:
-        return str(message.get("content")) in self._trusted
+Item = Message | Reply
 
 
 class History:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
-        self.escaper = Escaper(codec)
+        self.escaper, self.bos = Escaper(codec), codec.tokenizer.bos_token_id
+        self._roles: dict[str, bool] = {}
         stops = filter(None, (codec.spell([token]) for token in codec.silent_stops))
         self._turn_end = re.compile("|".join(map(re.escape, stops)) or "(?!)")
 
-    def encode(
-        self, conversation: Sequence[Message | Reply], tools: list[Tool] | None, texts: EpisodeTexts, limit: int
-    ) -> list[int]:
-        """Up to the opening of the next reply. Raises ValueError if the template refuses it."""
+    def render(
+        self, conversation: Sequence[Item], tools: list[Tool] | None, trusted: Container[str], limit: int
+    ) -> list[str | Reply]:
+        """Texts and unchanged replies by turns, up to the opening of the next reply. `trusted` has contents.
+
+        Raises ValueError if the template refuses it.
+        """
         kept = {item.mark: item for item in conversation if isinstance(item, Reply)}
         while True:
-            text = self._write(list(self._messages(conversation, kept, texts)), self.escaper.tools(tools))
+            text = self._write(list(self._messages(conversation, kept, trusted)), self.escaper.tools(tools))
             if self._is_far_over(text, limit):
                 raise TooLongError
-            found = {mark: reply.rendering_in(text) for mark, reply in kept.items()}
-            if all(found.values()):
-                break
-            kept = {mark: reply for mark, reply in kept.items() if found[mark]}
-        for mark, rendering in found.items():
-            text = text.replace(rendering, mark)
-        ids: list[int] = []
-        for index, piece in enumerate(re.split(f"({'|'.join(kept)})", text) if kept else [text]):
-            is_mark = index % 2 == 1  # `re.split` puts each match between two texts
-            ids += kept[piece].ids if is_mark else texts.encode(piece, index == 0)
-        bos = self._codec.tokenizer.bos_token_id
-        return ids[1:] if ids[:2] == [bos, bos] else ids
+            pieces, intact = _cut_at_replies(text, kept)
+            if len(intact) == len(kept):
+                return pieces
+            kept = {mark: kept[mark] for mark in intact}
+
+    def shows_role(self, role: str) -> bool:
+        """After a reply, and not in place of the first system message."""
+        if role == "tool":
+            return self.shows_results
+        if role not in self._roles:
+            first = [{"role": "system", "content": "zzs"}] if self.shows_first_system else []
+            later = [{"role": "assistant", "content": "."}, {"role": role, "content": "zzl"}, _QUESTION]
+            text = self._try([*first, _QUESTION, *later], None)
+            self._roles[role] = "zzl" in text and ("zzs" in text or not first)
+        return self._roles[role]
+
+    @cached_property
+    def shows_first_system(self) -> bool:
+        return "zzs" in self._try([{"role": "system", "content": "zzs"}, _QUESTION], None)
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -134,7 +129,7 @@ class History:
 
     def reply(self, real: Message, ids: list[int], tools: list[Tool] | None) -> Reply:
         """`tools` are those that were shown when `ids` were sampled."""
-        mark = f"q{secrets.token_hex(8)}q"  # which no text can forge
+        mark = f"q{secrets.token_hex(8)}z"  # which no text can forge
         calls = real.get("tool_calls", []) if self.shows_calls else []
         pieces = _THINK_TAG.split(real["content"])
         tagged = zip(pieces[::2], pieces[1::2], strict=False)
@@ -156,7 +151,7 @@ class History:
         return len(beginning) < len(text) and len(self.escaper.encode(beginning, is_start=True)) > 2 * limit
 
     def _messages(
-        self, conversation: Sequence[Message | Reply], kept: Container[str], texts: EpisodeTexts
+        self, conversation: Sequence[Item], kept: Container[str], trusted: Container[str]
     ) -> Iterator[Message]:
         follows_reply = False
         for item in conversation:
@@ -164,7 +159,7 @@ class History:
             if isinstance(item, Reply) and item.mark in kept:
                 yield item.stand_in
             else:
-                yield self.escaper.message(message, follows_reply or not texts.is_trusted(message))
+                yield self.escaper.message(message, follows_reply or str(message.get("content")) not in trusted)
             follows_reply |= message["role"] == "assistant"
 
     def _renderings(self, message: Message, mark: str, tools: list[Tool] | None, last_id: int) -> Iterator[str]:
@@ -193,6 +188,24 @@ class History:
             return self._write(messages, tools, opens_reply)
         except ValueError:
             return ""
+
+
+def _cut_at_replies(text: str, replies: Mapping[str, Reply]) -> tuple[list[str | Reply], set[str]]:
+    """The pieces, and the marks of the replies whose every mark lies in one of their renderings."""
+    pieces: list[str | Reply] = []
+    end, found, rewritten = 0, set(), set()
+    for match in _MARK.finditer(text):
+        if match.start() < end or not (reply := replies.get(mark := match[0])):
+            continue
+        for rendering in reply.renderings:
+            if (start := match.start() - rendering.find(mark)) >= end and text.startswith(rendering, start):
+                pieces += [text[end:start], reply]
+                end = start + len(rendering)
+                found.add(mark)
+                break
+        else:
+            rewritten.add(mark)
+    return [*pieces, text[end:]], found - rewritten
 
 
 def tool_message(call: Message, content: str) -> Message:

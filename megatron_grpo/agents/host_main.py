@@ -1,90 +1,105 @@
-"""The program inside the agents' host, and inside each process that it forks."""
+"""The program inside the agents' host, which never runs the user's code: it imports libraries, and forks."""
 
 import contextlib
 import gc
 import os
-import pickle
+import secrets
 import signal
 import socket
-import struct
+import time
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import Any
 
-from megatron_grpo.agents.program import Program
-from megatron_grpo.errors import InputError
+import psutil
+
+from megatron_grpo.agents.generators import Generators
+from megatron_grpo.agents.libraries import Import, import_all
+from megatron_grpo.agents.process_main import INTERRUPT, answer_questions
+from megatron_grpo.parallel.keeper import fork_under_keeper, kill_descendants
 from megatron_grpo.parallel.lifetime import die_with_parent
-from megatron_grpo.user_code import describe_error, ending_forked_children, outlast_stop_signals
+from megatron_grpo.user_code import outlast_stop_signals
 
-HEADER = struct.Struct("!Q")  # the size of a reply
-INTERRUPT = signal.SIGUSR2  # the trainer's sign that a call is out of time
-
-
-class _Interrupted(BaseException):
-    """Not an `Exception`, which the user's code may catch."""
+CLOSING_SECONDS = 15.0  # for a process to close its environment and exit; `docker stop` may take 10
+_TICK_SECONDS = 0.02
 
 
 def serve(connection: Connection, parent: int) -> None:
-    """After the config, the trainer sends None and a socket to have a process forked, or its id to have it ended."""
+    """Each (method, arguments) of `_Children` gets its result. When the trainer is gone, all of them are ended."""
     os.set_inheritable(connection.fileno(), False)
-    die_with_parent(parent)
+    outlast_stop_signals()
+    fork_under_keeper(parent, connection.close, CLOSING_SECONDS)
     outlast_stop_signals()
     os.register_at_fork(after_in_child=connection.close)
-    try:
-        program = Program(connection.recv())
-    except InputError as error:
-        connection.send(str(error))
-        return
-    gc.freeze()  # a collection would write to every object, and so copy the memory that the processes share
-    connection.send(None)
+    children = _Children(connection)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pid = connection.recv()
-            connection.send(_end(pid) if pid else _fork(program, recv_handle(connection)))
+            if connection.poll(_TICK_SECONDS if children.reap_the_ending() else None):
+                method, arguments = connection.recv()
+                connection.send(getattr(children, method)(*arguments))
+    for pid in children.alive:
+        children.end(pid)
+    while children.reap_the_ending():
+        time.sleep(_TICK_SECONDS)
+    os._exit(0)
 
 
-def _fork(program: Program, handle: int) -> int:
-    host = os.getpid()
-    with socket.socket(fileno=handle) as channel:
-        channel.set_inheritable(False)
-        if pid := os.fork():
-            os.setpgid(pid, pid)  # before its first question, so that all it starts is in its group
-            return pid
-        try:
-            die_with_parent(host)
-            outlast_stop_signals()
-            _answer(program, channel)
-        finally:
-            os._exit(1)
+class _Children:
+    """Only `kill` reaps a child, so an id in `alive` cannot have passed to another process."""
 
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.alive: set[int] = set()
+        self._deadlines: dict[int, float] = {}
+        self._generators: list[Generators] = []
 
-def _end(pid: int) -> int:
-    """Only this function reaps a child, so its id cannot have passed to another process."""
-    for kill in (os.kill, os.killpg):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    def share(self, imports: list[Import]) -> None:
+        import_all(imports)
+        self._generators.append(Generators())
+        gc.freeze()  # a collection would write to every object, and so copy the memory that the processes share
 
-
-def _answer(program: Program, channel: socket.socket) -> None:
-    """Each (method, arguments) gets (failure, result)."""
-    questions = channel.makefile("rb")
-    os.register_at_fork(after_in_child=lambda: os.close(handle) if (handle := channel.detach()) >= 0 else None)
-    reply: tuple[str | None, Any]
-    while True:
-        method, arguments = pickle.load(questions)
-        try:
+    def fork(self) -> int:
+        """The child's socket follows the request."""
+        host = os.getpid()
+        with socket.socket(fileno=recv_handle(self._connection)) as channel:
+            channel.set_inheritable(False)
+            if pid := os.fork():
+                os.setpgid(pid, pid)  # before its first question, so that all it starts is in its group
+                self.alive.add(pid)
+                return pid
             try:
-                signal.signal(INTERRUPT, _interrupt)
-                with ending_forked_children():
-                    reply = None, getattr(program, method)(*arguments)
+                signal.signal(INTERRUPT, lambda *_: None)
+                die_with_parent(host)
+                outlast_stop_signals()
+                for generators in self._generators:
+                    generators.seed(secrets.randbits(63))
+                answer_questions(channel)
             finally:
-                signal.signal(INTERRUPT, signal.SIG_IGN)
-        except BaseException as error:
-            reply = describe_error(error), None
-        answer = pickle.dumps(reply)
-        channel.sendall(HEADER.pack(len(answer)) + answer)
+                os._exit(1)
+
+    def end(self, pid: int) -> None:
+        """Its socket has been closed, so it exits once its call is interrupted."""
+        if pid not in self._deadlines:
+            self._deadlines[pid] = time.monotonic() + CLOSING_SECONDS
+            os.kill(pid, INTERRUPT)
+
+    def kill(self, pid: int) -> int:
+        """With all that it started. Returns its exit code."""
+        if not _has_exited(pid):
+            kill_descendants(pid)
+        for kill in (os.kill, os.killpg):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                kill(pid, signal.SIGKILL)
+        self.alive.remove(pid)
+        self._deadlines.pop(pid, None)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def reap_the_ending(self) -> bool:
+        """Returns whether any still has time."""
+        for pid, deadline in list(self._deadlines.items()):
+            if _has_exited(pid) or time.monotonic() > deadline:
+                self.kill(pid)
+        return bool(self._deadlines)
 
 
-def _interrupt(*_: object) -> None:
-    raise _Interrupted
+def _has_exited(pid: int) -> bool:
+    return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

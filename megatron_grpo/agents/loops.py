@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from megatron_grpo.agents.dialogue import Dialogue
 from megatron_grpo.agents.history import tool_message
-from megatron_grpo.agents.host import Process, TimedOutError
+from megatron_grpo.agents.processes import Process, TimedOutError
+from megatron_grpo.agents.program import ToolResult
 from megatron_grpo.data.tools import Tool, function_of, tools_to_show
 from megatron_grpo.records import Message
+from megatron_grpo.rewards.snapshots import ITEMS
 
 _NO_CALL = {"id": "000000000", "function": {"name": "unknown"}}
 
@@ -34,9 +36,10 @@ class Loop:
             if turn.malformed:
                 messages.append(self._complaint(f"the tool call is malformed: {turn.malformed}"))
             for call in turn.message.get("tool_calls", ()):
-                result, failed = await self._run_tool(**call["function"], offered=names)
-                self.dialogue.tool_failures += failed
-                messages.append(tool_message(call, _error(result) if failed else result))
+                result = await self._run_tool(**call["function"], offered=names)
+                self.dialogue.tool_failures += result.has_failed
+                message = tool_message(call, _error(result.text) if result.has_failed else result.text)
+                messages.append(message | {ITEMS: result.items} if result.items else message)
 
     async def exchange_texts(self, messages: list[Message], tools: list[Tool] | None) -> None:
         """Until the environment is done. It also sees a reply that was cut off, so that it can score that."""
@@ -48,18 +51,19 @@ class Loop:
                 return
             messages = [*messages, turn.message | {"content": text}, *observations]
 
-    async def _run_tool(self, name: str, arguments: dict, offered: list[str]) -> tuple[str, bool]:
+    async def _run_tool(self, name: str, arguments: dict, offered: list[str]) -> ToolResult:
         if name not in offered:
-            return f"there is no tool {name!r}; the tools are {', '.join(offered)}", True
+            return ToolResult(f"there is no tool {name!r}; the tools are {', '.join(offered)}", has_failed=True)
         try:
-            result, failed = await self.process.ask("call_tool", name, arguments, seconds=self.seconds)
+            result: ToolResult = await self.process.ask("call_tool", name, arguments, seconds=self.seconds)
         except TimedOutError as error:
             if error.was_killed and self.has_environment:  # its state is gone
                 raise
-            result, failed = f"the tool timed out after {self.seconds:g} s", True
-        if failed:
-            self.report(name, result)
-        return result, failed
+            self.report(name, str(error))
+            return ToolResult(f"the tool timed out after {self.seconds:g} s", has_failed=True)
+        if result.has_failed:
+            self.report(name, result.text)
+        return result
 
     def _complaint(self, text: str) -> Message:
         if self.dialogue.chat.history.takes_result_without_call:

@@ -4,22 +4,32 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import from_json
 
+from megatron_grpo.agents.arguments import read_json
 from megatron_grpo.agents.dialogue import Turn
+from megatron_grpo.data.chat import REASONING_FIELDS
 from megatron_grpo.records import Message, Sampling
 
+_Model = TypeVar("_Model", bound=BaseModel)
 # Settings that we do not follow, with the values that ask for nothing else than we do.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_k": (-1,),
     "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "parallel_tool_calls": (True,),
     "tool_choice": ("auto", "none"),
 }
 _HARMLESS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+MAX_MESSAGES, MAX_TOOLS, MAX_FIELDS = 32_768, 1024, 256  # of a request; far more would hold up every other episode
+
+
+class RequestError(Exception):
+    def __init__(self, field: str | None, problem: str) -> None:
+        super().__init__(f"{field or 'the body'}: {problem}")
+        self.field = field
 
 
 class _Function(BaseModel):
@@ -30,8 +40,8 @@ class _Function(BaseModel):
     @classmethod
     def _read_json(cls, arguments: Any) -> Any:
         """Chat templates expect an object."""
-        with suppress(ValueError, TypeError, RecursionError):
-            return json.loads(arguments)
+        with suppress(ValueError):
+            return read_json(arguments) if isinstance(arguments, str) else arguments
         return arguments
 
 
@@ -48,7 +58,7 @@ class _Message(BaseModel):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Annotated[list[_ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -65,6 +75,25 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class _Schema(BaseModel):
+    description: str | None = None
+    definition: Any = Field(None, alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+
+    def instruction(self) -> str:
+        if self.type == "text":
+            return ""
+        if not self.json_schema or self.json_schema.definition is None:
+            return "Give your answer as one JSON object, and nothing else."
+        schema = json.dumps(self.json_schema.definition, ensure_ascii=False)
+        lines = ["Give your answer as JSON that follows this schema, and nothing else.", self.json_schema.description]
+        return "\n".join([*filter(None, lines), schema])
+
+
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -72,9 +101,10 @@ class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str = ""
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
+    messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)  # `RequestReader` checks each
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
+    response_format: _ResponseFormat | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64, fail_fast=True)] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int | None = Field(None, ge=1)
@@ -98,17 +128,15 @@ class ChatRequest(BaseModel):
         return (self.model_extra or {}).get("tool_choice") != "none"
 
     def conversation(self, knows_developer: bool) -> list[Message]:
-        messages = [
-            {key: value for key, value in message.model_dump().items() if value or key == "content"}
-            for message in self.messages
-        ]
-        names = {call["id"]: call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
-        for message in messages:
-            if message["role"] == "developer" and not knows_developer:
-                message["role"] = "system"
-            if message.get("tool_call_id") in names:
-                message.setdefault("name", names[message["tool_call_id"]])
-        return messages
+        if knows_developer:
+            return self.messages
+        return [each | {"role": "system"} if each["role"] == "developer" else each for each in self.messages]
+
+    def with_format(self, messages: list[Message]) -> list[Message]:
+        """Forcing the format on the sampler would bias the update, so the first message asks for it."""
+        if not (instruction := self.response_format and self.response_format.instruction()):
+            return messages
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instruction}"}, *messages[1:]]
 
     def overridden(self, sampling: Sampling) -> set[str]:
         """The settings that ask for other samples than the run draws."""
@@ -120,6 +148,52 @@ class ChatRequest(BaseModel):
             and name not in _HARMLESS
             and value not in followed.get(name, () if name == "seed" else (0, {}, []))
         }
+
+
+class RequestReader:
+    """For one episode, whose requests repeat the messages of the one before. Each is checked once."""
+
+    def __init__(self) -> None:
+        self._sent: list[Any] = []
+        self._read: list[Message] = []
+        self._names: dict[str, str] = {}  # of tools, by the id of a call
+
+    def read(self, body: bytes) -> ChatRequest:
+        try:
+            fields = from_json(body)
+        except ValueError as error:
+            raise RequestError(None, f"invalid JSON: {error}") from None
+        if isinstance(fields, dict) and len(fields) > MAX_FIELDS:
+            raise RequestError(None, f"it has over {MAX_FIELDS} fields")
+        request = _validate(ChatRequest, fields)
+        if (request.model_extra or {}).get("functions"):
+            raise RequestError("functions", "send them as tools")
+        sent = request.messages
+        messages = self._read[:] if sent[: len(self._sent)] == self._sent else []
+        calls = 0
+        for index in range(len(messages), len(sent)):
+            messages.append(self._message(sent[index], index))
+            if (calls := calls + len(messages[-1].get("tool_calls", ()))) > MAX_MESSAGES:
+                raise RequestError("messages", f"they have over {MAX_MESSAGES} tool calls")
+        self._sent, self._read = sent, messages
+        request.messages = messages
+        return request
+
+    def _message(self, sent: Any, index: int) -> Message:
+        fields = _validate(_Message, sent, "messages", index).model_dump()
+        message = {key: value for key, value in fields.items() if value or key == "content"}
+        self._names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        if message.get("tool_call_id") in self._names:
+            message.setdefault("name", self._names[message["tool_call_id"]])
+        return message
+
+
+def _validate(kind: type[_Model], value: Any, *place: str | int) -> _Model:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        raise RequestError(".".join(map(str, (*place, *problem["loc"]))) or None, problem["msg"]) from None
 
 
 def completion(request: ChatRequest, turns: Sequence[Turn], identifier: str) -> dict[str, Any]:
@@ -156,6 +230,9 @@ def events(request: ChatRequest, answer: dict[str, Any]) -> Iterator[str]:
 
 
 def _message(message: Message) -> Message:
+    """Each client reads the thinking under a name of its own."""
+    if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+        message = message | dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())

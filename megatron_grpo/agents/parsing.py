@@ -79,11 +79,10 @@ class ReplyParser:
     def _read_harmony(self, ids: list[int], _: list[int], tools: list[Tool] | None) -> Message:
         """The template takes no content beside thinking and a call, so a preamble joins the thinking."""
         assert self._codec.harmony
-        calls = [
-            to_call(part.recipient.removeprefix("functions."), part.text)
-            for part in (self._codec.harmony.parts(ids, self._spell) if tools else ())
-            if part.recipient
-        ]
+        addressed = [part for part in self._codec.harmony.parts(ids, self._spell) if part.recipient and tools]
+        if not all(part.channel for part in addressed):
+            raise ValueError("its header names no channel")
+        calls = [to_call(part.recipient.removeprefix("functions."), part.text) for part in addressed]
         rest = [part for part in self._codec.harmony.parts(ids) if not part.recipient]
         return _harmony_message("", rest) | {"tool_calls": calls} if calls else {}
 

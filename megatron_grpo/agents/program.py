@@ -3,22 +3,20 @@
 import asyncio
 import inspect
 import json
-import random
-import sys
-import threading
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy.random  # by name, or each forked process would load it anew
-
+from megatron_grpo.agents.generators import Generators
+from megatron_grpo.agents.limits import Unfinished, blame_policy
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.import_path import load_function
 from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards.calling import to_outcome
 from megatron_grpo.rewards.calls import Outcome
-from megatron_grpo.rewards.snapshots import take_snapshot
+from megatron_grpo.rewards.snapshots import pickled_copy, take_snapshot
 from megatron_grpo.user_code import FAILURES, MisuseError, ending_forked_children
 
 _MAX_RESULT = 5 << 20  # characters; more than any conversation may have
@@ -30,7 +28,12 @@ class Description:
     gives_reward: bool
     reads_text: bool  # SkyRL-gym's environments take each reply as it is
     columns: list[str]  # that it cannot do without
-    threads: list[str]  # that importing it started
+
+
+class ToolResult(NamedTuple):
+    text: str  # or what the tool raised
+    has_failed: bool = False
+    items: bytes | None = None  # a list, pickled: TRL gives rewards that, and not its text
 
 
 class _Settings(dict[str, Any]):
@@ -55,57 +58,61 @@ class Program:
         self._environment: Any = None
         self._step_rewards: list[Outcome] = []
         self._loop = asyncio.Runner()  # one for all calls: async clients are bound to theirs
-        self._threads = [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]
+        self._generators = Generators()
 
     def describe(self) -> Description:
         if self._function:
-            return Description(
-                [], True, False, _required(self._function, "base_url", "api_key", "model"), self._threads
-            )
+            return Description([], True, False, _required(self._function, "base_url", "api_key", "model"))
         if self._reads_text:
             if self._functions:
                 raise MisuseError("a SkyRL-gym environment runs its own tools; remove agent.tools")
-            return Description([], True, True, [], self._threads)
+            return Description([], True, True, [])
         columns = []
         if self._factory:
-            self._environment = self._factory(**self._config.environment_kwargs)
+            self._environment = self._factory(**self._kwargs())
             if not callable(getattr(self._environment, "reset", None)):
                 raise MisuseError(
                     "agent.environment needs the method reset, as in TRL, or init and step, as in SkyRL-gym"
                 )
             columns = _required(self._environment.reset)
         schemas = list(map(_schema, self._tools().values()))
-        return Description(schemas, hasattr(self._environment, "get_reward"), False, columns, self._threads)
+        return Description(schemas, hasattr(self._environment, "get_reward"), False, columns)
 
-    def run(self, seed: int, prompt: Prompt, endpoint: dict[str, str]) -> Outcome:
+    def run(self, seed: int, prompt: Prompt, endpoint: dict[str, str]) -> Outcome | Unfinished:
         assert self._function
-        _seed(seed)
-        return to_outcome(self._call_with_named(self._function, _row(prompt) | endpoint))
+        self._generators.seed(seed)
+        try:
+            return to_outcome(self._call_with_named(self._function, _row(prompt) | endpoint))
+        except Exception as error:
+            if unfinished := blame_policy(error):
+                return unfinished
+            raise
 
     def begin(self, seed: int, prompt: Prompt, messages: list[Message]) -> list[Message]:
         """The messages that the model first sees."""
-        _seed(seed)
+        self._generators.seed(seed)
         self._environment, self._step_rewards = None, []
         if not self._factory:
             return messages
         if self._reads_text:
             extras = dict(prompt.columns) | {"max_turns": prompt.columns.get("max_turns") or self._config.max_turns}
-            arguments = {"env_config": _Settings(self._config.environment_kwargs), "extras": extras}
+            arguments = {"env_config": _Settings(self._kwargs()), "extras": extras}
             self._environment = self._call_with_named(self._factory, arguments)
             return _to_messages(self._call(self._environment.init, messages)[0], "init")
-        self._environment = self._factory(**self._config.environment_kwargs)
+        self._environment = self._factory(**self._kwargs())
         if (observation := self._call_with_named(self._environment.reset, _row(prompt))) is not None:
             users = [message for message in messages if message["role"] == "user"] or messages
             users[-1]["content"] += _to_text(observation)
         return messages
 
-    def call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """Its result, or what it raised; and whether it raised."""
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         try:
             with ending_forked_children():
-                return _to_text(self._call(self._tools()[name], **arguments)), False
+                result = self._call(self._tools()[name], **arguments)
+                text = _to_text(result)
         except FAILURES as error:
-            return f"{type(error).__name__}: {error!s:.2000}", True
+            return ToolResult(f"{type(error).__name__}: {error!s:.2000}", has_failed=True)
+        return ToolResult(text, items=pickled_copy(result) if isinstance(result, list) else None)
 
     def step(self, text: str) -> tuple[str, list[Message], bool]:
         """The reply as the environment wants it kept, what it answers, and whether the episode is over."""
@@ -124,16 +131,22 @@ class Program:
             reward = next(causes, sum(scores) if scores else None)
         elif hasattr(environment, "get_reward"):
             reward = to_outcome(self._call(environment.get_reward))
-        snapshot = take_snapshot(environment) if wants_snapshot and self._factory else None
-        if self._reads_text and hasattr(environment, "close"):
+        return reward, take_snapshot(environment) if wants_snapshot and self._factory else None
+
+    def close(self) -> None:
+        """However the episode ended."""
+        environment, self._environment = self._environment, None
+        if _is_closer(getattr(environment, "close", None)):
             self._call(environment.close)
-        self._environment = None
-        return reward, snapshot
+
+    def _kwargs(self) -> dict[str, Any]:
+        return deepcopy(self._config.environment_kwargs)
 
     def _tools(self) -> dict[str, Callable[..., Any]]:
         # From the class, as looking at the instance would evaluate its properties.
         members = inspect.getmembers(type(self._environment), inspect.isfunction)
         names = [name for name, _ in members if name not in ("reset", "get_reward") and not name.startswith("_")]
+        names = [name for name in names if name != "close" or not _is_closer(self._environment.close)]
         tools: dict[str, Callable[..., Any]] = {}
         for tool in (*self._functions, *(getattr(self._environment, name) for name in names)):
             if not hasattr(tool, "__name__") or inspect.isclass(tool):
@@ -192,12 +205,9 @@ def _row(prompt: Prompt) -> dict[str, Any]:
     return {**prompt.columns, "prompt": prompt.content}
 
 
-def _seed(seed: int) -> None:
-    """Forked processes would all draw the same numbers, and which one has an episode depends on timing."""
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+def _is_closer(close: Any) -> bool:
+    """One that needs an argument, as in `close(door)`, is a tool."""
+    return callable(close) and not (inspect.ismethod(close) and _required(close))
 
 
 def _to_text(value: Any) -> str:

@@ -25,8 +25,13 @@ class AgentConfig(Section):
     timeout: float | None = Field(None, gt=0)
     """Seconds for one call of a tool or of an environment's method, or for `function` between two calls of the model.
     null: as `scoring.timeout`."""
-    concurrency: int = Field(256, ge=1, le=4096)
-    """Episodes that may run at once on each DP leader. Each has a process."""
+    unfinished_reward: float | None = Field(None, ge=-1e38, le=1e38)
+    """The reward of an episode that ran out of turns or context, and has none of its own. null: 0, or its group's
+    lowest if that is less."""
+    concurrency: int | None = Field(None, ge=1, le=4096)
+    """Episodes that may run at once on each DP leader. Each has a process. null: 256, or as many as fit in memory."""
+    preload: tuple[str, ...] = ()
+    """Modules to import once for all processes, such as one that reads a large corpus. They share what it made."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_grpo.config.data import DataConfig
 from megatron_grpo.data.prefill import join_prefill
 from megatron_grpo.data.template_clock import with_clock
-from megatron_grpo.data.tools import Tool, tools_to_show
+from megatron_grpo.data.tools import Tool, filled_in, tools_to_show, with_results_in_order
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message, Prompt
 
@@ -29,6 +29,7 @@ class ChatTemplate:
     def messages(self, content: str | list[Message]) -> list[Message]:
         """With `data.system_prompt`, unless it has its own."""
         messages: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = with_results_in_order(messages)
         if self._config.system_prompt is not None and messages[0]["role"] != "system":
             return [{"role": "system", "content": self._config.system_prompt}, *messages]
         return messages
@@ -74,6 +75,8 @@ class ChatTemplate:
                 messages, tokenize=False, **ending, **variables | {"chat_template": self._source(variables)}
             )
         except Exception as error:  # a template is a program, and raises what it likes
+            if (tools := variables.get("tools")) and (fuller := list(map(filled_in, tools))) != tools:
+                return self._run(messages, variables | {"tools": fuller}, **ending)
             raise ValueError(f"the chat template refuses this prompt: {error!s:.500}") from error
         return str(text)
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import heapq
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-_HALF = Fraction(1, 2)
+_BLOCK = 1024  # draws of a mixture that are worked out together
 
 
 def sample_seed(run_seed: int, draw: int, sample: int, stream: str = "train") -> int:
@@ -18,7 +19,7 @@ def sample_seed(run_seed: int, draw: int, sample: int, stream: str = "train") ->
     return _hash(f"{run_seed}/{draw}/{sample}/{stream}") >> 1
 
 
-@functools.lru_cache(maxsize=64)  # each source of a mixture is in an epoch of its own
+@functools.lru_cache(maxsize=4096)  # each source of a mixture is in an epoch of its own
 def permutation(size: int, key: str) -> NDArray[np.intp]:
     """Rows sorted by their SplitMix64 hash. numpy's own shuffle may change between versions, and break a resume."""
     state = np.arange(1, size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(_hash(key))
@@ -66,12 +67,22 @@ class Mixture:
 
     def turn(self, draw: int) -> tuple[str, int]:
         """The draw's source, and how many earlier draws went to it."""
-        weights = {name: Fraction(str(weight)) for name, weight in self.weights.items()}
-        # Rounding adds at most half a turn for each source, so this time lies before the draw's.
-        time = max(0, draw - len(weights)) / sum(weights.values(), Fraction())
-        taken = {name: math.floor(time * weight + _HALF) for name, weight in weights.items()}
-        while True:
-            name = min(weights, key=lambda name: ((taken[name] + _HALF) / weights[name], name))
-            if sum(taken.values()) == draw:
-                return name, taken[name]
-            taken[name] += 1
+        block, offset = divmod(draw, _BLOCK)
+        return _turns(tuple(self.weights.items()), block * _BLOCK)[offset]
+
+
+@functools.lru_cache(maxsize=8)
+def _turns(given: tuple[tuple[str, float], ...], first: int) -> list[tuple[str, int]]:
+    weights = {name: Fraction(str(weight)) for name, weight in given}
+    # Rounding adds at most half a turn for each source, so this time lies before the first draw's.
+    time = max(0, first - len(weights)) / sum(weights.values(), Fraction())
+    taken = {name: math.floor(time * weight + Fraction(1, 2)) for name, weight in weights.items()}
+    unit = math.lcm(*(weight.numerator for weight in weights.values()))  # which makes every time a whole number
+    half_periods = {name: int(unit / weight) for name, weight in weights.items()}
+    queue = sorted(((2 * count + 1) * half_periods[name], name, count) for name, count in taken.items())
+    turns = []
+    for _ in range(first - sum(taken.values()) + _BLOCK):
+        due, name, count = queue[0]
+        turns.append((name, count))
+        heapq.heapreplace(queue, (due + 2 * half_periods[name], name, count + 1))
+    return turns[-_BLOCK:]

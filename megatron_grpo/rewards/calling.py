@@ -5,7 +5,6 @@ import inspect
 import math
 import pickle
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from typing import Any
 
 from megatron_grpo.config.base import did_you_mean
@@ -17,7 +16,7 @@ from megatron_grpo.rewards.factories import Signature, make_function
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
 from megatron_grpo.rewards.logbook import Logbook
 from megatron_grpo.rewards.registry import BUILT_INS
-from megatron_grpo.rewards.snapshots import Environments
+from megatron_grpo.rewards.snapshots import Environments, with_results
 from megatron_grpo.user_code import FAILURES, MisuseError, describe_error, ending_forked_children
 
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
@@ -87,12 +86,12 @@ class Reward:
     async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
         chat, size, logbook = not isinstance(lists["prompts"][0], str), len(group.texts), Logbook()
         replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
-        of_the_run = _of_the_run(group, logbook)
+        of_the_run, is_users = _of_the_run(group, logbook), self._config.function not in BUILT_INS
         arguments: dict[str, Any] = {
             **{name: as_empty_column(value, size) for name, value in of_the_run.items() if self._takes_extras},
             **self._named_only(of_the_run),
             **lists,
-            "completions": deepcopy(group.messages) or replies,
+            "completions": [with_results(each, is_users) for each in group.messages or ()] or replies,
             "completion_ids": [list(ids) for ids in group.completion_ids],
             "finish_reasons": list(group.finish_reasons),
         }
@@ -153,7 +152,7 @@ class Reward:
         return {key: value for key, value in arguments.items() if key in self._signature.named}
 
     async def _call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Any:
-        arguments, signature = {**arguments, **self._kwargs}, self._signature
+        arguments, signature = {**arguments, **_fresh(self._kwargs)}, self._signature
         for name in signature.named:
             if name not in arguments and name.lower() in arguments:
                 arguments[name] = arguments[name.lower()]
@@ -175,6 +174,13 @@ class Reward:
 
 def _of_the_run(group: GroupInput, logbook: Logbook) -> dict[str, Any]:
     return {"trainer_state": group.state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra}
+
+
+def _fresh(value: Any) -> Any:
+    """Lists and mappings anew, so that what one call changes reaches no other. An object, such as a model, stays."""
+    if type(value) is dict:
+        return {key: _fresh(item) for key, item in value.items()}
+    return list(map(_fresh, value)) if type(value) is list else value
 
 
 async def _wait(awaitable: Any) -> Any:

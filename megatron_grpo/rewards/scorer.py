@@ -37,7 +37,7 @@ class Scorer:
         """
         self.length = RunLength()  # for `trainer_state`; whoever knows it sets it
         self._is_optional, self._context = is_optional, context or RunContext()
-        self._rewards, self._timeout, self._agent_reward = tuple(rewards), scoring.timeout, agent_reward
+        self._rewards, self._timeout, self.agent_reward = tuple(rewards), scoring.timeout, agent_reward
         self.names = reward_names(rewards)
         self.weights = weights_by_name(rewards)
         if agent_reward:
@@ -194,7 +194,7 @@ class Scorer:
 
     def _scores(self, calls: list[Future[list[Verdict]]], from_agent: Sequence[Outcome]) -> list[Score]:
         verdicts = [call.result() for call in calls]
-        if self._agent_reward:
+        if self.agent_reward:
             verdicts.append(list(map(Verdict, from_agent)))
         if (self._is_optional or not verdicts) and all(one.outcome is None for each in verdicts for one in each):
             return [Score(0.0)] * len(from_agent)

@@ -1,22 +1,36 @@
-"""Carry an episode's environment from its agent's process to a reward's `environments` argument."""
+"""Carry an episode's environment, and the lists that its tools returned, from the agent's process to a reward's."""
 
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
+from megatron_grpo.records import Message
+
+ITEMS = "pickled_items"  # in a tool's message whose content is the text of a list
+
 
 def take_snapshot(environment: Any) -> bytes:
     """Attributes that cannot be copied, such as a connection or a lock, are left out."""
     kind = type(environment)
-    if intact := _pickled(environment):
+    if intact := pickled_copy(environment):
         return pickle.dumps((None, intact))
-    attributes = {name: value for name, value in getattr(environment, "__dict__", {}).items() if _pickled(value)}
-    return _pickled((kind, attributes)) or pickle.dumps((SimpleNamespace, attributes))
+    attributes = {name: value for name, value in getattr(environment, "__dict__", {}).items() if pickled_copy(value)}
+    return pickled_copy((kind, attributes)) or pickle.dumps((SimpleNamespace, attributes))
+
+
+def with_results(messages: list[Message], as_lists: bool) -> list[Message]:
+    """A copy of the messages. With `as_lists`, a list that a tool returned takes the place of its text."""
+    copies = deepcopy(messages)
+    for message in copies:
+        if (items := message.pop(ITEMS, None)) and as_lists:
+            message["content"] = pickle.loads(items)
+    return copies
 
 
 class Environments(Sequence[Any]):
@@ -48,7 +62,7 @@ def _restore(snapshot: bytes) -> Any:
     return environment
 
 
-def _pickled(value: Any) -> bytes | None:
+def pickled_copy(value: Any) -> bytes | None:
     """None unless it loads again. A copy of what has `__del__` would release the original's resources."""
     with suppress(Exception):  # a class may refuse in any way
         if not hasattr(type(value), "__del__"):

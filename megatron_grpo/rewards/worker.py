@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-import os
 import pickle
 import re
 import resource
-import signal
 import threading
 import time
 from collections.abc import Mapping
@@ -18,6 +16,7 @@ import psutil
 
 from megatron_grpo.config.rewards import RewardConfig, reward_names
 from megatron_grpo.errors import InputError
+from megatron_grpo.parallel.keeper import END
 from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, Traits, Verdict, timed_out
 from megatron_grpo.user_code import LOAD_SECONDS, describe_exit, start_process
 
@@ -39,7 +38,7 @@ class Worker:
 
     def __init__(self, rewards: Mapping[int, RewardConfig], context: RunContext) -> None:
         """`rewards` are those that it is to load, by their place in the config."""
-        self._process, self._connection = start_process("megatron_grpo.rewards.worker_main")
+        self._keeper, self._connection = start_process("megatron_grpo.rewards.worker_main")
         self._rewards, self._context = dict(rewards), context
         self._jobs, self._killed, self._lock = count(), False, threading.RLock()
         self._replies: dict[int, Future[Any]] = {}
@@ -60,7 +59,8 @@ class Worker:
                 reply = f"the reward functions did not load in {LOAD_SECONDS} s"
         if isinstance(reply, str):
             raise InputError(reply)
-        return list(reply)
+        self._pid, traits = reply
+        return list(traits)
 
     def score(self, function: int, group: GroupInput, seconds: float) -> list[Verdict]:
         verdicts: list[Verdict] = self._ask((function, group, seconds), seconds)
@@ -79,13 +79,13 @@ class Worker:
         return not self._is_retiring and not self.has_ended()
 
     def has_ended(self) -> bool:
-        return self._killed or self._process.poll() is not None
+        return self._killed or self._keeper.poll() is not None
 
     def kill(self) -> None:
-        with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
-            if not self._killed:  # only once: its id may be another process's by now
+        with self._lock:
+            if not self._killed:
                 self._killed = True
-                os.killpg(self._process.pid, signal.SIGKILL)
+                self._keeper.send_signal(END)
 
     def close(self) -> None:
         self.kill()
@@ -122,12 +122,12 @@ class Worker:
                             self._replies.pop(job).set_result(reply)
         finally:
             self.kill()
-            cause = describe_exit(self._process.wait())
+            cause = describe_exit(self._keeper.wait())
             for waiting in self._replies.values():
                 waiting.set_exception(WorkerLostError(cause, len(self._replies) == 1))
 
     def _leak(self, function: int, outcomes: list[Outcome]) -> str | None:
-        process = psutil.Process(self._process.pid)
+        process = psutil.Process(self._pid)
         memory, files = process.memory_info().rss, process.num_fds()
         if function not in self._called:
             self._called.add(function)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.lifetime import die_with_parent
+from megatron_grpo.parallel.keeper import fork_under_keeper
 from megatron_grpo.rewards.calling import Reward
 from megatron_grpo.rewards.calls import GroupInput, Verdict, failed, timed_out
 from megatron_grpo.user_code import outlast_stop_signals
@@ -28,7 +28,8 @@ class _Call:
 
 def serve(connection: Connection, parent: int) -> None:
     os.set_inheritable(connection.fileno(), False)
-    die_with_parent(parent)
+    outlast_stop_signals()
+    fork_under_keeper(parent, connection.close)
     outlast_stop_signals()
     os.register_at_fork(after_in_child=connection.close)
 
@@ -41,7 +42,7 @@ def serve(connection: Connection, parent: int) -> None:
         except InputError as error:
             connection.send((job, f"rewards.{index}: {error}"))
             return
-    connection.send((job, [reward.traits for reward in rewards.values()]))
+    connection.send((job, (os.getpid(), [reward.traits for reward in rewards.values()])))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             call = _receive(connection)

@@ -17,7 +17,7 @@ from megatron_grpo.records import ENGINE, Attempt, Completion, DataRow, Episode,
 from megatron_grpo.rewards.calls import GroupInput
 from megatron_grpo.rewards.gold import gold_answer
 from megatron_grpo.rollout.episode import single_turn, unanswered
-from megatron_grpo.rollout.shaping import masked
+from megatron_grpo.rollout.shaping import masked, score_unfinished
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.telemetry.stopwatch import Stopwatch
 
@@ -62,15 +62,20 @@ class GroupRunner:
             if not self.sampling_time.is_running:
                 self._engine.rest()
         with self.reward_time.running():
-            scores = iter(await self._score(prompt, [each for each in attempts if not each.failures], trained_steps))
+            given = iter(await self._score(prompt, [each for each in attempts if not each.failures], trained_steps))
+        scores = [Score(None, failures=each.failures) if each.failures else next(given) for each in attempts]
+        if agent:
+            unfinished = [each.is_unfinished for each in attempts]
+            own_name = self.task.scorer.agent_reward
+            scores = score_unfinished(scores, unfinished, own_name, agent.config.agent.unfinished_reward)
         episodes = [
             Episode(
                 each.rows or unanswered(prompt, array),
-                Score(None, failures=each.failures) if each.failures else next(scores),
+                score,
                 each.counts,
                 DataRow(prompt.origin, gold_answer(prompt.columns), prompt.source),
             )
-            for each in attempts
+            for each, score in zip(attempts, scores, strict=True)
         ]
         group = tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
         return await self._teacher.annotate(group) if self._teacher else group

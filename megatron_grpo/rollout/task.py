@@ -8,16 +8,17 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from megatron_grpo.agents.agent import Agent, describe
+from megatron_grpo.agents.agent import Agent
 from megatron_grpo.agents.dialogue import Chat
 from megatron_grpo.agents.endpoint import Endpoint
-from megatron_grpo.agents.host import Host
+from megatron_grpo.agents.processes import Processes
 from megatron_grpo.agents.toolbox import Toolbox
 from megatron_grpo.config import Config
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.data import Codec, Data, check_lengths, load_data
 from megatron_grpo.data.loading import check_template_is_used, warn_of_overlap
 from megatron_grpo.data.tools import Tool, tools_of
+from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.parallel.ranks import Ranks
@@ -76,8 +77,9 @@ def _with_agent(
     stack: ExitStack,
     speaks: bool,
 ) -> Task:
-    host = stack.enter_context(closing(Host(config.agent)))
-    description = describe(host, speaks)
+    processes = stack.enter_context(closing(Processes(config.agent, speaks)))
+    with closing(BackgroundLoop()) as loop:  # the engine's loop does not exist yet
+        description = loop.run(processes.prepare())
     if not description.gives_reward and not config.rewards and not config.teacher.is_on:
         raise InputError("rewards needs at least one function, as agent.environment has no get_reward")
     is_optional = bool(config.teacher.is_on and config.agent.function and not config.rewards)  # it need not give one
@@ -88,7 +90,7 @@ def _with_agent(
     chat = Chat(codec, config.agent.max_turns, context_limit(config, model))
     toolbox.check(data, chat)
     endpoint = stack.enter_context(closing(Endpoint(config.model.path, speaks))) if config.agent.function else None
-    agent = Agent(config, host, description, chat, endpoint, scorer.reads("environments"), speaks)
+    agent = Agent(config, processes, description, chat, endpoint, scorer.reads("environments"), speaks)
     return Task(codec, data, scorer, chat.max_tokens, agent)
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue, LimitError
+from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue
+from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.config import Config
 from megatron_grpo.data import Codec
 from megatron_grpo.engines.base import SampleError, Sampler

@@ -198,7 +198,7 @@ def crashes(ask, client, **_):
 def hangs(ask, client, **_):
     while True:  # refused calls do not keep it alive
         with pytest.raises(openai.BadRequestError):
-            ask(user("Go."), n=99)
+            ask(user("Go."), n=0)
         time.sleep(0.05)
 
 

@@ -20,10 +20,11 @@ DEFINITIONS = {
     "Level": {"enum": [1, 2]},
     "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "array"}]},
 }
-TAGS = (
-    "<tool_call> </tool_call> <function=view> </function> </parameter> <parameter= </arg_value> <arg_key> </arg_key> "
-    "<think> </think> [TOOL_CALLS] [ARGS] <｜tool▁call▁end｜> <|tool_call_end|> <|python_tag|> <s> ``` "
-).split()
+TAGS = [
+    *("<tool_call>", "</tool_call>", "<function=view>", "</function>", "</parameter>", "<parameter=", "<arg_key>"),
+    *("</arg_key>", "</arg_value>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "<｜tool▁call▁end｜>"),
+    *("<|tool_call_end|>", "<|python_tag|>", "<s>", "```"),
+]
 WORDS = [*TAGS, *"\"'\\{}[]:,<>&\n\t é😀", "\\n", "\r\n", "null", "None", "true", "7", "007", "1.10", "[1]", "word"]
 
 

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from megatron_grpo.agents import host
+from megatron_grpo.agents import processes
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, AgentCounts
@@ -31,7 +31,7 @@ def results(attempt):
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(host, "_GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(processes, "_GRACE_SECONDS", 1.0)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,113 @@
+"""The program inside a process that runs episodes. It imports the user's code itself, as a script would."""
+
+import atexit
+import gc
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import struct
+import time
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NamedTuple
+
+import psutil
+
+from megatron_grpo.agents.libraries import Import, recording_imports
+from megatron_grpo.agents.program import Program
+from megatron_grpo.config.agent import AgentConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.parallel.keeper import has_children, kill_descendants
+from megatron_grpo.user_code import MisuseError, describe_error, describe_stack, ending_forked_children
+
+HEADER = struct.Struct("!Q")  # the size of a message
+INTERRUPT = signal.SIGUSR2  # the sign that a call is out of time, or that its episode is over
+
+
+class Loaded(NamedTuple):
+    """What the import of the user's code took."""
+
+    imports: list[Import]  # that the host could have made
+    seconds: float
+    cpu_seconds: float
+    own_bytes: int  # that the process shares with no other
+
+
+class _Interrupted(BaseException):
+    """Not an `Exception`, which the user's code may catch."""
+
+
+def answer_questions(channel: socket.socket) -> None:
+    """Each (method, arguments) gets ("result", value) or ("failure", cause), and before it perhaps ("stood", place).
+
+    The first method is `load`. Any other is the `Program`'s, and None asks the process to exit.
+    """
+    questions, handle = channel.makefile("rb"), channel.fileno()
+    os.register_at_fork(after_in_child=lambda: os.close(handle) if channel.detach() >= 0 else None)
+    process = _Process(channel)
+    try:
+        while (question := pickle.load(questions))[0]:
+            process.answer(*question)
+    finally:
+        process.exit()
+
+
+class _Process:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel, self._may_interrupt = channel, False
+        self._program: Program | None = None
+
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            try:
+                signal.signal(INTERRUPT, self._interrupt)
+                self._may_interrupt = method != "close"
+                with ending_forked_children():
+                    reply = "result", getattr(self._program or self, method)(*arguments)
+            finally:
+                self._may_interrupt = False
+        except BaseException as error:
+            reply = "failure", describe_error(error)
+        self._send(reply)
+
+    def load(self, config: AgentConfig, measures: bool) -> Loaded | None:
+        started = time.monotonic(), time.process_time()
+        try:
+            with recording_imports(config.preload) as imports:
+                self._program = Program(config)
+        except InputError as error:
+            raise MisuseError(str(error)) from error
+        if not measures:
+            return None
+        seconds = time.monotonic() - started[0], time.process_time() - started[1]
+        return Loaded(imports, *seconds, psutil.Process().memory_full_info().uss)
+
+    def exit(self) -> None:
+        """The parts of Python's own exit that a script counts on. The rest would copy all the memory that we share."""
+        with suppress(BaseException):
+            if self._program:
+                self._program.close()
+        for child in multiprocessing.active_children():  # or one of the exit functions would wait for them
+            child.kill()
+        atexit._run_exitfuncs()
+        for file in [each for each in gc.get_objects() if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)]:
+            with suppress(Exception):
+                file.flush()
+        if has_children():
+            kill_descendants(os.getpid())
+        os._exit(0)
+
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        """The place is sent first, as a bare `except` may swallow the interruption."""
+        if self._may_interrupt:
+            self._may_interrupt = False
+            with suppress(OSError):
+                self._send(("stood", describe_stack(frame)))
+            raise _Interrupted
+
+    def _send(self, message: tuple[str, Any]) -> None:
+        pickled = pickle.dumps(message)
+        self._channel.sendall(HEADER.pack(len(pickled)) + pickled)
