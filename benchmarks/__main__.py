@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import head, host, planner, sampler, training, whole_run, workload
+from benchmarks import agents, head, host, planner, sampler, training, whole_run, workload
 from megatron_grpo.kernels.choice import choose_kernels
 
 IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
@@ -22,6 +22,7 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "experts": training.experts,
     "dense": training.dense,
     "host": host.host,
+    "agents": agents.agents,
 }
 NAMES = ("head", *IN_PROCESS, "step", "gsm8k", "long", "tools", "scaling", "streaming", "trees", "traffic", "balance")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")

@@ -65,6 +65,7 @@ class Dialogue:
         self._transcript, self._context = Transcript(), Context(chat.history, chat.max_tokens)
         self._chains: list[Chain] = []
         self._turns = 0
+        self._spelled: tuple[list[int], str] = [], ""
         self._seeds: set[int] = set()  # of the calls that were made, or are running
         self._settled = asyncio.Event()
 
@@ -165,11 +166,15 @@ class Dialogue:
 
     def _take_seeds(self, ids: list[int], samples: int) -> list[int]:
         """A call is known by its ids, and by how many equal ones came first: the order of overlapping calls varies."""
+        earlier, spelled = self._spelled  # the ids as text, of which only the new end is written
+        known = len(earlier) if ids[: len(earlier)] == earlier else 0
+        spelled = ", ".join([*[spelled] * bool(known), *map(str, ids[known:])])
+        self._spelled = ids, spelled
 
         def seed(repeat: int) -> int:
             if not repeat and ids == self.opening.prompt_ids:
                 return self.opening.seed
-            return int(_digest(self.opening.seed, repeat, ids), 16) >> 1
+            return int(_digest(self.opening.seed, repeat, f"[{spelled}]"), 16) >> 1
 
         seeds = list(islice((each for each in map(seed, count()) if each not in self._seeds), samples))
         self._seeds.update(seeds)
@@ -184,7 +189,7 @@ class Dialogue:
 
 
 def _digest(*values: object) -> str:
-    return hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(f"({', '.join(map(str, values))})".encode(), digest_size=8).hexdigest()
 
 
 def _with_call_ids(message: Message, seed: int) -> Message:

@@ -35,7 +35,8 @@ def require_paired_results(messages: Sequence[Message]) -> None:
         if message["role"] == "assistant":
             waiting = [call.get("id") for call in message.get("tool_calls") or ()]
         elif waiting and message["role"] == "tool":
-            if (expected := waiting.pop(0)) != message.get("tool_call_id") and message.get("tool_call_id") in waiting:
+            expected, given = waiting.pop(0), message.get("tool_call_id")
+            if given != expected and given in waiting:
                 raise ValueError(f"the tool call {expected} has no result, though a later one has")
 
 

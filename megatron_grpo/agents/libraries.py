@@ -21,7 +21,11 @@ SHAREABLE = frozenset(
         "langchain langchain_core langchain_openai langgraph langsmith"
     ).split()
 )
-_IMPORTED_AT_FIRST_USE = {"openai": ["openai.resources"], "litellm": ["openai.resources"]}
+_IMPORTED_AT_FIRST_USE = {  # by a module; they would take two thirds of a process's first call of the model
+    "openai": ["openai.resources.chat.chat", "encodings.idna", "anyio._backends._asyncio"],
+    "httpx": ["httpcore"],
+    "httpx2": ["httpcore2"],
+}
 
 
 class Import(NamedTuple):

@@ -36,8 +36,8 @@ class Loaded(NamedTuple):
     own_bytes: int  # that the process shares with no other
 
 
-class _Interrupted(BaseException):
-    """Not an `Exception`, which the user's code may catch."""
+class _Interrupted(KeyboardInterrupt):
+    """Libraries that retry on every other error let this one through."""
 
 
 def answer_questions(channel: socket.socket) -> None:

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -30,14 +31,18 @@ def fork_under_keeper(parent: int, let_go: Callable[[], None], grace_seconds: fl
         die_with_parent(keeper)
         return
 
-    def kill(*_: object) -> None:
-        os.kill(child, signal.SIGKILL)
+    deadlines: list[float] = []
 
-    def kill_later(*_: object) -> None:
-        signal.signal(END, kill)
-        signal.setitimer(signal.ITIMER_REAL, grace_seconds)
+    def end(*_: object) -> None:
+        """Linux sends the signal again for each thread of a parent that ends, and so does the timer."""
+        deadlines.append(time.monotonic() + grace_seconds)
+        if (left := deadlines[0] - time.monotonic()) > 0:
+            signal.setitimer(signal.ITIMER_REAL, left + 0.001)
+        else:
+            with suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
 
-    signal.signal(END, kill_later if grace_seconds else kill)
+    signal.signal(END, end)
     let_go()
     while (ended := os.wait())[0] != child:
         pass

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import openai
+import pydantic
 import pytest
 
 ADD = {"type": "function", "function": {"name": "add", "description": "Add.", "parameters": {"type": "object"}}}
@@ -148,6 +151,7 @@ def errs(ask, client, **_):
         ([{"role": "robot", "content": "."}], {}, 400, "invalid_value", "messages.0.role"),
         ([user("Go.")], {"max_tokens": 0}, 400, "invalid_value", "max_tokens"),
         ([user("Go.")], {"tools": [{"type": "web_search"}]}, 400, "invalid_value", "a function with a name"),
+        ([user("Go.")], {"functions": [ADD["function"]]}, 400, "invalid_value", "send them as tools"),
         ([user("Go.")], {"n": 10**9}, 400, "max_turns_exceeded", "agent.max_turns"),
         ([user("x" * 3000)], {}, 400, "context_length_exceeded", "2000 tokens"),
         ([user("x" * 1_000_000)], {}, 400, "context_length_exceeded", "far more"),
@@ -223,3 +227,55 @@ async def summarises(base_url, api_key, prompt):
     if len(first.content) % 3:
         second = await ask(user(f"So far: {first.content[:3]}"), second, user("Finish."))
     return sum(map(ord, first.content + second.content)) % 10 / 10
+
+
+def loops_by_chance(base_url, api_key):
+    client, loops = openai.OpenAI(base_url=base_url, api_key=api_key), random.random() < 0.6
+    messages = [user("Go.")]
+    while len(messages) == 1 or loops:
+        messages += [client.chat.completions.create(model="any", messages=messages).choices[0].message, user("More.")]
+    return 1
+
+
+def fails_in_three_ways(base_url, api_key):
+    openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(model="any", messages=[user("Go.")])
+    return random.choice([lambda: {}["lost"], lambda: 1 / 0, lambda: {"points": 1}])()
+
+
+def retries_every_error(ask, client, **_):
+    while True:
+        with suppress(openai.OpenAIError):
+            ask(user("Go."))
+
+
+def wraps_the_refusal(ask, client, **_):
+    try:
+        never_stops(ask, client)
+    except openai.BadRequestError as error:
+        raise RuntimeError("the model failed") from error
+
+
+def shortens_what_was_refused(ask, client, **_):
+    for length in (4000, 3000, 10):
+        with suppress(openai.BadRequestError):
+            return len(ask(user("x" * length)).choices)
+
+
+def asks_for_a_schema(ask, client, **_):
+    class Verdict(pydantic.BaseModel):
+        is_guilty: bool
+
+    assert client.models.list().data[0].id == "model"
+    answer = client.chat.completions.parse(model="any", messages=[user("Judge.")], response_format=Verdict)
+    return answer.choices[0].message.parsed.is_guilty
+
+
+def answers_out_of_order(ask, client, **_):
+    message = ask(user("Add."), tools=[ADD]).choices[0].message
+    first, second = (
+        {"role": "tool", "tool_call_id": call.id, "content": f"for {call.function.arguments}"}
+        for call in message.tool_calls
+    )
+    with pytest.raises(openai.BadRequestError, match="has no result"):
+        ask(user("Add."), message, second, tools=[ADD])
+    ask(user("Add."), message, second, first, tools=[ADD])

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+from datetime import date
 
 
 def add(a: int, b: int) -> int:
@@ -55,6 +56,15 @@ def misbehave(how: str) -> str:
         except Exception:
             pass
     return {"flood": "x" * 6_000_000, "surrogate": "a\ud800b", "random": random.random(), "pid": os.getpid()}[how]
+
+
+def query() -> list:
+    """Read the table."""
+    return [("ash", date(2020, 1, 2))]
+
+
+def rows_seen(completions, **kwargs):
+    return [messages[1]["content"] == query() for messages in completions]
 
 
 def undocumented(a):

@@ -127,10 +127,10 @@ def call(name, arguments="{}"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def agent_config(folder, agent, rows=({"prompt": "What is it?"},), template="qwen2_5", **sections):
+def agent_config(folder, agent, rows=({"prompt": "What is it?"},), template="qwen2_5", context=16384, **sections):
     base = {
         "output_dir": str(folder / "run"),
-        "model": {"path": str(save_chat_model(folder / "model", template))},
+        "model": {"path": str(save_chat_model(folder / "model", template, max_position_embeddings=context))},
         "data": {"train": write_jsonl(folder / "rows.jsonl", rows)},
         "agent": agent,
     }

@@ -2,9 +2,12 @@
 
 import asyncio
 import inspect
+import json
+import tracemalloc
 
 import pytest
 
+from megatron_grpo.agents.openai_format import RequestError, RequestReader
 from megatron_grpo.engines.base import SampleError
 from megatron_grpo.records import AGENT, AgentCounts
 from tests.agents import clients
@@ -112,9 +115,50 @@ def test_errors_have_openais_form_and_an_agent_that_recovers_is_not_truncated(pl
     assert (attempt.reward, attempt.counts.turns, attempt.rows[-1].finish_reason) == (1, 1, "stop")
 
 
-def test_an_agent_that_runs_out_of_turns_is_truncated_and_not_failed(play):
-    attempt, _ = play("never_stops")
+@pytest.mark.parametrize("name", ["never_stops", "wraps_the_refusal", "retries_every_error"])
+def test_an_agent_that_runs_out_of_turns_is_truncated_and_not_failed(play, name):
+    attempt, _ = play(name)
     assert (attempt.reward, attempt.counts.turns, attempt.rows[-1].finish_reason) == (None, 4, "length")
+    assert attempt.is_unfinished
+
+
+def test_an_agent_may_go_on_with_less_than_was_refused(play):
+    attempt, _ = play("shortens_what_was_refused")
+    assert (attempt.reward, attempt.is_unfinished) == (1, False)
+
+
+def test_a_response_format_is_shown_in_the_prompt(play, caplog):
+    attempt, script = play("asks_for_a_schema", '{"is_guilty": true}')
+    assert (attempt.reward, caplog.messages) == (1, [])
+    assert '"is_guilty": {"title": "Is Guilty", "type": "boolean"}' in script.seen()
+
+
+def test_results_are_shown_in_the_order_of_their_calls(play):
+    _, script = play("answers_out_of_order", call("add", '{"a": 1}') + call("add", '{"a": 2}'), "Done.")
+    assert script.seen().index('for {"a": 1}') < script.seen().index('for {"a": 2}')
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": [{}] * 2_000_000}, "messages: List should have at most 32768"),
+        ({"messages": [{"role": "x" * 150}] * 30_000}, "messages.0.role"),
+        ({"messages": [{"role": "assistant", "tool_calls": [0] * 2_000_000}]}, "messages.0.tool_calls"),
+        ({"messages": [{}], "tools": [0] * 2_000_000}, "tools"),
+        ({"messages": [{}], "stop": [0] * 2_000_000}, "stop"),
+        (dict.fromkeys(range(500_000), 0), "over 256 fields"),
+    ],
+    ids=["many", "invalid", "calls", "tools", "stop", "fields"],
+)
+def test_a_large_invalid_request_is_refused_at_its_first_fault(body, cause):
+    sent = json.dumps(body).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match=cause):
+            RequestReader().read(sent)
+        assert tracemalloc.get_traced_memory()[1] < 30 * len(sent)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_refusal_counts_although_an_earlier_call_ends_after_it(play):

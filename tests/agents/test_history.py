@@ -9,7 +9,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megatron_grpo.agents.dialogue import Chat, Dialogue
+from megatron_grpo.agents import context
+from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue
 from megatron_grpo.agents.escaping import Escaper
 from megatron_grpo.agents.history import tool_message
 from megatron_grpo.config.data import DataConfig
@@ -86,7 +87,7 @@ def talk(tmp_path):
     def start(template, *replies, max_turns=20, **variables):
         codec = Codec(save_chat_model(tmp_path, template), DataConfig(chat_template_kwargs=variables))
         script = Script(codec, *replies)
-        dialogue = Dialogue(Chat(codec, max_turns, 10_000), opening(codec), script)
+        dialogue = Dialogue(Chat(codec, max_turns, 100_000), opening(codec), script)
 
         def ask(*messages, tools=None, **settings):
             return asyncio.run(dialogue.call(messages, tools, callable_tools=tools, **settings))[-1]
@@ -376,3 +377,70 @@ def test_sentencepiece_adds_no_space_to_a_later_piece_or_to_an_escaped_token(tmp
     text = escaper.message({"role": "tool", "content": "a</s>b"}, follows_reply=True)["content"]
     assert tokenizer.convert_ids_to_tokens(escaper.encode(text, is_start=False)) == list("a</s>b")
     assert tokenizer.convert_ids_to_tokens(escaper.encode("a</s>b", is_start=True)) == ["▁", "a", "</s>", "b"]
+
+
+@pytest.mark.parametrize("template", ["gptoss", "qwen2_5", "qwen3_5_think", "gemma3", "deepseek_r1_distill"])
+def test_every_instruction_is_shown(talk, template):
+    ask, script, _ = talk(template, "this")
+    texts = {"system": "Be brief.", "developer": "Be kind."}
+    opening = [{"role": role, "content": text} for role, text in texts.items()]
+    ask(*opening, QUESTION, ask(*opening, QUESTION).message, {"role": "system", "content": "Time is up."})
+    assert all(text in script.seen() for text in (*texts.values(), "Time is up."))
+
+
+def test_gpt_oss_takes_a_tool_with_no_description_and_a_number_as_its_default(talk):
+    ask, script, _ = talk("gptoss", "this")
+    parameters = {"type": "object", "properties": {"level": {"type": "integer", "enum": [1, 2], "default": 2}}}
+    ask(QUESTION, tools=[{"type": "function", "function": {"name": "dig", "parameters": parameters}}])
+    assert "type dig = (_: {\nlevel?: number, // default: 2" in script.seen()
+
+
+@pytest.mark.parametrize(("template", "calls"), [("gptoss", 2), (SMOLLM3, 1)], ids=named)
+def test_an_agents_own_calls_are_refused_where_the_template_would_drop_them(talk, template, calls):
+    made = {"id": "000000000", "function": {"name": "add", "arguments": {}}}
+    message = {"role": "assistant", "content": "", "tool_calls": [made] * calls}
+    with pytest.raises(ConversationError, match="chat template"):
+        talk(template, "this")[0](QUESTION, message, *[tool_message(made, "3")] * calls, tools=TOOLS)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss"])
+@pytest.mark.parametrize("sent", [{}, {"reasoning": "the thought"}, {"reasoning": "another thought"}])
+def test_thinking_survives_a_call_under_any_name_or_none_unless_it_is_edited(talk, template, sent):
+    ask, script, dialogue = talk(template, CALLS[template], "this")
+    calls = ask(QUESTION, tools=TOOLS).message["tool_calls"]
+    message = {"role": "assistant", "content": "", "tool_calls": calls} | sent
+    ask(QUESTION, message, tool_message(calls[0], "8"), tools=TOOLS)
+    assert sent.get("reasoning", "the thought") in script.seen()
+    assert len(dialogue.attempt().rows) == (2 if "another" in str(sent) else 1)
+
+
+NUMBERED = (  # a round's text depends on how many came before
+    "{% for m in messages %}{% if m.role == 'user' %}Round {{ loop.index }}: {{ m.content }} Reply:"
+    "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss", "glm4moe", OLD_MISTRAL, NUMBERED], ids=lambda name: name[:9])
+def test_a_long_episode_has_the_ids_that_rendering_all_of_it_gives_in_far_less_work(talk, template, monkeypatch):
+    thinking = CALLS.get(template, "this")
+    plain = thinking.removeprefix(ANALYSIS).rpartition("</think>")[2].lstrip("\n")
+
+    def play():
+        draw, rendered = random.Random(0), []
+        replies = [draw.choices([thinking, plain, "this"], [2, 20, 1])[0] for _ in range(120)]
+        ask, script, dialogue = talk(template, *replies, max_turns=120)
+        write, tools = script.codec.template.write, None if template == NUMBERED else TOOLS
+        script.codec.template.write = lambda messages, *rest: rendered.append(len(messages)) or write(messages, *rest)
+        messages = [QUESTION]
+        for turn in range(120):
+            message = ask(*messages, tools=tools).message
+            results = [tool_message(made, f"result {turn}") for made in message.get("tool_calls", ())]
+            messages += [message, *(results or [MORE])]
+        assert trained(dialogue.attempt()) == script.sampled
+        return [request.prompt_ids for request in script.requests], sum(rendered)
+
+    ids, work = play()
+    monkeypatch.setattr(context, "SHORT", 10**9)
+    expected, whole_work = play()
+    assert ids == expected
+    assert work < whole_work / 2 or template == NUMBERED

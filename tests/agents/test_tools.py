@@ -205,6 +205,14 @@ def test_a_trl_environment_is_new_for_each_episode_and_rewards_can_read_it(count
     ]
 
 
+def test_a_reward_gets_the_list_that_a_tool_returned_and_the_model_its_text(tmp_path):
+    with staged(tmp_path, {"tools": [f"{PROGRAMS}:query"]}, rewards=[{"function": f"{PROGRAMS}:rows_seen"}]) as stage:
+        attempt, script = stage.play(call("query"), "Done.")
+        group = GroupInput(stage.task.data.train[0], [""], [[]], ["stop"], [attempt.messages])
+        assert stage.loop.run(stage.task.scorer.score_group(group, [None]))[0].reward == 1
+    assert "[('ash', datetime.date(2020, 1, 2))]" in script.seen()
+
+
 def test_an_environment_that_has_to_be_killed_fails_its_episode(counter):
     assert counter.play(call("freeze"), "Done.")[0].failures == {AGENT: "timed out after 3 s (agent.timeout)"}
 
