@@ -165,7 +165,7 @@ CALL_FORMATS = (  # the first whose sign is found counts
     CallFormat(r"\[ARGS\]", r"\[TOOL_CALLS\]", _name_and_json, r"\[ARGS\]"),  # Mistral, from tokenizer version 11
     CallFormat(r"\[TOOL_CALLS\]", r"\[TOOL_CALLS\]", _whole_reply),  # earlier Mistral
     CallFormat(  # Llama 3
-        r'(?s)\A(?=.*"parameters": )(?=.*<\|eot)',
+        r'"parameters": (?s:.{0,80})\barguments',
         r'<\|python_tag\|>|\A(?=\s*\{\s*"(?:name|type)"(?s:.*)"(?:parameters|arguments)")',
         _whole_reply,
     ),

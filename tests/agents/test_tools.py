@@ -238,6 +238,7 @@ def test_skyrl_gyms_own_environment_runs_unchanged(tmp_path):
         *(({"tools": TOOLS}, {"template": name}, "leaves the tools out") for name in ("gemma3", "deepseekv3_v4")),
         ({"tools": TOOLS[:1]}, {"template": "gemma3", "rows": DESCRIBED}, "does not show a tool's result"),
         ({"tools": TOOLS[:1]}, {"template": "phi3", "rows": DESCRIBED}, "does not show a tool's result"),
+        ({"tools": TOOLS[:1]}, {"template": "muse_spark"}, "no known format for tool calls"),
         ({"tools": TOOLS[:1]}, {"template": "phi4_mini", "rows": DESCRIBED}, "no known format for tool calls"),
         ({"tools": TOOLS}, {"rows": [{"prompt": "a", "tools": ["ad"]}]}, "rows.jsonl:1: .*did you mean add"),
         ({"environment": f"{PROGRAMS}:Counter"}, {}, "needs the column 'target'"),

@@ -96,8 +96,12 @@ def pid(completions, **kwargs):
     return [os.getpid()] * len(completions)
 
 
+def pops(completions, stock):
+    return [stock["items"].pop()] * len(completions)
+
+
 def hangs_with_a_child(prompts, **kwargs):
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], start_new_session=True)
     with open(prompts[0], "w") as file:
         file.write(str(child.pid))
     time.sleep(120)

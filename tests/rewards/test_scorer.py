@@ -253,19 +253,22 @@ def test_close_ends_a_running_call_and_what_it_started(tmp_path):
     eventually(lambda: has_ended(int(file.read_text())))
 
 
-def test_a_busy_worker_dies_with_a_killed_script_that_has_no_main_guard(tmp_path):
+def test_each_call_starts_from_the_configs_kwargs():
+    with start(reward("pops", kwargs={"stock": {"items": [1, 2]}}), workers=1) as scorer:
+        assert totals(scorer, group(), group(), group()) == [[2, 2]] * 3
+
+
+def test_a_busy_worker_and_what_it_started_die_with_a_killed_script_that_has_no_main_guard(tmp_path):
+    file = tmp_path / "pid"
     (tmp_path / "script.py").write_text(
-        "from tests.rewards.test_scorer import *\n"
-        "scorer = start(reward('obeys', weight=0), reward('pid'))\n"
-        "print(int(totals(scorer, group())[0][0]), flush=True)\n"
-        "scorer.score([group('loop')])\n"
+        f"from tests.rewards.test_scorer import *\nstart(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
     )
     environment = os.environ | {"PYTHONPATH": str(FUNCTIONS.parents[2])}
-    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, env=environment) as script:
+    with subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment) as script:
         try:
-            busy = psutil.Process(int(script.stdout.readline()))
-            before = busy.cpu_times().user
-            eventually(lambda: busy.cpu_times().user > before + 0.1)
+            eventually(lambda: file.exists() and file.read_text())
+            started = [each.pid for each in psutil.Process(script.pid).children(recursive=True)]
         finally:
             script.kill()
-    eventually(lambda: has_ended(busy.pid))
+    assert int(file.read_text()) in started
+    eventually(lambda: all(map(has_ended, started)))
