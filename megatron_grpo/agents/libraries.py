@@ -85,13 +85,12 @@ def _is_shareable(package: str) -> bool:
 def _as_the_user_had_it(environment: dict[str, str], path: list[str]) -> Iterator[None]:
     """Libraries read variables as they are imported. What a library sets itself stays."""
     replaced = {key: os.environ.get(key) for key, value in environment.items() if os.environ.get(key) != value}
-    added = [folder for folder in path if folder not in sys.path]
+    own_path, sys.path[:] = list(sys.path), path
     os.environ.update(environment)
-    sys.path += added
     try:
         yield
     finally:
-        sys.path[:] = [folder for folder in sys.path if folder not in added]
+        sys.path[:] = own_path + [folder for folder in sys.path if folder not in path]
         for key, value in replaced.items():
             os.environ.pop(key, None)
             os.environ.update({} if value is None else {key: value})

@@ -197,7 +197,7 @@ class Process:
                     await self._kill(pid)
                 raise TimedOutError(seconds, self._stood, was_killed)
             kind, value = exchange.result()
-        except (EOFError, ConnectionError, ProcessLookupError):
+        except (EOFError, OSError):
             raise AgentError(describe_exit(await self._kill(pid))) from None
         finally:
             clock.cancel()
