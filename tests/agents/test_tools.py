@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from megatron_grpo.agents import host
+from megatron_grpo.agents import processes
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, AgentCounts
@@ -31,7 +31,7 @@ def results(attempt):
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(host, "_GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(processes, "_GRACE_SECONDS", 1.0)
 
 
 @pytest.fixture(scope="module")
@@ -205,6 +205,14 @@ def test_a_trl_environment_is_new_for_each_episode_and_rewards_can_read_it(count
     ]
 
 
+def test_a_reward_gets_the_list_that_a_tool_returned_and_the_model_its_text(tmp_path):
+    with staged(tmp_path, {"tools": [f"{PROGRAMS}:query"]}, rewards=[{"function": f"{PROGRAMS}:rows_seen"}]) as stage:
+        attempt, script = stage.play(call("query"), "Done.")
+        group = GroupInput(stage.task.data.train[0], [""], [[]], ["stop"], [attempt.messages])
+        assert stage.loop.run(stage.task.scorer.score_group(group, [None]))[0].reward == 1
+    assert "[('ash', datetime.date(2020, 1, 2))]" in script.seen()
+
+
 def test_an_environment_that_has_to_be_killed_fails_its_episode(counter):
     assert counter.play(call("freeze"), "Done.")[0].failures == {AGENT: "timed out after 3 s (agent.timeout)"}
 
@@ -230,6 +238,7 @@ def test_skyrl_gyms_own_environment_runs_unchanged(tmp_path):
         *(({"tools": TOOLS}, {"template": name}, "leaves the tools out") for name in ("gemma3", "deepseekv3_v4")),
         ({"tools": TOOLS[:1]}, {"template": "gemma3", "rows": DESCRIBED}, "does not show a tool's result"),
         ({"tools": TOOLS[:1]}, {"template": "phi3", "rows": DESCRIBED}, "does not show a tool's result"),
+        ({"tools": TOOLS[:1]}, {"template": "muse_spark"}, "no known format for tool calls"),
         ({"tools": TOOLS[:1]}, {"template": "phi4_mini", "rows": DESCRIBED}, "no known format for tool calls"),
         ({"tools": TOOLS}, {"rows": [{"prompt": "a", "tools": ["ad"]}]}, "rows.jsonl:1: .*did you mean add"),
         ({"environment": f"{PROGRAMS}:Counter"}, {}, "needs the column 'target'"),
