@@ -22,6 +22,7 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *s
 _OWN_FOLDER = str(Path(__file__).parent) + os.sep
 _MAX_TRACEBACK = 20_000  # characters
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+GIVEN_SECRETS: dict[str, str] = {}  # those that this process's code has got, by their variables
 
 
 class MisuseError(Exception):
@@ -96,7 +97,9 @@ def describe_error(error: BaseException) -> Cause:
     if isinstance(error, MisuseError):
         return Cause(str(error), whole if error.__cause__ else "")
     frame = _last_of_the_users(frames) or frames[-1]
-    return Cause(f"{type(error).__name__}: {error!s:.300} ({Path(frame.filename).name}:{frame.lineno})", whole)
+    return Cause(
+        f"{type(error).__name__}: {hide_secrets(str(error)):.300} ({Path(frame.filename).name}:{frame.lineno})", whole
+    )
 
 
 def describe_stack(frame: FrameType | None) -> Cause:
@@ -121,8 +124,15 @@ def _last_of_the_users(frames: list[traceback.FrameSummary]) -> traceback.FrameS
     return next((frame for frame in reversed(own) if not frame.filename.startswith((_OWN_FOLDER, "<"))), None)
 
 
+def hide_secrets(text: str) -> str:
+    """An error often repeats a key, as in the URL of a request that failed."""
+    for variable, secret in GIVEN_SECRETS.items():
+        text = text.replace(secret, f"${{{variable}}}")
+    return text
+
+
 def _printable(text: str) -> str:
-    return text.encode(errors="replace").decode()  # files cannot hold half a surrogate pair
+    return hide_secrets(text).encode(errors="replace").decode()  # files cannot hold half a surrogate pair
 
 
 def describe_exit(code: int) -> str:

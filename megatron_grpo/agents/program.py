@@ -17,7 +17,7 @@ from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards.calling import to_outcome
 from megatron_grpo.rewards.calls import Outcome
 from megatron_grpo.rewards.snapshots import pickled_copy, take_snapshot
-from megatron_grpo.user_code import FAILURES, MisuseError, ending_forked_children
+from megatron_grpo.user_code import FAILURES, MisuseError, ending_forked_children, hide_secrets
 
 _MAX_RESULT = 5 << 20  # characters; more than any conversation may have
 
@@ -111,7 +111,7 @@ class Program:
                 result = self._call(self._tools()[name], **arguments)
                 text = _to_text(result)
         except FAILURES as error:
-            return ToolResult(f"{type(error).__name__}: {error!s:.2000}", has_failed=True)
+            return ToolResult(f"{type(error).__name__}: {hide_secrets(str(error)):.2000}", has_failed=True)
         return ToolResult(text, items=pickled_copy(result) if isinstance(result, list) else None)
 
     def step(self, text: str) -> tuple[str, list[Message], bool]:
@@ -217,7 +217,7 @@ def _to_text(value: Any) -> str:
         and all(isinstance(part, dict) and part.get("type") == "text" for part in value)
     ):
         value = "".join(str(part.get("text", "")) for part in value)
-    return str(value)[:_MAX_RESULT]
+    return hide_secrets(str(value))[:_MAX_RESULT]
 
 
 def _to_messages(values: Any, method: str) -> list[Message]:

@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.user_code import GIVEN_SECRETS
 
 Key = tuple[str | int, ...]
 
@@ -35,7 +37,7 @@ def with_secrets(value: Any, name: str = "") -> Any:
         return {key: with_secrets(item, _inner_name(name, key)) for key, item in value.items()}
     if isinstance(value, list):
         return [with_secrets(item, name) for item in value]
-    return _substitute(value, name, _read_variable) if isinstance(value, str) else value
+    return _substitute(value, name, partial(_read_variable, name)) if isinstance(value, str) else value
 
 
 def without_secrets(settings: Any, found: list[Key] | None = None, key: Key = (), name: str = "") -> Any:
@@ -99,10 +101,12 @@ def _substitute(text: str, name: str, read: Callable[[str], str]) -> str:
     return _VARIABLE.sub(lambda match: read(match[1]) if is_meant or _may_name_secret(match[1]) else match[0], text)
 
 
-def _read_variable(variable: str) -> str:
+def _read_variable(name: str, variable: str) -> str:
     if variable not in os.environ:
         raise InputError(f"its kwargs name ${{{variable}}}, but that environment variable is not set")
-    return os.environ[variable]
+    if len(value := os.environ[variable]) >= _SHORTEST and (_may_name_secret(name) or _may_name_secret(variable)):
+        GIVEN_SECRETS[variable] = value
+    return value
 
 
 def _inner_name(outer: str, inner: str) -> str:

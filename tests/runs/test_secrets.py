@@ -15,13 +15,18 @@ class Search:
         self._is_right = api_key == os.environ["SEARCH_KEY"]
 
     def reset(self, **row):
-        pass
+        return " Use " + os.environ["SEARCH_KEY"]
 
     def get_reward(self):
         return float(self._is_right)
 
 def judged(completions, headers):
     return [2.0 * (headers["Authorization"] == "Bearer " + os.environ["SEARCH_KEY"])] * len(completions)
+
+def refused(completions, prompts, api_key):
+    if "row 1" in str(prompts[0]):
+        raise ConnectionError(f"401 for /search?key={api_key}")
+    return [0.0] * len(completions)
 """
 
 
@@ -33,7 +38,11 @@ def test_an_environment_and_a_reward_get_a_secret_that_no_file_or_report_holds(l
     (code := tmp_path / "code.py").write_text(CODE)
     agent = {"environment": f"{code}:Search", "environment_kwargs": {"api_key": "${SEARCH_KEY}"}, "max_turns": 1}
     reward = {"function": f"{code}:judged", "kwargs": {"headers": {"Authorization": "Bearer ${SEARCH_KEY}"}}}
-    run = train(live(agent=agent, rewards=[reward], train={"steps": 1}), export_the_secret)
+    failing = {"function": f"{code}:refused", "kwargs": {"api_key": "${SEARCH_KEY}"}, "weight": 0}
+    sections = {"train": {"steps": 1}, "rollout": {"prompts_per_step": 10}}
+    run = train(live(agent=agent, rewards=[reward, failing], **sections), export_the_secret)
+    assert "401 for /search?key=${SEARCH_KEY}" in run.output
+    assert SECRET not in run.output
     assert (run.column("reward/Search"), run.column("reward/judged")) == ([1], [2])
     assert not [path for path in run.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
