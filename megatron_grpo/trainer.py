@@ -16,15 +16,14 @@ def _loop(run: Session, config: Config) -> None:
     step, last = run.start, config.train.steps
     if _is_due(step, config.checkpoint.export_every) and not run.was_exported(step):
         run.export(step)
+    owes_evaluation = False
     if step == 0 or (_evaluates(step, config) and not run.was_evaluated(step)):
-        run.evaluate(step)
+        owes_evaluation = not run.evaluate(step)
     stop = run.stops.agree_on_reason()
-    while step < last and not stop:
+    while step < last and not stop and not owes_evaluation:
         with run.profiling(step + 1):
             rollouts = run.rollouts.collect(step + 1)
             if rollouts is None:  # a stop came first
-                stop = run.stops.agree_on_reason()
-                run.save(step, is_last=True)
                 break
             step += 1
             result = run.learn(step, rollouts)
@@ -35,8 +34,13 @@ def _loop(run: Session, config: Config) -> None:
         if _is_due(step, config.checkpoint.export_every):
             run.export(step)
         if _evaluates(step, config) and (step == last or not stop):  # a stop leaves it to the resume
-            run.evaluate(step)
-    if stop and step < last:
+            owes_evaluation = not run.evaluate(step)
+    if step < last or (
+        owes_evaluation and config.checkpoint.every
+    ):  # with no checkpoint, only `finish` keeps the model
+        stop = stop or run.stops.agree_on_reason()
+        assert stop
+        run.save(step, is_last=True)
         run.stop(step, stop)
     else:
         run.finish()

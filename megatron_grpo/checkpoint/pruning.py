@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.checkpoint.best import Best
+from megatron_grpo.checkpoint.best import marked_steps
 from megatron_grpo.checkpoint.manifest import MANIFEST, Manifest, folder_name, measure, readable_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -14,11 +14,11 @@ _LARGE_BYTES = 1 << 24
 
 
 def prune(checkpoints: Path, keep: int) -> None:
-    """Remove all checkpoints but the `keep` newest and the best."""
-    best = Best.read(checkpoints)
+    """Remove all checkpoints but the `keep` newest and those that are marked as best."""
+    spared = marked_steps(checkpoints)
     ours = [(path, found) for path, found in readable_checkpoints(checkpoints) if path.name == folder_name(found.step)]
     for folder, manifest in ours[keep:]:
-        if best and manifest.step == best.step:
+        if manifest.step in spared:
             continue
         if folder.is_symlink():
             folder.unlink()

@@ -18,8 +18,9 @@ class CheckpointConfig(Section):
     """Write while training goes on, from a copy in host memory: 12 bytes for each parameter with adamw."""
     best: str | None = Field(None, min_length=1)
     """Also keep the checkpoint whose evaluation is best by this metric, such as `eval/held_out/pass@1`."""
-    best_mode: Literal["max", "min"] = "max"
-    """Whether the highest or the lowest value of `best` is the best."""
+    best_mode: Literal["max", "min"] | None = None
+    """Whether the highest or the lowest value of `best` is the best. null: as the metric says; the highest for one
+    that a reward logs."""
     export_every: int | None = Field(None, ge=1)
     """Steps between Hugging Face folders under `exports/`, which are all kept. With LoRA, they are PEFT adapters."""
 

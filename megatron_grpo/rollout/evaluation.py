@@ -1,18 +1,23 @@
 """Evaluate the engine's weights on the named sets. Seeds are apart from training's, and the same every time."""
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, closing, suppress
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from megatron_grpo.config import Config
+from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.serving import Serving
-from megatron_grpo.rollout.summary import first_failures, pass_at_k, summarize_episodes
+from megatron_grpo.rollout.summary import cost_keys, first_failures, pass_at_k, summarize_episodes, tally_means
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +26,11 @@ TeacherGaps = Callable[[Sequence[Group]], torch.Tensor]
 SaveGroup = Callable[[int, Group], None]  # on a leader, with the prompt's place in its set
 
 _EPISODES_AT_ONCE = 65_536  # on a leader; each that waits takes some memory
+_POLL_SECONDS = 0.1  # the longest that a leader waits for its own groups before it hears of a stop
+
+
+class _Stopped(Exception):
+    """Raised on all ranks together."""
 
 
 def evaluate(
@@ -31,28 +41,34 @@ def evaluate(
     step: int,
     saving: Callable[[str], AbstractContextManager[SaveGroup]],
     teacher: TeacherGaps | None = None,
-) -> list[dict[str, Any]]:
+    must_stop: Callable[[], bool] = lambda: False,
+) -> list[dict[str, Any]] | None:
     """One result for each set, from one version of the weights. Collective; only leaders have a `runner`.
 
-    `saving` is entered on every rank, with each set's name.
+    `saving` is entered on every rank, with each set's name. Once `must_stop` holds on any rank, all return None.
     """
-    names = ranks.from_first(list(runner.task.data.eval) if runner else None)
+    sets = runner.task.data.eval if runner and ranks.is_first else {}
+    conditions = ranks.from_first({name: fingerprint_conditions(config, rows) for name, rows in sets.items()})
     settings, results = config.eval, []
     is_plain = (settings.temperature, settings.top_p, settings.top_k) == (1, 1, None)
-    if config.teacher.is_on and names and step == 0 and ranks.is_first and not is_plain:
+    if config.teacher.is_on and conditions and step == 0 and ranks.is_first and not is_plain:
         logger.warning(
             "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
         )
-    for name in names:
-        headers, for_teacher = [], []
-        with serving.at(step), ranks.monitor.phase("eval"), saving(name) as save:
-            if runner:
-                for number, group in _complete_share(config, ranks, runner, name, step):
+    for name in conditions:
+        if ranks.max(must_stop()):  # before the sync, as a preemption may have ended the servers
+            return None
+        headers, for_teacher, groups = [], [], None
+        with serving.at(step), ranks.monitor.phase("eval"), suppress(_Stopped), saving(name) as save:
+            with closing(_complete_share(config, ranks, runner, name, step, must_stop)) as finished:
+                for number, group in finished:
                     save(number, group)
                     headers.append([episode.header() for episode in group])
                     if config.teacher.is_on:
                         for_teacher.append(group)
             groups = [group for share in ranks.from_leaders(headers) for group in share]
+        if groups is None:
+            return None
         episodes = [episode for group in groups for episode in group]
         if ranks.is_first:
             for subject, cause in first_failures(episodes).items():
@@ -70,11 +86,21 @@ def evaluate(
                 **sizes,
                 "pass_on": pass_on,
                 **(pass_at_k(judged, config.eval.pass_reward, pass_on) if judged else {}),
-                **summarize_episodes(episodes),
+                **summarize_episodes(episodes, costs=cost_keys(config)),
                 **teacher_kl,
+                "conditions": conditions[name],
+                "tallies": tally_means(episodes),
             }
         )
     return results
+
+
+def fingerprint_conditions(config: Config, prompts: PromptSet) -> str:
+    """Two evaluations can be compared only if this is the same."""
+    settings = config.eval.model_dump(include={"samples", "temperature", "top_p", "top_k", "pass_reward", "pass_on"})
+    longest = config.eval.max_new_tokens or config.rollout.max_new_tokens
+    weights = sorted((name, weight) for name, weight in config.reward_weights.items() if weight)
+    return hashlib.sha256(ascii([prompts.fingerprint, settings, longest, weights]).encode()).hexdigest()[:12]
 
 
 def named_metrics(result: Mapping[str, Any]) -> dict[str, float]:
@@ -83,12 +109,16 @@ def named_metrics(result: Mapping[str, Any]) -> dict[str, float]:
     return {f"eval/{result['set']}/{key}": value for key, value in numbers.items()}
 
 
-def metric_names(config: Config) -> list[str]:
-    """Those of a result that are known before any evaluation, from the summary of a made-up group."""
-    score = Score(0.0, dict.fromkeys(config.reward_weights, 0.0))
-    group = [EpisodeHeader(score, 1, 1, "stop", 0, AgentCounts(1, 0, 0) if config.agent.is_on else None)]
-    names = [*pass_at_k([group * config.eval.samples], 1.0), *summarize_episodes(group)]
-    return [*names, "teacher_kl"] if config.teacher.is_on else names
+def metric_names(config: Config, name: str, prompts: PromptSet) -> list[str]:
+    """The numbers in a set's result that are known before any evaluation, from the summary of made-up episodes."""
+    functions = dict(zip(config.reward_weights, config.rewards, strict=False))
+    counts, episodes = AgentCounts(1, 0, 0) if config.agent.is_on else None, []
+    for source in prompts.spans:
+        parts = {each: 0.0 for each in config.reward_weights if each not in functions or functions[each].covers(source)}
+        episodes.append(EpisodeHeader(Score(0.0, parts), 1, 1, "stop", 0, counts, source))
+    judged = _judged_by(config.eval.pass_on, config, [[episode] * config.eval.samples for episode in episodes])
+    keys = [*(pass_at_k(judged, 1.0) if judged else ()), *summarize_episodes(episodes)]
+    return [f"eval/{name}/{key}" for key in ([*keys, "teacher_kl"] if config.teacher.is_on else keys)]
 
 
 def _recorded_gaps(groups: Sequence[Group]) -> torch.Tensor:
@@ -121,9 +151,32 @@ def _judged_by(name: str | None, config: Config, groups: list[list[EpisodeHeader
 
 
 def _complete_share(
+    config: Config, ranks: Ranks, runner: GroupRunner | None, name: str, step: int, must_stop: Callable[[], bool]
+) -> Generator[tuple[int, Group], None, None]:
+    """This leader's groups, each with its prompt's place in the set. Collective, so that all hear of a stop."""
+    batches = _start_batches(config, ranks, runner, name, step) if runner else iter(())
+    running: deque[tuple[int, Future[Group]]] = deque()
+    try:
+        while True:
+            running = running or deque(next(batches, ()))
+            if running:
+                wait([running[0][1]], _POLL_SECONDS)
+            ended = list(takewhile(lambda each: each[1].done(), running))
+            if ranks.max(must_stop()):  # before any result is read, as what ended the run may have spoiled it
+                raise _Stopped
+            if not ranks.max(bool(running)):
+                return
+            for number, future in ended:
+                running.popleft()
+                yield number, future.result()
+    finally:
+        for _, future in running:
+            future.cancel()
+
+
+def _start_batches(
     config: Config, ranks: Ranks, runner: GroupRunner, name: str, step: int
-) -> Iterator[tuple[int, Group]]:
-    """This leader's groups, each with its prompt's place in the set."""
+) -> Iterator[Iterable[tuple[int, Future[Group]]]]:
     settings, task = config.eval, runner.task
     rows = task.data.eval[name]
     sampling = Sampling(
@@ -139,4 +192,4 @@ def _complete_share(
         numbers = share[start : start + size]
         prompts = [(number, rows[number]) for number in numbers]
         futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}", step)
-        yield from zip(numbers, (future.result() for future in futures), strict=True)
+        yield zip(numbers, futures, strict=True)

@@ -2,61 +2,122 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
 from megatron_grpo.algorithm.advantages import has_signal
 from megatron_grpo.batching.headers import Rollouts
+from megatron_grpo.config import Config
 from megatron_grpo.records import AGENT, ENGINE, EpisodeHeader
+from megatron_grpo.rollout.means import Values
+
+Episodes = Sequence[EpisodeHeader]
 
 
-def summarize_episodes(episodes: Sequence[EpisodeHeader], min_sources: int = 2) -> dict[str, Any]:
-    """Each source gets metrics of its own, if there are `min_sources` of them."""
+def summarize_episodes(episodes: Episodes, min_sources: int = 2, costs: Collection[str] = ()) -> dict[str, Any]:
+    """Each source gets metrics of its own, if there are `min_sources` of them. For `costs`, see `cost_keys`."""
     rewards = [episode.score.reward for episode in episodes if episode.score.reward is not None]
-    logged = _means("logged/", (episode.score.metrics for episode in episodes))
-    lengths = [episode.completion_tokens for episode in episodes]
-    return {
-        "reward": _mean(rewards),
+    metrics = {
+        **summarize_rewards(episodes, min_sources, costs),
         "reward_std": pstdev(rewards) if rewards else None,
-        **_means("reward/", (episode.score.parts for episode in episodes)),
         **count_unscored(episodes),
-        "completion_length": _mean(lengths),
-        "completion_length_max": max(lengths),
-        "truncated": _mean(episode.finish_reason == "length" for episode in episodes if episode.finish_reason),
-        **_summarize_agents(episodes),
-        **dict(sorted(logged.items())),  # the order of an evaluation's episodes depends on the layout
-        **_summarize_sources(episodes, min_sources),
+        **{key: values.mean() for key, values in _other_values(episodes).items()},
+        "completion_length_max": max(episode.completion_tokens for episode in episodes),
     }
-
-
-def _summarize_sources(episodes: Sequence[EpisodeHeader], min_sources: int) -> dict[str, float | None]:
-    by_source = defaultdict(list)
-    for episode in episodes:
-        if episode.source is not None:
-            by_source[episode.source].append(episode)
-    if len(by_source) < min_sources:
-        return {}
-    metrics: dict[str, float | None] = {}
-    for name, source_episodes in sorted(by_source.items()):
-        parts = _means(f"source/{name}/reward/", (episode.score.parts for episode in source_episodes))
-        metrics |= {
-            f"source/{name}/share": len(source_episodes) / len(episodes),
-            f"source/{name}/reward": _mean(episode.score.reward for episode in source_episodes),
-            **{key: mean for key, mean in parts.items() if mean is not None},
-            f"source/{name}/completion_length": _mean(episode.completion_tokens for episode in source_episodes),
-        }
+    if counts := [episode.counts for episode in episodes if episode.counts]:
+        metrics["tool_failures"] = sum(each.tool_failures for each in counts)
+    for prefix, of_source in _by_source(episodes, min_sources).items():
+        metrics[f"{prefix}share"] = len(of_source) / len(episodes)
+        metrics[f"{prefix}completion_length"] = _lengths(of_source).mean()
     return metrics
 
 
-def _summarize_agents(episodes: Sequence[EpisodeHeader]) -> dict[str, float]:
-    if not (counts := [episode.counts for episode in episodes if episode.counts]):
-        return {}
-    return {
-        "turns": fmean(each.turns for each in counts),
-        "tool_calls": fmean(each.tool_calls for each in counts),
-        "tool_failures": sum(each.tool_failures for each in counts),
+def summarize_rewards(episodes: Episodes, min_sources: int, costs: Collection[str]) -> dict[str, Any]:
+    """Each mean reward, and under `unscored` the number of episodes that gave it no value."""
+    metrics: dict[str, Any] = {}
+    for prefix, share in {"": episodes, **_by_source(episodes, min_sources)}.items():
+        for key, values in _reward_values(share).items():
+            if values.found or key == "reward" or not prefix:
+                metrics[prefix + key] = values.mean_with_lost(lower_is_better=key in costs)
+            if key == "reward" or not prefix:
+                metrics[prefix + key.replace("reward", "unscored", 1)] = values.lost + values.skipped
+    return metrics
+
+
+def cost_keys(config: Config) -> set[str]:
+    """The mean rewards that are better when lower: by their weight, or as `checkpoint.best_mode` says."""
+    costs = {f"reward/{name}" for name, weight in config.reward_weights.items() if weight < 0}
+    best = config.checkpoint.best or ""
+    if config.checkpoint.best_mode == "min" and "/logged/" not in best:
+        keys = ["reward", *(f"reward/{name}" for name in config.reward_weights)]
+        costs |= {key for key in keys if best.endswith(f"/{key}")}
+    return costs
+
+
+def tally_means(episodes: Episodes) -> dict[str, dict[str, float]]:
+    """A `Tally` for each mean of `summarize_episodes`."""
+    by_key = _reward_values(episodes) | _other_values(episodes)
+    for prefix, of_source in _by_source(episodes, 2).items():
+        of_this = _reward_values(of_source) | {"completion_length": _lengths(of_source)}
+        by_key |= {prefix + key: values for key, values in of_this.items()}
+    return {key: values.tally()._asdict() for key, values in sorted(by_key.items()) if values.found}
+
+
+def _reward_values(episodes: Episodes) -> dict[str, Values]:
+    by_key = {"reward": Values.of(episode.score.reward for episode in episodes)}
+    for name in dict.fromkeys(name for episode in episodes for name in episode.score.parts):
+        by_key[f"reward/{name}"] = _function_values(episodes, name)
+    return by_key
+
+
+def _function_values(episodes: Episodes, name: str) -> Values:
+    """A source in which the function gave nothing but None is not one of its own."""
+    asked = {episode.source for episode in episodes if name in episode.score.parts}
+    answered = {e.source for e in episodes if e.score.parts.get(name) is not None or name in e.score.failures}
+    scores = [e.score for e in episodes if e.source in answered or e.source not in asked]
+    found = [value for score in scores if (value := score.parts.get(name)) is not None]
+    lost = sum(s.parts.get(name) is None and (s.reward is None or name in s.failures) for s in scores)
+    return Values(found, len(scores), lost, len(scores) - len(found) - lost)
+
+
+def _other_values(episodes: Episodes) -> dict[str, Values]:
+    by_key = {
+        "completion_length": _lengths(episodes),
+        "truncated": Values.of(
+            episode.finish_reason == "length" if episode.finish_reason and _ran_to_its_end(episode) else None
+            for episode in episodes
+        ),
     }
+    if any(episode.counts for episode in episodes):
+        counts = [episode.counts if _ran_to_its_end(episode) else None for episode in episodes]
+        by_key["turns"] = Values.of(each.turns if each else None for each in counts)
+        by_key["tool_calls"] = Values.of(each.tool_calls if each else None for each in counts)
+    scores = [episode.score for episode in episodes]
+    # Sorted, as the order of an evaluation's episodes depends on the layout.
+    for name in sorted({name for score in scores for name in score.metrics}):
+        function = name.partition("/")[0]
+        lost = sum(name not in s.metrics and (s.reward is None or function in s.failures) for s in scores)
+        by_key[f"logged/{name}"] = Values([s.metrics[name] for s in scores if name in s.metrics], len(scores), lost)
+    return by_key
+
+
+def _lengths(episodes: Episodes) -> Values:
+    return Values.of(episode.completion_tokens if _ran_to_its_end(episode) else None for episode in episodes)
+
+
+def _ran_to_its_end(episode: EpisodeHeader) -> bool:
+    """One that a crash cut short would pass for a short one."""
+    return episode.score.failures.keys().isdisjoint((ENGINE, AGENT))
+
+
+def _by_source(episodes: Episodes, min_sources: int) -> dict[str, Episodes]:
+    """Under the prefix of each source's metrics."""
+    by_source = defaultdict(list)
+    for episode in episodes:
+        if episode.source is not None:
+            by_source[f"source/{episode.source}/"].append(episode)
+    return dict(sorted(by_source.items())) if len(by_source) >= min_sources else {}
 
 
 def count_unscored(episodes: Sequence[EpisodeHeader]) -> dict[str, int]:
@@ -70,12 +131,13 @@ def count_unscored(episodes: Sequence[EpisodeHeader]) -> dict[str, int]:
     return counts
 
 
-def summarize_step(step: int, rollouts: Rollouts, replayed: bool) -> dict[str, Any]:
+def summarize_step(step: int, rollouts: Rollouts, config: Config) -> dict[str, Any]:
+    replayed = config.rollout.engine == "replay"
     versions = [episode.weight_version for episode in rollouts.episodes if episode.weight_version is not None]
     rewards = [[episode.score.reward for episode in header.episodes] for header in rollouts.headers]
     return {
-        **summarize_episodes(rollouts.episodes, min_sources=1),
-        "zero_advantage_groups": _mean(not has_signal(group) for group in rewards),
+        **summarize_episodes(rollouts.episodes, min_sources=1, costs=cost_keys(config)),
+        "zero_advantage_groups": fmean(not has_signal(group) for group in rewards),
         "staleness": step - 1 - min(versions) if versions and not replayed else None,
     }
 
@@ -97,17 +159,3 @@ def pass_at_k(
         f"pass@{k}": fmean(1 - math.comb(count, k) / math.comb(samples, k) for count in failing)
         for k in sorted({*(2**power for power in range(samples.bit_length())), samples})
     }
-
-
-def _means(prefix: str, records: Iterable[Mapping[str, float | None]]) -> dict[str, float | None]:
-    """Of each name, over the records that have a value for it."""
-    values = defaultdict(list)
-    for record in records:
-        for name, value in record.items():
-            values[prefix + name].append(value)
-    return {name: _mean(each) for name, each in values.items()}
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None

@@ -22,6 +22,7 @@ _IRRELEVANT = {
 }
 # From an earlier version's to today's, which is no change of the user's.
 _NEW_DEFAULTS = [
+    ("checkpoint.best_mode", "max", None),
     ("rollout.bucket_mib", 128, None),
     ("rollout.max_sequences", 256, None),
     ("train.micro_batch_tokens", 4096, "auto"),

@@ -72,7 +72,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         made = _make_folder(config, ranks)
         folder, most_groups = RunFolder(made or config.output_dir), config.logging.eval_groups if made else 0
         saving = partial(saving_completions, folder, ranks, most_groups, step)
-        results = evaluate(config, ranks, serving, runner, step, saving, gaps)
+        results = evaluate(config, ranks, serving, runner, step, saving, gaps) or []
     if made and ranks.is_first:
         durable.write_bytes(made / "config.yaml", [dump_config(given).encode()])
         for result in results:

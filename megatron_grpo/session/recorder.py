@@ -45,7 +45,7 @@ class Recorder:
         seconds = time.monotonic() - self._since
         metrics = {
             "step": step,
-            **summarize_step(step, rollouts, replayed=self._config.rollout.engine == "replay"),
+            **summarize_step(step, rollouts, self._config),
             **extra,
             **result.metrics,
             "tokens_per_second": sum(episode.completion_tokens for episode in rollouts.episodes) / seconds,

@@ -12,6 +12,7 @@ import torch
 from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.config import Config
+from megatron_grpo.errors import InputError
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner import Learner, StepResult
 from megatron_grpo.learner.scoring import score_tokens
@@ -92,19 +93,27 @@ class Session:
         if step == self.start + 1:
             self.checkpoints.prepare(step, self.learner)
 
-    def evaluate(self, step: int) -> None:
+    def evaluate(self, step: int) -> bool:
+        """False if a stop cut it short, which leaves it to the resume."""
         if self.serving:
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
             gaps = self.learner.teacher.gaps if self.learner.teacher else None
             saving = partial(saving_completions, self.folder, self.ranks, self.config.logging.eval_groups, step)
-            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, gaps)
+            # A launch always gets past its first evaluation, and the last step is saved already.
+            must_stop = partial(self.stops.interrupts, heeds_budget=self.start < step < self.config.train.steps)
+            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, gaps, must_stop)
+            if results is None:
+                if self.ranks.is_first:
+                    logger.warning("the evaluation of step %d is given up, as the run was asked to stop", step)
+                return False
             self.recorder.evaluations(results)
             self._keep_if_best(step, results)
             for result in results:
                 self._notify("on_evaluation", result)
         if step == 0:
             self.recorder.start_clock()
+        return True
 
     def was_evaluated(self, step: int) -> bool:
         return self.ranks.from_first(self.ranks.is_first and self.folder.has_evaluation(step))
@@ -162,6 +171,9 @@ class Session:
             self.serving.hand_over(version=steps)  # these servers outlive the run
 
     def _keep_if_best(self, step: int, results: list[dict[str, Any]]) -> None:
+        if problem := self.ranks.from_first(self.best and self.best.find_problem(results)):
+            self.save(step, is_last=True)
+            raise InputError(problem)
         record = self.best.consider(step, results) if self.best else None
         if self.ranks.from_first(record is not None):
             self.save(step, is_last=False)
@@ -269,7 +281,9 @@ def _build(
         folder=folder,
         final_model=start.final_model if start else None,
         exports=exports,
-        best=BestChoice(config, folder, inputs.stage_began) if start else None,
+        best=BestChoice(config, folder, inputs.task.data.eval if inputs.task else {}, inputs.stage_began)
+        if start
+        else None,
         checkpoints=checkpoints,
         stops=stops,
         serving=serving,

@@ -54,6 +54,16 @@ class Stops:
             self.request("stop file")
         return math.inf if self._asked_at is None else self._asked_at + self._grace - time.monotonic()
 
+    def interrupts(self, heeds_budget: bool) -> bool:
+        """Whether this rank knows of a reason to give up an evaluation. If so, all ranks will agree to stop."""
+        if self._ranks.is_first and self._stop_file.exists():
+            self.request("stop file")
+        elif self._ranks.is_first and heeds_budget and time.time() > (self._deadline or math.inf):
+            self.request("time budget")
+        else:
+            return self._signal is not None
+        return True
+
     def _file_or_budget(self) -> str | None:
         now = time.time()
         self._longest_step = max(self._longest_step, now - (self._last_check or now))

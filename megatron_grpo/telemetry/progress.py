@@ -18,7 +18,14 @@ _SHOWN = {
     "kl": "kl {:.3g}",
     "teacher_kl": "teacher kl {:.3g}",
 }
-_SHOWN_IF_ANY = ("reward_failures", "engine_failures", "agent_failures", "unscored", "skipped_updates")
+_SHOWN_IF_ANY = (
+    "reward_failures",
+    "engine_failures",
+    "agent_failures",
+    "unscored",
+    "discarded_groups",
+    "skipped_updates",
+)
 _TIMED_STEPS = 100  # enough to include evaluations and saves, yet it follows completions that grow
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
@@ -39,6 +46,7 @@ class Progress:
         parts = [_describe_rewards(metrics, reward_names)] if _has_rewards(metrics) else []
         parts += [form.format(metrics[key]) for key, form in _SHOWN.items() if metrics.get(key) is not None]
         parts += [f"{key} {metrics[key]}" for key in _SHOWN_IF_ANY if metrics.get(key)]
+        parts += [f"{count} unscored by {name}" for name, count in _unscored_by_function(metrics)]
         if self._bar is not None:
             self._bar.set_postfix_str(left, refresh=False)
             self._bar.update()
@@ -61,6 +69,7 @@ def describe_evaluation(result: Mapping[str, Any]) -> str:
     parts += [f"mean reward {result['reward']:.3f}"] if result["reward"] is not None and _has_rewards(result) else []
     parts += [f"teacher kl {result['teacher_kl']:.3f}"] if result.get("teacher_kl") is not None else []
     parts += [f"{result['unscored']} unscored"] if result["unscored"] else []
+    parts += [f"{count} unscored by {name}" for name, count in _unscored_by_function(result)]
     return f"{result['set']}: {', '.join(parts)}"
 
 
@@ -72,6 +81,12 @@ def _describe_rewards(metrics: Mapping[str, Any], names: Iterable[str]) -> str:
     if list(means.values()) in ([], [metrics["reward"]]):  # one function that is the whole reward
         return f"reward {show(metrics['reward'])}"
     return f"reward {show(metrics['reward'])} ({', '.join(f'{name} {show(mean)}' for name, mean in means.items())})"
+
+
+def _unscored_by_function(record: Mapping[str, Any]) -> list[tuple[str, int]]:
+    """Where a function's mean lacks more episodes than the whole reward does."""
+    counts = [(key.removeprefix("unscored/"), count) for key, count in record.items() if key.startswith("unscored/")]
+    return [(name, count) for name, count in counts if count > record.get("unscored", 0)]
 
 
 def _has_rewards(record: Mapping[str, Any]) -> bool:

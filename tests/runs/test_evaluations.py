@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from megatron_grpo.errors import InputError
 from tests import oracle
 from tests.ranks import Job
 from tests.recorded import merged, read_jsonl, write_jsonl
-from tests.runs.outputs import Run, start, stored_tensors, train, write_config
+from tests.runs.outputs import Run, start, stored_tensors, train, wait_for, write_config
 
 SAMPLED = {"every": 1, "samples": 2, "temperature": 1.0}
 
@@ -136,6 +137,63 @@ def test_a_checkpoint_is_scored_on_the_runs_rows_and_a_reward_judges_only_its_so
     assert [line["origin"] for line in ours] == [line["origin"] for line in theirs]
 
 
+def scripted(values, **settings):
+    return {"function": "tests.runs.scripted:by_step_and_row", "name": "f", "kwargs": {"values": values}, **settings}
+
+
+def test_an_evaluation_that_lost_episodes_says_so_and_does_not_win_by_it(live, held_out, capsys):
+    rewards = [scripted([[0, 0, 0], [1, 1, 0], [1, "down", None], [0, 0, 0]])]
+    saves = {"keep": 1, "best": "eval/eval/reward"}
+    run = megatron_grpo.train(live(data={"eval": held_out}, rewards=rewards, eval={"every": 1}, checkpoint=saves))
+    assert [run.evaluations[2][key] for key in ("reward", "reward/f", "pass@1")] == pytest.approx([1 / 3] * 3)
+    assert sorted(os.listdir(run.folder / "checkpoints")) == ["best.json", "step-000001", "step-000003"]
+    assert "mean reward 0.333, 2 unscored" in capsys.readouterr().err
+    assert main(["report", str(run.folder)]) == 0
+    assert "no score in 1 of 4 evaluations, most in step 2: 2" in (run.folder / "report.html").read_text()
+
+
+def test_the_lowest_cost_is_best_and_is_kept_when_the_set_changes_under_its_name(live, held_out, tmp_path):
+    rewards = [scripted([[cost] * 3 for cost in (5, 1, 2, 3, 4)], weight=-1)]
+    saves = {"keep": 1, "best": "eval/eval/reward/f"}
+    config = live(data={"eval": held_out}, rewards=rewards, eval={"every": 1}, checkpoint=saves, train={"steps": 2})
+    megatron_grpo.train(config)
+    assert (best_of(run := Run(config))["step"], best_of(run)["mode"]) == (1, "min")
+    other = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "also held 0"}])
+    megatron_grpo.train(merged(config, {"data": {"eval": other}, "train": {"steps": 4}}))
+    assert run.checkpoints == ["best-step-000001.json", "best.json", "step-000001", "step-000003", "step-000004"]
+
+
+def test_a_best_metric_that_the_reward_does_not_log_is_refused_before_step_1(live, held_out):
+    config = live(data={"eval": held_out}, checkpoint={"best": "eval/eval/logged/high_tokens/acc"})
+    with pytest.raises(InputError, match=r"the evaluations give .* must log it from the first evaluation on"):
+        megatron_grpo.train(config)
+    assert Run(config).steps_logged == 0
+
+
+def test_a_stop_does_not_wait_for_an_evaluation_and_the_resume_makes_it(live, held_out, tmp_path):
+    hanging = {"function": "tests.runs.scripted:hangs_in_evaluation", "kwargs": {"folder": str(tmp_path)}}
+    sections = {"data": {"eval": held_out}, "eval": {"every": 1}, "scoring": {"timeout": 1000}, "train": {"steps": 2}}
+    run = Run(config := live(rewards=[{"function": "tests.custom:high_tokens"}, hanging], **sections))
+
+    def stop_in_evaluation(step, stop):
+        (tmp_path / str(step)).touch()
+        wait_for((tmp_path / "hanging").exists)
+        for name in ("hanging", str(step)):
+            (tmp_path / name).unlink()
+        stop()
+
+    job = start(merged(config, {"parallel": {"pipeline": 2}}))
+    stop_in_evaluation(1, lambda: os.kill(job.processes[1].pid, signal.SIGTERM))  # a rank with no engine
+    assert job.wait().codes == [0, 0]
+    assert (run.status, run.checkpoints) == ({"state": "stopped", "step": 1, "reason": "SIGTERM"}, ["step-000001"])
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(stop_in_evaluation, 2, (run.folder / "STOP").touch)
+        stopped = megatron_grpo.train(config)
+    assert (stopped.finished, stopped.step, [result["step"] for result in stopped.evaluations]) == (False, 2, [0, 1])
+    finished = megatron_grpo.train(config)
+    assert (finished.finished, [result["step"] for result in finished.evaluations]) == (True, [0, 1, 2])
+
+
 def _die_before_marking_step_5():
     write = Best.write
     Best.write = lambda best, to: os.kill(os.getpid(), signal.SIGKILL) if best.step == 5 else write(best, to)
@@ -187,6 +245,8 @@ def test_the_best_checkpoint_outlives_ties_pruning_a_kill_and_going_back(live, h
             "notes",
             "pass_on",
         ),
+        ({"checkpoint": {"best": "eval/eval/source/a/reward"}}, "notes", "but the evaluations give"),
+        ({"checkpoint": {"best": "eval/eval/completion_length"}}, "notes", "set checkpoint.best_mode"),
         ({"checkpoint": {"best": "reward"}, "data": {"eval": None}}, "notes", "needs an evaluation set"),
         ({"checkpoint": {"best": "eval/eval/reward", "every": None}}, "notes", "best needs checkpoints"),
         ({"checkpoint": {"best": "eval/eval/reward"}}, "checkpoints/best.json", "best.json is not a run's"),

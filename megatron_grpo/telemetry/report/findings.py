@@ -15,6 +15,13 @@ def findings(run: Run) -> Iterator[str]:
         yield from _of_recent_steps(run.metrics[-count:], run.settings)
         yield from _of_entropy(run.metrics)
         yield from _of_failures(run.metrics)
+    for name, results in run.evaluations.items():
+        if lost := [(count, step) for step, count in series(results, "unscored") if count > 0]:
+            count, step = max(lost)
+            yield (
+                f"Samples of {name} got no score in {len(lost)} of {len(results)} evaluations, most in step {step}: "
+                f"{count:.0f}. They count as failed."
+            )
 
 
 def _of_recent_steps(recent: list[Record], settings: dict[str, str]) -> Iterator[str]:

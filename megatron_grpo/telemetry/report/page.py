@@ -23,6 +23,7 @@ _SECTIONS = {
         "engine_failures": "Samples lost to a server",
         "agent_failures": "Episodes lost to the agent",
         "unscored": "Samples with no score",
+        "unscored/": "Samples with no score from ",
     },
     "Logged by rewards": {"logged/": ""},
     "By source": {"source/": ""},
@@ -59,7 +60,6 @@ _QUIET_AT_ZERO = (
     "reward_failures",
     "engine_failures",
     "agent_failures",
-    "unscored",
     "staleness",
     "skipped_updates",
     "kl",
@@ -102,12 +102,15 @@ def _summary(runs: list[Run]) -> Iterator[tuple[str, list[str]]]:
     yield "Model", [run.settings.get("model.path", "–") for run in runs]
     yield "Steps", [f"{run.metrics[-1]['step'] if run.metrics else 0:,}" for run in runs]
     yield "Reward, first → last step", [change(series(run.metrics, "reward")) for run in runs]
+    if any(value for run in runs for _, value in series(run.metrics, "unscored")):
+        yield "Samples with no score, first → last step", [change(series(run.metrics, "unscored")) for run in runs]
     evaluated = ["reward", "pass@1"]
     if any(series(run.metrics, "teacher_kl") for run in runs):
         evaluated.append("teacher_kl")
         yield "Reverse KL to the teacher", [change(series(run.metrics, "teacher_kl")) for run in runs]
     for name in _set_names(runs):
-        for key in evaluated:
+        has_lost = any(value for run in runs for _, value in series(run.evaluations.get(name, []), "unscored"))
+        for key in [*evaluated, "unscored"] if has_lost else evaluated:
             yield f"{name}: {key}", [change(series(run.evaluations.get(name, []), key)) for run in runs]
     seconds = [round(sum(value for _, value in series(run.metrics, "time/step"))) for run in runs]
     yield "Time in steps", [f"{s // 3600}:{s // 60 % 60:02}:{s % 60:02}" for s in seconds]
@@ -128,7 +131,8 @@ def _sections(runs: list[Run]) -> Iterator[tuple[str, list[Chart]]]:
             values = [value for points in by_run for _, value in points]
             if [key] == rewards and by_run == [series(table, "reward") for table in tables]:
                 continue  # the only reward
-            if values and (any(values) or key not in _QUIET_AT_ZERO):
+            is_quiet = key in _QUIET_AT_ZERO or "unscored" in key.split("/")
+            if values and (any(values) or not is_quiet):
                 drawn.append(build_chart(key, title, by_run, names, span))
         return drawn
 
