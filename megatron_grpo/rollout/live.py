@@ -18,7 +18,7 @@ from megatron_grpo.rollout.reward_watch import RewardWatch
 from megatron_grpo.rollout.serving import Serving
 from megatron_grpo.rollout.shaping import mask_truncated, penalize_overlong
 from megatron_grpo.rollout.source import Position
-from megatron_grpo.rollout.summary import count_unscored
+from megatron_grpo.rollout.summary import cost_keys, count_unscored, summarize_rewards
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,13 @@ class LiveRollouts:
                 self._admit(min(rollout.lag, steps_left))
         self._watch.observe(step, discarded + rollouts.headers)
         if rollout.max_refills:  # a group whose reward failed is among the first to be discarded
-            episodes = [episode for header in discarded for episode in header.episodes] + rollouts.episodes
-            self._metrics = {"discarded_groups": len(discarded), **count_unscored(episodes)}
+            dropped = [episode for header in discarded for episode in header.episodes]
+            lost = [episode for episode in dropped if episode.score.reward is None]
+            self._metrics = {
+                **summarize_rewards(rollouts.episodes + lost, 1, cost_keys(self._config)),
+                "discarded_groups": len(discarded),
+                **count_unscored(dropped + rollouts.episodes),
+            }
         return rollouts
 
     def wait_for_pending(self) -> None:
