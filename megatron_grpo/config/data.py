@@ -55,6 +55,8 @@ class DataConfig(Section):
     """Chooses those rows. null: `seed` does, so runs with different seeds are evaluated on different rows."""
     stage: int = Field(1, ge=1)
     """Raise it to resume on other training prompts, as in a curriculum. They are drawn from their start."""
+    cut_stage_short: bool = False
+    """Begin this `stage` even if the one before is not finished."""
     prompt_key: str = Field("prompt", min_length=1)
     """The column with the prompt: a string, or a list of chat messages."""
     prompt_template: _Template | None = None

@@ -6,10 +6,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from megatron_grpo.config.data import DataConfig, Sources
+from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.data.latex import check_latex
-from megatron_grpo.data.overlap import shared_rows
+from megatron_grpo.data.overlap import row_keys, shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.data.sampler import Mixture, PromptSampler, permutation
@@ -47,14 +49,17 @@ class Data:
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def draw(self, number: int, seed: int, config: DataConfig) -> Prompt:
-        """The prompt of a draw, counted from the start of `data.stage`."""
+        return self.train[self.row_of(number, seed, config)]
+
+    def row_of(self, number: int, seed: int, config: DataConfig) -> int:
+        """The row of a draw, counted from the start of `data.stage`."""
         name, turn = Mixture(self.weights).turn(number) if self.weights else (None, number)
         rows = self.train.spans[name]
         stream = (f"/stage/{config.stage}" if config.stage > 1 else "") + (f"/source/{name}" if name else "")
-        return self.train[rows[PromptSampler(len(rows), seed, config.shuffle, stream).row(turn)]]
+        return rows[PromptSampler(len(rows), seed, config.shuffle, stream).row(turn)]
 
 
-def load_data(config: DataConfig, seed: int) -> Data:
+def load_data(config: DataConfig, seed: int, history: PromptHistory | None = None) -> Data:
     if config.mixture:
         parts = {name: _read(config.mixture[name].path, config, name) for name in config.weights}
         train = PromptSet.join(list(parts.values()))
@@ -66,9 +71,12 @@ def load_data(config: DataConfig, seed: int) -> Data:
     sets = {name: _read(paths, config, name if config.mixture else None) for name, paths in config.eval_sets.items()}
     if not config.eval_split:
         return Data(train, sets, weights=config.weights)
-    held_out = _choose_held_out(train, config.eval_split, seed if config.split_seed is None else config.split_seed)
+    history, seed = history or PromptHistory(), seed if config.split_seed is None else config.split_seed
+    held_out = _choose_held_out(train, config.eval_split, seed, history.before("drawn", config.stage))
     sets["held_out"], train = train.select(held_out), train.without(held_out)
     repeats = shared_rows(train, sets["held_out"], config.system_prompt)
+    if earlier := history.before("held_out", config.stage):
+        repeats = list({*repeats, *(row for row in range(len(train)) if earlier.intersection(row_keys(train, row)))})
     if len(repeats) == len(train):
         raise InputError(
             f"data.eval_split ({config.eval_split}) leaves nothing to train on: every other row of data.train repeats "
@@ -95,14 +103,26 @@ def _read(sources: Sources, config: DataConfig, name: str | None) -> PromptSet:
     raise InputError(f"{names}: the rows do not fit in the memory that this process may use")
 
 
-def _choose_held_out(train: PromptSet, count: int, seed: int) -> list[int]:
-    """So many rows of each source. A source's choice does not depend on the others."""
+def _choose_held_out(train: PromptSet, count: int, seed: int, drawn: set[int]) -> list[int]:
+    """So many rows of each source, of those that no earlier stage has `drawn`.
+
+    A source's choice does not depend on the others.
+    """
     chosen = []
     for name, rows in train.spans.items():
+        key = f"data.mixture.{name}" if name else "data.train"
         if count >= len(rows):
-            key = f"data.mixture.{name}" if name else "data.train"
             raise InputError(f"data.eval_split ({count}) leaves nothing to train on: {key} has {len(rows)} rows")
-        chosen += [rows[place] for place in permutation(len(rows), f"{seed}/split")[:count].tolist()]
+        shuffled = (rows[place] for place in permutation(len(rows), f"{seed}/split"))
+        unseen = list(islice((row for row in shuffled if drawn.isdisjoint(row_keys(train, row))), count))
+        if len(unseen) < count:
+            logger.warning("%s: %d row(s) are held out, as earlier stages trained on the rest", key, len(unseen))
+        chosen += unseen
+    if not chosen:
+        raise InputError(
+            "data.eval_split has no row to hold out, as earlier stages trained on all of them; "
+            "set it to 0, and name an evaluation set in data.eval"
+        )
     return sorted(chosen)
 
 

@@ -1,5 +1,6 @@
 """Find the prompts that two sets share."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 
@@ -23,6 +24,12 @@ def shared_rows(prompts: PromptSet, others: PromptSet, system_prompt: str | None
 
     known = {identity for _, identity in candidates(others)}
     return [row for row, identity in candidates(prompts) if identity in known]
+
+
+def row_keys(prompts: PromptSet, row: int) -> list[int]:
+    """Hashes of its prompt and of its values. One or the other knows it again in another file or template."""
+    texts = _identity(prompts[row], None), json.dumps(prompts.stored(row), sort_keys=True, default=str)
+    return [int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") for text in texts]
 
 
 def _last_texts(prompts: PromptSet) -> Iterable[str]:

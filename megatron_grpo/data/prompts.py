@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Self, overload
 
 from megatron_grpo.data.arrow_values import ArrowRow, Restore
@@ -116,6 +116,15 @@ class PromptSet(Sequence[Prompt]):
     def contents(self) -> Iterable[str | list[Message]]:
         """Much faster than building each `Prompt`."""
         return (row.content for row in self._rows)
+
+    def stored(self, index: int) -> dict[str, Any]:
+        """The values that a row has in its file."""
+        row = self._rows[index]
+        return {key: value for key, value in zip(row.header.folded, row.values, strict=True) if value is not None}
+
+    def by_file(self) -> list["PromptSet"]:
+        files = groupby(self._rows, lambda row: (row.header.source_name, row.header.source))
+        return [PromptSet(list(rows), self._columns) for _, rows in files]
 
     def select(self, indices: Iterable[int]) -> "PromptSet":
         return PromptSet([self._rows[index] for index in indices], self._columns)
