@@ -16,6 +16,7 @@ from megatron_grpo.agents.toolbox import Toolbox
 from megatron_grpo.config import Config
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.data import Codec, Data, check_lengths, load_data
+from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.data.loading import check_template_is_used, warn_of_overlap
 from megatron_grpo.data.tools import Tool, tools_of
 from megatron_grpo.errors import InputError
@@ -44,10 +45,18 @@ class Task:
 
 
 @contextmanager
-def open_task(config: Config, source: ModelSource, ranks: Ranks | None, now: datetime | None = None) -> Iterator[Task]:
+def open_task(
+    config: Config,
+    source: ModelSource,
+    ranks: Ranks | None,
+    now: datetime | None = None,
+    history: PromptHistory | None = None,
+) -> Iterator[Task]:
     """Collective among the leaders, if there are `ranks`. `now` is the time that a chat template sees."""
     shard = (ranks.place.data, ranks.layout.data) if ranks else (0, 1)
-    load = partial(load_prompts, config, source, now, shard, ranks.gather_among_leaders if ranks else _alone)
+    load = partial(
+        load_prompts, config, source, now, shard, ranks.gather_among_leaders if ranks else _alone, history=history
+    )
     context = RunContext(now or datetime.now(), config.data.chat_template_kwargs, shard[1] * config.scoring.workers)
     with ExitStack() as stack:
         if config.agent.is_on:
@@ -103,6 +112,7 @@ def load_prompts(
     shard: tuple[int, int] = (0, 1),
     gather: Callable[[Any], list[Any]] = _alone,
     tools_for: Callable[[Prompt], list[Tool] | None] = tools_of,
+    history: PromptHistory | None = None,
 ) -> tuple[Codec, Data, int]:
     """The codec, the prompts that are kept, and a bound on the tokens of the longest.
 
@@ -112,7 +122,7 @@ def load_prompts(
     limit = prompt_limit(config, source.architecture)
     settings = config.data.model_copy(update={"chat_template": True}) if config.agent.is_on else config.data
     codec = Codec(source.folder, settings, now, tools_for)
-    data = load_data(config.data, config.seed)
+    data = load_data(config.data, config.seed, history)
     check_template_is_used(data, settings)
     data, longest = check_lengths(data, codec, config.data, limit, shard, gather, source.architecture.vocab_size)
     for name, prompts in data.eval.items():
