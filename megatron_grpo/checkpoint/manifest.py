@@ -19,6 +19,7 @@ MANIFEST = "checkpoint.json"
 TENSORS = "tensors"
 MODEL_FILES = "model_files"  # config and tokenizer, so that export needs nothing else
 UNTRAINED = "untrained"  # and for that, any tensors that training leaves as they are
+PROMPTS = "prompts.npz"  # a `PromptHistory`
 
 
 class DamagedCheckpoint(RunError):

@@ -93,6 +93,12 @@ class JudgeSettings(Section):
             raise ValueError("should be [lowest, highest]")
         return bounds
 
+    @property
+    def columns(self) -> list[str]:
+        """Those of the data that the prompt names, in lower case."""
+        names = dict.fromkeys(name.lower() for _, name, _, _ in string.Formatter().parse(self.prompt) if name)
+        return [name for name in names if name not in ("prompt", "completion")]
+
 
 # The built-ins whose kwargs are checked with the rest of the config.
 SETTINGS: dict[str, type[Section]] = {"reward_model": RewardModelSettings, "judge": JudgeSettings}

@@ -1,5 +1,6 @@
 """Where a row keeps its gold answer."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,4 +23,11 @@ def with_ground_truth(columns: Mapping[str, Any]) -> dict[str, Any]:
 def gold_answer(columns: Mapping[str, Any]) -> Any:
     """None if the row has none in the usual places."""
     golds = map(with_ground_truth(columns).get, GOLD_COLUMNS)
-    return next((gold for gold in golds if gold not in (None, "") and gold == gold), None)  # not NaN
+    return next(filter(has_value, golds), None)
+
+
+def has_value(value: Any) -> bool:
+    """Not None, NaN, blank text, or a list of nothing else."""
+    if isinstance(value, list):
+        return any(map(has_value, value))
+    return value is not None and not (isinstance(value, float) and math.isnan(value)) and bool(str(value).strip())

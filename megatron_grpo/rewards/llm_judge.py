@@ -30,11 +30,9 @@ class Judge:
         self._client = JudgeClient(settings, max(1, settings.max_requests // context.sharers))
         self._parts = [(text, name) for text, name, _, _ in string.Formatter().parse(settings.prompt)]
         self._verdicts = {word.lower(): score for word, score in settings.verdicts.items()}
-        columns = dict.fromkeys(name.lower() for _, name in self._parts if name)
         self.requirements = tuple(
             Requirement(frozenset([name]), f"the judge's prompt names {{{name}}}, which is no column of the data")
-            for name in columns
-            if name not in ("prompt", "completion")
+            for name in settings.columns
         )
 
     async def __call__(self, /, prompts: list[Text], completions: list[Text], **columns: Any) -> list[dict[str, Any]]:

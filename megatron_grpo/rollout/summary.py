@@ -34,14 +34,14 @@ def summarize_episodes(episodes: Episodes, min_sources: int = 2, costs: Collecti
 
 
 def summarize_rewards(episodes: Episodes, min_sources: int, costs: Collection[str]) -> dict[str, Any]:
-    """Each mean reward, and under `unscored` the number of episodes that gave it no value."""
+    """Each mean reward, and under `unscored` how many episodes gave it no value, if any did."""
     metrics: dict[str, Any] = {}
     for prefix, share in {"": episodes, **_by_source(episodes, min_sources)}.items():
         for key, values in _reward_values(share).items():
             if values.found or key == "reward" or not prefix:
                 metrics[prefix + key] = values.mean_with_lost(lower_is_better=key in costs)
-            if key == "reward" or not prefix:
-                metrics[prefix + key.replace("reward", "unscored", 1)] = values.lost + values.skipped
+            if (missing := values.lost + values.skipped) and (key == "reward" or not prefix):
+                metrics[prefix + key.replace("reward", "unscored", 1)] = missing
     return metrics
 
 

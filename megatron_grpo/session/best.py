@@ -83,11 +83,13 @@ class BestChoice:
         saved = {each.step for _, each in readable_checkpoints(folder.checkpoints)}
         marked = Best.read(folder.checkpoints)
         self.record = marked if marked and marked.step in saved else None
+        self._after = 0
         self._results: list[Result] = []  # those that can be compared with this launch's
         if metric:
             conditions = fingerprint_conditions(config, sets[metric.set_name])
-            is_split = config.data.eval_split and metric.set_name == "held_out"
-            first = stage_began + 1 if is_split and stage_began else 0  # an earlier stage held out other rows
+            if config.data.eval_split and metric.set_name == "held_out":
+                self._after = stage_began  # an earlier stage held out other rows
+            first = self._after + 1 if self._after else 0
             of_set = [result for result in folder.read_evaluations() if result["set"] == metric.set_name]
             self._results = [r for r in of_set if r["step"] >= first and r.get("conditions", conditions) == conditions]
             incomparable = {result["step"] for result in of_set} - {result["step"] for result in self._results}
@@ -124,7 +126,7 @@ class BestChoice:
         self._results += [result for result in results if result["set"] == metric.set_name]
         if self._results[-1].get(metric.key) is None:
             logger.warning("checkpoint.best: this evaluation has no %s, and does not count", metric.name)
-        best = self._choose({step, self.record.step if self.record else 0} - {0})
+        best = self._choose({step, self.record.step if self.record else step}) if step > self._after else None
         if not best or best.step != step:
             return None
         self.record = best

@@ -15,7 +15,8 @@ from megatron_grpo.passed_objects import code_digest, is_object
 
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
-    "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"},
+    "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"}
+    | {"cut_stage_short"},
     "rollout": {"max_sequences", "cache_gib", "bucket_mib", "max_refills", "replay_path"},
     "agent": {"concurrency", "tools", "environment", "function"},  # these three are compared without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.checkpoint.manifest import Manifest
+from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
 from megatron_grpo.checkpoint.weights import find_checkpoint, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.lora import LoraConfig
@@ -32,6 +32,8 @@ from megatron_grpo.session.evaluation_writer import saving_completions
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import check_context, open_student, open_teacher
+from megatron_grpo.session.scorable import find_unscorable
+from megatron_grpo.session.stages import read_history
 from megatron_grpo.sync.buckets import Bucket, Form
 from megatron_grpo.sync.folder import read_buckets
 
@@ -43,11 +45,13 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
     ranks = Ranks(world, Layout(data=world.size))  # under torchrun, every rank takes a share of the prompts
     # The run may be training meanwhile, and its servers read their weights from its folder.
     config = given.model_copy(update={"output_dir": given.output_dir / "eval", "parallel": ParallelConfig()})
+    evaluated = []
     if checkpoint is None:
         source, step, began = open_student(config, ranks, weights=True), 0, None
         read = partial(read_buckets, source)
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
+        evaluated.append((path, manifest))
         source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
         read, config = partial(read_for_engine, path, manifest, source), _with_the_runs_seeds(config, manifest)
     dtype, teacher = resolve_dtype(config.model.dtype, world.device), open_teacher(config, source, ranks, weights=True)
@@ -56,7 +60,10 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         return read(dtype, world.device, bucket_bytes) if world.rank in destinations else iter(())
 
     with ExitStack() as stack:
-        task = stack.enter_context(open_task(config, source, ranks, began))
+        history = read_history([*evaluated, *readable_checkpoints(RunFolder(given.output_dir).checkpoints)])
+        task = stack.enter_context(open_task(config, source, ranks, began, history))
+        if ranks.is_first and (problem := next(find_unscorable(config, task, with_training=False), None)):
+            raise InputError(problem)
         check_context("teacher", teacher, task.max_tokens)
         if config.train.steps is None:
             task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)

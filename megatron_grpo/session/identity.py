@@ -4,9 +4,10 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
+from megatron_grpo.checkpoint.manifest import PROMPTS, Manifest
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
+from megatron_grpo.session.stages import begins_stage
 
 logger = logging.getLogger(__name__)
 
@@ -18,30 +19,16 @@ _SUBJECTS = {
 }
 
 
-def begins_stage(before: Mapping[str, str], config: Config) -> bool:
-    """Whether the user has raised `data.stage` since `before` was recorded."""
-    return config.rollout.engine != "replay" and config.data.stage > int(before.get("stage", 1))
-
-
-def stage_identity(config: Config) -> dict[str, str]:
-    """Which `data.stage` this is, and after which step it began. Empty for the first."""
-    if config.data.stage == 1 or config.rollout.engine == "replay":
-        return {}
-    newest = next((manifest for _, manifest in readable_checkpoints(config.output_dir / "checkpoints")), None)
-    began = 0
-    if newest:
-        began = newest.step if begins_stage(newest.identity, config) else int(newest.identity.get("stage_began", 0))
-    return {"stage": str(config.data.stage), "stage_began": str(began)}
-
-
 def check_resumed_data(manifest: Manifest, config: Config) -> None:
-    """Warn of what a new stage may spoil, and refuse a change that would miscount `train.epochs`."""
-    size, planned = manifest.config["rollout"]["prompts_per_step"], manifest.config["train"]["steps"]
+    """Refuse a change that would miscount `train.epochs`."""
+    size = manifest.config["rollout"]["prompts_per_step"]
     if begins_stage(manifest.identity, config):
-        if manifest.step < planned:
-            logger.warning("the new data.stage begins after step %d of the last one's %d", manifest.step, planned)
-        if config.data.eval_split:
-            logger.warning("eval_split chooses anew, and may hold out rows that an earlier data.stage trained on")
+        if config.data.eval_split and PROMPTS not in manifest.files:
+            logger.warning(
+                "an earlier version saved step %d with no record of its prompts, so eval_split may hold out some that "
+                "it trained on; data.eval gives a set of your own",
+                manifest.step,
+            )
     elif config.train.epochs and config.rollout.engine != "replay" and config.rollout.prompts_per_step != size:
         raise InputError(
             f"train.epochs counted this run's steps at {size:,} prompts each. To go on with another "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from megatron_grpo.checkpoint.manifest import newest_first
+from megatron_grpo.checkpoint.manifest import newest_first, readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.data.sources import find_files
 from megatron_grpo.errors import InputError
@@ -22,7 +22,6 @@ from megatron_grpo.rollout.task import Task, open_task, run_length
 from megatron_grpo.session.best import check_best_metric
 from megatron_grpo.session.changes import code_sources, source_file
 from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.session.identity import stage_identity
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import (
     check_context,
@@ -31,6 +30,8 @@ from megatron_grpo.session.models import (
     open_student,
     open_teacher,
 )
+from megatron_grpo.session.scorable import find_unscorable
+from megatron_grpo.session.stages import begins_stage, read_history, stage_identity
 from megatron_grpo.telemetry.loggers import require_loggers
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime)
     require_loggers(config)
     replay = config.rollout.engine == "replay"
     recorded = _index_replay(config, source, teacher) if replay and ranks.is_first else []
-    task = stack.enter_context(open_task(config, source, ranks, began)) if ranks.is_leader and not replay else None
+    task = _open_task(config, source, ranks, began, stack) if ranks.is_leader and not replay else None
     check_context("teacher", teacher, task.max_tokens if task else 0)
     check_context("reference", reference, task.max_tokens if task else 0)
     stage, prompts = ranks.from_first(
@@ -109,7 +110,7 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
     with ExitStack() as stack:
         replay = config.rollout.engine == "replay"
         recorded = _index_replay(config, source, teacher) if replay else []
-        task = None if replay else stack.enter_context(open_task(config, source, None, began))
+        task = None if replay else _open_task(config, source, None, began, stack)
         check_context("teacher", teacher, task.max_tokens if task else 0)
         check_context("reference", reference, task.max_tokens if task else 0)
         if task:
@@ -119,6 +120,18 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
         inputs = Inputs(config, source, teacher, reference, task, recorded, stage, {}, {}, began)
         has_run = folder.read_status() or newest_first(folder.checkpoints)
         yield _fingerprinted(inputs, config) if has_run and source.has_weights else inputs
+
+
+def _open_task(config: Config, source: ModelSource, ranks: Ranks | None, began: datetime, stack: ExitStack) -> Task:
+    checkpoints = list(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
+    task = stack.enter_context(open_task(config, source, ranks, began, read_history(checkpoints)))
+    if ranks is None or ranks.is_first:
+        for problem in find_unscorable(config, task, with_training=True):
+            if not checkpoints or begins_stage(checkpoints[0][1].identity, config):
+                raise InputError(problem)
+            # To mend its prompts would change its identity.
+            logger.warning("the run goes on as it began, but a new one would be refused: %s", problem)
+    return task
 
 
 def _sized(config: Config, task: Task | None, prompts: int, stage: dict[str, str]) -> Config:

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_grpo.checkpoint.best import Mode
 from megatron_grpo.rollout.means import Tally
 
-_COUNT = re.compile(r"unscored(/.+)?|(reward|engine|agent)_failures")
+_COUNT = re.compile(r"unscored|(reward|engine|agent)_failures")
 
 
 def natural_mode(key: str, weights: Mapping[str, float]) -> Mode | None:
@@ -47,6 +47,6 @@ def _tally(result: Mapping[str, Any], key: str) -> Tally | None:
     if key in result.get("tallies", {}):
         return Tally(**result["tallies"][key])
     # A pass rate and a count of failures have the lost episodes in them. Any other figure left them out.
-    is_whole = key.startswith("pass@") or _COUNT.fullmatch(re.sub(r"^source/[^/]+/", "", key))
+    is_whole = key.startswith("pass@") or _COUNT.fullmatch(key)
     missing = 0 if is_whole else result["unscored"]
     return Tally(value, value, value, result["prompts"] * result["samples"] - missing, missing)

@@ -13,12 +13,13 @@ import torch
 from megatron_grpo.backend.state import State, load_state, state_to_save
 from megatron_grpo.checkpoint.background import Background
 from megatron_grpo.checkpoint.best import Best
-from megatron_grpo.checkpoint.manifest import MODEL_FILES, TENSORS, UNTRAINED, AdapterSizes, Manifest
+from megatron_grpo.checkpoint.manifest import MODEL_FILES, PROMPTS, TENSORS, UNTRAINED, AdapterSizes, Manifest
 from megatron_grpo.checkpoint.pruning import prune
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
 from megatron_grpo.config import Config
+from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.learner import Learner
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Channel, Ranks
@@ -26,8 +27,8 @@ from megatron_grpo.rollout.source import Position
 from megatron_grpo.session.ahead import read_ahead, write_ahead
 from megatron_grpo.session.changes import changed_settings, rollout_settings, with_defaults
 from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.session.identity import begins_stage
 from megatron_grpo.session.inputs import Inputs
+from megatron_grpo.session.stages import begins_stage, read_history
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored, write_description, write_safetensors
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class Checkpoints:
         self._abandoned = threading.Event()
         self._found: tuple[Path, Manifest] | None = None
         self.newest_step = 0  # of a checkpoint that is on disk, or on its way there
+        self._history, self._recorded_draws = PromptHistory(), 0  # on the first rank
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +76,8 @@ class Checkpoints:
         if self._found is None:
             return Position()
         path, manifest = self._found
+        if self.ranks.is_first and PROMPTS in manifest.files:
+            self._history, self._recorded_draws = read_history([self._found]), manifest.next_draw
         reader = SafeReader(path / TENSORS)
         reader.read_metadata()  # a refusal raised inside torch's loader would come back as a traceback
         moments = manifest.optimizer == self.config.optimizer.name == "adamw"
@@ -153,6 +157,7 @@ class Checkpoints:
             state.write(folder / TENSORS, self._channel.group, on_tensor)
             write_ahead(folder, manifest.step, position, self.ranks)
             if self.ranks.is_first:
+                self._write_history(folder, position)
                 source = self.inputs.source
                 write_description(source.folder, folder / MODEL_FILES, dtype)
                 if not source.adapter and (untrained := source.constants | source.weights.carried):
@@ -160,6 +165,19 @@ class Checkpoints:
 
         after.result()
         self._store.save(manifest, fill, self.config.checkpoint.keep)
+
+    def _write_history(self, folder: Path, position: Position) -> None:
+        if task := self.inputs.task:
+            data, settings, first = task.data, self.config.data, position.first_draw
+            draws = range(max(self._recorded_draws, first), position.next_draw)
+            rows = (data.row_of(draw - first, self.config.seed, settings) for draw in draws)
+            self._history = self._history.with_rows("drawn", settings.stage, data.train, rows)
+            if settings.eval_split:
+                held_out = data.eval["held_out"]
+                self._history = self._history.with_rows("held_out", settings.stage, held_out, range(len(held_out)))
+            self._recorded_draws = position.next_draw
+        if self._history.keys:
+            self._history.write(folder / PROMPTS)
 
     def _restore_position(self, path: Path, manifest: Manifest, dtype: torch.dtype) -> Position:
         if begins_stage(manifest.identity, self.config):  # what was drawn ahead is of the earlier data

@@ -16,6 +16,7 @@ from megatron_grpo.session.final_model import FinalModel
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.identity import check_resumed_data, require_same
 from megatron_grpo.session.inputs import Inputs
+from megatron_grpo.session.stages import require_last_stage_finished
 from megatron_grpo.session.superseded import Superseded
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Start:
                 f"the run in {folder.path} finished at step {reached}, and has no checkpoint "
                 "to continue from; choose another output_dir"
             )
+        require_last_stage_finished(self.config, found[1] if found else None, self._status, self._ledger.settings)
         if found:
             path, manifest = found
             require_same(manifest.identity, self.inputs.identity(manifest.step), folder.path, not manifest.sources)

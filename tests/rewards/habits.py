@@ -113,3 +113,9 @@ def compute_score_batched(data_sources, solution_strs, ground_truths, extra_info
         {"score": bonus + (text == gold) + info["index"], "from": source}
         for source, text, gold, info in zip(data_sources, solution_strs, ground_truths, extra_infos, strict=True)
     ]
+
+
+def graded_if_gold(completions, **columns):
+    return [
+        None if gold is None else float(text == gold) for text, gold in zip(completions, columns["answer"], strict=True)
+    ]

@@ -1,6 +1,7 @@
 """What rewards are told by a run and what it records of them, and what `check` says of them."""
 
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,12 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.cli.reward_trials import try_rewards
 from megatron_grpo.config import parse_config
 from megatron_grpo.config.rewards import RewardConfig
-from megatron_grpo.data import Codec
+from megatron_grpo.data import Codec, load_data
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
 from megatron_grpo.rewards import Scorer
 from megatron_grpo.rollout.task import Task
+from megatron_grpo.session.scorable import find_unscorable
 from tests.recorded import write_jsonl
 from tests.rewards.test_foreign_rewards import HABITS
 
@@ -80,3 +82,43 @@ def test_check_tries_each_source_of_a_mixture_however_small(tiny_model, config):
     assert lines[2] == "On a:2, of the source chat:"
     assert lines[3].endswith("masked (no function has chat among its sources)")
     assert warnings == ["a:2: no completion gets a score, so all would be masked (1 of the 1 prompts tried)"]
+
+
+def test_a_source_with_no_gold_answers_is_refused_before_step_1(config, tmp_path):
+    rows = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "p", "final_answer": "1"}])
+    mixture = {"good": {"path": config["data"]["train"]}, "other": {"path": rows, "weight": 3}}
+    with pytest.raises(InputError, match=r"data\.mixture\.other: no row of .*other\.jsonl has a value under 'answer'"):
+        megatron_grpo.train(config | {"data": {"mixture": mixture}, "rewards": ["exact_match"]})
+    assert not (tmp_path / "run").exists()
+
+
+JUDGE = {"function": "judge", "kwargs": {"url": "http://127.0.0.1:1", "model": "m", "prompt": "{answer} {completion}"}}
+GRADED = f"{HABITS}:graded_if_gold"
+
+
+@pytest.mark.parametrize(
+    ("rewards", "columns", "message"),
+    [
+        (["math_answer"], {"answer": " ", "solution": []}, "'answer' or 'solution' or 'ground_truth', which math_"),
+        (["math_answer"], {"reward_model": {"ground_truth": 0}}, None),
+        (["math_answer", "think_answer_format"], {}, "which math_answer needs"),
+        (["exact_match"], {"solution": "1"}, "'answer', which exact_match needs"),
+        (["exact_match", "tests.custom:always_one"], {}, None),
+        ([JUDGE], {}, "'answer', which judge needs"),
+        ([GRADED], {}, "'answer', without which the rewards give no score"),
+    ],
+)
+def test_each_file_must_have_what_its_rewards_need(config, tiny_model, tmp_path, rewards, columns, message):
+    rows = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "p", **columns}] * 2)
+    data = {"train": (files := [config["data"]["train"], rows]), "eval": {"test": files}}
+    rewards = [each if isinstance(each, dict) else {"function": each} for each in rewards]
+    parsed = parse_config(config | {"data": data, "rewards": rewards})
+    needs_workers = any(":" in each["function"] for each in rewards)
+    with (
+        Scorer(parsed.rewards, parsed.scoring) if needs_workers else nullcontext(SimpleNamespace(weights={})) as scorer
+    ):
+        task = Task(Codec(tiny_model("llama"), parsed.data), load_data(parsed.data, 0), scorer, 100)
+        problems = list(find_unscorable(parsed, task, with_training=True))
+    places = ["data.train", "the evaluation set test"] if message else []
+    assert [problem.partition(":")[0] for problem in problems] == places
+    assert all(rows in problem and message in problem for problem in problems)

@@ -1,6 +1,8 @@
 """Runs that are sized in passes, draw from a mixture, or go on with other data."""
 
 from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +12,8 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.session.length import sized_by_epochs
-from tests.recorded import merged, write_jsonl
+from megatron_grpo.session.stages import require_last_stage_finished
+from tests.recorded import merged, read_jsonl, write_jsonl
 from tests.runs.outputs import Run, train, write_config
 
 SHORT = {"prompts_per_step": 4, "group_size": 2, "max_new_tokens": 3}
@@ -58,6 +61,9 @@ def test_a_new_stage_draws_its_data_from_the_start_and_resumes_within_it(live, h
         first = live(name, rollout=SHORT | {"lag": 1}, data={"shuffle": False}, train={"steps": 9})
         megatron_grpo.train(first, callbacks=[lambda metrics: metrics["step"] == 2])  # with a step drawn ahead
         second = merged(first, {"data": {"train": harder, "stage": 2}, "train": {"steps": None, "epochs": 1.5}})
+        with pytest.raises(InputError, match=r"stage 1 of the run .* is not finished: it has saved 2 step"):
+            megatron_grpo.train(second)
+        second["data"]["cut_stage_short"] = True
         run = megatron_grpo.train(second, callbacks=[lambda metrics: metrics["step"] == stop_at])
         assert run.step == (stop_at or 5)
         return second
@@ -69,12 +75,12 @@ def test_a_new_stage_draws_its_data_from_the_start_and_resumes_within_it(live, h
         megatron_grpo.train(other)
     with pytest.raises(InputError, match=r"it is at data\.stage 2, not 1"):
         megatron_grpo.train(merged(stopped, {"data": {"stage": 1}}))
-    assert megatron_grpo.train(stopped).step == 5
+    assert megatron_grpo.train(merged(stopped, {"data": {"cut_stage_short": False}})).step == 5
     Run(stopped).assert_identical(Run(whole))
     assert megatron_grpo.train(merged(whole, {"data": {"stage": 3}, "train": {"epochs": 0.5}})).step == 6
 
 
-def test_a_new_stage_that_holds_out_other_rows_has_its_own_best_and_epochs(live, harder, caplog):
+def test_a_new_stage_that_holds_out_other_rows_has_its_own_best_and_epochs(live, harder):
     def reward(prompts, trainer_state, log_metric):
         log_metric("epoch", trainer_state.epoch)
         log_metric("epochs", trainer_state.num_train_epochs)
@@ -83,13 +89,55 @@ def test_a_new_stage_that_holds_out_other_rows_has_its_own_best_and_epochs(live,
     watched = {"data": {"eval_split": 2}, "eval": {"every": 1}, "checkpoint": {"best": "eval/held_out/reward"}}
     first = live(rollout=SHORT, **watched) | {"rewards": [reward]}
     megatron_grpo.train(first, callbacks=[lambda metrics: metrics["step"] == 2])
-    second = {"data": {"train": harder, "stage": 2}, "train": {"steps": None, "epochs": 1}}
+    second = {"data": {"train": harder, "stage": 2, "cut_stage_short": True}, "train": {"steps": None, "epochs": 1}}
     run = megatron_grpo.train(merged(first, second))
     logged = [(line["logged/reward/epoch"], line["logged/reward/epochs"]) for line in run.metrics]
     assert logged == [(0, 2), (0.5, 2), (0, 1), (pytest.approx(0.8), 1)]
     assert Best.read(run.folder / "checkpoints").step == 3
-    assert "begins after step 2 of the last one's 3" in caplog.text
-    assert "may hold out rows that an earlier data.stage trained on" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("saved", "status", "launched", "stage", "unfinished"),
+    [
+        ((1, 20), ("finished", 20), 1, 2, None),
+        ((1, 20), None, None, 2, None),  # a copied checkpoint
+        ((1, 20), ("running", 20), 2, 2, None),  # stage 2 was killed before it saved
+        ((1, 20), ("running", 20), 2, 3, 2),
+        ((1, 20), ("finished", 20), 1, 3, 2),  # stage 2 was refused
+        ((1, 10), ("finished", 20), 1, 2, 1),  # the last checkpoint is gone
+        ((1, 10), None, None, 2, 1),
+        (None, ("running", 0), 1, 2, 1),
+        (None, None, None, 2, 1),
+    ],
+)
+def test_a_stage_begins_only_after_the_one_before_has_finished(saved, status, launched, stage, unfinished):
+    newest = saved and SimpleNamespace(identity={"stage": saved[0]}, step=saved[1], config={"train": {"steps": 20}})
+    status = dict(zip(("state", "step"), status or (), strict=False))
+    settings = {"data": {"stage": launched}} if launched else {}
+    with pytest.raises(InputError, match=f"stage {unfinished} of the run") if unfinished else nullcontext():
+        require_last_stage_finished(load_config("quickstart", [f"data.stage={stage}"]), newest, status, settings)
+
+
+def test_no_stage_holds_out_what_another_trains_on_and_each_keeps_its_best(live, prompts, harder):
+    saves = {"best": "eval/held_out/reward", "keep": 1}
+    first = live(rollout=SHORT, data={"eval_split": 3}, eval={"every": 1}, checkpoint=saves, train={"steps": 2})
+    first["rewards"] = [{"function": "tests.custom:always_one"}]
+    megatron_grpo.train(first)
+    data = {"train": [harder, prompts], "stage": 2, "eval_split": 6, "prompt_template": "Now {prompt}"}
+    second = merged(first, {"data": data, "train": {"steps": 5}})
+    megatron_grpo.train(second, callbacks=[lambda metrics: metrics["step"] == 3])
+    assert megatron_grpo.train(second).finished
+    assert main(["eval", write_config(second), "--checkpoint", "best"]) == 0
+
+    def held_out(step, place=""):
+        lines = read_jsonl(Run(first).folder / place / f"evaluations/held_out/step-00000{step}.jsonl")
+        return {int(line["prompt"].split()[-1]) for line in lines}
+
+    assert held_out(3) == held_out(5) == held_out(3, "eval/1")
+    assert (len(held_out(2)), len(held_out(5))) == (3, 6)
+    assert (held_out(2) | held_out(5)).isdisjoint(Run(first).rows_drawn)
+    kept = ["best-step-000001.json", "best.json", "step-000001", "step-000003", "step-000005"]
+    assert Run(first).checkpoints == kept
 
 
 def test_a_mixture_draws_the_same_at_any_layout(live, prompts, harder, capsys):

@@ -60,6 +60,7 @@ _QUIET_AT_ZERO = (
     "reward_failures",
     "engine_failures",
     "agent_failures",
+    "unscored",
     "staleness",
     "skipped_updates",
     "kl",
@@ -131,8 +132,7 @@ def _sections(runs: list[Run]) -> Iterator[tuple[str, list[Chart]]]:
             values = [value for points in by_run for _, value in points]
             if [key] == rewards and by_run == [series(table, "reward") for table in tables]:
                 continue  # the only reward
-            is_quiet = key in _QUIET_AT_ZERO or "unscored" in key.split("/")
-            if values and (any(values) or not is_quiet):
+            if values and (any(values) or key not in _QUIET_AT_ZERO):
                 drawn.append(build_chart(key, title, by_run, names, span))
         return drawn
 
