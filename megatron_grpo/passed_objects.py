@@ -6,10 +6,12 @@ Data is named `<object data.train>`, and a function `<object rewards.0>:accuracy
 import functools
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from megatron_grpo.errors import InputError, writing
@@ -30,6 +32,20 @@ def object_name(key: str) -> str:
 
 def is_object(name: str) -> bool:
     return name.startswith(OBJECT_PREFIX)
+
+
+def import_path(function: Any) -> str | None:
+    """`module:name`, if another process can import it by that."""
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
+    if module and getattr(module, name, None) is function and is_importable(module):
+        return f"{module.__name__}:{name}"
+    return None
+
+
+def is_importable(module: ModuleType) -> bool:
+    """By another process: not a script, a notebook, or a module that was loaded from a path."""
+    package = module.__name__.partition(".")[0]
+    return package != "__main__" and any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 @contextmanager

@@ -1,27 +1,23 @@
 """Take the data sets and functions out of a mapping that was passed to `train`, and leave a name for each."""
 
 import functools
-import hashlib
-import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from types import CodeType, ModuleType
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import cloudpickle
 
+from megatron_grpo.config.digests import digest
 from megatron_grpo.config.tree import MAX_DEPTH
 from megatron_grpo.errors import InputError
-from megatron_grpo.passed_objects import PassedObject, object_name
+from megatron_grpo.passed_objects import PassedObject, import_path, is_importable, object_name
 
 _FUNCTION_KEY = re.compile(
     r"rewards\.\d+\.function|agent\.(tools\.\d+|environment|function)|algorithm\.(objective|advantage)"
 )
 _DATA_KEY = re.compile(r"(?s)data\.(train(\.\d+)?|eval(\..+)?|mixture\..+\.path(\.\d+)?)")
-_SCALARS = (str, bytes, int, float, type(None))
-_DIGEST_DEPTH = 8
 
 
 def extract_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, PassedObject]]:
@@ -32,9 +28,9 @@ def extract_objects(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
         if _FUNCTION_KEY.fullmatch(key) and callable(value):
             if hasattr(value, "save_pretrained"):
                 raise InputError(f"{key} is a model; save it, and give its path to the built-in reward_model")
-            if path := _import_path(value):
+            if path := import_path(value):
                 return path
-            objects[key] = PassedObject(_pickled(value, key), _digest(value))
+            objects[key] = PassedObject(_pickled(value, key), digest(value))
             return f"{object_name(key)}:{_name(value)}"
         if _DATA_KEY.fullmatch(key) and _is_data(value, key):
             objects[key] = PassedObject(_pickled(value, key))
@@ -71,23 +67,10 @@ def _is_data(value: Any, key: str) -> bool:
     return "Dataset" in kinds
 
 
-def _import_path(function: Any) -> str | None:
-    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
-    if module and getattr(module, name, None) is function and _is_importable(module):
-        return f"{module.__name__}:{name}"
-    return None
-
-
-def _is_importable(module: ModuleType) -> bool:
-    """By another process: not a script, a notebook, or a module that was loaded from a path."""
-    package = module.__name__.partition(".")[0]
-    return package != "__main__" and any(finder.find_spec(package, None) for finder in sys.meta_path)
-
-
 def _pickled(value: Any, key: str) -> bytes:
     with ExitStack() as stack:
         module = sys.modules.get(getattr(_unwrapped(value), "__module__", ""))
-        if module and not _is_importable(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        if module and not is_importable(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
@@ -108,44 +91,3 @@ def _name(function: Any) -> str:
         _unwrapped(function), "__name__", type(function).__name__
     )
     return re.sub(r"\W", "", function_name) or "function"  # <lambda>
-
-
-def _digest(function: Any) -> str:
-    """A pickle's own bytes would not do: they name the notebook's cell, which differs after each restart."""
-    return hashlib.sha256(ascii(list(_outline(function, _DIGEST_DEPTH))).encode()).hexdigest()[:12]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Also those of its comprehensions and inner functions."""
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
-def _outline(value: Any, depth: int) -> Iterator[Any]:
-    """Its code, and the numbers and texts that it is bound to. Lists and dicts may be its changing state."""
-    parts: list[Any] = []
-    if isinstance(value, _SCALARS):
-        yield value
-    elif isinstance(value, tuple):
-        parts = list(value)
-    elif isinstance(value, CodeType):
-        parts = [value.co_code, value.co_names, *value.co_consts]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, *value.keywords.items()]
-    elif inspect.ismethod(value):
-        parts = [value.__func__, *getattr(value.__self__, "__dict__", {}).items()]
-    elif inspect.isfunction(value):
-        parts = [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
-        if not _import_path(value):
-            parts += [value.__globals__.get(name) for name in _names_in(value.__code__)]
-            with suppress(ValueError):  # a variable that is not yet assigned
-                parts += [cell.cell_contents for cell in value.__closure__ or ()]
-    elif inspect.isclass(value):
-        parts = list(filter(inspect.isfunction, vars(value).values()))
-    elif callable(value):
-        parts = [type(value), *getattr(value, "__dict__", {}).items()]
-    if depth:
-        for part in parts:
-            yield from _outline(part, depth - 1)

@@ -1,7 +1,6 @@
 """What differs from an earlier launch, and whether the rollouts that it saved ahead still stand."""
 
 import hashlib
-import importlib.util
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 from megatron_grpo.config import Config
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.passed_objects import code_digest, is_object
+from megatron_grpo.session.code_files import source_file, with_imported_files
 
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
@@ -47,7 +47,7 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def code_sources(config: Config) -> dict[str, str]:
-    """A digest of the file that defines each reward, tool or agent. What that file imports is not followed."""
+    """A digest of the file that defines each reward, tool or agent, with the user's files that it imports."""
     rewards = {f"rewards[{index}]": reward.function for index, reward in enumerate(config.rewards)}
     digests = {key: _code_digest(function) for key, function in (rewards | config.agent.import_paths).items()}
     return {f"the code of {key}": digest for key, digest in digests.items() if digest}
@@ -57,7 +57,9 @@ def _code_digest(function: str) -> str | None:
     if is_object(function):
         return code_digest(function)
     path = source_file(function)
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:12] if path and path.is_file() else None
+    if not (path and path.is_file()):
+        return None
+    return hashlib.sha256(b"".join(map(Path.read_bytes, with_imported_files(path)))).hexdigest()[:12]
 
 
 def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[str, Any]:
@@ -80,17 +82,3 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
     if has_failures:
         shaping["scoring"] = settings["scoring"]  # a longer timeout may mend them
     return shaping
-
-
-def source_file(function: str) -> Path | None:
-    """Found without importing it: the user's code runs only in the workers."""
-    source = "" if is_object(function) else function.rpartition(":")[0]
-    if source.endswith(".py"):
-        return Path(source)
-    package, *inner = source.split(".")
-    spec = importlib.util.find_spec(package) if package else None
-    if spec is None or not inner:
-        return Path(spec.origin) if spec and spec.origin else None
-    places = (Path(root, *inner) for root in spec.submodule_search_locations or ())
-    files = (file for place in places for file in (place / "__init__.py", place.with_suffix(".py")))
-    return next(filter(Path.is_file, files), None)

@@ -20,7 +20,8 @@ from megatron_grpo.passed_objects import find_object
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task, run_length
 from megatron_grpo.session.best import check_best_metric
-from megatron_grpo.session.changes import code_sources, source_file
+from megatron_grpo.session.changes import code_sources
+from megatron_grpo.session.code_files import source_file
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import (

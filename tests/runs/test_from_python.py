@@ -23,6 +23,7 @@ from megatron_grpo.config.objects import extract_objects
 from megatron_grpo.data import load_data
 from megatron_grpo.errors import InputError
 from megatron_grpo.passed_objects import sharing
+from megatron_grpo.session.changes import code_sources
 from tests import custom, oracle
 from tests.recorded import merged, read_jsonl
 from tests.runs.outputs import Run
@@ -202,6 +203,54 @@ def test_a_function_is_named_after_itself_and_its_digest_follows_its_values(tmp_
 def test_a_global_in_a_comprehension_is_part_of_the_digest():
     rewards = [eval("lambda completions: [len(c) > LIMIT for c in completions]", {"LIMIT": n}) for n in (1, 2)]
     assert len({each.digest for each in extract_objects({"rewards": rewards})[1].values()}) == 2
+
+
+CELL = """
+import dataclasses, enum, functools, re
+import numpy as np
+Mode = enum.Enum("Mode", {"A": 1, "B": 100})
+@dataclasses.dataclass
+class Settings:
+    limit: int = 101
+class Base:
+    inherited = 102
+    @staticmethod
+    def static(): return 103
+class Grader(Base):
+    attribute, table, words = 104, {"a": [105]}, {"x", "y106"}
+    pattern, weights, mode = re.compile("107"), np.array([108]), Mode.B
+    def __init__(self): self.settings, self.own, self.me = Settings(), [109], self
+    @property
+    def computed(self): return 110
+    @classmethod
+    def made(cls): return LIMITS["a"]
+    def __call__(self, completions): ...
+LIMITS = {"a": 111}
+grader = Grader()
+rewards = [grader, grader.__call__, functools.partial(grader), lambda completions: grader(completions)]
+"""
+
+
+def test_the_digest_follows_every_value_that_a_reward_can_reach_and_not_its_place_in_a_notebook():
+    def digests(source, cell="cell-1"):
+        exec(compile(source, cell, "exec"), names := {"__name__": "__main__"})
+        return [each.digest for each in extract_objects({"rewards": names["rewards"]})[1].values()]
+
+    before = digests(CELL)
+    assert digests("\n\n" + CELL, "cell-2") == before
+    for number in range(100, 112):
+        assert set(digests(CELL.replace(str(number), "7"))).isdisjoint(before), number
+
+
+def test_a_change_in_a_file_that_a_reward_imports_is_a_change_of_the_reward(live, tmp_path):
+    (tmp_path / "lib").mkdir()
+    files = {"grade.py": "import os\nfrom lib import base", "lib/base.py": "from .limits import *", "lib/limits.py": ""}
+    config, seen = parse_config(live(rewards=[{"function": f"{tmp_path}/grade.py:Grader"}])), []
+    for change in (files, {"unused.py": ""}, {"lib/limits.py": "LIMIT = 2"}):
+        for name, text in change.items():
+            (tmp_path / name).write_text(text)
+        seen.append(code_sources(config))
+    assert seen[0] == seen[1] != seen[2]
 
 
 def test_the_arrays_of_a_frame_become_lists(live):
