@@ -2,6 +2,7 @@
 
 from megatron_grpo.config import Config
 from megatron_grpo.parallel.world import World
+from megatron_grpo.rollout.evaluation import is_evaluated
 from megatron_grpo.session.session import Session, open_session
 from megatron_grpo.telemetry.callbacks import Listener
 
@@ -17,7 +18,7 @@ def _loop(run: Session, config: Config) -> None:
     if _is_due(step, config.checkpoint.export_every) and not run.was_exported(step):
         run.export(step)
     owes_evaluation = False
-    if step == 0 or (_evaluates(step, config) and not run.was_evaluated(step)):
+    if is_evaluated(step, config) and not run.was_evaluated(step):
         owes_evaluation = not run.evaluate(step)
     stop = run.stops.agree_on_reason()
     while step < last and not stop and not owes_evaluation:
@@ -33,7 +34,7 @@ def _loop(run: Session, config: Config) -> None:
             run.save(step, is_last=step == last or stop is not None)
         if _is_due(step, config.checkpoint.export_every):
             run.export(step)
-        if _evaluates(step, config) and (step == last or not stop):  # a stop leaves it to the resume
+        if is_evaluated(step, config) and (step == last or not stop):  # a stop leaves it to the resume
             owes_evaluation = not run.evaluate(step)
     if step < last or (
         owes_evaluation and config.checkpoint.every
@@ -44,10 +45,6 @@ def _loop(run: Session, config: Config) -> None:
         run.stop(step, stop)
     else:
         run.finish()
-
-
-def _evaluates(step: int, config: Config) -> bool:
-    return step == config.train.steps or _is_due(step, config.eval.every)
 
 
 def _is_due(step: int, every: int | None) -> bool:

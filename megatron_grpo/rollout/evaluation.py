@@ -33,6 +33,11 @@ class _Stopped(Exception):
     """Raised on all ranks together."""
 
 
+def is_evaluated(step: int, config: Config) -> bool:
+    """Whether the weights are evaluated after so many steps."""
+    return step in (0, config.train.steps) or (config.eval.every is not None and step % config.eval.every == 0)
+
+
 def evaluate(
     config: Config,
     ranks: Ranks,

@@ -21,7 +21,7 @@ def saving_completions(
         if most_groups is None or number < most_groups:
             file.add(number, format_group(step, number, group))
 
-    with JoinedFile(folder.evaluation_file(name, step), ranks) as file:
+    with JoinedFile(folder, folder.evaluation_file(name, step), ranks) as file:
         yield save
         if most_groups != 0:
             file.publish()

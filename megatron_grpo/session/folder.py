@@ -6,7 +6,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -27,6 +27,7 @@ _SPARE_CONFIG = "config.resolved.yaml"  # where config.yaml is the user's
 _ROLLOUTS = r"step-(\d{6,})\.jsonl"
 # The files that a run writes for a step: a glob of their folders, and their name, whose group is the step.
 _STEP_FILES = {"rollouts": _ROLLOUTS, "evaluations/*": _ROLLOUTS, "profiles": r"step-(\d{6,})-rank-\d+\.json\.gz"}
+_WRITTEN_FIELDS = {"group", "prompt_ids", "completion_ids", "reward"}
 _EXPORT = r"step-(\d{6,})"
 
 
@@ -71,6 +72,19 @@ class RunFolder:
                     "move it elsewhere, or choose another output_dir"
                 )
 
+    def require_free(self, will_write: Callable[[int], Iterable[Path]]) -> None:
+        """Refuse a user's file that is among those which the run `will_write` for its step."""
+        for step, path in self._step_files():
+            if path in will_write(step) and not _is_as_we_write(path, step):
+                raise InputError(f"{path} is not this run's, and the run would write there; move it away")
+
+    def make_way(self, path: Path) -> None:
+        """For a step's file. Ours were moved at the start, so someone made this one while the run went on."""
+        if os.path.lexists(path):
+            superseded = Superseded(self.path)
+            superseded.move(path, str(path.relative_to(self.path)))
+            logger.warning("%s was in the way, and is now in %s", path, superseded.path)
+
     def read_ledger(self) -> Ledger:
         """Where there is none, as after version 0.1 or when only a checkpoint was copied, what the other files tell."""
         status = self.read_status()
@@ -94,8 +108,9 @@ class RunFolder:
         text = json.dumps({"state": state, "step": step, **details}, indent=1)
         durable.write_bytes(self._status, [text.encode(), b"\n"])
 
-    def begin(self, step: int, config_text: str, ledger: Ledger, superseded: Superseded) -> None:
-        """Go on from `step`. What an earlier attempt logged beyond it moves to `superseded/`."""
+    def begin(self, step: int, config_text: str, sets: Iterable[str], ledger: Ledger, superseded: Superseded) -> None:
+        """Go on from `step`, with these evaluation sets. What an earlier attempt logged beyond it is superseded."""
+        sets = {*sets, *(str(result["set"]) for result in self.read_evaluations())}
         text = config_text.encode()
         config = self._place_for_config(text, ledger)
         ledger.files.add((config.name, len(text), zlib.crc32(text)))
@@ -103,7 +118,7 @@ class RunFolder:
         self.write_status("running", step)
         durable.remove(durable.partial(self.model))
         self._cut_logs(step, superseded)
-        self._cut_step_files(step, superseded)
+        self._cut_step_files(step, sets, superseded)
         self._cut_exports(step, ledger, superseded)
         if not _holds(config, text):
             if os.path.lexists(config):
@@ -170,16 +185,24 @@ class RunFolder:
     def _step_files(self) -> list[tuple[int, Path]]:
         return [each for folder, name in self._step_folders().items() for each in _numbered(folder, name)]
 
-    def _cut_step_files(self, step: int, superseded: Superseded) -> None:
+    def _cut_step_files(self, step: int, sets: Iterable[str], superseded: Superseded) -> None:
+        """Only the run's own, which are in its own folders and look as it writes them."""
         (self.path / "rollouts").mkdir(exist_ok=True)
+        own_folders = {self.path / "rollouts", self.path / "profiles"}
+        own_folders |= {self.evaluation_file(name, 0).parent for name in sets}
         for folder, name in self._step_folders().items():
-            durable.clear_leftovers(folder, rf"{name}(\.\d+)?")
+            if folder in own_folders:
+                durable.clear_leftovers(folder, rf"{name}(\.\d+)?")
         # An evaluation that is not logged is made again: the one before training, or one that a kill cut short.
-        is_evaluated = self.has_evaluation(step)
+        is_evaluated, moved = self.has_evaluation(step), 0
         for number, path in self._step_files():
             name = str(path.relative_to(self.path))
-            if number > step or (number == step and name.startswith("evaluations/") and not is_evaluated):
+            is_later = number > step or (number == step and name.startswith("evaluations/") and not is_evaluated)
+            if is_later and path.parent in own_folders and _is_as_we_write(path, number):
                 superseded.move(path, name.removeprefix("rollouts/"))
+                moved += 1
+        if moved:
+            logger.info("%d file(s) of steps that are made again are now in %s", moved, superseded.path)
 
     def _cut_exports(self, step: int, ledger: Ledger, superseded: Superseded) -> None:
         """Only the run's own: `export` may have been given such a name too."""
@@ -198,6 +221,20 @@ def _numbered(folder: Path, name: str) -> Iterator[tuple[int, Path]]:
     for path in sorted(folder.glob("step-*")):
         if match := re.fullmatch(name, path.name):
             yield int(match[1]), path
+
+
+def _is_as_we_write(path: Path, step: int) -> bool:
+    """By how it begins: as a compressed trace, or as a line of that step with all the fields that a run gives it."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        if path.suffix == ".gz":
+            return file.read(2) == b"\x1f\x8b"
+        try:
+            line = json.loads(file.readline())
+            return bool(line["step"] == step and line.keys() >= _WRITTEN_FIELDS)
+        except (ValueError, KeyError, TypeError):
+            return False
 
 
 def _as_file_name(name: str) -> str:

@@ -9,13 +9,14 @@ from megatron_grpo.checkpoint import durable
 from megatron_grpo.errors import RunError, writing
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Channel, Ranks
+from megatron_grpo.session.folder import RunFolder
 
 
 class JoinedFile:
     """Each rank adds its groups to a hidden share, in rising order. Leaving the block removes the share."""
 
-    def __init__(self, path: Path, ranks: Ranks | Channel) -> None:
-        self._path, self._ranks = path, ranks
+    def __init__(self, folder: RunFolder, path: Path, ranks: Ranks | Channel) -> None:
+        self._folder, self._path, self._ranks = folder, path, ranks
         self._share: BinaryIO | None = None
         self._sizes: dict[int, int] = {}  # in bytes, by group
 
@@ -44,6 +45,7 @@ class JoinedFile:
         sizes = self._ranks.gather(self._sizes)
         with all_or_none(self._ranks):
             if self._ranks.is_first:
+                self._folder.make_way(self._path)
                 durable.write_bytes(self._path, self._in_order(sizes))
 
     def _share_of(self, rank: int) -> Path:

@@ -46,7 +46,7 @@ class RolloutWriter:
         starts = [0, *accumulate(len(header.episodes) for header in rollouts.headers)]
         kept, path = range(len(rollouts.headers))[: self._most_groups], self._folder.rollouts_file(step)
         is_thinned = len(kept) < len(rollouts.headers)
-        with JoinedFile(path, self._channel) as file:
+        with JoinedFile(self._folder, path, self._channel) as file:
             with all_or_none(self._channel), writing(path):
                 for number, group in sorted(rollouts.held.items()):
                     if number in kept:

@@ -74,7 +74,8 @@ class Session:
     def profiling(self, step: int) -> AbstractContextManager[None]:
         if step not in self.config.logging.profile_steps:
             return nullcontext()
-        return tracing(self.folder.profile_file(step, self.ranks.rank), self.ranks)
+        self.folder.make_way(path := self.folder.profile_file(step, self.ranks.rank))
+        return tracing(path, self.ranks)
 
     def learn(self, step: int, rollouts: Rollouts) -> StepResult:
         self.checkpoints.raise_if_failed()

@@ -1,7 +1,9 @@
 """Decide where a launch starts, and tell the user what has changed. Only the first rank does this."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.passed_objects import OBJECTS_NOTICE
+from megatron_grpo.rollout.evaluation import is_evaluated
 from megatron_grpo.session.changes import changed_settings, with_defaults
 from megatron_grpo.session.final_model import FinalModel
 from megatron_grpo.session.folder import RunFolder
@@ -34,6 +37,7 @@ class Start:
         self._status, self._ledger = self.folder.read_status(), self.folder.read_ledger()
         self._finished_at = self._status["step"] if self._status.get("state") == "finished" else 0
         self._settings = self.config.model_dump(mode="json")
+        self._sets = list(self.inputs.task.data.eval) if self.inputs.task else []
         self.final_model = FinalModel(self.folder, self.inputs.source, self.config.model.path, self._ledger)
 
     def is_finished(self) -> bool:
@@ -75,6 +79,7 @@ class Start:
                 )
             self._require_no_later_model(manifest.step)
         self.final_model.require_replaceable()
+        folder.require_free(partial(self._files_to_write, found[1].step if found else 0))
         if found:
             logger.info("resuming from %s", path)
             before = with_defaults(manifest.config) | manifest.sources | {"layout": manifest.layout}
@@ -88,7 +93,19 @@ class Start:
         ledger, superseded = self._ledger, Superseded(self.folder.path)
         ledger.began, ledger.settings, ledger.sources = self.inputs.began, self._settings, self.inputs.sources
         self.final_model.go_back_to(step, superseded)
-        self.folder.begin(step, dump_config(self.config), ledger, superseded)
+        self.folder.begin(step, dump_config(self.config), self._sets, ledger, superseded)
+
+    def _files_to_write(self, start: int, step: int) -> Iterator[Path]:
+        """Those of `step`, in a launch that goes on from `start`."""
+        config, folder = self.config, self.folder
+        if start < step <= config.train.steps:
+            if config.logging.rollout_groups != 0:
+                yield folder.rollouts_file(step)
+            if step in config.logging.profile_steps:
+                yield from folder.profile_file(step, 0).parent.glob(f"step-{step:06d}-rank-*")
+        is_owed = start < step <= config.train.steps or (step == start and not folder.has_evaluation(step))
+        if is_owed and config.logging.eval_groups != 0 and is_evaluated(step, config):
+            yield from (folder.evaluation_file(name, step) for name in self._sets)
 
     def _require_no_later_model(self, step: int) -> None:
         """If its checkpoint was removed or is damaged, going back is meant: then `begin` puts the model aside."""

@@ -124,6 +124,21 @@ def test_a_users_files_stay_where_they_are_through_a_run_and_its_extension(repla
     assert oracle.worst_error(Run(replayed()).weights, first)[0] > 0
 
 
+def test_a_resume_moves_no_file_of_a_users_that_is_named_as_a_steps(live, prompts, folder):
+    config = live(data={"eval": prompts}, train={"steps": 1})
+    megatron_grpo.train(config)
+    like_ours = (folder / "evaluations/eval/step-000001.jsonl").read_bytes().replace(b'{"step": 1', b'{"step": 2')
+    names = ["evaluations/eval/step-000002.jsonl", "rollouts/step-000009.jsonl", "profiles/step-000002-rank-0.json.gz"]
+    mine = plant(folder, dict.fromkeys([*names, "evaluations/mine/.step-000002.jsonl.partial"], b'{"step": 2}\n'))
+    mine |= plant(folder, {"evaluations/mine/step-000002.jsonl": like_ours})
+    with pytest.raises(InputError, match=r"eval/step-000002\.jsonl is not this run's, and the run would write there"):
+        megatron_grpo.train(merged(config, {"train": {"steps": 2}}))
+    late = {"evaluations/eval/step-000003.jsonl": b"made while it trains"}
+    megatron_grpo.train(merged(config, {"train": {"steps": 3}}), callbacks=[lambda _: plant(folder, late)])
+    assert {name: (folder / name).read_bytes() for name in mine} == mine
+    assert [path.read_bytes() for path in folder.glob("superseded/*/evaluations/*/*")] == list(late.values())
+
+
 def test_an_extension_is_refused_if_it_would_replace_a_users_edit_or_weights_that_have_no_checkpoint(replayed, folder):
     megatron_grpo.train(replayed(train={"steps": 1}))
     megatron_grpo.train(replayed(train={"steps": 2}, checkpoint={"every": None}))
