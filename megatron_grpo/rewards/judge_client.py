@@ -5,6 +5,9 @@ import json
 import os
 import random
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import cached_property
 
 import aiohttp
@@ -16,15 +19,17 @@ from megatron_grpo.user_code import MisuseError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds
 _PASSING_STATUSES = (408, 409, 429)  # and 500 or above
+_WHOLE_ENDINGS = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence")  # of `finish_reason`
+_PASSING_ENDINGS = ("abort", "aborted", "error")
 _OUTAGE = 3  # requests in a row that used up their retries
 
 
 class _PassingError(Exception):
     """Another try may work."""
 
-    def __init__(self, cause: str, retry_after: str = "") -> None:
+    def __init__(self, cause: str, pause: float = 0.0) -> None:
         super().__init__(cause)
-        self.pause = float(retry_after) if retry_after.isdecimal() else 0.0
+        self.pause = pause
 
 
 class JudgeClient:
@@ -80,23 +85,46 @@ class JudgeClient:
             raise _PassingError(f"cannot reach {self._url}: {self._without_key(str(error))}") from None
         answer = f"{self._url} answered {response.status}: {' '.join(self._without_key(text).split()):.300}"
         if response.status in _PASSING_STATUSES or response.status >= 500:
-            raise _PassingError(answer, response.headers.get("Retry-After", ""))
+            raise _PassingError(answer, _asked_pause(response.headers))
         if response.status == 401 and not self._key:
             raise MisuseError(f"{answer}; name the variable that holds its key as api_key_env")
         if response.status != 200:
             raise MisuseError(answer)
-        try:
-            choice = json.loads(text)["choices"][0]
-            reply, is_cut_off = choice["message"]["content"] or "", choice.get("finish_reason") == "length"
-        except (ValueError, LookupError, TypeError):
-            raise MisuseError(f"{answer}, which is no chat completion") from None
-        if is_cut_off:  # a score that it has named so far need not be its last word
-            raise MisuseError("the judge's reply was cut off; raise max_tokens under request")
-        return self._without_key(str(reply))
+        return self._without_key(_read_reply(text, answer, _asked_pause(response.headers)))
 
     def _without_key(self, text: str) -> str:
         """A server may repeat a key that it refuses. A short one, such as `x`, is a placeholder and no secret."""
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= 8 else text
+
+
+def _read_reply(text: str, answer: str, pause: float) -> str:
+    """`answer` describes the response. A score that an unfinished reply has named need not be its last word."""
+    try:
+        body = json.loads(text)
+        if body.get("error") or body.get("object") == "error" or (choice := body["choices"][0]).get("error"):
+            raise _PassingError(answer, pause)
+        if (ending := (choice.get("finish_reason") or "").lower()) in _PASSING_ENDINGS:
+            raise _PassingError(f"the judge's reply ended with {ending!r}", pause)
+        if ending == "length":
+            raise MisuseError("the judge's reply was cut off; raise max_tokens under request")
+        if ending not in _WHOLE_ENDINGS or choice["message"].get("refusal"):
+            raise MisuseError(f"the judge did not give a whole reply: {answer}")
+        content = choice["message"].get("content") or ""
+        parts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
+        return "".join(parts)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise MisuseError(f"{answer}, which is no chat completion") from None
+
+
+def _asked_pause(headers: Mapping[str, str]) -> float:
+    """In seconds. `Retry-After` is a number of them, or a date."""
+    with suppress(KeyError, ValueError):
+        return float(headers["Retry-After-Ms"]) / 1000
+    with suppress(KeyError, ValueError):
+        return float(headers["Retry-After"])
+    with suppress(KeyError, ValueError):
+        return parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time()
+    return 0.0
 
 
 def _read_key(variable: str) -> str:

@@ -10,7 +10,7 @@ from megatron_grpo.config.rewards import JudgeSettings
 from megatron_grpo.records import Message
 from megatron_grpo.rewards.calls import Requirement, RunContext
 from megatron_grpo.rewards.judge_client import JudgeClient
-from megatron_grpo.rewards.text import without_thinking
+from megatron_grpo.rewards.judge_score import ScoreReader
 from megatron_grpo.user_code import MisuseError
 
 Text = str | list[Message]
@@ -20,8 +20,6 @@ _CONTROL_TOKEN = re.compile(
     r"<[|｜][^<>\s]{1,60}>|<[^<>\s]{1,60}[|｜]>|</?(?:s|bos|eos|seed:\w+)>|<(?:start|end)_of_turn>|<</?SYS>>"
     r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]+|AVAILABLE_TOOLS|gMASK)\]"
 )
-_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
-_LABEL = r"\b(?:score|rating|grade|verdict)[\s*\"]*[:=][\s*\"]*"
 
 
 class Judge:
@@ -29,7 +27,7 @@ class Judge:
         self._settings = settings
         self._client = JudgeClient(settings, max(1, settings.max_requests // context.sharers))
         self._parts = [(text, name) for text, name, _, _ in string.Formatter().parse(settings.prompt)]
-        self._verdicts = {word.lower(): score for word, score in settings.verdicts.items()}
+        self._reader = ScoreReader(settings)
         self.requirements = tuple(
             Requirement(frozenset([name]), f"the judge's prompt names {{{name}}}, which is no column of the data")
             for name in settings.columns
@@ -39,8 +37,8 @@ class Judge:
         """Equal completions are judged once, so they get equal scores."""
         row = {name.lower(): values[0] for name, values in columns.items() if isinstance(values, list)}
         questions = [self._question(row | {"prompt": prompts[0], "completion": each}) for each in completions]
-        distinct = list(dict.fromkeys(questions))
-        results = dict(zip(distinct, await asyncio.gather(*map(self._judge, distinct)), strict=True))
+        distinct = dict(zip(questions, map(_as_text, completions), strict=True))
+        results = dict(zip(distinct, await asyncio.gather(*map(self._judge, distinct, distinct.values())), strict=True))
         return [results[question] for question in questions]
 
     def _question(self, values: dict[str, Any]) -> str:
@@ -54,34 +52,14 @@ class Judge:
                 pieces.append(_CONTROL_TOKEN.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", _as_text(value)))
         return "".join(pieces)
 
-    async def _judge(self, question: str) -> dict[str, Any]:
+    async def _judge(self, question: str, completion: str) -> dict[str, Any]:
         system = [{"role": "system", "content": text} for text in [self._settings.system_prompt] if text]
         reply = None
         try:
             reply = await self._client.ask([*system, {"role": "user", "content": question}])
-            return {"score": self._read(without_thinking(reply).strip()), "reply": reply}
+            return {"score": self._reader.read(reply, completion), "reply": reply}
         except MisuseError as error:
             return {"score": error, "reply": reply}
-
-    def _read(self, reply: str) -> float:
-        found = self._find(reply)
-        score = self._verdicts.get(found.lower())
-        if not self._verdicts and re.fullmatch(_NUMBER, found):
-            score = float(found)
-        if score is None:
-            raise MisuseError(f"found no score in the judge's reply, which ends {reply[-100:]!r}")
-        low, high = self._settings.range or (score, score)
-        if not low <= score <= high:
-            raise MisuseError(f"the judge gave {score:g}, which is not from {low:g} to {high:g}")
-        return score
-
-    def _find(self, reply: str) -> str:
-        """The last match counts, as the judge may first quote a completion that awards itself a score."""
-        value = "|".join(map(re.escape, sorted(self._verdicts, key=len, reverse=True))) or _NUMBER
-        alone = rf"\A[\s*]*({value})(?:\s*/\s*\d+)?[\s*.]*\Z"
-        usual = rf"(?i){alone}|{_LABEL}({value})(?!\w|[.,\-–]\d)|\[\[({value})\]\]"
-        matches = list(re.finditer(self._settings.pattern or usual, reply))
-        return next(filter(None, matches[-1].groups()), "").strip() if matches else ""
 
 
 def _as_text(value: Any) -> str:
