@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.checkpoint.manifest import MODEL_FILES, Manifest
+from megatron_grpo.checkpoint.manifest import MODEL_FILES, Manifest, readable_checkpoints
 from megatron_grpo.checkpoint.weights import find_checkpoint, read_adapter, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.lora import LoraConfig
@@ -32,6 +32,8 @@ from megatron_grpo.session.evaluation_writer import saving_completions
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import check_context, open_student, open_teacher
+from megatron_grpo.session.scorable import find_unscorable
+from megatron_grpo.session.stages import read_history
 from megatron_grpo.sync.buckets import Bucket, Form
 from megatron_grpo.sync.folder import read_buckets
 
@@ -43,10 +45,12 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
     ranks = Ranks(world, Layout(data=world.size))  # under torchrun, every rank takes a share of the prompts
     # The run may be training meanwhile, and its servers read their weights from its folder.
     config = given.model_copy(update={"output_dir": given.output_dir / "eval", "parallel": ParallelConfig()})
+    evaluated = []
     if checkpoint is None:
         source, step, began = open_student(config, ranks, weights=True), 0, None
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
+        evaluated.append((path, manifest))
         source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
         config = _with_the_runs_seeds(config, manifest)
         if adapter := read_adapter(path, manifest, source.architecture, torch.float32):
@@ -61,7 +65,10 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         return read_for_engine(path, source, dtype, world.device, bucket_bytes)
 
     with ExitStack() as stack:
-        task = stack.enter_context(open_task(config, source, ranks, began))
+        history = read_history([*evaluated, *readable_checkpoints(RunFolder(given.output_dir).checkpoints)])
+        task = stack.enter_context(open_task(config, source, ranks, began, history))
+        if ranks.is_first and (problem := next(find_unscorable(config, task, with_training=False), None)):
+            raise InputError(problem)
         check_context("teacher", teacher, task.max_tokens)
         if config.train.steps is None:
             task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)
@@ -76,7 +83,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         made = _make_folder(config, ranks)
         folder, most_groups = RunFolder(made or config.output_dir), config.logging.eval_groups if made else 0
         saving = partial(saving_completions, folder, ranks, most_groups, step)
-        results = evaluate(config, ranks, serving, runner, step, saving, gaps)
+        results = evaluate(config, ranks, serving, runner, step, saving, gaps) or []
     if made and ranks.is_first:
         durable.write_bytes(made / "config.yaml", [dump_config(given).encode()])
         for result in results:
