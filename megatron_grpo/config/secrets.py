@@ -24,10 +24,10 @@ _PLACEHOLDER = re.compile(r"\W*(.?|empty|none|dummy|unused|not.needed|basic|bear
 _SECRET_TEXT = re.compile(
     r"\b(sk-[\w-]{16}|hf_[A-Za-z0-9]{30}|gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{20}|xox[abp]-[\w-]{10}|AKIA[A-Z0-9]{16}"
     r"|AIza[\w-]{35}|eyJ[\w-]{10,500}\.eyJ|Bearer (?=\S{0,99}[\d_-])[\w.~+/-]{8})"
-    r"|PRIVATE KEY-----|://[^\s/:@]{0,200}:[^\s/@]{1,200}@"  # the last is a URL's password
+    r"|PRIVATE KEY-----|://[^\s/:@]{0,200}:[^\s/@]{1,200}@(?!sha256:)"  # the last is a URL's password
 )
 # In a URL's query, a command line, a connection string, a header or JSON.
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,60})(?:=|": ?|(?<=-[Kk]ey): )["']?([^\s"'&;,$][^\s"'&;,]{0,200})""")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,60})(?:=|": ?|(?<=-[Kk]ey): )["']?([^\s"'&;,$`][^\s"'&;,]{0,200})""")
 _SHORTEST = 8  # of a secret that only its look gives away
 
 
@@ -61,7 +61,10 @@ def without_secrets(settings: Any, found: list[Key] | None = None, key: Key = ()
 def advice(key: Key) -> str:
     cause = "looks like a secret, and the config is saved and shown; "
     if key[0] in ("rewards", "agent"):
-        return cause + "put it in an environment variable, and write '${ITS_NAME}' as the value"
+        return (
+            cause
+            + "put it in an environment variable, and write '${ITS_NAME}' as the value. If it is none, rename its key"
+        )
     if "urls" in key:
         return cause + "give the servers' key as VLLM_API_KEY in the environment"
     return cause + ("take it out" if key[0] == "data" else "export it in the shell that starts or submits the run")
@@ -86,7 +89,8 @@ def _is_named(name: str, text: str) -> bool:
     """Whether the text is a secret, going by its name."""
     if not _may_name_secret(name) or (len(text) < 200 and _PLACEHOLDER.fullmatch(text)):
         return False
-    is_opaque = re.fullmatch(rf"[\w.+/=~:!@-]{{{_SHORTEST},}}", text) and not _WORDS.fullmatch(text)
+    # Not a path, as $PWD is.
+    is_opaque = re.fullmatch(rf"(?![/~.])[\w.+/=~:!@-]{{{_SHORTEST},}}", text) and not _WORDS.fullmatch(text)
     return bool(_SECRET_NAME.search(_snake(name)) or is_opaque)
 
 

@@ -22,10 +22,10 @@ TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
 # The files of a part belong together. An adapter may bring any of the parts, in place of its base model's.
 TOKENIZER_PARTS = (
     (GENERATION_CONFIG,),
-    ("tokenizer_config.json", "special_tokens_map.json"),
+    ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     TEMPLATE_FILES,
     (
-        *("tokenizer.*", "added_tokens.json", "vocab.*", "merges.txt", "*.tiktoken", "tiktoken.model"),
+        *("tokenizer.*", "vocab.*", "merges.txt", "*.tiktoken", "tiktoken.model"),
         *("*tekken*.json", "spiece.model", "sentencepiece*.model"),
     ),
 )

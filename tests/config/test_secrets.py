@@ -55,7 +55,8 @@ def test_a_secret_in_a_command_or_a_url_is_refused(load, override):
         load("", override)
 
 
-def test_ordinary_values_with_such_names_pass_as_they_are(load):
+def test_ordinary_values_with_such_names_pass_as_they_are(load, monkeypatch):
+    monkeypatch.setenv("PWD", "/home/me/my-project")
     kwargs = {
         "key": "gsm8k_final_answer",
         "answer_key": "final-answer",
@@ -68,6 +69,8 @@ def test_ordinary_values_with_such_names_pass_as_they_are(load):
         "api_key_env": "MY_KEY",
         "credentials": "~/keys/service.json",
         "command": "cd ${HOME} && sort --key=2",
+        "corpus": "/home/me/my-project/corpus.txt",
+        "image": "docker://ubuntu:24.04@sha256:0a1b",
         "pattern": "${x}$",
     }
     setup = "slurm.setup=export HF_TOKEN=$(cat ~/token) TOKENIZERS_PARALLELISM=false"

@@ -81,12 +81,15 @@ def with_tokenizer(adapter, folder):
     return folder
 
 
-@pytest.mark.parametrize("form", ["whole", "template alone", "template in tokenizer_config.json"])
+@pytest.mark.parametrize("form", ["whole", "template alone", "no vocabulary", "template in tokenizer_config.json"])
 def test_an_adapters_own_template_and_eos_are_used(tiny_model, tmp_path, form):
     folder = with_tokenizer(adapter_for(tiny_model()), tmp_path / "adapter")
     if form == "template alone":
         for path in folder.glob("tokenizer*"):
             path.unlink()
+    elif form == "no vocabulary":
+        (folder / "tokenizer.json").unlink()
+        (folder / "added_tokens.json").write_text("{}")
     elif form != "whole":
         (folder / "chat_template.jinja").unlink()
         path = folder / "tokenizer_config.json"
