@@ -37,7 +37,7 @@ _WORD = r"\0[^\0]*\0"
 _AFTER_WORD = rf"{_WORD}|\^\{{?-?\d\}}?|{GAP}|/[gsh]\b|[.,:!?]|(?:/|\\cdot *)(?=\0)|\)(?=$| )"
 _WORDS = re.compile(rf"((?:{GAP}|[,(/-])*+{_WORD}(?:{_AFTER_WORD})*)")
 # What a result's = follows: arithmetic, in which any letters are units or an x for times, or else nothing.
-_SUM = re.compile(r"(?:(?=.*(?:[-+*/x]|\\[tdc]))(?:[a-z]{2,}|(?<=[\d)] )[a-z]|\)x|[^a-z])*+)?")
+_SUM = re.compile(r"(?:(?=.*(?:[-+*/x]|\\[tdc]))(?:[a-z]{2,}|(?<=[\d)] )[a-z]|(?:^|\))x(?= ?[\d.])|[^a-z])*+)?")
 
 
 def has_words(text: str) -> bool:
@@ -74,14 +74,15 @@ def values_of(answer: str) -> list[str]:
     if len(predicates) == 1 and predicates[0] >= max(results, default=0):  # "The least value of f(x) is 4"
         runs, results = runs[predicates[0] :], [0] if predicates[0] in results else []
     whole = ", ".join(value.removeprefix("=") for _, value in runs)
-    if is_result := results and not re.search(r"\b(?:or|and)$", runs[results[-1]][0]):  # what comes before is working
+    is_one_more_root = results and re.search(r"\b(?:or|and)\0\D", "\0".join(runs[results[-1]]))  # x = 2 or x = 3
+    if is_result := results and not is_one_more_root:  # what comes before it is working
         left, _, result = runs[results[-1]][1].rpartition("=")
         runs = [("", result if _SUM.fullmatch(left) else f"{left}={result}"), *runs[results[-1] + 1 :]]
     gaps = [words.replace(",", " ").split() for words, _ in runs[1:]]
     is_list = any(len(gap) < (4 if {"and", "out"} & set(gap) else 2) for gap in gaps)  # or 2 hours 30 minutes
     if (is_list and not is_result) or any(_JOINERS.intersection(gap) for gap in gaps):
         return [whole]
-    stated = [run for run in runs if not re.search(r"(?i)\b(?:in|on|after|over|for|during|per)$", run[0])] or runs
+    stated = [run for run in runs if not re.search(r"(?i)\b(?:in|on|after|over|for|during|per|the)$", run[0])] or runs
     clauses = [value for place, (words, value) in enumerate(stated) if not place or re.search(r",|\bso\b", words)]
     return [whole, *clauses[-1:]]
 
