@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from megatron_grpo.config.rewards import RewardModelSettings
+from megatron_grpo.data.control_tokens import is_tag
 from megatron_grpo.data.template_clock import with_clock
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message
@@ -32,11 +33,23 @@ class RewardModel:
         if (settings.max_tokens or 0) > positions:
             raise InputError(f"max_tokens is {settings.max_tokens:,}, but {settings.path} has {positions:,} positions")
         self._max_tokens = settings.max_tokens or min(positions, tokenizer.model_max_length)
+        special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._control_tokens = [text for text in special if not is_tag(text)]
 
     def __call__(self, prompts: list[Text], completions: list[Text]) -> list[float | MisuseError]:
-        texts = list(map(self._render, prompts, completions))
+        texts = list(map(self._render, prompts, map(self._as_plain_text, completions)))
         scores = {text: self._score(text) for text in dict.fromkeys(texts)}
         return [scores[text] for text in texts]
+
+    def _as_plain_text(self, value: Any) -> Any:
+        """A completion that spelled a turn marker could end its turn, and write a user's praise of itself."""
+        if isinstance(value, list):
+            return list(map(self._as_plain_text, value))
+        if isinstance(value, dict):
+            return {key: self._as_plain_text(item) for key, item in value.items()}
+        for token in self._control_tokens if isinstance(value, str) else ():
+            value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
+        return value
 
     def _render(self, prompt: Any, completion: Any) -> str:
         if isinstance(prompt, str):
