@@ -70,7 +70,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _of_function(function: FunctionType) -> list[Any]:
-    parts = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)]
+    parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)]
     parts += [function.__doc__, function.__annotations__]  # a tool's schema is made of these
     parts += [function.__globals__.get(name) for name in _names_in(function.__code__)]
     for cell in function.__closure__ or ():

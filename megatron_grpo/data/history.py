@@ -34,8 +34,10 @@ class PromptHistory:
         return PromptHistory({**self.keys, name: np.union1d(self.keys.get(name, _NO_KEYS), added)})
 
     def before(self, role: Role, stage: int) -> set[int]:
-        earlier = (self.keys.get(f"{role}-{number}", _NO_KEYS) for number in self.stages() if number < stage)
+        earlier = (self.keys.get(f"{role}-{number}", _NO_KEYS) for number in range(stage))
         return {key for keys in earlier for key in keys.tolist()}
 
-    def stages(self) -> set[int]:
-        return {int(name.rpartition("-")[2]) for name in self.keys}
+    def all_drawn(self) -> "PromptHistory":
+        """With every row that was drawn as if before the first stage, so that no split holds it out."""
+        drawn = [keys for name, keys in self.keys.items() if name.startswith("drawn")]
+        return PromptHistory({"drawn-0": np.concatenate([_NO_KEYS, *drawn])})

@@ -56,7 +56,7 @@ class ScoreReader:
             stands_apart = _OPENS_CLAUSE.search(before) or _OPENS_SENTENCE.search(before)
             is_own = is_at_an_end and stands_apart and all(mark.score == last.score for mark in marks + others)
         else:
-            is_own = not is_disputed or self._settings.pattern or _OPENS_SENTENCE.search(before)
+            is_own = not is_disputed or bool(self._settings.pattern or _OPENS_SENTENCE.search(before))
         if last.score is not None and not is_own:
             raise MisuseError(f"cannot tell the judge's own score in its reply, which ends {reply[-100:]!r}")
         return self._checked(last.score, reply)

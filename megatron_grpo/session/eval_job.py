@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
+from megatron_grpo.checkpoint.manifest import PROMPTS, Manifest, readable_checkpoints
 from megatron_grpo.checkpoint.weights import find_checkpoint, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.lora import LoraConfig
@@ -45,13 +45,13 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
     ranks = Ranks(world, Layout(data=world.size))  # under torchrun, every rank takes a share of the prompts
     # The run may be training meanwhile, and its servers read their weights from its folder.
     config = given.model_copy(update={"output_dir": given.output_dir / "eval", "parallel": ParallelConfig()})
-    evaluated = []
     if checkpoint is None:
         source, step, began = open_student(config, ranks, weights=True), 0, None
         read = partial(read_buckets, source)
+        history = read_history(readable_checkpoints(RunFolder(given.output_dir).checkpoints))
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
-        evaluated.append((path, manifest))
+        history = read_history([*readable_checkpoints(path.parent), (path, manifest)]).all_drawn()
         source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
         read, config = partial(read_for_engine, path, manifest, source), _with_the_runs_seeds(config, manifest)
     dtype, teacher = resolve_dtype(config.model.dtype, world.device), open_teacher(config, source, ranks, weights=True)
@@ -60,15 +60,14 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         return read(dtype, world.device, bucket_bytes) if world.rank in destinations else iter(())
 
     with ExitStack() as stack:
-        history = read_history([*evaluated, *readable_checkpoints(RunFolder(given.output_dir).checkpoints)])
         task = stack.enter_context(open_task(config, source, ranks, began, history))
         if ranks.is_first and (problem := next(find_unscorable(config, task, with_training=False), None)):
             raise InputError(problem)
         check_context("teacher", teacher, task.max_tokens)
         if config.train.steps is None:
             task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)
-        is_split = checkpoint is not None and config.data.eval_split
-        if is_split and ranks.is_first and manifest.identity.get("data") != task.data.fingerprint:
+        is_unchecked = checkpoint is not None and config.data.eval_split and PROMPTS not in manifest.files
+        if is_unchecked and ranks.is_first and manifest.identity.get("data") != task.data.fingerprint:
             logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
         remote = stack.enter_context(remote_teacher(config, source, task, ranks))
         merged = replace(source, adapter=None)  # the engine gets weights with the adapter in them

@@ -31,8 +31,7 @@ from megatron_grpo.session.models import (
     open_student,
     open_teacher,
 )
-from megatron_grpo.session.scorable import find_unscorable
-from megatron_grpo.session.stages import begins_stage, read_history, stage_identity
+from megatron_grpo.session.stages import read_history, stage_identity
 from megatron_grpo.telemetry.loggers import require_loggers
 
 logger = logging.getLogger(__name__)
@@ -124,15 +123,8 @@ def rehearse_inputs(config: Config) -> Iterator[Inputs]:
 
 
 def _open_task(config: Config, source: ModelSource, ranks: Ranks | None, began: datetime, stack: ExitStack) -> Task:
-    checkpoints = list(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
-    task = stack.enter_context(open_task(config, source, ranks, began, read_history(checkpoints)))
-    if ranks is None or ranks.is_first:
-        for problem in find_unscorable(config, task, with_training=True):
-            if not checkpoints or begins_stage(checkpoints[0][1].identity, config):
-                raise InputError(problem)
-            # To mend its prompts would change its identity.
-            logger.warning("the run goes on as it began, but a new one would be refused: %s", problem)
-    return task
+    history = read_history(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
+    return stack.enter_context(open_task(config, source, ranks, began, history))
 
 
 def _sized(config: Config, task: Task | None, prompts: int, stage: dict[str, str]) -> Config:

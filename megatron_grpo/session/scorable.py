@@ -1,43 +1,66 @@
 """Find a source or a file of prompts that the rewards cannot score, before any of it is generated."""
 
+import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from megatron_grpo.checkpoint.manifest import readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.config.rewards import JudgeSettings, RewardConfig
 from megatron_grpo.data.prompts import PromptSet
+from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
 from megatron_grpo.rewards.calls import GroupInput
 from megatron_grpo.rewards.gold import GOLD_COLUMNS, has_value, with_ground_truth
 from megatron_grpo.rewards.registry import BUILT_INS
 from megatron_grpo.rollout.task import Task
+from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.session.stages import begins_stage
+
+logger = logging.getLogger(__name__)
 
 # A built-in needs one column of each tuple. Where it is empty, these give None, and the others fail or give 0.
-_ABSTAINING = {"math_answer": [GOLD_COLUMNS], "exact_match": [("answer",)]}
+_ABSTAINING: dict[str, list[tuple[str, ...]]] = {"math_answer": [GOLD_COLUMNS], "exact_match": [("answer",)]}
 _NEEDS = _ABSTAINING | {"addition_sentence": [("answer",)], "countdown": [("nums",), ("target",)]}
 _OF_FORM_ALONE = ("regex_format", "think_answer_format")
+_REFUSED_SHARE = 0.1  # a smaller file is like a few rows with no gold answer, which are masked and counted
 _TRIAL_TEXT, _TRIAL_ROWS = "1", 3
+
+_Kinds = dict[frozenset[str], Prompt]  # a row for each set of columns that some file has values in
+
+
+def require_scorable(config: Config, task: Task) -> None:
+    """A stage that has begun may go on: to mend its prompts would change its identity."""
+    for problem in find_unscorable(config, task, with_training=True):
+        newest = next(readable_checkpoints(RunFolder(config.output_dir).checkpoints), None)
+        if newest is None or begins_stage(newest[1].identity, config):
+            raise InputError(problem)
+        logger.warning("the run goes on as it began, but a new one would be refused: %s", problem)
 
 
 def find_unscorable(config: Config, task: Task, with_training: bool) -> Iterator[str]:
-    """A message for each such file."""
-    sets = {"data.train": task.data.train} if with_training else {}
-    sets |= {f"the evaluation set {name}": prompts for name, prompts in task.data.eval.items()}
-    if config.data.eval_split:  # a few of each file's rows say less than the rest
-        del sets["the evaluation set held_out"]
-    files = [(key, rows) for key, prompts in sets.items() for rows in prompts.by_file()]
-    has_agent_reward = len(task.scorer.weights) > len(config.rewards)
-    for key, rows in files:
-        source = rows[0].source
-        rewards = [reward for reward in config.rewards if reward.weight and reward.covers(source)]
-        problems = _lacking_columns(rewards, rows, has_agent_reward)
-        if not problems and not config.agent.is_on and any(reward.function not in BUILT_INS for reward in rewards):
-            problems = _fails_a_trial(config, task, rows, [other for _, other in files])
-        if problems:
-            place = f"data.mixture.{source}" if key == "data.train" and source else key
+    """A message for each source or evaluation set in which such files hold more than a few of the rows."""
+    sets = {f"the evaluation set {name}": task.data.eval[name] for name in config.data.eval_sets}
+    if with_training:  # these also stand for the rows that `eval_split` took from them
+        train = task.data.train
+        sources = {f"data.mixture.{name}" if name else "data.train": rows for name, rows in train.spans.items()}
+        sets = {key: train.select(rows) for key, rows in sources.items()} | sets
+    files = {key: prompts.by_file() for key, prompts in sets.items()}
+    kinds = {frozenset(_filled(rows[0])): rows[0] for own in files.values() for rows in own}
+    for key, own in files.items():
+        found = [(rows, problem) for rows in own if (problem := _find_problem(config, task, rows, kinds))]
+        if sum(len(rows) for rows, _ in found) >= _REFUSED_SHARE * len(sets[key]):
+            rows, problem = found[0]
             advice = ", or list the sources that each reward is for under its `sources`" if config.data.mixture else ""
-            file = rows[0].origin.rpartition(":")[0]
-            yield f"{place}: no row of {file} {problems[0]}. Add or rename the column{advice}"
+            yield f"{key}: no row of {rows[0].origin.rpartition(':')[0]} {problem}. Add or rename the column{advice}"
+
+
+def _find_problem(config: Config, task: Task, rows: PromptSet, kinds: _Kinds) -> str | None:
+    rewards = [reward for reward in config.rewards if reward.weight and reward.covers(rows[0].source)]
+    problems = _lacking_columns(rewards, rows, has_agent_reward=len(task.scorer.weights) > len(config.rewards))
+    if not problems and not config.agent.is_on and any(reward.function not in BUILT_INS for reward in rewards):
+        problems = _fails_a_trial(config, task, rows, kinds)
+    return next(iter(problems), None)
 
 
 def _lacking_columns(rewards: list[RewardConfig], rows: PromptSet, has_agent_reward: bool) -> list[str]:
@@ -45,7 +68,7 @@ def _lacking_columns(rewards: list[RewardConfig], rows: PromptSet, has_agent_rew
     lacking = {
         index: f"has a value under {' or '.join(map(repr, columns))}, which {reward.function} needs"
         for index, reward in enumerate(rewards)
-        for columns in _needs(reward)
+        for columns in reversed(_needs(reward))  # so that the first is named
         if not _any_has(rows, columns)
     }
     others = [reward for index, reward in enumerate(rewards) if index not in lacking]
@@ -58,16 +81,13 @@ def _lacking_columns(rewards: list[RewardConfig], rows: PromptSet, has_agent_rew
 def _needs(reward: RewardConfig) -> list[tuple[str, ...]]:
     if reward.function == "judge":
         return [(name,) for name in JudgeSettings.model_validate(reward.kwargs).columns]
-    needs: list[tuple[str, ...]] = list(_NEEDS.get(reward.function, ()))
-    return [columns for columns in needs if reward.kwargs.keys().isdisjoint(columns)]
+    return [columns for columns in _NEEDS.get(reward.function, []) if reward.kwargs.keys().isdisjoint(columns)]
 
 
-def _fails_a_trial(config: Config, task: Task, rows: PromptSet, files: list[PromptSet]) -> list[str]:
+def _fails_a_trial(config: Config, task: Task, rows: PromptSet, kinds: _Kinds) -> list[str]:
     """Only a call tells what a user's function needs. It is made only if other files have a column that this lacks."""
     tried = rows[:: -(-len(rows) // _TRIAL_ROWS)]
-    own = _filled(rows[0])
-    richer = {frozenset(_filled(other[0]) - own): other[0] for other in files}
-    for columns, control in richer.items():
+    for columns, control in kinds.items():
         if lacking := sorted(name for name in columns if task.scorer.reads(name) and not _any_has(rows, [name])):
             if any(_is_scored(config, task, row) for row in tried):
                 return []

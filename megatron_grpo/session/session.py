@@ -39,6 +39,7 @@ from megatron_grpo.session.profiler import tracing
 from megatron_grpo.session.recorder import Recorder
 from megatron_grpo.session.resume import Checkpoints
 from megatron_grpo.session.rollout_writer import RolloutWriter
+from megatron_grpo.session.scorable import require_scorable
 from megatron_grpo.session.start import Start
 from megatron_grpo.session.stops import Stops
 from megatron_grpo.sync.buckets import Form, on_host, send_shards
@@ -206,6 +207,7 @@ def open_session(config: Config, world: World, started: float, listener: Listene
             if ranks.is_first:
                 if inputs.task:
                     check_best_metric(config, inputs.task.data.eval)
+                    require_scorable(config, inputs.task)
                 stack.enter_context(locked(folder.path))
                 start = Start(config, folder, inputs)
             checkpoints = stack.enter_context(Checkpoints(config, ranks, folder, inputs))

@@ -41,7 +41,7 @@ def test_samples_with_no_score_are_masked_and_counted(train, tmp_path):
     assert [sample["advantage"] for sample in samples] == expected
     assert "KeyError: 'raise'" in samples[-1]["failures"]["by_prompt"]
     metrics = json.loads((tmp_path / "run/metrics.jsonl").read_text())
-    assert (metrics["reward"], metrics["reward_failures"], metrics["unscored"]) == (-0.25, 4, 5)
+    assert (metrics["reward"], metrics["reward_failures"], metrics["unscored"]) == ((-1 - 5) / 9, 4, 5)  # each as -1
 
 
 def test_a_step_where_all_fail_stops_the_run(train):

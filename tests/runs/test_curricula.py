@@ -128,6 +128,7 @@ def test_no_stage_holds_out_what_another_trains_on_and_each_keeps_its_best(live,
     megatron_grpo.train(second, callbacks=[lambda metrics: metrics["step"] == 3])
     assert megatron_grpo.train(second).finished
     assert main(["eval", write_config(second), "--checkpoint", "best"]) == 0
+    assert main(["eval", write_config(first), "--checkpoint", "latest", "data.eval_split=9"]) == 0
 
     def held_out(step, place=""):
         lines = read_jsonl(Run(first).folder / place / f"evaluations/held_out/step-00000{step}.jsonl")
@@ -135,7 +136,7 @@ def test_no_stage_holds_out_what_another_trains_on_and_each_keeps_its_best(live,
 
     assert held_out(3) == held_out(5) == held_out(3, "eval/1")
     assert (len(held_out(2)), len(held_out(5))) == (3, 6)
-    assert (held_out(2) | held_out(5)).isdisjoint(Run(first).rows_drawn)
+    assert (held_out(2) | held_out(5) | held_out(5, "eval/2")).isdisjoint(Run(first).rows_drawn)
     kept = ["best-step-000001.json", "best.json", "step-000001", "step-000003", "step-000005"]
     assert Run(first).checkpoints == kept
 

@@ -17,10 +17,10 @@ def findings(run: Run) -> Iterator[str]:
         yield from _of_failures(run.metrics)
     for name, results in run.evaluations.items():
         if lost := [(count, step) for step, count in series(results, "unscored") if count > 0]:
-            count, step = max(lost)
+            most, step = max(lost)
             yield (
                 f"Samples of {name} got no score in {len(lost)} of {len(results)} evaluations, most in step {step}: "
-                f"{count:.0f}. They count as failed."
+                f"{most:.0f}. They count as failed."
             )
 
 
