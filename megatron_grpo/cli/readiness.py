@@ -13,11 +13,14 @@ from megatron_grpo.parallel.device import require_usable_gpus
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.inputs import Inputs
+from megatron_grpo.session.scorable import require_scorable
 from megatron_grpo.session.start import Start
 
 
 def check_run_folder(config: Config, inputs: Inputs, layout: Layout) -> None:
-    """Refuse a run that `train` would not continue. Nothing is written."""
+    """Refuse a run that `train` would not begin or continue. Nothing is written."""
+    if inputs.task:
+        require_scorable(config, inputs.task)
     folder = RunFolder(config.output_dir)
     start = Start(config, folder, inputs)
     if not start.is_finished():
