@@ -19,11 +19,12 @@ _IRRELEVANT = {
     "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"}
     | {"cut_stage_short"},
     "rollout": {"max_sequences", "cache_gib", "bucket_mib", "max_refills", "replay_path"},
-    "agent": {"concurrency", "tools", "environment", "function"},  # these three are compared without their folders
+    "agent": {"concurrency", "preload", "tools", "environment", "function"},  # the last three, without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
 }
 # From an earlier version's to today's, which is no change of the user's.
 _NEW_DEFAULTS = [
+    ("agent.concurrency", 256, None),
     ("checkpoint.best_mode", "max", None),
     ("rollout.bucket_mib", 128, None),
     ("rollout.max_sequences", 256, None),
