@@ -14,10 +14,10 @@ class Generators:
 
     def __init__(self) -> None:
         objects = gc.get_objects()
-        values = gc.get_referents(*(each for each in objects if type(each) is dict))  # the collector omits torch's
-        torch = sys.modules.get("torch")
+        if torch := sys.modules.get("torch"):
+            objects += _untracked_in(objects)
         kinds = (random.Random, numpy.random.BitGenerator, *([torch.Generator] if torch else []))
-        found = {id(each): each for each in (*objects, *values) if issubclass(type(each), kinds)}
+        found = {id(each): each for each in objects if issubclass(type(each), kinds)}
         self._reseeders = [_reseeder(each) for each in found.values()]
 
     def seed(self, seed: int) -> None:
@@ -29,6 +29,14 @@ class Generators:
             torch.manual_seed(seed)
 
 
+def _untracked_in(objects: list[Any]) -> list[Any]:
+    """The collector omits torch's generators, and a tuple or dict that holds nothing that it tracks."""
+    found: list[Any] = []
+    while objects := [each for each in gc.get_referents(*objects) if not gc.is_tracked(each)]:
+        found += objects
+    return found
+
+
 def _reseeder(generator: Any) -> Callable[[int], object]:
     """The generator's own state is mixed in, so that two of them differ, and a seed in the user's code still counts."""
     if isinstance(generator, random.Random):
@@ -36,6 +44,6 @@ def _reseeder(generator: Any) -> Callable[[int], object]:
         return lambda seed: generator.seed(seed ^ own)
     if isinstance(generator, numpy.random.BitGenerator):
         own = int(numpy.random.Generator(generator).integers(2**63))
-        return lambda seed: setattr(generator, "state", type(generator)(seed ^ own).state)
+        return lambda seed: type(generator).__init__(generator, seed ^ own)  # its state alone would not reach `spawn`
     own = generator.initial_seed()
     return lambda seed: generator.manual_seed(seed ^ own)

@@ -1,4 +1,4 @@
-"""The program inside the agents' host, which never runs the user's code: it imports libraries, and forks."""
+"""The program inside the agents' host, which runs no episode: it imports what may be shared, and forks."""
 
 import contextlib
 import gc
@@ -12,6 +12,7 @@ from multiprocessing.reduction import recv_handle
 
 import psutil
 
+from megatron_grpo.agents.exiting import exit_as_a_script, forget_inherited_cleanups
 from megatron_grpo.agents.generators import Generators
 from megatron_grpo.agents.libraries import Import, import_all
 from megatron_grpo.agents.process_main import INTERRUPT, answer_questions
@@ -40,7 +41,7 @@ def serve(connection: Connection, parent: int) -> None:
         children.end(pid)
     while children.reap_the_ending():
         time.sleep(_TICK_SECONDS)
-    os._exit(0)
+    exit_as_a_script()
 
 
 class _Children:
@@ -70,6 +71,7 @@ class _Children:
                 signal.signal(INTERRUPT, lambda *_: None)
                 die_with_parent(host)
                 outlast_stop_signals()
+                forget_inherited_cleanups()
                 for generators in self._generators:
                     generators.seed(secrets.randbits(63))
                 answer_questions(channel)

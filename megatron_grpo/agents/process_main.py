@@ -1,9 +1,5 @@
 """The program inside a process that runs episodes. It imports the user's code itself, as a script would."""
 
-import atexit
-import gc
-import io
-import multiprocessing
 import os
 import pickle
 import signal
@@ -16,11 +12,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from megatron_grpo.agents.exiting import exit_as_a_script
 from megatron_grpo.agents.libraries import Import, recording_imports
 from megatron_grpo.agents.program import Program
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.keeper import has_children, kill_descendants
 from megatron_grpo.user_code import MisuseError, describe_error, describe_stack, ending_forked_children
 
 HEADER = struct.Struct("!Q")  # the size of a message
@@ -86,19 +82,10 @@ class _Process:
         return Loaded(imports, *seconds, psutil.Process().memory_full_info().uss)
 
     def exit(self) -> None:
-        """The parts of Python's own exit that a script counts on. The rest would copy all the memory that we share."""
         with suppress(BaseException):
             if self._program:
                 self._program.close()
-        for child in multiprocessing.active_children():  # or one of the exit functions would wait for them
-            child.kill()
-        atexit._run_exitfuncs()
-        for file in [each for each in gc.get_objects() if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)]:
-            with suppress(Exception):
-                file.flush()
-        if has_children():
-            kill_descendants(os.getpid())
-        os._exit(0)
+        exit_as_a_script()
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
         """The place is sent first, as a bare `except` may swallow the interruption."""

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 GENERATORS = np.random.default_rng(), np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
-TORCH = torch.Generator()
+TORCH = {"tasks": (torch.Generator(),)}  # the garbage collector lists none of the three
 AT_IMPORT = np.random.random(), random.random(), torch.rand(1).item()
 CORPUS = open(Path(__file__).with_name("corpus"), "rb", buffering=0)
 POOL = ProcessPoolExecutor(1)
@@ -33,7 +33,8 @@ class Tasks:
         self.item = stock["items"].pop()
 
     def reset(self, line):
-        draws = [each.random() for each in GENERATORS] + [torch.rand(1, generator=TORCH).item()]
+        draws = [each.random() for each in GENERATORS] + [GENERATORS[1].spawn(1)[0].random()]
+        draws.append(torch.rand(1, generator=TORCH["tasks"][0]).item())
         CORPUS.seek(4 * line)
         echoed = POOL.submit(abs, -line).result()
         return f"|{[draws, AT_IMPORT, os.getpid(), int(CORPUS.readline()), echoed, self.item]}|"
@@ -101,7 +102,7 @@ def test_episodes_share_no_generator_file_pool_or_keyword_argument(tmp_path):
         stage.play_all(stage.episode(script, row % 48, seed=row % 48) for row, script in enumerate(scripts))
     *seen, again = map(told, scripts)
     draws, at_import, pids, lines, echoed, items = zip(*seen, strict=True)
-    assert [len(set(each)) for each in zip(*draws, strict=True)] == [48] * 5
+    assert [len(set(each)) for each in zip(*draws, strict=True)] == [48] * 6
     assert again[0][1:] == draws[0][1:]  # a seeded generator follows the episode's seed, in whichever process
     assert [len(set(each)) for each in zip(*at_import, strict=True)] == [len(set(pids))] * 3 == [8] * 3
     assert (lines, echoed, set(items)) == (tuple(range(48)), tuple(range(48)), {"b"})
@@ -130,6 +131,35 @@ def test_libraries_and_preloaded_modules_are_imported_once_as_the_users_code_had
     with pytest.raises(InputError, match=r"agent.preload: cannot import nowhere"):  # noqa: SIM117
         with staged(tmp_path, agent | {"preload": ["nowhere"]}):
             pass
+
+
+def test_what_a_preloaded_module_made_lasts_until_the_run_ends_and_a_process_cleans_up_only_its_own(tmp_path):
+    source = """
+        import atexit, multiprocessing, os, tempfile, time
+        HERE = os.path.dirname(__file__)
+        FOLDER = tempfile.TemporaryDirectory(prefix="made-", dir=HERE)
+        atexit.register(os.rmdir, tempfile.mkdtemp(prefix="made-", dir=HERE))
+        POOL = multiprocessing.Pool(1)  # if the exit hangs on it, FOLDER stays
+        SERVER = multiprocessing.Process(target=time.sleep, args=[600])
+        SERVER.start()
+    """
+    write(tmp_path, source, "services")
+    report = """
+        import services
+
+        class Report:
+            def reset(self):
+                return f"|{[services.SERVER.pid]}|"
+
+            def get_reward(self):
+                return 1
+    """
+    agent = {"environment": f"{write(tmp_path, textwrap.dedent(source) + textwrap.dedent(report))}:Report"}
+    with staged(tmp_path, agent | {"preload": ["services"]}) as stage:
+        assert len(list(tmp_path.glob("made-*"))) == 2
+        assert not is_gone(server := psutil.Process(told(stage.play("Done.")[1])))
+    assert is_gone(server)
+    assert not list(tmp_path.glob("made-*"))
 
 
 def test_fewer_episodes_run_at_once_where_their_imports_would_not_fit(tmp_path, monkeypatch, caplog):
