@@ -128,6 +128,12 @@ class Dialogue:
             self.ran_out = LimitError("max_turns_exceeded", message)
             raise self.ran_out
 
+    def refuse_length(self, size: str) -> LimitError:
+        """Note that the episode is out of context, and return the error that says so."""
+        message = f"This model's maximum context length is {self.chat.max_tokens} tokens, and the messages have {size}"
+        self.ran_out = LimitError("context_length_exceeded", f"{message} (agent.max_context_tokens)")
+        return self.ran_out
+
     async def _wait_for_turns(self, wanted: int) -> None:
         """A running call may yet be abandoned, and give its turn back."""
         while True:
@@ -157,9 +163,7 @@ class Dialogue:
             raise ConversationError(str(error)) from error
         except TooLongError:
             pass
-        message = f"This model's maximum context length is {self.chat.max_tokens} tokens, and the messages have {size}"
-        self.ran_out = LimitError("context_length_exceeded", f"{message} (agent.max_context_tokens)")
-        raise self.ran_out
+        raise self.refuse_length(size)
 
     def _fit(self, item: Item) -> Item:
         return item if isinstance(item, Reply) or item["role"] != "assistant" else fit_reply(item, self.chat.history)

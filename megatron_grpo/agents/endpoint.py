@@ -76,8 +76,9 @@ class Endpoint:
             return _error(404, "unknown_url", "only POST /v1/chat/completions and GET /v1/models are served")
         try:
             return await self._complete(caller, request)
-        except web.HTTPRequestEntityTooLarge:
-            return _error(413, "request_too_large", f"a request may have {MAX_REQUEST_BYTES >> 20} MiB at most")
+        except web.HTTPRequestEntityTooLarge:  # the policy may have had a tool print that much
+            refusal = caller.dialogue.refuse_length(f"far more, as a request may have {MAX_REQUEST_BYTES >> 20} MiB")
+            return _error(413, "request_too_large", str(refusal))
         except RequestError as error:
             return _error(400, "invalid_value", str(error), error.field)
         except ConversationError as error:

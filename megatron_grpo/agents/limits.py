@@ -1,6 +1,7 @@
 """The ways in which a policy leaves an episode unfinished."""
 
 import enum
+import traceback
 
 # Of the errors with which agent libraries give up: the OpenAI client and Agents SDK, pydantic-ai and LangChain.
 _OWN_LIMITS = {
@@ -8,6 +9,7 @@ _OWN_LIMITS = {
     *("ModelCallLimitExceededError", "ToolCallLimitExceededError"),
 }
 _USELESS_REPLIES = {"ModelBehaviorError", "UnexpectedModelBehavior", "OutputParserException", "StructuredOutputError"}
+_REPLY_PARSERS = ("openai.lib._parsing", "langchain_core.output_parsers")  # they let pydantic's own error through
 
 
 class LimitError(Exception):
@@ -31,7 +33,12 @@ def blame_policy(error: BaseException | None) -> Unfinished | None:
         names, text = {kind.__name__ for kind in type(error).__mro__}, str(error)
         if names & _OWN_LIMITS or "(agent.max_turns)" in text or "(agent.max_context_tokens)" in text:
             return Unfinished.RAN_OUT
-        if names & _USELESS_REPLIES:
+        if names & _USELESS_REPLIES or ("ValidationError" in names and _came_from_parser(error)):
             return Unfinished.USELESS_REPLY
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
     return None
+
+
+def _came_from_parser(error: BaseException) -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(_REPLY_PARSERS) for module in modules)

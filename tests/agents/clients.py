@@ -279,3 +279,8 @@ def answers_out_of_order(ask, client, **_):
     with pytest.raises(openai.BadRequestError, match="has no result"):
         ask(user("Add."), message, second, tools=[ADD])
     ask(user("Add."), message, second, first, tools=[ADD])
+
+
+def sends_a_huge_result(ask, client, **_):
+    ask(user("Go."))
+    ask(user("x" * 17_000_000))

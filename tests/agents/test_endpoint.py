@@ -122,6 +122,11 @@ def test_an_agent_that_runs_out_of_turns_is_truncated_and_not_failed(play, name)
     assert attempt.is_unfinished
 
 
+def test_a_request_that_is_too_large_to_read_has_run_out_of_context(play):
+    attempt, _ = play("sends_a_huge_result")
+    assert (attempt.reward, attempt.is_unfinished, attempt.rows[-1].finish_reason) == (None, True, "length")
+
+
 def test_an_agent_may_go_on_with_less_than_was_refused(play):
     attempt, _ = play("shortens_what_was_refused")
     assert (attempt.reward, attempt.is_unfinished) == (1, False)
@@ -131,6 +136,11 @@ def test_a_response_format_is_shown_in_the_prompt(play, caplog):
     attempt, script = play("asks_for_a_schema", '{"is_guilty": true}')
     assert (attempt.reward, caplog.messages) == (1, [])
     assert '"is_guilty": {"title": "Is Guilty", "type": "boolean"}' in script.seen()
+
+
+def test_a_reply_that_the_client_cannot_parse_by_its_schema_leaves_the_episode_to_be_scored(play):
+    attempt, _ = play("asks_for_a_schema", "Guilty.")
+    assert (attempt.reward, attempt.is_unfinished, attempt.rows[-1].finish_reason) == (None, True, "stop")
 
 
 def test_results_are_shown_in_the_order_of_their_calls(play):
