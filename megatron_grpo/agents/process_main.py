@@ -5,6 +5,7 @@ import pickle
 import signal
 import socket
 import struct
+import threading
 import time
 from contextlib import suppress
 from types import FrameType
@@ -21,6 +22,7 @@ from megatron_grpo.user_code import MisuseError, describe_error, describe_stack,
 
 HEADER = struct.Struct("!Q")  # the size of a message
 INTERRUPT = signal.SIGUSR2  # the sign that a call is out of time, or that its episode is over
+GRACE_SECONDS = 3.0  # for a call to end once it is interrupted
 
 
 class Loaded(NamedTuple):
@@ -55,6 +57,8 @@ class _Process:
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._may_interrupt = channel, False
         self._program: Program | None = None
+        self._has_environment = False
+        self._giving_up: threading.Timer | None = None
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -65,12 +69,14 @@ class _Process:
                     reply = "result", getattr(self._program or self, method)(*arguments)
             finally:
                 self._may_interrupt = False
+                if self._giving_up:
+                    self._giving_up.cancel()
         except BaseException as error:
             reply = "failure", describe_error(error)
         self._send(reply)
 
     def load(self, config: AgentConfig, measures: bool) -> Loaded | None:
-        started = time.monotonic(), time.process_time()
+        started, self._has_environment = (time.monotonic(), time.process_time()), bool(config.environment)
         try:
             with recording_imports(config.preload) as imports:
                 self._program = Program(config)
@@ -93,6 +99,9 @@ class _Process:
             self._may_interrupt = False
             with suppress(OSError):
                 self._send(("stood", describe_stack(frame)))
+            if self._has_environment:  # which is closed even if the call never ends, as when it waits for a thread
+                self._giving_up = threading.Timer(GRACE_SECONDS, self.exit)
+                self._giving_up.start()
             raise _Interrupted
 
     def _send(self, message: tuple[str, Any]) -> None:

@@ -17,7 +17,7 @@ import psutil
 
 from megatron_grpo.agents.host import AgentError, Host
 from megatron_grpo.agents.host_main import CLOSING_SECONDS
-from megatron_grpo.agents.process_main import HEADER, INTERRUPT, Loaded
+from megatron_grpo.agents.process_main import GRACE_SECONDS, HEADER, INTERRUPT, Loaded
 from megatron_grpo.agents.program import Description
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.errors import InputError, RunError
@@ -28,7 +28,6 @@ from megatron_grpo.user_code import LOAD_SECONDS, Cause, describe_exit
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 3.0  # for a call to end once it is interrupted
 _EPISODES_PER_PROCESS = 64  # bounds what the user's code can leak
 _USUAL_CONCURRENCY = 256
 _WAVE_SECONDS = 10  # of imports that share the cores; later episodes may then find a process that is free again
@@ -191,7 +190,8 @@ class Process:
             if not exchange.done():
                 self._was_interrupted = True
                 os.kill(pid, INTERRUPT)
-                await asyncio.wait([exchange], timeout=_GRACE_SECONDS)
+                closing_seconds = GRACE_SECONDS if self._config.environment else 0
+                await asyncio.wait([exchange], timeout=GRACE_SECONDS + closing_seconds)
                 if was_killed := not exchange.done() or bool(exchange.exception()):
                     await _cancel(exchange)
                     await self._kill(pid)

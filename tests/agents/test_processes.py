@@ -44,6 +44,7 @@ class Tasks:
 """
 SESSIONS = """
 import atexit, os, subprocess, time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
@@ -62,6 +63,9 @@ class Session:
             raise OSError("no luck")
         while prompt == "hang":
             time.sleep(0.01)
+        if prompt == "wait":  # even after an interruption
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(time.sleep, 600).result()
 
     def serve(self) -> str:
         '''Start two processes that leave the group, and wait.'''
@@ -213,6 +217,13 @@ def test_an_environment_is_closed_however_its_episode_ends_and_close_is_no_tool(
     assert len(list(tmp_path.glob("exited-*"))) == 2 + 4  # two that tried the import, and four that ran episodes
 
 
+def test_an_environment_is_closed_even_if_its_call_outlasts_the_interruption(tmp_path):
+    agent = {"environment": f"{write(tmp_path, SESSIONS)}:Session", "timeout": 1}
+    with staged(tmp_path, agent, [{"prompt": "wait"}]) as stage:
+        assert stage.play("Done.")[0].failures[AGENT].startswith("timed out after 1 s (agent.timeout), in reset")
+        assert not list(tmp_path.glob("open-*"))
+
+
 def test_what_an_episode_started_dies_with_a_trainer_that_is_killed(tmp_path):
     program = f"""
         from pathlib import Path
@@ -248,7 +259,7 @@ def test_a_timeout_says_where_an_async_agent_stood_and_one_that_swallows_it(tmp_
         async def solve(prompt):
             await ponder() if prompt == "ponder" else insist()
     """
-    monkeypatch.setattr(processes, "_GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(processes, "GRACE_SECONDS", 1.0)
     agent = {"function": f"{write(tmp_path, source)}:solve", "timeout": 1}
     with staged(tmp_path, agent, [{"prompt": "ponder"}, {"prompt": "insist"}]) as stage:
         attempts = stage.play_all(stage.episode(Script(stage.codec, "Done."), row) for row in (0, 1))

@@ -31,7 +31,7 @@ def results(attempt):
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(processes, "_GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(processes, "GRACE_SECONDS", 1.0)
 
 
 @pytest.fixture(scope="module")
