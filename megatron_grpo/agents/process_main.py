@@ -1,14 +1,11 @@
 """The program inside a process that runs episodes. It imports the user's code itself, as a script would."""
 
-import atexit
-import gc
-import io
-import multiprocessing
 import os
 import pickle
 import signal
 import socket
 import struct
+import threading
 import time
 from contextlib import suppress
 from types import FrameType
@@ -16,15 +13,16 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from megatron_grpo.agents.exiting import exit_as_a_script
 from megatron_grpo.agents.libraries import Import, recording_imports
 from megatron_grpo.agents.program import Program
 from megatron_grpo.config.agent import AgentConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.keeper import has_children, kill_descendants
 from megatron_grpo.user_code import MisuseError, describe_error, describe_stack, ending_forked_children
 
 HEADER = struct.Struct("!Q")  # the size of a message
 INTERRUPT = signal.SIGUSR2  # the sign that a call is out of time, or that its episode is over
+GRACE_SECONDS = 3.0  # for a call to end once it is interrupted
 
 
 class Loaded(NamedTuple):
@@ -59,6 +57,8 @@ class _Process:
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._may_interrupt = channel, False
         self._program: Program | None = None
+        self._has_environment = False
+        self._giving_up: threading.Timer | None = None
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -69,12 +69,14 @@ class _Process:
                     reply = "result", getattr(self._program or self, method)(*arguments)
             finally:
                 self._may_interrupt = False
+                if self._giving_up:
+                    self._giving_up.cancel()
         except BaseException as error:
             reply = "failure", describe_error(error)
         self._send(reply)
 
     def load(self, config: AgentConfig, measures: bool) -> Loaded | None:
-        started = time.monotonic(), time.process_time()
+        started, self._has_environment = (time.monotonic(), time.process_time()), bool(config.environment)
         try:
             with recording_imports(config.preload) as imports:
                 self._program = Program(config)
@@ -86,19 +88,10 @@ class _Process:
         return Loaded(imports, *seconds, psutil.Process().memory_full_info().uss)
 
     def exit(self) -> None:
-        """The parts of Python's own exit that a script counts on. The rest would copy all the memory that we share."""
         with suppress(BaseException):
             if self._program:
                 self._program.close()
-        for child in multiprocessing.active_children():  # or one of the exit functions would wait for them
-            child.kill()
-        atexit._run_exitfuncs()
-        for file in [each for each in gc.get_objects() if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)]:
-            with suppress(Exception):
-                file.flush()
-        if has_children():
-            kill_descendants(os.getpid())
-        os._exit(0)
+        exit_as_a_script()
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
         """The place is sent first, as a bare `except` may swallow the interruption."""
@@ -106,6 +99,9 @@ class _Process:
             self._may_interrupt = False
             with suppress(OSError):
                 self._send(("stood", describe_stack(frame)))
+            if self._has_environment:  # which is closed even if the call never ends, as when it waits for a thread
+                self._giving_up = threading.Timer(GRACE_SECONDS, self.exit)
+                self._giving_up.start()
             raise _Interrupted
 
     def _send(self, message: tuple[str, Any]) -> None:
