@@ -18,9 +18,15 @@ _SECRET_NAME = re.compile(
     r"|secret|passphrase|authorization|auth|bearer|credential|cookie)s?$|(password|passwd)s?$"
 )
 _DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|pass|pwd|pw|pat|sig|signature)s?$")
-_HARMLESS_NAME = re.compile(r"(^|_)(eos|bos|pad|stop|end|start|special|answer|prompt|column|gold|cache)_(key|token)s?$")
-_WORDS = re.compile(r"(?!.*secret)([a-z]{1,20}\d{0,4}[a-z]?|\d{1,4})([_./]([a-z]{1,20}\d{0,4}[a-z]?|\d{1,4}))*", re.I)
-_PLACEHOLDER = re.compile(r"\W*(.?|empty|none|dummy|unused|not.needed|basic|bearer|token|[/.~].*\.\w{2,4})\W*", re.I)
+_HARMLESS_NAME = re.compile(
+    r"(^|_)(eos|bos|pad|stop|end|start|special|answer|prompt|column|gold|cache|public|per|to|must)_(key|token|pass)s?$"
+)
+_WORD = r"([a-z]{1,20}\d{0,4}[a-z]?|\d{1,6}[a-z]?)"
+_WORDS = re.compile(rf"(?!.*secret){_WORD}([_./]{_WORD})*", re.I)
+_PLACEHOLDER = re.compile(
+    r"\W*(.?|empty|none|dummy|unused|not.needed|basic|bearer|token|[/.~].*\.\w{2,4}|~/.*|[\w/-]+\.(json|pem))\W*", re.I
+)
+_PROSE_NAME = re.compile(r"(^|_)(prompt|instruction|rubric)s?$")
 _SECRET_TEXT = re.compile(
     r"\b(sk-[\w-]{16}|hf_[A-Za-z0-9]{30}|gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{20}|xox[abp]-[\w-]{10}|AKIA[A-Z0-9]{16}"
     r"|AIza[\w-]{35}|eyJ[\w-]{10,500}\.eyJ|Bearer (?=\S{0,99}[\d_-])[\w.~+/-]{8})"
@@ -77,10 +83,13 @@ def _is_secret(value: Any, name: str) -> bool:
         return False
     text = _substitute(value, name, lambda variable: "")
     named = [(name, text)] if text == value else []
+    assigned = _ASSIGNMENT.findall(text)
+    if _PROSE_NAME.search(_snake(name)):  # its `secret=42` is an example, so the value must look like a key too
+        assigned = [("key", example) for inner, example in assigned if _may_name_secret(inner)]
     exported = (known for variable, known in os.environ.items() if len(known) >= 12 and _is_named(variable, known))
     return (
         bool(_SECRET_TEXT.search(text))
-        or any(_is_named(*pair) for pair in (*named, *_ASSIGNMENT.findall(text)))
+        or any(_is_named(*pair) for pair in (*named, *assigned))
         or any(known in text for known in exported)
     )
 
@@ -89,8 +98,11 @@ def _is_named(name: str, text: str) -> bool:
     """Whether the text is a secret, going by its name."""
     if not _may_name_secret(name) or (len(text) < 200 and _PLACEHOLDER.fullmatch(text)):
         return False
+    # The key of a column or a task may have hyphens between its words.
+    is_label = _snake(name).endswith(("key", "keys", "tokens")) and not re.search(r"(?i)^sk-|key|token", text)
+    is_words = _WORDS.fullmatch(text.replace("-", "_") if is_label else text)
     # Not a path, as $PWD is.
-    is_opaque = re.fullmatch(rf"(?![/~.])[\w.+/=~:!@-]{{{_SHORTEST},}}", text) and not _WORDS.fullmatch(text)
+    is_opaque = re.fullmatch(rf"(?![/~.])[\w.+/=~:!@-]{{{_SHORTEST},}}", text) and not is_words
     return bool(_SECRET_NAME.search(_snake(name)) or is_opaque)
 
 

@@ -23,7 +23,9 @@ def test_a_secret_under_any_kwargs_is_refused_by_its_key_and_not_shown(load, mon
     for kwargs in [
         *({name: "hunter" + "2"} for name in ("api_key", "apiKey", "OPENAI_API_KEY", "db_password", "client-secret")),
         *({name: SECRET} for name in ("token", "key", "serper_key", "github_token", "api_key_2")),
+        *({"serper_key": value} for value in ("3f2b8c1e-7a4d-4e9b-b1c6-0d5f9a2e7c43", "sk-test-123")),
         {"password": 12345678},
+        {"prompt": f"Log in with password={SECRET}"},
         {"clients": [{"headers": {"Authorization": f"Basic {SECRET}"}}]},
         {"headers": {"X-Api-Key": SECRET}},
         {"headers": [f"X-Api-Key: {SECRET}"]},
@@ -72,6 +74,14 @@ def test_ordinary_values_with_such_names_pass_as_they_are(load, monkeypatch):
         "corpus": "/home/me/my-project/corpus.txt",
         "image": "docker://ubuntu:24.04@sha256:0a1b",
         "pattern": "${x}$",
+        "id_key": "instance-id",
+        "model_key": "Qwen/Qwen2.5-7B-Instruct",
+        "required_keys": ["first-name", "created-at"],
+        "reflection_tokens": ["double-check"],
+        "fail_to_pass": ["tests/test_a.py::test_b"],
+        "private_key": "~/.ssh/id_rsa",
+        "gcp_credentials": "service.json",
+        "prompt": 'Does it call login(password=password)? Reply as {"pass": "yes-or-no"}.',
     }
     setup = "slurm.setup=export HF_TOKEN=$(cat ~/token) TOKENIZERS_PARALLELISM=false"
     config = load("", f"rewards.0.kwargs={json.dumps(kwargs)}", "data.eval.secret=a.jsonl", setup)
