@@ -13,7 +13,9 @@ from megatron_grpo.user_code import MisuseError
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
 _NAME = r"(?:\b|(?<=_))(?:score|rating|grade|verdict)"
 _SCALE = r"(?: *(?:/|out of) *\d+)?+"
-_JOINER = r"(?:to|or|and|through|maybe|perhaps|possibly|plus|minus|times|x|then|no|not|actually|rather)\b"
+_JOINER = r"(?:up|to|or|and|through|maybe|perhaps|possibly|plus|minus|times|x|then|no|not|actually|rather)\b"
+_OPERATOR = r"(?:[-–—~+−×*/÷=,→>…]+|\.{2,3}|\\times)"
+_LABELLED_TERM = r"(?: *\([^()\n]*\)|(?: +[a-z]+){1,2}) *(?:\+|[-−×*](?=[^\n=]{1,100}=))"  # 3 (style) + 2 = 5
 _QUOTED = re.compile(r"\"[^\"\n]*\"|“[^”\n]*”|‘[^’\n]*’|`[^`\n]+`|(?<!\w)'[^'\n]*'(?!\w)|^ *>.*", re.MULTILINE)
 _THINKING = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.DOTALL)
 # What may stand before a mark that opens a clause, and before one that settles the score.
@@ -36,7 +38,7 @@ class ScoreReader:
         self._alone = re.compile(rf"(?i)[\s*\"`]*({value}){_SCALE}[\s*.\"`]*")
         usual = rf"(?i){_NAME}[\s*\"']*[:=][\s*\"'\[]*({value})|\[\[({value})(?=\]\])"
         self._mark = re.compile(settings.pattern or usual)
-        second = rf"(?:[ *]*[-–—~+−×*/÷=,→>]+ *|[ *,(]+(?:{_JOINER} *)+| +)\**(?:{value})(?![a-z])"
+        second = rf"(?:[ *]*{_OPERATOR}[ (]*|[ *,(]+(?:{_JOINER} *)+|{_LABELLED_TERM} *| +)\**(?:{value})(?![a-z])"
         word = r"| +(?!because|since|as\b)[a-z]" if self._verdicts else ""  # "no errors" is not "no"
         self._goes_on = re.compile(rf"(?i)\w|\.\d|{_SCALE}{second}{word}")
 
