@@ -201,6 +201,11 @@ SPELLINGS = [
     ("A, C", ["C, A", "A and C"], ["A"]),
     (r"\angle ABC", [], [r"\angle BAC"]),
     ("XIV", [], ["XVI"]),
+    ("B D A C", ["BDAC"], ["A B C D"]),
+    ("B-D-A-C", [], ["B-A-D-C"]),
+    ("B1A2", [], ["A2B1"]),
+    ("6", ["f(x + 1) = 6", "6 miles"], ["x(x + 1) = 6", r"\pi = 6", "6 mil", "6 thousandths", "6 sevenths"]),
+    ("9492", ["They fly 9,492 feet", "She can dry 9492 shirts"], []),
     (
         "2",
         [],

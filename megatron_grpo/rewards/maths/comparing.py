@@ -31,9 +31,10 @@ _CONTRASTS = [
 ]
 _VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]")
 _INDICES = re.compile(
-    r"_(?:\{[^{}]*\}|\w+)|\^\{-1\}(?=\()|(?<=[A-Za-z}'])(?<!\\(?:sin|cos|tan|log|exp))(?<!\\ln)[(\[].*[)\]]"
+    r"_(?:\{[^{}]*\}|\w+)|\^\{-1\}(?=\()"
+    r"|(?<=([A-Za-z}']))(?<!\\(?:sin|cos|tan|log|exp))(?<!\\ln)[(\[](?!\1 ?[-+]).*[)\]]"  # x(x + 1) is a product
 )
-_OPERATION = re.compile(r"(?!\\(?:lim|sum|int|prod))(?:-|.*(?:[\d^!]|\|[a-z]|\\(?:sqrt|sin|cos|tan|log|ln|exp)))")
+_OPERATION = re.compile(r"(?!\\(?:lim|sum|int|prod))(?:-|\\pi$|.*(?:[\d^!]|\|[a-z]|\\(?:sqrt|sin|cos|tan|log|ln|exp)))")
 
 
 def are_equal(gold: str, given: str) -> bool:

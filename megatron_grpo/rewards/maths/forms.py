@@ -11,6 +11,7 @@ _GREATER = re.compile(r"(>|\\geq?(?:slant)?(?![a-z]))")
 _SIGN = re.compile(r"\\(pm|mp)(?![a-z])")
 _MATRIX = re.compile(r"\\begin\{[pb]matrix\}((?:(?!\\begin).)*?)(?:\\\\ *)?\\end\{[pb]matrix\}")
 _LETTER = re.compile(r"\\(?:begin|end|operatorname|math\w+)\{\w+\}|\\[A-Za-z]+|_\{[^{}]*\}|_\w|([A-Za-z])")
+_SEQUENCE = re.compile(r"\d+(?:-\d+)+|\d+(?: ?[:/] ?\d+){2,}|[A-Z](?: ?[A-Z]|\d)+|[A-Z](?:-[A-Z]){2,}|[a-z]{4,}")
 _FRAMES: Rules = [
     (r"\( *[a-z](?: *, *[a-z])+ *\) *(?:=|\\in) *(?=\(|\\\{)|^[A-Za-z]\(\w\) *\\in(?![a-z]) *", ""),  # (x, y) =
     (r"(?<=[)\]])\^\{? ?(?:T|\\top) ?\}?$", ""),
@@ -44,7 +45,7 @@ def is_sequence(value: str) -> bool:
         return clock[2][0] == "0" or math.gcd(int(clock[1]), int(clock[2])) > 1
     letters = re.fullmatch(r"[A-Z](?: ?, ?[A-Z])+", value) and re.findall("[A-Z]", value)
     is_ordered = letters and letters != sorted(letters)
-    return bool(is_ordered or re.fullmatch(r"\d+(?:-\d+)+|\d+(?: ?[:/] ?\d+){2,}|[A-Z]{2,}|[a-z]{4,}", value))
+    return bool(is_ordered or _SEQUENCE.fullmatch(value))
 
 
 def items_of(latex: str, separator: str = ",") -> list[str]:

@@ -19,13 +19,14 @@ _SHORT_WORDS = re.compile(r"a|i|a[mnst]|b[ey]|[dgnst]o|[hw]e|i[fnst]|mrs?|o[fnr]
 _SHORT_UNITS = re.compile("[cdkm]m|kg|ft|in|hrs?|lbs?|ml|mph|oz|pm|sq")
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
 _SCALES |= {"billion": 10**9, "bn": 10**9, "trillion": 10**12, "quadrillion": 10**15, "万": 10**4, "亿": 10**8}
+_SCALES |= {"mil": 10**6, "mn": 10**6}
 _SCALE = re.compile(rf"(?i)(?<=[\d}}])(?:{GAP}|-)*(\\(?:text\w*|mathrm|mbox)\{{)? *({'|'.join(_SCALES)})s?(?![a-z])")
 _JOINERS = {"or", "maybe", "perhaps", "possibly", "could", "might", "else", "divided", "multiplied", "power"}
 _MEANINGS = {"negative": "-", "minus": "-", "percent": r"\%", "inf": r"\infty ", "infinity": r"\infty "}
 _DENIAL = re.compile(
     r"(?i)(?:\b(?:not|never|neither|except|than|twice|divisible by|(?:multiples?|powers?|root|half) of)|n't)[ }]*"
     r"(?=-?\d)|(?<=\d)(?=(?:[ ~]|\\text\{)+(?:and a half\b"
-    r"|(?:or (?:more|less|fewer)|squared|cubed|factorial|halves|thirds|(?:four|fif|six|eigh|ten|hundred)ths)\W*$))"
+    r"|(?:or (?:more|less|fewer)|squared|cubed|factorial|halves|thirds|[a-z]*(?:four|fif|six|eigh|en|ed|and|ion)ths)\W*$))"
 )
 _CONDITION = r"(?:for (?:all|any|every|some)|where|when|if|(?:attained )?(?:at|for)(?=[ }]+\w ?(?:[=<>]|\\[gli])))\b"
 _ASIDE = re.compile(  # an answer in several cases has none
@@ -109,7 +110,7 @@ def _is_word(letters: re.Match[str]) -> bool:
     if _SHORT_UNITS.fullmatch(word) or not word.isascii() or (_SHORT_WORDS.fullmatch(word) and not is_in_formula):
         return True
     is_spelled = len(word) > 4 or (len(word) > 2 and letters[0][1:].islower())
-    return is_spelled and word not in string.ascii_lowercase and bool(re.search("[aeiou]", word))
+    return is_spelled and word not in string.ascii_lowercase and bool(re.search("[aeiou]|[^w-z]y", word))
 
 
 def _as_word(word: str) -> str:
