@@ -10,7 +10,7 @@ _NAME = re.compile(
     rf"((decoded|input|query|question)_)?({_KINDS})s?(_?\d+|_?(path|url|file|filename|bytes|base64|b64|data|list)s?)?"
     r"|pixel_values|multi_modal_data"
 )
-_FOR_REWARDS = ("reference_", "target_", "gold_")
+_FOR_REWARDS = ("reference_", "target_", "gold_", "answer", "solution", "ground_truth")
 _MARK = re.compile(rf"<\|?(start_of_)?({_KINDS}|vision)(_pad|_start|[ _]?\d+)?\|?>|\[IMG\]", re.IGNORECASE)
 _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),

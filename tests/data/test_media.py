@@ -75,6 +75,7 @@ def test_text_that_only_resembles_image_data_is_read(tmp_path):
     rows = [
         {"prompt": "Fix the bug.", "image": "swebench/sweb.eval.x86_64.django:latest", "output": "plot.png"},
         {"prompt": "What does SVG's <image> do?", "images": [], "image": None, "video": ""},
+        {"prompt": "Which file does the page's <img> show?", "answer": "logo.png"},
         {"prompt": "Draw it in SVG.", "reference_image": ENCODED, "image_id": 7},
         {"prompt": asking([{"type": "text", "text": "Convert a.png", "image": None}])},
     ]
