@@ -65,6 +65,8 @@ def _parts(value: Any) -> list[Any]:
     with suppress(Exception):  # pickle knows how to take any other apart
         reduce = copyreg.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(reduced, str):  # a name, as of a function under `lru_cache`
+            return [reduced, getattr(value, "__wrapped__", None)]
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]
     return [type(value).__name__]
 

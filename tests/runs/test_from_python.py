@@ -19,6 +19,7 @@ import megatron_grpo
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
+from megatron_grpo.config.digests import digest
 from megatron_grpo.config.objects import extract_objects
 from megatron_grpo.data import load_data
 from megatron_grpo.errors import InputError
@@ -203,6 +204,14 @@ def test_a_function_is_named_after_itself_and_its_digest_follows_its_values(tmp_
 def test_a_global_in_a_comprehension_is_part_of_the_digest():
     rewards = [eval("lambda completions: [len(c) > LIMIT for c in completions]", {"LIMIT": n}) for n in (1, 2)]
     assert len({each.digest for each in extract_objects({"rewards": rewards})[1].values()}) == 2
+
+
+def test_a_cached_helper_is_part_of_the_digest():
+    def reward(limit):
+        helper = functools.cache(lambda: limit)
+        return lambda completions: [helper()]
+
+    assert digest(reward(1)) == digest(reward(1)) != digest(reward(2))
 
 
 CELL = """
