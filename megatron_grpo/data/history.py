@@ -37,7 +37,7 @@ class PromptHistory:
         earlier = (self.keys.get(f"{role}-{number}", _NO_KEYS) for number in range(stage))
         return {key for keys in earlier for key in keys.tolist()}
 
-    def all_drawn(self) -> "PromptHistory":
-        """With every row that was drawn as if before the first stage, so that no split holds it out."""
-        drawn = [keys for name, keys in self.keys.items() if name.startswith("drawn")]
-        return PromptHistory({"drawn-0": np.concatenate([_NO_KEYS, *drawn])})
+    def with_drawn_by(self, other: "PromptHistory") -> "PromptHistory":
+        """With every row that `other` has drawn as if before the first stage, so that no split holds it out."""
+        drawn = [keys for name, keys in other.keys.items() if name.startswith("drawn")]
+        return PromptHistory({**self.keys, "drawn-0": np.concatenate([_NO_KEYS, *drawn])})

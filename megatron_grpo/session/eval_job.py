@@ -50,7 +50,9 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         history = read_history(readable_checkpoints(RunFolder(given.output_dir).checkpoints))
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
-        history = read_history([*readable_checkpoints(path.parent), (path, manifest)]).all_drawn()
+        # The split of the config's stage, less what this checkpoint trained on. A later stage's draws are not in it.
+        history = read_history([*readable_checkpoints(path.parent), (path, manifest)])
+        history = history.with_drawn_by(read_history([(path, manifest)]))
         source, step, began = _open_base(config, ranks, manifest), manifest.step, manifest.began
         config = _with_the_runs_seeds(config, manifest)
         if adapter := read_adapter(path, manifest, source.architecture, torch.float32):

@@ -141,6 +141,15 @@ def test_no_stage_holds_out_what_another_trains_on_and_each_keeps_its_best(live,
     assert Run(first).checkpoints == kept
 
 
+def test_a_checkpoint_is_evaluated_on_its_own_split_after_a_later_stage_has_trained_on_those_rows(live):
+    first = live(rollout=SHORT, data={"eval_split": 3}, train={"steps": 1})
+    folder = megatron_grpo.train(first).folder
+    megatron_grpo.train(merged(first, {"data": {"stage": 2, "eval_split": 0}, "train": {"steps": 4}}))
+    assert main(["eval", write_config(first), "--checkpoint", str(folder / "checkpoints/step-000001")]) == 0
+    then, now = (read_jsonl(place / "evaluations/held_out/step-000001.jsonl") for place in (folder, folder / "eval/1"))
+    assert [line["prompt"] for line in now] == [line["prompt"] for line in then]
+
+
 def test_a_mixture_draws_the_same_at_any_layout(live, prompts, harder, capsys):
     data = {"train": None, "mixture": {"easy": {"path": prompts}, "hard": {"path": harder, "weight": 3}}}
     config = live(data=data, rollout=SHORT, train={"steps": 2})
