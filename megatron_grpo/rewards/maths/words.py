@@ -26,7 +26,7 @@ _MEANINGS = {"negative": "-", "minus": "-", "percent": r"\%", "inf": r"\infty ",
 _DENIAL = re.compile(
     r"(?i)(?:\b(?:not|never|neither|except|than|twice|divisible by|(?:multiples?|powers?|root|half) of)|n't)[ }]*"
     r"(?=-?\d)|(?<=\d)(?=(?:[ ~]|\\text\{)+(?:and a half\b"
-    r"|(?:or (?:more|less|fewer)|squared|cubed|factorial|halves|thirds|[a-z]*(?:four|fif|six|eigh|en|ed|and|ion)ths)\W*$))"
+    r"|(?:or (?:more|less|fewer)|squared|cubed|factorial|halves|thirds|\w*(?:ur|if|ix|gh|en|ed|and|ion)ths)\W*$))"
 )
 _CONDITION = r"(?:for (?:all|any|every|some)|where|when|if|(?:attained )?(?:at|for)(?=[ }]+\w ?(?:[=<>]|\\[gli])))\b"
 _ASIDE = re.compile(  # an answer in several cases has none
