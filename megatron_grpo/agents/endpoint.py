@@ -20,6 +20,7 @@ from megatron_grpo.agents.openai_format import RequestError, events
 logger = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 16 << 20
+MAX_BRACKETS = 500_000  # each may open a value, and millions of those would hold up the other episodes for seconds
 
 
 class Endpoint:
@@ -91,6 +92,8 @@ class Endpoint:
 
     async def _complete(self, caller: Caller, http: web.Request) -> web.Response:
         body = await http.read()
+        if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+            raise caller.dialogue.refuse_length(f"far more, as a request may have {MAX_BRACKETS:,} opening brackets")
         request = caller.reader.read(body)
         self._say_once(request.overridden(caller.dialogue.opening.sampling))
         answer = await caller.complete(request, body, is_retry=http.headers.get("X-Stainless-Retry-Count", "0") != "0")

@@ -71,6 +71,8 @@ class DataConfig(Section):
     """Variables for the chat template, such as `enable_thinking: false`."""
     tools_key: str | None = Field("tools", min_length=1)
     """The column whose tool schemas go to the chat template. null: no column does."""
+    unseen_columns: tuple[str, ...] = ()
+    """Columns with images, video or audio that are only for rewards or tools. Any other such column is refused."""
     shuffle: bool = True
     """Draw the prompts in a new order each epoch."""
     max_prompt_tokens: int | None = Field(None, ge=1)

@@ -95,7 +95,7 @@ def _read(sources: Sources, config: DataConfig, name: str | None) -> PromptSet:
         source_config.prompt_key or source_config.prompt_template
     ):
         key, template = source_config.prompt_key or key, source_config.prompt_template
-    prompt_format = PromptFormat(key, template, config.tools_key)
+    prompt_format = PromptFormat(key, template, config.tools_key, config.unseen_columns)
     with suppress(MemoryError), _collector_paused():
         return PromptSet.read(open_sources(sources, prompt_format.columns), prompt_format, name)
     # Only here are the rows read so far freed.

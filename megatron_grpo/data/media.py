@@ -20,12 +20,12 @@ _MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _ENCODED = ("data:image/", "data:video/", "data:audio/", "iVBORw0KGgo", "/9j/4", "R0lGOD", "UklGR")  # those, in base64
 
 
-def require_no_media(row: Mapping[str, Any], prompt_columns: Sequence[str] = ()) -> None:
+def require_no_media(row: Mapping[str, Any], prompt_columns: Sequence[str] = (), unseen: Sequence[str] = ()) -> None:
     """`row` is by folded name. Raises ValueError."""
-    if column := _find_media(row, prompt_columns):
+    if column := _find_media({name: value for name, value in row.items() if name not in unseen}, prompt_columns):
         raise ValueError(
             f"the column {column!r} holds or names media: {UNSUPPORTED}. If only rewards or tools are to see it, "
-            f"rename it reference_{column}"
+            "name it in data.unseen_columns, and give it as text or bytes"
         )
 
 

@@ -24,8 +24,11 @@ def _checked(row: Any, origin: str) -> dict[str, Any]:
         raise InputError(f"{origin}: a row is a dict of named columns, not {row!r:.60}")
     try:
         row = _without_arrays(dict(row))
-        require_no_media({fold(column): value for column, value in row.items() if not isinstance(value, str)})
-        json.dumps(row, sort_keys=True, default=_lasting_text)
+        try:
+            json.dumps(row, sort_keys=True, default=_lasting_text)
+        except (TypeError, ValueError):  # a picture gets the better message
+            require_no_media({fold(column): value for column, value in row.items()})
+            raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{origin}: {error}") from None
     return dict(row)

@@ -41,10 +41,11 @@ def check_printable(value: Any, subject: str) -> None:
 class PromptFormat:
     """How a row becomes a prompt: one column as it is, or a template over several."""
 
-    def __init__(self, key: str, template: str | None, tools_key: str | None) -> None:
+    def __init__(self, key: str, template: str | None, tools_key: str | None, unseen: Sequence[str] = ()) -> None:
         self._parts = None if template is None else list(_FORMATTER.parse(template))
         names = [key] if self._parts is None else [name for _, name, _, _ in self._parts if name]
         self.columns = tuple(dict.fromkeys(map(fold, names)))
+        self.unseen_columns = tuple(map(fold, unseen))
         # Tools that the template writes into the text are shown already.
         self.tools_column = fold(tools_key) if tools_key and fold(tools_key) not in self.columns else None
 

@@ -77,7 +77,8 @@ class PromptSet(Sequence[Prompt]):
                     if (header := headers.get(keys)) is None:
                         header = headers[keys] = _header(source, name, record, prompt_format)
                         columns |= dict.fromkeys(header.folded + header.written)
-                    require_no_media(dict(zip(header.folded, values, strict=True)), prompt_format.columns)
+                    row = dict(zip(header.folded, values, strict=True))
+                    require_no_media(row, prompt_format.columns, prompt_format.unseen_columns)
                     content = header.content(values)
                     # These are built again for each draw, to save memory. Here a broken one is refused with its line.
                     header.tools(values)

@@ -17,7 +17,7 @@ from megatron_grpo.session.code_files import source_file, with_imported_files
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
     "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"}
-    | {"cut_stage_short"},
+    | {"cut_stage_short", "unseen_columns"},
     "rollout": {"max_sequences", "cache_gib", "bucket_mib", "max_refills", "replay_path"},
     "agent": {"concurrency", "preload", "tools", "environment", "function"},  # the last three, without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved

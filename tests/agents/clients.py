@@ -155,6 +155,7 @@ def errs(ask, client, **_):
         ([user("Go.")], {"n": 10**9}, 400, "max_turns_exceeded", "agent.max_turns"),
         ([user("x" * 3000)], {}, 400, "context_length_exceeded", "2000 tokens"),
         ([user("x" * 1_000_000)], {}, 400, "context_length_exceeded", "far more"),
+        ([user("Go.")], {"extra_body": {"x": [[]] * 500_000}}, 400, "context_length_exceeded", "opening brackets"),
         ([user("x" * 5_000_000)], {}, 400, "context_length_exceeded", "far more"),
         ([user("x" * 17_000_000)], {}, 413, "request_too_large", "16 MiB"),
     ]:

@@ -80,3 +80,11 @@ def test_text_that_only_resembles_image_data_is_read(tmp_path):
         {"prompt": asking([{"type": "text", "text": "Convert a.png", "image": None}])},
     ]
     assert len(read(write_jsonl(tmp_path / "rows.jsonl", rows))) == len(rows)
+
+
+def test_a_column_that_is_named_as_unseen_is_left_to_rewards(tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Price it.", "Image_URL": "https://shop.example/1.png"}])
+    with pytest.raises(InputError, match=r"name it in data\.unseen_columns"):
+        read(path)
+    (row,) = load_data(DataConfig(train=str(path), unseen_columns=("image_url",)), 0).train
+    assert row.columns["image_url"].endswith("1.png")

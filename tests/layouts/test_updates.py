@@ -206,8 +206,8 @@ def test_a_rank_reads_only_its_own_slices(tiny_model):
 
 
 def _count_forward_only_passes(build, configs):
-    passes, logprobs = [], Network.logprobs
-    Network.logprobs = lambda *args: passes.append(1) or logprobs(*args)
+    passes, run = [], Network.run
+    Network.run = lambda *args: passes.extend([1] * (not torch.is_grad_enabled())) or run(*args)
     counts = []
     for config in configs:
         learner = build(config)
