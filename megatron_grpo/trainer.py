@@ -36,9 +36,8 @@ def _loop(run: Session, config: Config) -> None:
             run.export(step)
         if is_evaluated(step, config) and (step == last or not stop):  # a stop leaves it to the resume
             owes_evaluation = not run.evaluate(step)
-    if step < last or (
-        owes_evaluation and config.checkpoint.every
-    ):  # with no checkpoint, only `finish` keeps the model
+    # With no checkpoint, only `finish` keeps the model.
+    if step < last or (owes_evaluation and config.checkpoint.every):
         stop = stop or run.stops.agree_on_reason()
         assert stop
         run.save(step, is_last=True)

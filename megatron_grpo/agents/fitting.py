@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from megatron_grpo.agents.history import History
-from megatron_grpo.data.chat import REASONING_FIELDS
+from megatron_grpo.data.chat import REASONING_FIELDS, reasoning_of
 from megatron_grpo.records import Message
 
 _INSTRUCTING = ("system", "developer")
@@ -47,5 +47,5 @@ def fit_reply(message: Message, history: History) -> Message:
         raise ValueError("the model's chat template does not show tool_calls; write an edited call in the content")
     if len(calls) > 1 and not history.takes_several_calls:
         raise ValueError("the model's chat template shows only one call in a message")
-    reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), None)
+    reasoning = reasoning_of(message)
     return message | dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else message

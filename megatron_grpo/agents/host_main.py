@@ -26,11 +26,7 @@ _TICK_SECONDS = 0.02
 
 def serve(connection: Connection, parent: int) -> None:
     """Each (method, arguments) of `_Children` gets its result. When the trainer is gone, all of them are ended."""
-    os.set_inheritable(connection.fileno(), False)
-    outlast_stop_signals()
-    fork_under_keeper(parent, connection.close, CLOSING_SECONDS)
-    outlast_stop_signals()
-    os.register_at_fork(after_in_child=connection.close)
+    fork_under_keeper(connection, parent, CLOSING_SECONDS)
     children = _Children(connection)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from megatron_grpo.agents.arguments import read_json
 from megatron_grpo.agents.dialogue import Turn
-from megatron_grpo.data.chat import REASONING_FIELDS
+from megatron_grpo.data.chat import reasoning_of
 from megatron_grpo.records import Message, Sampling
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -231,7 +231,7 @@ def events(request: ChatRequest, answer: dict[str, Any]) -> Iterator[str]:
 
 def _message(message: Message) -> Message:
     """Each client reads the thinking under a name of its own."""
-    if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+    if reasoning := reasoning_of(message):
         message = message | dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}

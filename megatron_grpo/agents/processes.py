@@ -82,7 +82,10 @@ class Processes:
                     raise
                 is_fit = await self._close(process, closing_seconds) and process.finish_episode()
             finally:
-                self._idle.append(process) if is_fit else process.end()
+                if is_fit:
+                    self._idle.append(process)
+                else:
+                    process.end()
 
     def close(self) -> None:
         self.host.close()

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -141,7 +140,7 @@ class Program:
             self._call(environment.close)
 
     def _kwargs(self) -> dict[str, Any]:
-        return with_secrets(deepcopy(self._config.environment_kwargs))
+        return with_secrets(self._config.environment_kwargs)  # a new copy each time
 
     def _tools(self) -> dict[str, Callable[..., Any]]:
         # From the class, as looking at the instance would evaluate its properties.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megatron_grpo.agents.history import Reply
-from megatron_grpo.data.chat import REASONING_FIELDS
+from megatron_grpo.data.chat import REASONING_FIELDS, reasoning_of
 from megatron_grpo.records import Message
 
 
@@ -34,7 +34,7 @@ class Transcript:
         for message in messages[known:]:
             # Some clients have no field for thinking. The ids of its calls still tell which reply it was.
             twin = self._by_calls.get(_calls_key(message)) if message.get("tool_calls") else None
-            content = _content(twin.message if twin and not _reasoning(message) else message)
+            content = _content(twin.message if twin and not reasoning_of(message) else message)
             places.append(hash((places[-1] if places else 0, content)))
             items.append(self._by_place.get(places[-1], self._by_content.get(content)) or message)
         return Recognized(messages, items, places, known)
@@ -57,10 +57,6 @@ class Transcript:
         self._latest = call
 
 
-def _reasoning(message: Message) -> str:
-    return next(filter(None, map(message.get, REASONING_FIELDS)), "")
-
-
 def _calls_key(message: Message) -> tuple[Any, ...]:
     without_reasoning = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
     return _content(without_reasoning), *(str(call.get("id")) for call in message["tool_calls"])
@@ -70,5 +66,5 @@ def _content(message: Message) -> str:
     """All that the model wrote of it. Clients rebuild messages, and add or drop other fields."""
     functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
     calls = [(function.get("name"), function.get("arguments")) for function in functions]
-    written = [message["role"], message.get("content") or "", _reasoning(message), calls]
+    written = [message["role"], message.get("content") or "", reasoning_of(message), calls]
     return json.dumps(written, sort_keys=True, default=str)

@@ -90,7 +90,7 @@ class ChatTemplate:
 
     def _with_prefill(self, text: str, last: Message) -> str:
         prefix, is_prefilled = self._config.assistant_prefix or "", last["role"] == "assistant"
-        if is_prefilled and any(last.get(field) for field in REASONING_FIELDS):
+        if is_prefilled and reasoning_of(last):
             return text + prefix  # the template's think block holds the row's own text
         begun = last.get("content", "").strip() if is_prefilled else ""
         start = text.rindex(begun) if begun in text else len(text)
@@ -140,6 +140,11 @@ class ChatTemplate:
             else:
                 other = "system" if role == "developer" else "user"
                 raise ValueError(f"{cause}; move its text to the {other} message, or remove it")
+
+
+def reasoning_of(message: Message) -> str:
+    """Under whichever name it has it. Empty if there is none."""
+    return next(filter(None, map(message.get, REASONING_FIELDS)), "")
 
 
 def has_thought(message: Message) -> bool:

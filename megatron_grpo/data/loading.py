@@ -114,7 +114,7 @@ def _choose_held_out(train: PromptSet, count: int, seed: int, drawn: set[int]) -
         if count >= len(rows):
             raise InputError(f"data.eval_split ({count}) leaves nothing to train on: {key} has {len(rows)} rows")
         shuffled = (rows[place] for place in permutation(len(rows), f"{seed}/split"))
-        unseen = list(islice((row for row in shuffled if drawn.isdisjoint(row_keys(train, row))), count))
+        unseen = list(islice((row for row in shuffled if not drawn or drawn.isdisjoint(row_keys(train, row))), count))
         if len(unseen) < count:
             logger.warning("%s: %d row(s) are held out, as earlier stages trained on the rest", key, len(unseen))
         chosen += unseen

@@ -6,22 +6,25 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection
 
 import psutil
 
 from megatron_grpo.parallel.lifetime import die_with_parent
+from megatron_grpo.user_code import outlast_stop_signals
 
 END = signal.SIGALRM  # to a keeper: end your process. No scheduler or shell sends or ignores this one
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def fork_under_keeper(parent: int, let_go: Callable[[], None], grace_seconds: float = 0) -> None:
-    """Returns in a new process. This one calls `let_go`, becomes its keeper, and in the end exits as it did.
+def fork_under_keeper(connection: Connection, parent: int, grace_seconds: float = 0) -> None:
+    """Returns in a new process, which alone holds `connection`. This one is its keeper, and exits as it did.
 
     On `END`, or when `parent` ends in any way, the new process has `grace_seconds` before it is killed.
     """
+    os.set_inheritable(connection.fileno(), False)
+    outlast_stop_signals()
     if sys.platform == "linux":  # an orphan, such as a daemon, then becomes our child and not init's
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     die_with_parent(parent, END)
@@ -29,6 +32,8 @@ def fork_under_keeper(parent: int, let_go: Callable[[], None], grace_seconds: fl
     if not (child := os.fork()):
         os.setpgid(0, 0)
         die_with_parent(keeper)
+        outlast_stop_signals()  # a fork undoes it
+        os.register_at_fork(after_in_child=connection.close)
         return
 
     deadlines: list[float] = []
@@ -43,7 +48,7 @@ def fork_under_keeper(parent: int, let_go: Callable[[], None], grace_seconds: fl
                 os.kill(child, signal.SIGKILL)
 
     signal.signal(END, end)
-    let_go()
+    connection.close()
     while (ended := os.wait())[0] != child:
         pass
     signal.signal(END, signal.SIG_IGN)

@@ -5,6 +5,7 @@ import inspect
 import math
 import pickle
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from megatron_grpo.config.base import did_you_mean
@@ -152,7 +153,7 @@ class Reward:
         return {key: value for key, value in arguments.items() if key in self._signature.named}
 
     async def _call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Any:
-        arguments, signature = {**arguments, **_fresh(self._kwargs)}, self._signature
+        arguments, signature = {**arguments, **deepcopy(self._kwargs)}, self._signature
         for name in signature.named:
             if name not in arguments and name.lower() in arguments:
                 arguments[name] = arguments[name.lower()]
@@ -174,13 +175,6 @@ class Reward:
 
 def _of_the_run(group: GroupInput, logbook: Logbook) -> dict[str, Any]:
     return {"trainer_state": group.state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra}
-
-
-def _fresh(value: Any) -> Any:
-    """Lists and mappings anew, so that what one call changes reaches no other. An object, such as a model, stays."""
-    if type(value) is dict:
-        return {key: _fresh(item) for key, item in value.items()}
-    return list(map(_fresh, value)) if type(value) is list else value
 
 
 async def _wait(awaitable: Any) -> Any:

@@ -11,7 +11,6 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.keeper import fork_under_keeper
 from megatron_grpo.rewards.calling import Reward
 from megatron_grpo.rewards.calls import GroupInput, Verdict, failed, timed_out
-from megatron_grpo.user_code import outlast_stop_signals
 
 _TICK_SECONDS = 0.02
 _SIGN_OF_LIFE = (None, None)
@@ -27,12 +26,7 @@ class _Call:
 
 
 def serve(connection: Connection, parent: int) -> None:
-    os.set_inheritable(connection.fileno(), False)
-    outlast_stop_signals()
-    fork_under_keeper(parent, connection.close)
-    outlast_stop_signals()
-    os.register_at_fork(after_in_child=connection.close)
-
+    fork_under_keeper(connection, parent)
     loop = asyncio.Runner()  # one loop for all calls: async clients are bound to theirs
     job, (configs, context) = connection.recv()
     rewards = {}

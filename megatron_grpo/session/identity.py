@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_grpo.checkpoint.manifest import PROMPTS, Manifest
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
-from megatron_grpo.session.stages import begins_stage
+from megatron_grpo.session.stages import begins_stage, stage_of
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,8 @@ def check_resumed_data(manifest: Manifest, config: Config) -> None:
 def require_same(before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, is_older: bool) -> None:
     """`is_older`: version 0.1 recorded `before`."""
     before, now = {"lora": "", **before}, {"lora": "", **now}
-    stage, stage_now = int(before.pop("stage", 1)), int(now.get("stage", 1))
+    stage, stage_now = stage_of(before), stage_of(now)
+    before.pop("stage", None)
     if "data" in now and stage_now < stage:
         raise InputError(f"cannot continue the run in {output_dir}: it is at data.stage {stage}, not {stage_now}")
     if stage_now > stage:
