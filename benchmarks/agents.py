@@ -10,10 +10,10 @@ from typing import Any
 
 import psutil
 
-from megatron_grpo.agents.openai_format import RequestError, RequestReader
+from megatron_grpo.agents.endpoint.openai_format import RequestError, RequestReader
 from megatron_grpo.data.sampler import Mixture
 from megatron_grpo.records import Completion, Request
-from tests.agents.support import Script, Stage, call, staged
+from tests.support.agents.stage import Script, Stage, call, staged
 
 _ASKS_ONCE = """
 import openai{more}
@@ -94,7 +94,7 @@ def _start(folder: Path, rounds: int) -> dict[str, Any]:
 
 
 def _turns(folder: Path, agent: dict[str, Any]) -> dict[str, Any]:
-    settings = {"rewards": [{"function": "tests.agents.programs:roles"}], "template": "qwen3"}
+    settings = {"rewards": [{"function": "tests.support.agents.programs:roles"}], "template": "qwen3"}
     with staged(folder, agent, **settings, context=200_000) as stage:
         ids = Script(stage.codec).encode("<think>\nHm.\n</think>\n\n" + call("add", '{"a": 1}') + "<|im_end|>")
 

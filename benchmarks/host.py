@@ -19,11 +19,11 @@ from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.engines.embedded.step import Steps
-from megatron_grpo.kernels.paths import Paths
+from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.learner import Learner
 from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.records import Sampling
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 _CPU, _VOCABULARY, _STEPS = torch.device("cpu"), 256, 512
 _ASCII = 3, 97  # the tiny tokenizer's ids of whole characters, as nearly all of a real one's are

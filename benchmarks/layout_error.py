@@ -10,10 +10,10 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from tests import oracle
-from tests.layouts.driver import as_rollouts, collect, on_layout
-from tests.recorded import replay_config, skewed_records
-from tests.tiny import save_tiny_model
+from tests.support import oracle
+from tests.support.layouts import as_rollouts, collect, on_layout
+from tests.support.recorded import replay_config, skewed_records
+from tests.support.tiny import save_tiny_model
 
 RECORDS = skewed_records(groups=8)
 CASES: dict[str, tuple[dict[str, Any], int]] = {

@@ -16,7 +16,7 @@ from megatron_grpo.learner.dealing import address_rows
 from megatron_grpo.learner.update_batch import plan_update
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.records import Episode, Group, Row, Score
-from tests.units.test_batching import LARGE_CASES, LARGE_PLANNER, imbalance, long_tailed, rows_of
+from tests.support.plans import LARGE_CASES, LARGE_PLANNER, imbalance, long_tailed, rows_of
 
 
 def balance() -> Iterator[dict[str, Any]]:

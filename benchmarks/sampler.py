@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.random_models import random_source, shaped_like, take_turns, usual_dtype
-from megatron_grpo.config.training import RolloutConfig
+from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.engines.base import EngineContext
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.engines.loop import together

@@ -26,8 +26,8 @@ from benchmarks.random_models import shaped_like
 from benchmarks.workload import GROUP_SIZE, MODEL, Workload
 from megatron_grpo.models import open_model
 from megatron_grpo.telemetry.memory import peak_resident_bytes
-from tests import tiny
-from tests.recorded import merged
+from tests.support import tiny
+from tests.support.recorded import merged
 
 Command = Callable[[Path], list[str]]  # from an empty folder, into whose `run` it writes
 

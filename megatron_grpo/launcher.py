@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_grpo.config import Config, dump_config, load_config, parse_config
 from megatron_grpo.config.objects import extract_objects
-from megatron_grpo.config.training import TrainConfig
+from megatron_grpo.config.sections.training import TrainConfig
 from megatron_grpo.errors import InputError, writing
 from megatron_grpo.parallel.environment import is_rank
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.spawn import launchers_listener, run_local_ranks
-from megatron_grpo.passed_objects import sharing
 from megatron_grpo.telemetry.callbacks import Callbacks, Listener
+from megatron_grpo.usercode.passed_objects import sharing
 
 if TYPE_CHECKING:
     from megatron_grpo.parallel.world import World

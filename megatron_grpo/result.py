@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.outputs.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`make gpu-check`: run tests/gpu side by side, then the benchmarks. It installs nothing and needs no network."""
+"""`make gpu-check`: run the GPU tests side by side, then the benchmarks. It installs nothing and needs no network."""
 
 import contextlib
 import importlib.util
@@ -74,23 +74,23 @@ def main() -> int:
         return 1
 
     def tests(files: str, marks: str = "not te") -> list[str]:
-        paths = (f"tests/gpu/test_{name}.py" for name in files.split())
+        paths = (f"tests/{name}.py" for name in files.split())
         return ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks, *paths]
 
     # One process each, the longest first: after an illegal memory access, all later CUDA calls of a process fail.
     checks = {
-        "layouts": tests("layouts"),
-        "sampler": tests("sampler"),
-        "training": tests("training"),
-        "attention": tests("attention"),
-        "kernels": tests("triton layer_kernels"),
-        "adapters": tests("adapters_and_teachers"),
-        "delta-net": tests("delta_net delta_rule_fla"),
-        "offload": tests("offload"),
-        "ipc": tests("shared_buffer"),
+        "layouts": tests("end_to_end/gpu/test_layouts"),
+        "sampler": tests("end_to_end/gpu/test_sampler"),
+        "training": tests("end_to_end/gpu/test_training"),
+        "attention": tests("kernels/test_attention"),
+        "kernels": tests("kernels/head/test_triton kernels/test_layers"),
+        "adapters": tests("end_to_end/gpu/test_adapters_and_teachers"),
+        "delta-net": tests("kernels/delta/test_delta_net kernels/delta/test_delta_rule_fla"),
+        "offload": tests("end_to_end/gpu/test_offload"),
+        "ipc": tests("end_to_end/gpu/test_shared_buffer"),
     }
     if probe.stdout.split()[-1] == "True":
-        checks["transformer-engine"] = tests("transformer_engine", "te")
+        checks["transformer-engine"] = tests("end_to_end/gpu/test_transformer_engine", "te")
     options = {"step": ["--rounds", "1"], "sampler": ["--rounds", "1"]}
     options |= {name: ["--rounds", "3"] for name in ("groups", "dense", "experts", "host")}
     options["head"] = ["--rounds", "3", "--shape", "16384x4096x151936"]

@@ -15,7 +15,7 @@ import torch
 
 from megatron_grpo.algorithm.reducer import Reducer
 from megatron_grpo.config import load_config
-from megatron_grpo.config.training import Reduction
+from megatron_grpo.config.sections.training import Reduction
 
 Update = list[list[int]]  # loss tokens of each completion of each group
 

@@ -5,18 +5,18 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from megatron_grpo.agents.caller import Caller
-from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue
-from megatron_grpo.agents.endpoint import Endpoint
-from megatron_grpo.agents.host import AgentError
+from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError, Dialogue
+from megatron_grpo.agents.endpoint.caller import Caller
+from megatron_grpo.agents.endpoint.server import Endpoint
 from megatron_grpo.agents.limits import LimitError, Unfinished
 from megatron_grpo.agents.loops import Loop
-from megatron_grpo.agents.processes import Process, Processes
-from megatron_grpo.agents.program import Description
+from megatron_grpo.agents.processes.host import AgentError
+from megatron_grpo.agents.processes.pool import Process, Processes
+from megatron_grpo.agents.processes.program import Description
 from megatron_grpo.config import Config
 from megatron_grpo.records import AGENT, Attempt, Prompt, Request, Sample
-from megatron_grpo.rewards.calls import Outcome
-from megatron_grpo.user_code import Cause
+from megatron_grpo.rewards.workers.calls import Outcome
+from megatron_grpo.usercode.process import Cause
 
 logger = logging.getLogger(__name__)
 

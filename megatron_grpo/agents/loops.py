@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_grpo.agents.dialogue import Dialogue
-from megatron_grpo.agents.history import tool_message
-from megatron_grpo.agents.processes import Process, TimedOutError
-from megatron_grpo.agents.program import ToolResult
-from megatron_grpo.data.tools import Tool, function_of, tools_to_show
+from megatron_grpo.agents.conversation.dialogue import Dialogue
+from megatron_grpo.agents.conversation.history import tool_message
+from megatron_grpo.agents.processes.pool import Process, TimedOutError
+from megatron_grpo.agents.processes.program import ToolResult
+from megatron_grpo.chat.tools import Tool, function_of, tools_to_show
 from megatron_grpo.records import Message
-from megatron_grpo.rewards.snapshots import ITEMS
+from megatron_grpo.rewards.workers.snapshots import ITEMS
 
 _NO_CALL = {"id": "000000000", "function": {"name": "unknown"}}
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from megatron_grpo.agents.dialogue import Chat, ConversationError
-from megatron_grpo.agents.program import Description
+from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError
+from megatron_grpo.agents.processes.program import Description
+from megatron_grpo.chat.tools import Tool, function_of, tools_of
 from megatron_grpo.config import Config
-from megatron_grpo.config.base import did_you_mean
+from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.data import Data
 from megatron_grpo.data.prompt_format import fold
-from megatron_grpo.data.tools import Tool, function_of, read_tool_names, tools_of
+from megatron_grpo.data.tools import read_tool_names
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
 

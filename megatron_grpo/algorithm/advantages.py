@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from megatron_grpo.config.training import AlgorithmConfig
+from megatron_grpo.config.sections.training import AlgorithmConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.import_path import load_function
+from megatron_grpo.usercode.importing import load_function
 
 _STD_EPSILON = 1e-6
 _MIN_VARIANCE = 1e-8

@@ -8,16 +8,16 @@ import torch.distributed as dist
 
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
-from megatron_grpo.import_path import load_function
 from megatron_grpo.kernels import PolicyLossOutput, fused_linear_policy_loss
-from megatron_grpo.kernels.head import Softmax, fused_linear_logprobs
-from megatron_grpo.kernels.token_terms import (
+from megatron_grpo.kernels.head.chunks import Softmax, fused_linear_logprobs
+from megatron_grpo.kernels.head.token_terms import (
     cispo_objective,
     clipped_objective,
     importance_weights,
     kl_estimate,
     ratio_of,
 )
+from megatron_grpo.usercode.importing import load_function
 
 
 @dataclass(frozen=True)

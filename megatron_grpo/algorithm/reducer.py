@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_grpo.config.training import Reduction
+from megatron_grpo.config.sections.training import Reduction
 
 
 @dataclass(frozen=True)

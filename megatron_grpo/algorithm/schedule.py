@@ -2,7 +2,7 @@
 
 import math
 
-from megatron_grpo.config.training import OptimizerConfig
+from megatron_grpo.config.sections.training import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:

@@ -13,8 +13,8 @@ from megatron_grpo.backend.layers import LayerModule, Trunk
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.models import Architecture
-from megatron_grpo.models.fit import layers_per_stage, without_idle_experts
 from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.planning.fit import layers_per_stage, without_idle_experts
 from megatron_grpo.models.sharding import padded_vocab_size
 from megatron_grpo.parallel.ranks import Ranks
 

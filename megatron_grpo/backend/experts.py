@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.layer_functions import Grouping
+from megatron_grpo.kernels.layers.functions import Grouping
 from megatron_grpo.models.layers.site import RunExperts
 
 

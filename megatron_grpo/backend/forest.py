@@ -9,11 +9,11 @@ import torch
 
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
+from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.lineage import Lineage
-from megatron_grpo.kernels.norms import Rotation
-from megatron_grpo.kernels.paths import Paths
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.delta.lineage import Lineage
+from megatron_grpo.kernels.layers.norms import Rotation
+from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers.site import Routing
 from megatron_grpo.models.rope import Rope

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from megatron_grpo.kernels.host_memory import host_buffers
+from megatron_grpo.kernels.transfers import host_buffers
 
 _BLOCK = 1 << 24  # elements, so a step borrows 192 MiB of the device
 

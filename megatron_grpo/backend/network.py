@@ -18,8 +18,8 @@ from megatron_grpo.backend.layers import LayerModule
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.choice import choose_kernels
-from megatron_grpo.kernels.head import Softmax
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.head.chunks import Softmax
+from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.layers.site import Routing
 from megatron_grpo.models.sharding import Shard, shard_of

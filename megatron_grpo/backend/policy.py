@@ -18,7 +18,7 @@ from megatron_grpo.backend.network import HeadFunction, Network
 from megatron_grpo.backend.optimizer import Optimizer, shards_state
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
-from megatron_grpo.kernels.accumulation import gradient_buffer, report_in_backward
+from megatron_grpo.kernels.layers.accumulation import gradient_buffer, report_in_backward
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.sharding import HEAD, is_whole, shard_of
 from megatron_grpo.models.weights import Role

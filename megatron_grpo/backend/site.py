@@ -9,8 +9,8 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.backend.experts import Dispatch
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.kernels.delta_net import forest_delta_net
-from megatron_grpo.kernels.norms import HeadNorms
+from megatron_grpo.kernels.delta.net import forest_delta_net
+from megatron_grpo.kernels.layers.norms import HeadNorms
 from megatron_grpo.models.layers.site import Lookback, Norm, Routing, RunExperts, Site, Stream, Tensor
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.kernels import nvidia
-from megatron_grpo.kernels.products import add_product_
+from megatron_grpo.kernels.layers.products import add_product_
 
 # Running without CUDA.
 #

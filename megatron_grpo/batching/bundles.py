@@ -11,7 +11,7 @@ from itertools import count
 from typing import NamedTuple
 
 from megatron_grpo.batching.tree import Tree
-from megatron_grpo.config.training import capacity
+from megatron_grpo.config.sections.training import capacity
 
 _MAX_SHARING = 64  # unmerged tokens for each computed one. The head's inputs and attention's tables grow with them
 

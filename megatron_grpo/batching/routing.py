@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.transfers import upload
 
 
 class RoutingTape:

@@ -13,10 +13,10 @@ from megatron_grpo.checkpoint.manifest import MODEL_FILES, UNTRAINED, Manifest
 from megatron_grpo.checkpoint.weights import read_adapter, read_tensors, read_verified
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource, open_model
-from megatron_grpo.models.fingerprints import weights_identity
-from megatron_grpo.models.lineage import Lineage, mark_merged
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.tensor_files import list_tensors
+from megatron_grpo.models.storage.fingerprints import weights_identity
+from megatron_grpo.models.storage.lineage import Lineage, mark_merged
+from megatron_grpo.models.storage.tensor_files import list_tensors
 from megatron_grpo.sync.adapter import write_adapter
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import read_as_stored, read_buckets, write_description, write_safetensors

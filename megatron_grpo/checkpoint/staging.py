@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import psutil
 import torch
 
-from megatron_grpo.kernels.host_memory import host_buffers
+from megatron_grpo.kernels.transfers import host_buffers
 from megatron_grpo.parallel.free_memory import cgroup_limits
 from megatron_grpo.parallel.ranks import Ranks
 

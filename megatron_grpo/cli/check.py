@@ -9,15 +9,16 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from megatron_grpo.chat.codec import Codec
 from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.config import Config, load_config
-from megatron_grpo.data import Codec, Data
+from megatron_grpo.data import Data
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.records import Prompt
 
 if TYPE_CHECKING:
-    from megatron_grpo.cli.memory_plan import Plan
+    from megatron_grpo.check.memory_plan import Plan
     from megatron_grpo.rollout.task import Task
 
 _MEASURED_PROMPTS = 2000  # of each set, those with the most characters
@@ -39,10 +40,10 @@ def run(options: argparse.Namespace) -> None:
     _check_output_dir(config)
 
     # These bring torch with them, so a mistake above is reported without that wait.
-    from megatron_grpo.cli.layout_report import describe_layout
-    from megatron_grpo.cli.memory_plan import Plan, Target
-    from megatron_grpo.cli.readiness import check_run_folder, check_this_machine, verdict
-    from megatron_grpo.cli.reward_trials import try_rewards
+    from megatron_grpo.check.layout import describe_layout
+    from megatron_grpo.check.memory_plan import Plan, Target
+    from megatron_grpo.check.readiness import check_run_folder, check_this_machine, verdict
+    from megatron_grpo.check.rewards import try_rewards
     from megatron_grpo.rollout.replay import replayed_sizes
     from megatron_grpo.session.inputs import rehearse_inputs
 
@@ -82,7 +83,7 @@ def _show(title: str, *lines: str) -> None:
 
 def _show_first_episode(task: "Task") -> tuple[list[str], bytes | None, int]:
     """Returns warnings, a snapshot of the agent's environment, and the prompt's tokens."""
-    from megatron_grpo.cli.agent_trial import try_agent
+    from megatron_grpo.check.agent import try_agent
 
     prompt = task.data.train[0]
     if not task.agent:

@@ -20,8 +20,8 @@ def run(options: argparse.Namespace) -> None:
 def fetch(config: Config) -> None:
     """By opening them as a run does, so that nothing that it asks for is missing."""
     from megatron_grpo.data import load_data
-    from megatron_grpo.rewards.calls import RunContext
-    from megatron_grpo.rewards.factories import make_function
+    from megatron_grpo.rewards.workers.calls import RunContext
+    from megatron_grpo.rewards.workers.factories import make_function
     from megatron_grpo.session.models import open_reference, open_student, open_teacher
 
     if config.rollout.engine != "replay":

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.telemetry.report import render_report
+from megatron_grpo.report import render_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ import torch
 
 from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.config import load_config
-from megatron_grpo.engines.vllm.command import ServerSpec, assign_gpus, servable
-from megatron_grpo.engines.vllm.process import ServerProcess
+from megatron_grpo.engines.vllm.launch.command import ServerSpec, assign_gpus, servable
+from megatron_grpo.engines.vllm.launch.process import ServerProcess
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.source import resolve_dtype

@@ -9,10 +9,10 @@ import os
 import sys
 from pathlib import Path
 
-from megatron_grpo.cli.placement import place
 from megatron_grpo.cli.rendezvous_timeout import rendezvous_seconds
 from megatron_grpo.config import Config, dump_config, load_config
 from megatron_grpo.errors import InputError, RunError, writing
+from megatron_grpo.parallel.placement import place
 
 
 def job_folder(config: Config) -> Path:

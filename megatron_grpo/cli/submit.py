@@ -9,12 +9,12 @@ import subprocess
 
 from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.cli.fetch import fetch
-from megatron_grpo.cli.job_files import require_files
-from megatron_grpo.cli.placement import place
-from megatron_grpo.cli.sbatch_script import fill_script
+from megatron_grpo.cli.slurm.job_files import require_files
+from megatron_grpo.cli.slurm.sbatch_script import fill_script
 from megatron_grpo.cli.slurm_job import job_folder
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel.placement import place
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from megatron_grpo.config.base import Location, Section, did_you_mean
 from megatron_grpo.config.hints import hint, verl_hints
-from megatron_grpo.config.rewards import SETTINGS, RewardConfig
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.secrets import Key
+from megatron_grpo.config.sections.base import Location, Section, did_you_mean
+from megatron_grpo.config.sections.rewards import SETTINGS, RewardConfig
 from megatron_grpo.config.tree import Node, guess_type
 from megatron_grpo.errors import InputError
-from megatron_grpo.passed_objects import OBJECT_PREFIX
+from megatron_grpo.usercode.passed_objects import OBJECT_PREFIX
 
 _MAX_PROBLEMS = 60  # enough for a hint on each line of a config from TRL or verl
 

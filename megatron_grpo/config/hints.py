@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from megatron_grpo.config.base import Section
 from megatron_grpo.config.foreign import GUESSES, OPEN_R1, TRL, VERL
+from megatron_grpo.config.sections.base import Section
 from megatron_grpo.config.tree import Node
 
 # These describe the run as a whole, so a key in the wrong one of them is only misplaced. Each of the others is about

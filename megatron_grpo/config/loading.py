@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-from megatron_grpo.config.base import did_you_mean
 from megatron_grpo.config.binding import bind, child_type, options
 from megatron_grpo.config.schema import Config
+from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.config.tree import MAX_DEPTH, Node, Origin, from_python, guess_type, merge, read_file, read_text
 from megatron_grpo.errors import InputError
-from megatron_grpo.passed_objects import OBJECTS_NOTICE
+from megatron_grpo.usercode.passed_objects import OBJECTS_NOTICE
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
 _MAX_FILES = 32

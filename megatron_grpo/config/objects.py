@@ -9,10 +9,10 @@ from typing import Any
 
 import cloudpickle
 
-from megatron_grpo.config.digests import digest
 from megatron_grpo.config.tree import MAX_DEPTH
 from megatron_grpo.errors import InputError
-from megatron_grpo.passed_objects import PassedObject, import_path, is_importable, object_name
+from megatron_grpo.usercode.digests import digest
+from megatron_grpo.usercode.passed_objects import PassedObject, import_path, is_importable, object_name
 
 _FUNCTION_KEY = re.compile(
     r"rewards\.\d+\.function|agent\.(tools\.\d+|environment|function)|algorithm\.(objective|advantage)"

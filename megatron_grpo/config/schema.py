@@ -6,17 +6,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
-from megatron_grpo.config.agent import AgentConfig
-from megatron_grpo.config.base import Location, Section, did_you_mean
-from megatron_grpo.config.checkpoint import CheckpointConfig
-from megatron_grpo.config.data import DataConfig
-from megatron_grpo.config.lora import LoraConfig
-from megatron_grpo.config.reporting import EvalConfig, LoggingConfig
-from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names
 from megatron_grpo.config.secrets import Key, advice, without_secrets
-from megatron_grpo.config.slurm import SlurmConfig
-from megatron_grpo.config.teacher import TeacherConfig
-from megatron_grpo.config.training import (
+from megatron_grpo.config.sections.agent import AgentConfig
+from megatron_grpo.config.sections.base import Location, Section, did_you_mean
+from megatron_grpo.config.sections.checkpoint import CheckpointConfig
+from megatron_grpo.config.sections.data import DataConfig
+from megatron_grpo.config.sections.lora import LoraConfig
+from megatron_grpo.config.sections.reporting import EvalConfig, LoggingConfig
+from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.sections.slurm import SlurmConfig
+from megatron_grpo.config.sections.teacher import TeacherConfig
+from megatron_grpo.config.sections.training import (
     AlgorithmConfig,
     ModelConfig,
     OptimizerConfig,
@@ -25,8 +25,8 @@ from megatron_grpo.config.training import (
     RolloutConfig,
     TrainConfig,
 )
-from megatron_grpo.config.vllm import VllmConfig
-from megatron_grpo.passed_objects import is_object
+from megatron_grpo.config.sections.vllm import VllmConfig
+from megatron_grpo.usercode.passed_objects import is_object
 
 
 class Config(Section):

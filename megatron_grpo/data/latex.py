@@ -3,7 +3,7 @@
 import re
 import string
 
-from megatron_grpo.config.data import DataConfig
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.errors import InputError
 
 _ESCAPES = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\x1b": "e", "\t": "t", "\r": "r"}

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_grpo.config.data import DataConfig
-from megatron_grpo.data.codec import Codec
+from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.tools import tools_of
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.data.loading import Data
 from megatron_grpo.data.overlap import shared_rows
 from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.data.token_bound import TokenBound
-from megatron_grpo.data.tools import tools_of
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import heartbeat
 

@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from megatron_grpo.config.data import DataConfig, Sources
+from megatron_grpo.config.sections.data import DataConfig, Sources
 from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.data.latex import check_latex
 from megatron_grpo.data.overlap import row_keys, shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
 from megatron_grpo.data.prompts import PromptSet
+from megatron_grpo.data.readers.sources import open_sources
 from megatron_grpo.data.sampler import Mixture, PromptSampler, permutation
-from megatron_grpo.data.sources import open_sources
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
 

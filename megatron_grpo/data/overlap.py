@@ -4,8 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterable
 
+from megatron_grpo.chat.tools import tools_of
 from megatron_grpo.data.prompts import PromptSet
-from megatron_grpo.data.tools import tools_of
 from megatron_grpo.records import Message, Prompt
 
 

@@ -8,7 +8,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_grpo.config.base import did_you_mean
+from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.data.media import UNSUPPORTED, media_in_message
 from megatron_grpo.records import Message
 

@@ -9,10 +9,11 @@ from contextlib import suppress
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Self, overload
 
-from megatron_grpo.data.arrow_values import ArrowRow, Restore
+from megatron_grpo.chat.tools import PromptWithTools
 from megatron_grpo.data.media import require_no_media
 from megatron_grpo.data.prompt_format import PromptFormat, fold, is_nan
-from megatron_grpo.data.tools import PromptWithTools, read_tools
+from megatron_grpo.data.readers.arrow_values import ArrowRow, Restore
+from megatron_grpo.data.tools import read_tools
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message, Prompt
 

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 
-from megatron_grpo.data.chat import has_thought
-from megatron_grpo.data.codec import Codec
-from megatron_grpo.data.tools import tools_of
+from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.template import has_thought
+from megatron_grpo.chat.tools import tools_of
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
 

@@ -1,5 +1,5 @@
 """Fused operations. `fused_linear_policy_loss` is public."""
 
-from megatron_grpo.kernels.policy_loss import PolicyLossOutput, fused_linear_policy_loss
+from megatron_grpo.kernels.head.policy_loss import PolicyLossOutput, fused_linear_policy_loss
 
 __all__ = ["PolicyLossOutput", "fused_linear_policy_loss"]

@@ -7,24 +7,16 @@ from typing import Any
 
 import torch
 
-from megatron_grpo.config.training import KernelName
+from megatron_grpo.config.sections.training import KernelName
 from megatron_grpo.errors import InputError
-from megatron_grpo.kernels import (
-    attention,
-    convolution,
-    cpp_rows,
-    decoding,
-    delta_rule,
-    elementwise,
-    grouped,
-    norms,
-    rows,
-    sampling,
-)
-from megatron_grpo.kernels.linear import linear
+from megatron_grpo.kernels.attention import decoding, forest
+from megatron_grpo.kernels.attention.shared_reads import Sharing
+from megatron_grpo.kernels.delta import convolution, rule
+from megatron_grpo.kernels.head import cpp_rows, rows, sampling
+from megatron_grpo.kernels.head.token_loss import TokenLosses, token_loss
+from megatron_grpo.kernels.layers import elementwise, grouped, norms
+from megatron_grpo.kernels.layers.linear import linear
 from megatron_grpo.kernels.nvidia import require_transformer_engine
-from megatron_grpo.kernels.reading import Sharing
-from megatron_grpo.kernels.token_loss import TokenLosses, token_loss
 
 
 @dataclass(frozen=True)
@@ -40,11 +32,11 @@ class Kernels:
     # These four have gradients of their own.
     add_norm: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.add_norm
     turn_heads: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.turn_heads
-    attend: Callable[..., torch.Tensor] = attention.attend
+    attend: Callable[..., torch.Tensor] = forest.attend
     convolve: Callable[..., torch.Tensor] = convolution.convolve
     attend_rows: Callable[..., torch.Tensor] = decoding.attend_rows
     sharing: Callable[..., Sharing] = decoding.sharing
-    delta_step_: Callable[..., torch.Tensor] = delta_rule.step_
+    delta_step_: Callable[..., torch.Tensor] = rule.step_
     swiglu: Callable[..., torch.Tensor] = elementwise.swiglu
     swiglu_gradients: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = elementwise.swiglu_gradients
     sum_rows: Callable[..., torch.Tensor] = grouped.sum_rows
@@ -105,7 +97,7 @@ def _triton(device_type: str, dtype: torch.dtype) -> Kernels:
 
 def _transformer_engine(device_type: str, dtype: torch.dtype) -> Kernels:
     require_transformer_engine("train.kernels", KernelsUnavailable)
-    from megatron_grpo.kernels.te_cross_entropy import CrossEntropy
+    from megatron_grpo.kernels.head.te_cross_entropy import CrossEntropy
 
     others = choose_kernels("triton", device_type, dtype)  # its cross-entropy is Triton too, with the same needs
     description = f"Transformer Engine's cross-entropy, and {others.description}"

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 import triton
 
-from megatron_grpo.kernels.triton_attention import attend_rows, sharing
-from megatron_grpo.kernels.triton_attention_gradients import attend
-from megatron_grpo.kernels.triton_delta import convolve, delta_step_
-from megatron_grpo.kernels.triton_elementwise import swiglu, swiglu_gradients
-from megatron_grpo.kernels.triton_grouped import add_grouped_product_, grouped_product, sum_rows
-from megatron_grpo.kernels.triton_heads import turn_heads
-from megatron_grpo.kernels.triton_linear import linear
-from megatron_grpo.kernels.triton_loss import token_loss
-from megatron_grpo.kernels.triton_norms import add_norm
-from megatron_grpo.kernels.triton_rows import row_gradients_, row_statistics
-from megatron_grpo.kernels.triton_sampling import sample
+from megatron_grpo.kernels.attention.triton_backward import attend
+from megatron_grpo.kernels.attention.triton_forward import attend_rows, sharing
+from megatron_grpo.kernels.delta.triton_delta import convolve, delta_step_
+from megatron_grpo.kernels.head.triton_loss import token_loss
+from megatron_grpo.kernels.head.triton_rows import row_gradients_, row_statistics
+from megatron_grpo.kernels.head.triton_sampling import sample
+from megatron_grpo.kernels.layers.triton_elementwise import swiglu, swiglu_gradients
+from megatron_grpo.kernels.layers.triton_grouped import add_grouped_product_, grouped_product, sum_rows
+from megatron_grpo.kernels.layers.triton_heads import turn_heads
+from megatron_grpo.kernels.layers.triton_linear import linear
+from megatron_grpo.kernels.layers.triton_norms import add_norm
 from megatron_grpo.kernels.triton_tiles import INTERPRETED
 
 _HEAD = row_statistics, row_gradients_, token_loss, sample

@@ -8,7 +8,7 @@ import torch
 
 from megatron_grpo.algorithm.objectives import LossTokens
 from megatron_grpo.kernels import PolicyLossOutput
-from megatron_grpo.kernels.token_terms import KlEstimator, kl_estimate
+from megatron_grpo.kernels.head.token_terms import KlEstimator, kl_estimate
 
 SUMS = ("loss", "entropy", "kl", "clipped", "gap", "gap_tokens", "teacher_kl", "teacher_tokens")
 

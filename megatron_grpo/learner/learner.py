@@ -23,7 +23,7 @@ from megatron_grpo.learner.diagnostics import SUMS, Update, micro_batch_sums, su
 from megatron_grpo.learner.teacher import Teacher
 from megatron_grpo.learner.update_batch import UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.budget import Models, fit_budget
+from megatron_grpo.models.planning.budget import Models, fit_budget
 from megatron_grpo.parallel.free_memory import usable_bytes
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import WholeWeights

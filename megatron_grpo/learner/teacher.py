@@ -10,7 +10,7 @@ from megatron_grpo.backend.network import Network
 from megatron_grpo.batching.headers import Rollouts, describe
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
-from megatron_grpo.kernels.head import fused_linear_logprobs
+from megatron_grpo.kernels.head.chunks import fused_linear_logprobs
 from megatron_grpo.learner.dealing import deal_forward_only, values_at_loss_tokens
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.kernels.norms import Rotation
+from megatron_grpo.kernels.layers.norms import Rotation
 
 logger = logging.getLogger(__name__)
 

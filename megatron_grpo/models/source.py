@@ -10,12 +10,12 @@ import torch
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.families import find_family, load_config
-from megatron_grpo.models.files import ADAPTER_CONFIG, locate, read_json, weight_files
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.quantized import check_quantization
 from megatron_grpo.models.rope import check_rope_fields
-from megatron_grpo.models.stored import StoredWeights, find_weights
-from megatron_grpo.models.tensor_files import Region, Stored
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate, read_json, weight_files
+from megatron_grpo.models.storage.quantized import check_quantization
+from megatron_grpo.models.storage.stored import StoredWeights, find_weights
+from megatron_grpo.models.storage.tensor_files import Region, Stored
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_grpo.config.training import ParallelConfig
+from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.errors import InputError
 
 

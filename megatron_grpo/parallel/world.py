@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_grpo.errors import RunError
+from megatron_grpo.lifetime import die_with_parent
 from megatron_grpo.parallel.device import claim_device
 from megatron_grpo.parallel.environment import (
     PARENT_VARIABLE,
@@ -19,7 +20,6 @@ from megatron_grpo.parallel.environment import (
     is_rank,
     patience,
 )
-from megatron_grpo.parallel.lifetime import die_with_parent
 from megatron_grpo.parallel.monitor import Monitor
 
 

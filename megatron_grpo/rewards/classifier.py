@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import transformers
 
-from megatron_grpo.config.rewards import RewardModelSettings
-from megatron_grpo.data.control_tokens import is_tag
-from megatron_grpo.data.template_clock import with_clock
+from megatron_grpo.chat.control_tokens import is_tag
+from megatron_grpo.chat.template import with_clock
+from megatron_grpo.config.sections.rewards import RewardModelSettings
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message
-from megatron_grpo.rewards.calls import RunContext
-from megatron_grpo.user_code import MisuseError
+from megatron_grpo.rewards.workers.calls import RunContext
+from megatron_grpo.usercode.process import MisuseError
 
 Text = str | list[Message]
 

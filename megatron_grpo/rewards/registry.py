@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron_grpo.config.base import did_you_mean
+from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.errors import InputError
-from megatron_grpo.import_path import load_function
+from megatron_grpo.usercode.importing import load_function
 
 BUILT_INS = {
     "math_answer": "maths:math_answer",
@@ -15,7 +15,7 @@ BUILT_INS = {
     "addition_sentence": "text:addition_sentence",
     "countdown": "puzzles:countdown",
     "reward_model": "classifier:RewardModel",
-    "judge": "llm_judge:Judge",
+    "judge": "judge.judge:Judge",
 }
 
 

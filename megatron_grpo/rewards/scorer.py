@@ -8,13 +8,13 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, Self
 
-from megatron_grpo.config.rewards import RewardConfig, ScoringConfig, reward_names, weights_by_name
+from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig, reward_names, weights_by_name
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
-from megatron_grpo.rewards.calls import GroupInput, Outcome, RunContext, RunLength, Traits, Verdict, failed
 from megatron_grpo.rewards.gold import with_ground_truth
-from megatron_grpo.rewards.worker import Worker, WorkerLostError
+from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, RunContext, RunLength, Traits, Verdict, failed
+from megatron_grpo.rewards.workers.worker import Worker, WorkerLostError
 
 
 class Scorer:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_grpo.data import Codec
+from megatron_grpo.chat.codec import Codec
 from megatron_grpo.records import Attempt, Prompt, Request, Row, Sample
 
 

@@ -16,8 +16,8 @@ from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
 from megatron_grpo.rollout.groups import GroupRunner
-from megatron_grpo.rollout.serving import Serving
 from megatron_grpo.rollout.summary import cost_keys, first_failures, pass_at_k, summarize_episodes, tally_means
+from megatron_grpo.serving.service import Serving
 
 logger = logging.getLogger(__name__)
 

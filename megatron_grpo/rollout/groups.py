@@ -14,8 +14,8 @@ from megatron_grpo.engines.loop import together
 from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.errors import RunError
 from megatron_grpo.records import ENGINE, Attempt, Completion, DataRow, Episode, Group, Prompt, Request, Sampling, Score
-from megatron_grpo.rewards.calls import GroupInput
 from megatron_grpo.rewards.gold import gold_answer
+from megatron_grpo.rewards.workers.calls import GroupInput
 from megatron_grpo.rollout.episode import single_turn, unanswered
 from megatron_grpo.rollout.shaping import masked, score_unfinished
 from megatron_grpo.rollout.task import Task

@@ -15,10 +15,10 @@ from megatron_grpo.records import ENGINE, Group, Sampling
 from megatron_grpo.rollout.buffer import Buffer
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.reward_watch import RewardWatch
-from megatron_grpo.rollout.serving import Serving
 from megatron_grpo.rollout.shaping import mask_truncated, penalize_overlong
 from megatron_grpo.rollout.source import Position
 from megatron_grpo.rollout.summary import cost_keys, count_unscored, summarize_rewards
+from megatron_grpo.serving.service import Serving
 
 logger = logging.getLogger(__name__)
 

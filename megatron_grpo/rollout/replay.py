@@ -13,7 +13,7 @@ import numpy as np
 
 from megatron_grpo.batching.headers import Rollouts, describe
 from megatron_grpo.config import Config
-from megatron_grpo.data.files import checked_lines, open_text
+from megatron_grpo.data.readers.text_files import checked_lines, open_text
 from megatron_grpo.engines.vllm.protocol import is_logprob
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture

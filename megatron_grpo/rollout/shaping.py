@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from megatron_grpo.config.training import AlgorithmConfig
+from megatron_grpo.config.sections.training import AlgorithmConfig
 from megatron_grpo.records import Episode, Group, Score
 
 

@@ -9,23 +9,24 @@ from functools import partial
 from typing import Any
 
 from megatron_grpo.agents.agent import Agent
-from megatron_grpo.agents.dialogue import Chat
-from megatron_grpo.agents.endpoint import Endpoint
-from megatron_grpo.agents.processes import Processes
+from megatron_grpo.agents.conversation.dialogue import Chat
+from megatron_grpo.agents.endpoint.server import Endpoint
+from megatron_grpo.agents.processes.pool import Processes
 from megatron_grpo.agents.toolbox import Toolbox
+from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.tools import Tool, tools_of
 from megatron_grpo.config import Config
-from megatron_grpo.config.agent import AgentConfig
-from megatron_grpo.data import Codec, Data, check_lengths, load_data
+from megatron_grpo.config.sections.agent import AgentConfig
+from megatron_grpo.data import Data, check_lengths, load_data
 from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.data.loading import check_template_is_used, warn_of_overlap
-from megatron_grpo.data.tools import Tool, tools_of
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards import Scorer
-from megatron_grpo.rewards.calls import RunContext, RunLength
+from megatron_grpo.rewards.workers.calls import RunContext, RunLength
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_grpo.data.tokenizer import load_tokenizer, read_stop_ids
+from megatron_grpo.chat.tokenizer import load_tokenizer, read_stop_ids
 from megatron_grpo.errors import InputError, writing
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.files import (
+from megatron_grpo.models.storage.files import (
     GENERATION_CONFIG,
     TEMPLATE_FILES,
     TOKENIZER_PARTS,

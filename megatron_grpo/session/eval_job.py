@@ -15,25 +15,25 @@ from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.manifest import MODEL_FILES, PROMPTS, Manifest, readable_checkpoints
 from megatron_grpo.checkpoint.weights import find_checkpoint, read_adapter, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
-from megatron_grpo.config.lora import LoraConfig
-from megatron_grpo.config.training import ParallelConfig
+from megatron_grpo.config.sections.lora import LoraConfig
+from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.fingerprints import model_identity
 from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.models.storage.fingerprints import model_identity
+from megatron_grpo.outputs.folder import RunFolder
+from megatron_grpo.outputs.rollout_files import saving_completions
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.evaluation import TeacherGaps, evaluate
 from megatron_grpo.rollout.groups import GroupRunner
-from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
 from megatron_grpo.rollout.task import open_task, run_length
-from megatron_grpo.session.evaluation_writer import saving_completions
-from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.serving.service import Serving, create_engine, remote_teacher
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import check_context, open_student, open_teacher
+from megatron_grpo.session.resume.stages import read_history
 from megatron_grpo.session.scorable import find_unscorable
-from megatron_grpo.session.stages import read_history
 from megatron_grpo.sync.buckets import Bucket, Form
 from megatron_grpo.sync.folder import read_buckets
 

@@ -10,19 +10,16 @@ from pathlib import Path
 
 from megatron_grpo.checkpoint.manifest import newest_first, readable_checkpoints
 from megatron_grpo.config import Config
-from megatron_grpo.data.sources import find_files
+from megatron_grpo.data.readers.sources import find_files
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.fingerprints import adapter_identity, model_identity, tokenizer_identity
 from megatron_grpo.models.source import audit_model
+from megatron_grpo.models.storage.fingerprints import adapter_identity, model_identity, tokenizer_identity
+from megatron_grpo.outputs.best import check_best_metric
+from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.passed_objects import find_object
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task, run_length
-from megatron_grpo.session.best import check_best_metric
-from megatron_grpo.session.changes import code_sources
-from megatron_grpo.session.code_files import source_file
-from megatron_grpo.session.folder import RunFolder
 from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import (
     check_context,
@@ -31,8 +28,11 @@ from megatron_grpo.session.models import (
     open_student,
     open_teacher,
 )
-from megatron_grpo.session.stages import read_history, stage_identity
+from megatron_grpo.session.resume.changes import code_sources
+from megatron_grpo.session.resume.stages import read_history, stage_identity
 from megatron_grpo.telemetry.loggers import require_loggers
+from megatron_grpo.usercode.code_files import source_file
+from megatron_grpo.usercode.passed_objects import find_object
 
 logger = logging.getLogger(__name__)
 

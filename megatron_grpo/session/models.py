@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from megatron_grpo.chat.vocabulary import compare_turn_ends, require_same_vocabulary
 from megatron_grpo.config import Config
-from megatron_grpo.data.vocabulary import compare_turn_ends, require_same_vocabulary
 from megatron_grpo.errors import InputError
-from megatron_grpo.import_path import require_keywords
 from megatron_grpo.models import ModelSource, open_model
-from megatron_grpo.models.fit import check_fit
-from megatron_grpo.models.lineage import is_merged_into, other_base
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.lora.opening import open_adapter
+from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.source import audit_model
+from megatron_grpo.models.storage.lineage import is_merged_into, other_base
+from megatron_grpo.outputs.ledger import Ledger
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.session.adapter_tokenizer import with_adapters_tokenizer
-from megatron_grpo.session.ledger import Ledger
+from megatron_grpo.usercode.importing import require_keywords
 
 Opened = TypeVar("Opened", ModelSource, Adapter)
 

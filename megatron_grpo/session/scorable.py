@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from megatron_grpo.checkpoint.manifest import readable_checkpoints
 from megatron_grpo.config import Config
-from megatron_grpo.config.rewards import JudgeSettings, RewardConfig
+from megatron_grpo.config.sections.rewards import JudgeSettings, RewardConfig
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.errors import InputError
+from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.records import Prompt
-from megatron_grpo.rewards.calls import GroupInput
 from megatron_grpo.rewards.gold import GOLD_COLUMNS, has_value, with_ground_truth
 from megatron_grpo.rewards.registry import BUILT_INS
+from megatron_grpo.rewards.workers.calls import GroupInput
 from megatron_grpo.rollout.task import Task
-from megatron_grpo.session.folder import RunFolder
-from megatron_grpo.session.stages import begins_stage
+from megatron_grpo.session.resume.stages import begins_stage
 
 logger = logging.getLogger(__name__)
 

@@ -17,6 +17,14 @@ from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner import Learner, StepResult
 from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.outputs.best import BestChoice, check_best_metric
+from megatron_grpo.outputs.exports import Exports
+from megatron_grpo.outputs.final_model import FinalModel
+from megatron_grpo.outputs.folder import RunFolder
+from megatron_grpo.outputs.lock import locked
+from megatron_grpo.outputs.profiler import tracing
+from megatron_grpo.outputs.recorder import Recorder
+from megatron_grpo.outputs.rollout_files import RolloutWriter, saving_completions
 from megatron_grpo.parallel.heap import return_freed_memory
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
@@ -24,23 +32,14 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.evaluation import evaluate
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.live import LiveRollouts
-from megatron_grpo.rollout.probe import Prober
 from megatron_grpo.rollout.replay import Replay
-from megatron_grpo.rollout.serving import Serving, create_engine, remote_teacher
 from megatron_grpo.rollout.source import RolloutSource
-from megatron_grpo.session.best import BestChoice, check_best_metric
-from megatron_grpo.session.evaluation_writer import saving_completions
-from megatron_grpo.session.exports import Exports
-from megatron_grpo.session.final_model import FinalModel
-from megatron_grpo.session.folder import RunFolder
+from megatron_grpo.serving.probe import Prober
+from megatron_grpo.serving.service import Serving, create_engine, remote_teacher
 from megatron_grpo.session.inputs import Inputs, open_inputs
-from megatron_grpo.session.lock import locked
-from megatron_grpo.session.profiler import tracing
-from megatron_grpo.session.recorder import Recorder
-from megatron_grpo.session.resume import Checkpoints
-from megatron_grpo.session.rollout_writer import RolloutWriter
+from megatron_grpo.session.resume.checkpoints import Checkpoints
+from megatron_grpo.session.resume.start import Start
 from megatron_grpo.session.scorable import require_scorable
-from megatron_grpo.session.start import Start
 from megatron_grpo.session.stops import Stops
 from megatron_grpo.sync.buckets import Form, on_host, send_shards
 from megatron_grpo.sync.folder import SHARD_BYTES

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_grpo.config.training import TrainConfig
+from megatron_grpo.config.sections.training import TrainConfig
 from megatron_grpo.parallel.ranks import Ranks
 
 _REASONS = (None, "time budget", "stop file", "SIGTERM", "SIGINT", "callback")

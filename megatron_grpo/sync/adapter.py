@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from megatron_grpo.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, copy_files, tokenizer_files
-from megatron_grpo.models.lineage import Lineage
 from megatron_grpo.models.lora.adapter import Adapter, Read
 from megatron_grpo.models.lora.peft_config import describe
 from megatron_grpo.models.lora.peft_tensors import peft_tensors
-from megatron_grpo.models.tensor_files import save_tensors
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, copy_files, tokenizer_files
+from megatron_grpo.models.storage.lineage import Lineage
+from megatron_grpo.models.storage.tensor_files import save_tensors
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.rounding import block_elements, round_stochastically
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.files import copy_files, description_files
-from megatron_grpo.models.tensor_files import Stored, save_tensors
+from megatron_grpo.models.storage.files import copy_files, description_files
+from megatron_grpo.models.storage.tensor_files import Stored, save_tensors
 from megatron_grpo.sync.adapter import merged
 from megatron_grpo.sync.buckets import Bucket, Form, Shapes, plan_buckets
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from megatron_grpo.agents.dialogue import Chat, ConversationError, Dialogue
+from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError, Dialogue
 from megatron_grpo.agents.limits import LimitError
+from megatron_grpo.chat.codec import Codec
 from megatron_grpo.config import Config
-from megatron_grpo.data import Codec
 from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import InputError, RunError

@@ -16,7 +16,7 @@ from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Completion, Group, Request, Row, Sampling
-from megatron_grpo.rollout.serving import Serving
+from megatron_grpo.serving.service import Serving
 from megatron_grpo.verify import agent
 from megatron_grpo.verify.findings import Finding
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace

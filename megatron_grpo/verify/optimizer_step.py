@@ -7,7 +7,7 @@ import torch
 
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.batching.packing import MicroBatch
-from megatron_grpo.config.training import OptimizerConfig
+from megatron_grpo.config.sections.training import OptimizerConfig
 from megatron_grpo.verify.findings import share_of
 
 # Large, so that bfloat16 weights move by much more than they are rounded.

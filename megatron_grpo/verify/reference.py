@@ -13,8 +13,8 @@ import torch
 from megatron_grpo.algorithm.advantages import compute_advantages, whiten
 from megatron_grpo.batching.packing import RowId
 from megatron_grpo.config import Config
-from megatron_grpo.import_path import load_function
 from megatron_grpo.records import Group
+from megatron_grpo.usercode.importing import load_function
 from megatron_grpo.verify.findings import relative_error
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 

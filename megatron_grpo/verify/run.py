@@ -21,7 +21,7 @@ from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Group
-from megatron_grpo.rollout.serving import Serving, create_engine
+from megatron_grpo.serving.service import Serving, create_engine
 from megatron_grpo.session.models import check_settings, open_reference, open_student, open_teacher
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from megatron_grpo.config.training import ParallelConfig
+from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.models import Architecture, ModelSource, open_model
 from megatron_grpo.models.families import load_config
 from megatron_grpo.models.lora import Adapter

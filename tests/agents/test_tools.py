@@ -7,13 +7,13 @@ import signal
 import psutil
 import pytest
 
-from megatron_grpo.agents import processes
+from megatron_grpo.agents.processes import pool
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, AgentCounts
-from megatron_grpo.rewards.calls import GroupInput
-from tests.agents.support import OLD_MISTRAL, PROGRAMS, Script, agent_config, call, staged, trained
-from tests.runs.outputs import is_gone, wait_for
+from megatron_grpo.rewards.workers.calls import GroupInput
+from tests.support.agents.stage import OLD_MISTRAL, PROGRAMS, Script, agent_config, call, staged, trained
+from tests.support.runs import is_gone, wait_for
 
 TOOLS = [f"{PROGRAMS}:{name}" for name in ("add", "echo", "misbehave")]
 REWARDS = [{"function": f"{PROGRAMS}:roles"}]
@@ -31,7 +31,7 @@ def results(attempt):
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(processes, "GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(pool, "GRACE_SECONDS", 1.0)
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import megatron_grpo
 from megatron_grpo.errors import RunError
 from megatron_grpo.records import AGENT, Score
 from megatron_grpo.rollout.shaping import score_unfinished
-from tests.recorded import write_jsonl
-from tests.runs.outputs import Run
+from tests.support.recorded import write_jsonl
+from tests.support.runs import Run
 
-CLIENTS = "tests.agents.clients"
+CLIENTS = "tests.support.agents.clients"
 
 
 @pytest.fixture

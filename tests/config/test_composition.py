@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_grpo.config import dump_config, load_config, parse_config
 from megatron_grpo.errors import InputError
+from tests.support import ROOT
 
 
 def test_later_parents_win_mappings_merge_and_lists_are_replaced(load, tmp_path):
@@ -115,5 +116,5 @@ def test_a_dump_loads_back_equal_from_another_folder(load, tmp_path, text, value
 
 
 def test_the_config_reference_is_current():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/config_reference.py"))
+    script = runpy.run_path(str(ROOT / "scripts/config_reference.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run scripts/config_reference.py"

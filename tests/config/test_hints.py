@@ -3,17 +3,17 @@
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.binding import all_keys
 from megatron_grpo.config.foreign import GUESSES, OPEN_R1, TRL, VERL
-from megatron_grpo.config.rewards import RewardConfig
+from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError
+from tests.support import ROOT
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+PAGE = (ROOT / "docs" / "migrating.md").read_text()
 OURS = {*dict(all_keys()), *(f"rewards.N.{name}" for name in RewardConfig.model_fields)}
 JUDGE = "rewards: [{function: judge, kwargs: {url: 'http://127.0.0.1:1/v1', model: m, prompt: '{completion}'}}]"
 

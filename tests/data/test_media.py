@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import megatron_grpo
-from megatron_grpo.config.data import DataConfig
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.data import load_data
 from megatron_grpo.errors import InputError
-from tests.recorded import write_jsonl
+from tests.support.recorded import write_jsonl
 
 PICTURE = Image.new("RGB", (2, 2))
 PICTURE.save(_file := io.BytesIO(), "PNG")
@@ -64,7 +64,7 @@ def test_images_in_parquet_and_from_python_are_refused(tiny_model, tmp_path, nam
     config = {
         "output_dir": str(tmp_path / "run"),
         "model": {"path": tiny_model()},
-        "rewards": "tests.custom:high_tokens",
+        "rewards": "tests.support.custom:high_tokens",
     }
     for data in (str(tmp_path / "rows.parquet"), dataset, rows):
         with pytest.raises(InputError, match=f"'{name}'.*{REFUSAL}"):

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_grpo.config import dump_config, load_config, parse_config
-from megatron_grpo.config.data import DataConfig
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.data import check_lengths, load_data
 from megatron_grpo.data.sampler import Mixture
 from megatron_grpo.errors import InputError
-from tests.recorded import write_jsonl
+from tests.support.recorded import write_jsonl
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import pytest
 
 from megatron_grpo.config import parse_config
-from megatron_grpo.config.data import DataConfig
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.data import check_lengths, load_data
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
 from megatron_grpo.rollout.task import load_prompts
-from tests.data.samples import contents, json_lines, message
+from tests.support.prompts import contents, json_lines, message
 
 TEXTS = ["x" * length for length in range(1, 21)]
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_grpo.config.data import DataConfig
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.data import PromptSampler, load_data, sample_seed
 from megatron_grpo.errors import InputError
-from tests.data.samples import contents
+from tests.support.prompts import contents
 
 
 def test_globs_folders_lists_and_named_sets(tmp_path):
@@ -52,7 +52,7 @@ def test_a_data_set_through_datasets(tmp_path):
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo/test.jsonl").write_text("".join(f'{{"prompt": "p{i}", "n": {i}}}\n' for i in range(4)))
     code = (
-        "import sys; from megatron_grpo.data.table_rows import read_hub\n"
+        "import sys; from megatron_grpo.data.readers.table_rows import read_hub\n"
         "print(list(read_hub(f'hub:{sys.argv[1]}:default:test[1:3]')))"
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}  # read at import

@@ -6,10 +6,11 @@ from datetime import datetime
 
 import pytest
 
-from megatron_grpo.config.data import DataConfig
-from megatron_grpo.data import Codec, check_lengths, lengths
+from megatron_grpo.chat.codec import Codec
+from megatron_grpo.config.sections.data import DataConfig
+from megatron_grpo.data import check_lengths, lengths
 from megatron_grpo.errors import InputError
-from tests.data.samples import BOS, EOS, TEMPLATE, message, prompt
+from tests.support.prompts import BOS, EOS, TEMPLATE, message, prompt
 
 
 @pytest.mark.parametrize(

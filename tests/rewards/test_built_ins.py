@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 from megatron_grpo import rewards
-from megatron_grpo.data import generated
+from megatron_grpo.data.readers import generated
 
 
 def test_exact_match():

@@ -11,14 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from megatron_grpo.config.rewards import JudgeSettings, RewardConfig, ScoringConfig
+from megatron_grpo.config.sections.rewards import JudgeSettings, RewardConfig, ScoringConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards import Scorer
-from megatron_grpo.rewards.calls import RunContext
-from megatron_grpo.rewards.judge_client import _asked_pause
-from megatron_grpo.rewards.judge_score import ScoreReader
-from megatron_grpo.user_code import MisuseError
-from tests.rewards.test_scorer import group, start, totals
+from megatron_grpo.rewards.judge.client import _asked_pause
+from megatron_grpo.rewards.judge.score import ScoreReader
+from megatron_grpo.rewards.workers.calls import RunContext
+from megatron_grpo.usercode.process import MisuseError
+from tests.support.rewards.scoring import group, start, totals
 
 KEY = "sk-test-0123456789"
 

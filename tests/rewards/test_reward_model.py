@@ -10,12 +10,12 @@ import transformers
 
 from megatron_grpo.cli.fetch import fetch
 from megatron_grpo.config import parse_config
-from megatron_grpo.config.rewards import RewardConfig
+from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
-from megatron_grpo.rewards.calling import Reward
-from megatron_grpo.rewards.calls import GroupInput, RunContext
-from tests.tiny import SIZES, save_tiny_model, tiny_tokenizer
+from megatron_grpo.rewards.workers.calling import Reward
+from megatron_grpo.rewards.workers.calls import GroupInput, RunContext
+from tests.support.tiny import SIZES, save_tiny_model, tiny_tokenizer
 
 TEXTS = ["4", "It is four, I think.", "", "4"]
 CHAT = [{"role": "system", "content": "Add."}, {"role": "user", "content": "2+2="}]

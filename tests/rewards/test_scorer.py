@@ -7,34 +7,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
 
-from megatron_grpo.config.rewards import RewardConfig, ScoringConfig
+from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError, RunError
-from megatron_grpo.records import Completion, Prompt, Score
-from megatron_grpo.rewards import Scorer, worker
-
-FUNCTIONS = Path(__file__).with_name("functions.py")
-
-
-def reward(function, **settings):
-    return RewardConfig(function=f"{FUNCTIONS}:{function}", **settings)
-
-
-def start(*rewards, **scoring):
-    return Scorer(rewards, ScoringConfig(**scoring))
-
-
-def group(content="p", texts=("a", "bb"), **columns):
-    completions = [Completion([5, 2], [0.0, 0.0], "stop", [0, 0]) for _ in texts]
-    return Prompt(content, columns, "a.jsonl:1"), list(texts), completions
-
-
-def totals(scorer, *groups):
-    return [[score.reward for score in scores] for scores in scorer.score(groups)]
+from megatron_grpo.records import Score
+from megatron_grpo.rewards.workers import worker
+from tests.support.rewards.scoring import FUNCTIONS, group, reward, start, totals
 
 
 def eventually(condition):
@@ -261,7 +242,7 @@ def test_each_call_starts_from_the_configs_kwargs():
 def test_a_busy_worker_and_what_it_started_die_with_a_killed_script_that_has_no_main_guard(tmp_path):
     file = tmp_path / "pid"
     (tmp_path / "script.py").write_text(
-        f"from tests.rewards.test_scorer import *\nstart(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
+        f"from tests.support.rewards.scoring import *\nstart(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
     )
     environment = os.environ | {"PYTHONPATH": str(FUNCTIONS.parents[2])}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment) as script:

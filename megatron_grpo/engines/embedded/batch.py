@@ -19,7 +19,7 @@ from megatron_grpo.engines.embedded.room import Limits, Room
 from megatron_grpo.engines.embedded.row import ActiveRow
 from megatron_grpo.engines.embedded.step import Steps
 from megatron_grpo.errors import RunError
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megatron_grpo.kernels.delta_net import Memory
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.delta.net import Memory
+from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers import DeltaNet
 

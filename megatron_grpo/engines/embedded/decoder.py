@@ -7,8 +7,8 @@ import torch
 from megatron_grpo.engines.embedded.cache import Cache
 from megatron_grpo.engines.embedded.weights import Weights
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.layer_functions import Grouping
-from megatron_grpo.kernels.norms import Destination, HeadNorms, Rotation
+from megatron_grpo.kernels.layers.functions import Grouping
+from megatron_grpo.kernels.layers.norms import Destination, HeadNorms, Rotation
 from megatron_grpo.models.layers.site import Lookback, Routing, RunExperts, Site, Stream, Tensor
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM

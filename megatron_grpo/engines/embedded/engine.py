@@ -13,8 +13,8 @@ from functools import cache, partial
 
 import torch
 
-from megatron_grpo.config.training import KernelName, RolloutConfig
-from megatron_grpo.data.tokenizer import load_tokenizer
+from megatron_grpo.chat.tokenizer import load_tokenizer
+from megatron_grpo.config.sections.training import KernelName, RolloutConfig
 from megatron_grpo.engines.base import Engine, EngineContext
 from megatron_grpo.engines.embedded.batch import Batch
 from megatron_grpo.engines.embedded.cache import Cache

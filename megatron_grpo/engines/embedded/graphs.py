@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.transfers import upload
 
 Function = Callable[..., Sequence[torch.Tensor]]
 

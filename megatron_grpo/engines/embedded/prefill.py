@@ -9,10 +9,10 @@ import torch
 from megatron_grpo.engines.embedded.cache import Memories, Slots, joined, one_of
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.prefixes import Node
-from megatron_grpo.kernels.delta_net import Memory, continue_delta_net
-from megatron_grpo.kernels.paths import Paths
-from megatron_grpo.kernels.spans import Span
-from megatron_grpo.kernels.upload import upload
+from megatron_grpo.kernels.attention.paths import Paths
+from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.delta.net import Memory, continue_delta_net
+from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models.layers.site import Lookback, Tensor
 
 # Of one forward pass. A piece may have more keys, and is then alone.

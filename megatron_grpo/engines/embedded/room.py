@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_grpo.config.training import RolloutConfig
-from megatron_grpo.kernels.linear import USUAL_ROWS
+from megatron_grpo.config.sections.training import RolloutConfig
+from megatron_grpo.kernels.layers.linear import USUAL_ROWS
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.free_memory import free_bytes, host_share, usable_bytes
 

@@ -16,12 +16,12 @@ from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Distribution
 from megatron_grpo.engines.embedded.graphs import Download, Graphs
 from megatron_grpo.engines.embedded.row import ActiveRow
-from megatron_grpo.kernels.delta_net import step_delta_net_
-from megatron_grpo.kernels.head import logprobs_of
-from megatron_grpo.kernels.linear import USUAL_ROWS
-from megatron_grpo.kernels.paths import ITEM_COLUMNS
-from megatron_grpo.kernels.reading import Reading, Sharing, Teams, form_teams, list_items
-from megatron_grpo.kernels.sampling import sample_likeliest
+from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS
+from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing, Teams, form_teams, list_items
+from megatron_grpo.kernels.delta.net import step_delta_net_
+from megatron_grpo.kernels.head.chunks import logprobs_of
+from megatron_grpo.kernels.head.sampling import sample_likeliest
+from megatron_grpo.kernels.layers.linear import USUAL_ROWS
 from megatron_grpo.models.layers.site import Lookback, Tensor
 
 _NO_SHARING = Sharing(block=1, stretch=1 << 30, most_rows=1, least_keys=1)

@@ -11,10 +11,10 @@ import torch
 from megatron_grpo.engines.vllm.protocol import SCORING_ROUTE, UnusableError, read_scores, scoring_body
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.errors import writing
-from megatron_grpo.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from megatron_grpo.models.lora.adapter import Adapter, Read
 from megatron_grpo.models.lora.peft_tensors import peft_tensors
-from megatron_grpo.models.tensor_files import save_tensors
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from megatron_grpo.models.storage.tensor_files import save_tensors
 
 NAME = "megatron-grpo"  # always the same, so that running requests go on with the new adapter
 _LOAD_ROUTE = "/v1/load_lora_adapter"

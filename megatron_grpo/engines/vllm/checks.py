@@ -10,9 +10,9 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from megatron_grpo.config.vllm import VllmConfig
+from megatron_grpo.config.sections.vllm import VllmConfig
 from megatron_grpo.engines.base import EngineContext
-from megatron_grpo.engines.vllm.command import HUB_FORMAT
+from megatron_grpo.engines.vllm.launch.command import HUB_FORMAT
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION, PROTOCOL
 from megatron_grpo.engines.vllm.protocol import ROUTE
 from megatron_grpo.engines.vllm.server import Server

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import aiohttp
 
 from megatron_grpo.engines.loop import first
-from megatron_grpo.engines.vllm.process import ServerProcess, log_tail
+from megatron_grpo.engines.vllm.launch.process import ServerProcess, log_tail
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.vocabulary import ONE_TURN, Difference, check_differences, compare_served_turn
 from megatron_grpo.config import Config
-from megatron_grpo.data import Codec
-from megatron_grpo.data.vocabulary import ONE_TURN, Difference, check_differences, compare_served_turn
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import RETRY_DELAYS

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.files import read_json
+from megatron_grpo.models.storage.files import read_json
 
 # transformers has no class for these, whose folders bring a copy of another family's code.
 BORROWED = {"kimi_k2": "deepseek_v3"}

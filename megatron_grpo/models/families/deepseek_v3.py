@@ -5,9 +5,9 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.config_fields import assemble, read_layer, read_mlp, read_router, require
 from megatron_grpo.models.layers import Experts, LatentAttention, Layer
 from megatron_grpo.models.layers.block import Mixer
-from megatron_grpo.models.reading import assemble, read_layer, read_mlp, read_router, require
 from megatron_grpo.models.rope import read_rope
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp, read_window, require
 from megatron_grpo.models.layers import Layer, Norm
-from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp, read_window, require
 from megatron_grpo.models.rope import read_rope
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import read_attention
 from megatron_grpo.models.families import deepseek_v3
 from megatron_grpo.models.layers import Norm
-from megatron_grpo.models.reading import read_attention
 
 
 def describe(config: Any) -> Architecture:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from megatron_grpo.kernels.elementwise import Gating
+from megatron_grpo.kernels.layers.elementwise import Gating
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_router, read_window
 from megatron_grpo.models.layers import Layer, StackedExperts
-from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_router, read_window
 
 
 def describe(config: Any) -> Architecture:

@@ -5,8 +5,8 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp
 from megatron_grpo.models.layers import Mlp
-from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp
 
 
 def describe(config: Any) -> Architecture:

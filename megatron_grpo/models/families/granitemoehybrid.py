@@ -4,8 +4,8 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import read_mlp, require
 from megatron_grpo.models.families import granite
-from megatron_grpo.models.reading import read_mlp, require
 
 
 def describe(config: Any) -> Architecture:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp
+from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp
 
 
 def describe(config: Any) -> Architecture:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import read_mlp, read_router
 from megatron_grpo.models.families import qwen3_5_text
 from megatron_grpo.models.layers import Experts
-from megatron_grpo.models.reading import read_mlp, read_router
 
 
 def describe(config: Any) -> Architecture:

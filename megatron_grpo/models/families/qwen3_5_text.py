@@ -4,9 +4,9 @@ from typing import Any
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp, require
 from megatron_grpo.models.layers import DeltaNet, Layer, Norm
 from megatron_grpo.models.layers.block import Block
-from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp, require
 
 
 def describe(config: Any) -> Architecture:

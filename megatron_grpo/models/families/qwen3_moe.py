@@ -3,9 +3,9 @@
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import assemble, read_layer, read_mlp, read_router
 from megatron_grpo.models.families import qwen3
 from megatron_grpo.models.layers import Experts, Layer
-from megatron_grpo.models.reading import assemble, read_layer, read_mlp, read_router
 
 
 def describe(config: Any) -> Architecture:

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp, read_window
 from megatron_grpo.models.layers import Layer
-from megatron_grpo.models.reading import assemble, read_attention, read_layer, read_mlp, read_window
 
 
 def describe(config: Any) -> Architecture:

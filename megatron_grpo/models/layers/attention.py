@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from megatron_grpo.kernels.norms import HeadNorms
+from megatron_grpo.kernels.layers.norms import HeadNorms
 from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
 from megatron_grpo.models.layers.site import Lookback, Norm, Site, Tensor
 from megatron_grpo.models.rope import Rope

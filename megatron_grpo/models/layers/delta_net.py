@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from megatron_grpo.kernels.delta_net import Memory
+from megatron_grpo.kernels.delta.net import Memory
 from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
 from megatron_grpo.models.layers.site import Norm, Site, Tensor
 from megatron_grpo.models.weights import Role, Table, Weight, cut, linear, vector

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from megatron_grpo.kernels.layer_functions import Grouping, swiglu
+from megatron_grpo.kernels.layers.functions import Grouping, swiglu
 from megatron_grpo.models.layers.block import Block, Kept, Sizing
 from megatron_grpo.models.layers.mlp import Mlp
 from megatron_grpo.models.layers.router import Router

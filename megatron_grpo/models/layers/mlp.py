@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from megatron_grpo.kernels.elementwise import SWIGLU, Gating
-from megatron_grpo.kernels.layer_functions import swiglu
+from megatron_grpo.kernels.layers.elementwise import SWIGLU, Gating
+from megatron_grpo.kernels.layers.functions import swiglu
 from megatron_grpo.models.layers.block import Block, Kept, Sizing
 from megatron_grpo.models.layers.site import Site, Tensor
 from megatron_grpo.models.weights import Role, Table, Weight, cut, linear

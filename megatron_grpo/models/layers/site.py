@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from megatron_grpo.kernels import accumulation
-from megatron_grpo.kernels.accumulation import Unstack
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.layer_functions import Grouping
-from megatron_grpo.kernels.norms import HeadNorms, Norm
+from megatron_grpo.kernels.layers import accumulation
+from megatron_grpo.kernels.layers.accumulation import Unstack
+from megatron_grpo.kernels.layers.functions import Grouping
+from megatron_grpo.kernels.layers.norms import HeadNorms, Norm
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.weights import Role, Table
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from megatron_grpo.kernels.elementwise import SWIGLU, Gating
-from megatron_grpo.kernels.layer_functions import Grouping, swiglu
+from megatron_grpo.kernels.layers.elementwise import SWIGLU, Gating
+from megatron_grpo.kernels.layers.functions import Grouping, swiglu
 from megatron_grpo.models.layers.experts import Experts
 from megatron_grpo.models.layers.site import Site, Tensor
 from megatron_grpo.models.weights import Role, Run, Table, Weight

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from megatron_grpo.config.lora import ALL_LINEAR, LoraConfig
+from megatron_grpo.config.sections.lora import ALL_LINEAR, LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.files import ADAPTER_CONFIG, locate_adapter
 from megatron_grpo.models.lora.adapter import Adapter, Size
 from megatron_grpo.models.lora.peft_config import read_peft_config
 from megatron_grpo.models.lora.peft_tensors import open_peft
 from megatron_grpo.models.lora.projections import select
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate_adapter
 
 
 def open_adapter(lora: LoraConfig, path: str | None, model: Architecture, seed: int) -> Adapter:

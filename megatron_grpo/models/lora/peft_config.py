@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from megatron_grpo.config.lora import MAX_RANK
+from megatron_grpo.config.sections.lora import MAX_RANK
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.files import read_json
 from megatron_grpo.models.lora.adapter import Adapter, Size
 from megatron_grpo.models.lora.projections import all_projections
+from megatron_grpo.models.storage.files import read_json
 
 T = TypeVar("T")
 MERGE_ADVICE = "To go on from such an adapter, save the model after merge_and_unload(), and train a new one on that"

@@ -16,11 +16,11 @@ import torch
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from megatron_grpo.models.lora.adapter import Adapter, Read, Size
 from megatron_grpo.models.lora.peft_config import MERGE_ADVICE, PeftConfig, read_peft_config
 from megatron_grpo.models.lora.projections import DOWN, EXPERTS, GATE_UP, Projection, all_projections
-from megatron_grpo.models.tensor_files import Stored, list_tensors
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from megatron_grpo.models.storage.tensor_files import Stored, list_tensors
 
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")

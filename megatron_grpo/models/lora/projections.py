@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
-from megatron_grpo.config.base import did_you_mean
-from megatron_grpo.config.lora import ALL_LINEAR
+from megatron_grpo.config.sections.base import did_you_mean
+from megatron_grpo.config.sections.lora import ALL_LINEAR
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.layers import Layer

@@ -21,7 +21,7 @@ from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.engines.vllm.transports.base import Transport
 from megatron_grpo.errors import InputError, writing
-from megatron_grpo.kernels.host_memory import host_buffers
+from megatron_grpo.kernels.transfers import host_buffers
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.sync.buckets import Bucket, Shapes, check_complete
 

@@ -1,0 +1,1 @@
+"""The API server that a user's agent function calls."""

@@ -1,0 +1,229 @@
+"""The user's tools, environment or agent function, as its own process calls them. Results are plain data."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from megatron_grpo.agents.limits import Unfinished, blame_policy
+from megatron_grpo.agents.processes.generators import Generators
+from megatron_grpo.config.secrets import with_secrets
+from megatron_grpo.config.sections.agent import AgentConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.records import Message, Prompt
+from megatron_grpo.rewards.workers.calling import to_outcome
+from megatron_grpo.rewards.workers.calls import Outcome
+from megatron_grpo.rewards.workers.snapshots import pickled_copy, take_snapshot
+from megatron_grpo.usercode.importing import load_function
+from megatron_grpo.usercode.process import FAILURES, MisuseError, ending_forked_children, hide_secrets
+
+_MAX_RESULT = 5 << 20  # characters; more than any conversation may have
+
+
+@dataclass(frozen=True)
+class Description:
+    tools: list[dict[str, Any]]  # their schemas
+    gives_reward: bool
+    reads_text: bool  # SkyRL-gym's environments take each reply as it is
+    columns: list[str]  # that it cannot do without
+
+
+class ToolResult(NamedTuple):
+    text: str  # or what the tool raised
+    has_failed: bool = False
+    items: bytes | None = None  # a list, pickled: TRL gives rewards that, and not its text
+
+
+class _Settings(dict[str, Any]):
+    """SkyRL-gym's environments read their config both by key and by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"agent.environment_kwargs has no {name!r}")
+        return _Settings(self[name]) if isinstance(self[name], dict) else self[name]
+
+
+class Program:
+    """The methods without an underscore are those that the trainer asks for."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self._config = config
+        loaded = {key: _load(key, path) for key, path in config.import_paths.items()}
+        self._function, self._factory = loaded.pop("agent.function", None), loaded.pop("agent.environment", None)
+        self._functions = list(loaded.values())
+        methods = {name for name in ("init", "step", "reset") if hasattr(self._factory, name)}
+        self._reads_text = methods == {"init", "step"}
+        self._environment: Any = None
+        self._step_rewards: list[Outcome] = []
+        self._loop = asyncio.Runner()  # one for all calls: async clients are bound to theirs
+        self._generators = Generators()
+
+    def describe(self) -> Description:
+        if self._function:
+            return Description([], True, False, _required(self._function, "base_url", "api_key", "model"))
+        if self._reads_text:
+            if self._functions:
+                raise MisuseError("a SkyRL-gym environment runs its own tools; remove agent.tools")
+            return Description([], True, True, [])
+        columns = []
+        if self._factory:
+            self._environment = self._factory(**self._kwargs())
+            if not callable(getattr(self._environment, "reset", None)):
+                raise MisuseError(
+                    "agent.environment needs the method reset, as in TRL, or init and step, as in SkyRL-gym"
+                )
+            columns = _required(self._environment.reset)
+        schemas = list(map(_schema, self._tools().values()))
+        return Description(schemas, hasattr(self._environment, "get_reward"), False, columns)
+
+    def run(self, seed: int, prompt: Prompt, endpoint: dict[str, str]) -> Outcome | Unfinished:
+        assert self._function
+        self._generators.seed(seed)
+        try:
+            return to_outcome(self._call_with_named(self._function, _row(prompt) | endpoint))
+        except Exception as error:
+            if unfinished := blame_policy(error):
+                return unfinished
+            raise
+
+    def begin(self, seed: int, prompt: Prompt, messages: list[Message]) -> list[Message]:
+        """The messages that the model first sees."""
+        self._generators.seed(seed)
+        self._environment, self._step_rewards = None, []
+        if not self._factory:
+            return messages
+        if self._reads_text:
+            extras = dict(prompt.columns) | {"max_turns": prompt.columns.get("max_turns") or self._config.max_turns}
+            arguments = {"env_config": _Settings(self._kwargs()), "extras": extras}
+            self._environment = self._call_with_named(self._factory, arguments)
+            return _to_messages(self._call(self._environment.init, messages)[0], "init")
+        self._environment = self._factory(**self._kwargs())
+        if (observation := self._call_with_named(self._environment.reset, _row(prompt))) is not None:
+            users = [message for message in messages if message["role"] == "user"] or messages
+            users[-1]["content"] += _to_text(observation)
+        return messages
+
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        try:
+            with ending_forked_children():
+                result = self._call(self._tools()[name], **arguments)
+                text = _to_text(result)
+        except FAILURES as error:
+            return ToolResult(f"{type(error).__name__}: {hide_secrets(str(error)):.2000}", has_failed=True)
+        return ToolResult(text, items=pickled_copy(result) if isinstance(result, list) else None)
+
+    def step(self, text: str) -> tuple[str, list[Message], bool]:
+        """The reply as the environment wants it kept, what it answers, and whether the episode is over."""
+        result = self._call(self._environment.step, text)
+        if not isinstance(result, Mapping) or not result.keys() >= {"observations", "reward", "done"}:
+            raise MisuseError(f"step returned {result!r:.60}, not a mapping with observations, reward and done")
+        self._step_rewards.append(to_outcome(result["reward"]))
+        kept = result.get("postprocessed_action")
+        return text if kept is None else str(kept), _to_messages(result["observations"], "step"), bool(result["done"])
+
+    def finish(self, wants_snapshot: bool) -> tuple[Outcome, bytes | None]:
+        environment, reward = self._environment, None
+        if self._reads_text:
+            scores = [each for each in self._step_rewards if isinstance(each, float)]
+            causes = (each for each in self._step_rewards if isinstance(each, str))
+            reward = next(causes, sum(scores) if scores else None)
+        elif hasattr(environment, "get_reward"):
+            reward = to_outcome(self._call(environment.get_reward))
+        return reward, take_snapshot(environment) if wants_snapshot and self._factory else None
+
+    def close(self) -> None:
+        """However the episode ended."""
+        environment, self._environment = self._environment, None
+        if _is_closer(getattr(environment, "close", None)):
+            self._call(environment.close)
+
+    def _kwargs(self) -> dict[str, Any]:
+        return with_secrets(self._config.environment_kwargs)  # a new copy each time
+
+    def _tools(self) -> dict[str, Callable[..., Any]]:
+        # From the class, as looking at the instance would evaluate its properties.
+        members = inspect.getmembers(type(self._environment), inspect.isfunction)
+        names = [name for name, _ in members if name not in ("reset", "get_reward") and not name.startswith("_")]
+        names = [name for name in names if name != "close" or not _is_closer(self._environment.close)]
+        tools: dict[str, Callable[..., Any]] = {}
+        for tool in (*self._functions, *(getattr(self._environment, name) for name in names)):
+            if not hasattr(tool, "__name__") or inspect.isclass(tool):
+                raise MisuseError(f"a tool must be a function, unlike {tool!r:.80}")
+            if tool.__name__ in tools:
+                raise MisuseError(f"two tools are named {tool.__name__}")
+            tools[tool.__name__] = tool
+        return tools
+
+    def _call_with_named(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        parameters = inspect.signature(function).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        return self._call(function, **arguments)
+
+    def _call(self, function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> Any:
+        """A plain function may start an event loop of its own, and so must not run inside one."""
+        result = function(*positional, **keywords)
+        if not inspect.isawaitable(result):
+            return result
+        loop = self._loop.get_loop()
+        task = asyncio.ensure_future(result, loop=loop)
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            task.cancel()  # if it was interrupted
+
+
+def _load(key: str, path: str) -> Callable[..., Any]:
+    try:
+        return load_function(path)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema  # here, so that only one process has the memory that it takes
+
+    try:
+        return dict(json.loads(json.dumps(get_json_schema(tool))))
+    except Exception as error:
+        raise MisuseError(f"the tool {tool.__name__} needs type hints and a docstring with Args: {error}") from None
+
+
+def _required(function: Callable[..., Any], *given: str) -> list[str]:
+    return [
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        and name not in ("prompt", *given)
+    ]
+
+
+def _row(prompt: Prompt) -> dict[str, Any]:
+    return {**prompt.columns, "prompt": prompt.content}
+
+
+def _is_closer(close: Any) -> bool:
+    """One that needs an argument, as in `close(door)`, is a tool."""
+    return callable(close) and not (inspect.ismethod(close) and _required(close))
+
+
+def _to_text(value: Any) -> str:
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(part, dict) and part.get("type") == "text" for part in value)
+    ):
+        value = "".join(str(part.get("text", "")) for part in value)
+    return hide_secrets(str(value))[:_MAX_RESULT]
+
+
+def _to_messages(values: Any, method: str) -> list[Message]:
+    if not isinstance(values, list) or not all(
+        isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in values
+    ):
+        raise MisuseError(f"{method} gave {values!r:.60}, not a list of messages with a role and a content")
+    messages = [{**message, "content": _to_text(message["content"])} for message in values]
+    return list(json.loads(json.dumps(messages, default=str)))

@@ -1,0 +1,1 @@
+"""Between messages and token ids: the tokenizer, the chat template, and the parsing of replies."""

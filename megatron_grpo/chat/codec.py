@@ -1,0 +1,93 @@
+"""Between prompts and token ids, with the model's own tokenizer and chat template."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from megatron_grpo.chat.control_tokens import control_ids, is_closing_tag
+from megatron_grpo.chat.harmony import Harmony
+from megatron_grpo.chat.template import ChatTemplate
+from megatron_grpo.chat.tokenizer import load_tokenizer, read_stop_ids
+from megatron_grpo.chat.tools import Tool, tools_of
+from megatron_grpo.config.sections.data import DataConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.records import Prompt
+
+
+class Codec:
+    """For one thread at a time."""
+
+    def __init__(
+        self,
+        model_folder: Path,
+        config: DataConfig,
+        now: datetime | None = None,
+        tools_for: Callable[[Prompt], list[Tool] | None] = tools_of,
+    ) -> None:
+        """`now` is the time that the chat template sees, so that a prompt stays the same for a whole run."""
+        self.tools_for = tools_for
+        self._folder, self._config = Path(model_folder), config
+        self.tokenizer = load_tokenizer(self._folder)
+        added = self.tokenizer.get_added_vocab()
+        self.harmony = Harmony(added, self._plain_text) if Harmony.is_in(added) else None
+        self.stop_ids = read_stop_ids(self._folder, self.tokenizer).union(self.harmony.stop_ids if self.harmony else ())
+        self._bos: int | None = self.tokenizer.bos_token_id
+        self._adds_bos = self.tokenizer("a")["input_ids"][:1] == [self._bos]
+        self.template = ChatTemplate(self.tokenizer, config, now or datetime.now())
+        self.warnings = self.template.warnings  # about the prompts rendered so far, by subject
+        vocabulary = {index: token for token, index in self.tokenizer.get_vocab().items()}
+        self._text_ids = vocabulary.keys() - control_ids(self.tokenizer, self.stop_ids, self.template.plain_chat())
+        self.silent_stops = {index for index in self.stop_ids if not is_closing_tag(vocabulary.get(index, ""))}
+
+    def render(self, prompt: Prompt) -> str:
+        """The text that the model continues."""
+        if not self.is_chat(prompt):
+            if tools_of(prompt):
+                self.warnings.setdefault(
+                    "plain tools",
+                    f"{prompt.origin}: only a chat template shows a row's tools to the model; "
+                    "set data.chat_template=true, or data.tools_key=null if they are only for rewards.",
+                )
+            return f"{prompt.content}{self._config.assistant_prefix or ''}"
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"{prompt.origin}: the tokenizer in {self._folder} has no chat template, which message lists, "
+                "data.system_prompt and data.chat_template need; use string prompts and data.prompt_template"
+            )
+        return self.template.render(prompt, self.tools_for(prompt))
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return self.encode_batch([prompt])[0]
+
+    def encode_batch(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        texts = [self.render(prompt) for prompt in prompts]
+        # Special tokens are added here: the tokenizer would repeat a template's BOS, and some append an EOS.
+        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [self._with_one_bos(ids, prompt) for ids, prompt in zip(batch["input_ids"], prompts, strict=True)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """With tags such as <think>, but without control tokens, or the ids that a model has beyond its tokenizer."""
+        return self.harmony.text(ids) if self.harmony else self._plain_text(ids)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """With control tokens."""
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def without_control_tokens(self, ids: Sequence[int]) -> list[int]:
+        if len(ids) and int(ids[-1]) in self.silent_stops:
+            ids = ids[:-1]  # a stop token is not always marked as special
+        return [token for token in map(int, ids) if token in self._text_ids]
+
+    def is_chat(self, prompt: Prompt) -> bool:
+        config = self._config
+        return not isinstance(prompt.content, str) or config.chat_template or config.system_prompt is not None
+
+    def _plain_text(self, ids: Sequence[int]) -> str:
+        return self.spell(self.without_control_tokens(ids))
+
+    def _with_one_bos(self, ids: list[int], prompt: Prompt) -> list[int]:
+        if self._adds_bos and ids[:1] != [self._bos] and not self.is_chat(prompt):
+            return [int(self._bos or 0), *ids]
+        while ids[:2] == [self._bos, self._bos]:
+            ids = ids[1:]
+        return ids

@@ -1,0 +1,1 @@
+"""From a sampled reply to its reasoning, its text and its tool calls."""

@@ -1,0 +1,1 @@
+"""What `submit` checks and writes before a job enters the queue."""

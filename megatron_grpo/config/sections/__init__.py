@@ -1,0 +1,1 @@
+"""The schema, in a module for each part of a config."""

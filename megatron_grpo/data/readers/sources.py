@@ -1,0 +1,87 @@
+"""Turn what a config names (files, folders, globs, hub and generated data) into rows."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron_grpo.config.sections.base import did_you_mean
+from megatron_grpo.config.sections.data import Sources
+from megatron_grpo.data.prompts import Rows
+from megatron_grpo.data.readers.csv_rows import read_csv
+from megatron_grpo.data.readers.generated import generate
+from megatron_grpo.data.readers.json_rows import read_json
+from megatron_grpo.data.readers.object_rows import read_object
+from megatron_grpo.data.readers.table_rows import read_hub, read_parquet
+from megatron_grpo.data.readers.text_files import MAX_FILE_BYTES, read_head
+from megatron_grpo.errors import InputError
+from megatron_grpo.usercode.passed_objects import is_object
+
+_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+def open_sources(sources: Sources, columns: Sequence[str]) -> Iterator[tuple[str, Rows]]:
+    """Each source's name and rows. `columns` are the ones that every row must have."""
+    for source in [sources] if isinstance(sources, str) else sources:
+        if source.startswith("generated:"):
+            yield source, enumerate(generate(source), 1)
+        elif source.startswith("hub:"):
+            yield source, read_hub(source)
+        elif is_object(source):
+            yield source, read_object(source)
+        else:
+            for path in find_files(Path(source)):
+                yield str(path), _read_file(path, columns)
+
+
+def _extension(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def find_files(path: Path) -> list[Path]:
+    if os.path.isdir(path):
+        files = [file for file in path.iterdir() if _extension(file) in _EXTENSIONS and not file.name.startswith(".")]
+        if not files:
+            raise InputError(f"{path}: this folder has no {', '.join(_EXTENSIONS)} file")
+        splits = {
+            split for file in files for split in re.findall(r"(?<![a-z])(train|test)(?![a-z])", file.name.lower())
+        }
+        if len(splits) > 1:
+            raise InputError(f"{path}: this folder has both train and test files; name some, as in {path}/train*")
+        return sorted(files)
+    if os.path.exists(path):
+        return [path]
+    # The part that exists is taken literally: a folder's name may have brackets in it.
+    root = next(parent for parent in path.parents if os.path.isdir(parent))
+    pattern = path.relative_to(root)
+    if not re.search(r"[*?\[]", str(pattern)):
+        hint = did_you_mean(pattern.parts[0], os.listdir(root))
+        if not hint and not path.suffix:
+            hint = "; a data set on the Hugging Face hub is written hub:OWNER/NAME:SPLIT"
+        raise InputError(f"{path}: no such file{hint}")
+    matches = (root / match for match in glob.glob(str(pattern), root_dir=root, recursive=True))
+    if not (files := sorted(match for match in matches if match.is_file())):
+        raise InputError(f"{path}: no file matches")
+    return files
+
+
+def _read_file(path: Path, columns: Sequence[str]) -> Rows:
+    if not path.is_file():
+        raise InputError(f"{path}: not a regular file")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path}: a prompt file may hold {MAX_FILE_BYTES >> 30} GiB at most")
+    head, extension = read_head(path), _extension(path)
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path}: this is a Git LFS pointer, not the data; run git lfs pull")
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path}: this is a spreadsheet or a zip archive; save the table as CSV, or unpack it")
+    if head.startswith(b"PAR1") or extension == ".parquet":
+        return read_parquet(path)
+    if extension in (".csv", ".tsv"):
+        return read_csv(path, columns, "\t" if extension == ".tsv" else ",")
+    if extension in _EXTENSIONS or head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")):
+        return read_json(path, columns)
+    if extension in ("", ".txt", ".tab"):  # as a spreadsheet saves tab-separated text
+        return read_csv(path, columns, "\t")
+    raise InputError(f"{path}: cannot read {extension} files; the formats are {', '.join(_EXTENSIONS)}, and .gz")

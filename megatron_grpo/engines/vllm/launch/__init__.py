@@ -1,0 +1,1 @@
+"""Start vLLM servers, watch them, and start lost ones again."""

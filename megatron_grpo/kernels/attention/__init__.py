@@ -1,0 +1,1 @@
+"""Attention over a forest of shared prefixes, for training, prefill and decoding."""

@@ -1,0 +1,93 @@
+"""A forest as the tables that attention reads: the keys of each query, and the queries of each key."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.transfers import upload
+
+# An item is the work of one program: consecutive queries, and the table of their row's keys. Its five columns are
+# the first query, the number of queries, where that row starts in the table, and a first and a stop position in it.
+ITEM_COLUMNS = 5
+_MOST_READERS = 2048  # in one item: a prompt's keys have so many that their programs would finish long after the rest
+
+
+class Readers(NamedTuple):
+    """Tokens lie in depth-first order, so the queries that see a key are consecutive."""
+
+    ranges: torch.Tensor  # [keys, 3]: the first query, the stop query, and the key's position in its row
+    items: torch.Tensor  # [items, 3]: the first key of a block, a first query and a stop query
+
+
+class Paths:
+    """Each table is built on the host when a layer first asks for it, and then serves the other layers."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device, slots: np.ndarray | None = None) -> None:
+        """`spans` cover the queries in order. With `slots`, key i lies at `slots[i]` of a cache."""
+        self.spans, self._device, self._slots = spans, device, slots
+        self.longest = max(span.row_length() for span in spans)
+        self._query_items: dict[int, torch.Tensor] = {}
+        self._readers: dict[tuple[int, int, int | None], Readers] = {}
+
+    @cached_property
+    def slots(self) -> torch.Tensor | None:
+        return None if self._slots is None else self._upload(self._slots)
+
+    @cached_property
+    def table(self) -> torch.Tensor:
+        """Where the keys of each span's row lie, from its first token on. The rows follow each other."""
+        pieces = (piece for span in self.spans for piece in (*span.context, span.causal_keys))
+        keys = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
+        return self._upload(keys if self._slots is None else self._slots[keys])
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        """Of each query in its row."""
+        return self._upload(self._positions)
+
+    def query_items(self, height: int) -> torch.Tensor:
+        """Of at most `height` queries each. The costliest come first, so that the cheap ones fill the gaps."""
+        if height not in self._query_items:
+            items, offset = [], 0
+            for span in self.spans:
+                items += [(at, min(height, span.queries.stop - at), offset, 0, 0) for at in span.queries[::height]]
+                offset += span.row_length()
+            table = np.array(items)
+            self._query_items[height] = self._upload(table[np.argsort(-self._positions[table[:, 0]], kind="stable")])
+        return self._query_items[height]
+
+    def readers(self, keys: int, block: int, window: int | None) -> Readers:
+        """With a window, a key's range may also hold queries that are too far from it."""
+        if (keys, block, window) not in self._readers:
+            ranges, blocks = self._reader_ranges(keys, window), np.arange(0, keys, block)
+            firsts, stops = np.minimum.reduceat(ranges[:, 0], blocks), np.maximum.reduceat(ranges[:, 1], blocks)
+            items = [
+                (key, start, min(start + _MOST_READERS, stop))
+                for key, first, stop in zip(blocks.tolist(), firsts.tolist(), stops.tolist(), strict=True)
+                for start in range(first, stop, _MOST_READERS)
+            ]
+            items.sort(key=lambda item: item[1] - item[2])
+            self._readers[keys, block, window] = Readers(self._upload(ranges), self._upload(np.array(items)))
+        return self._readers[keys, block, window]
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(-len(span.queries), 0) + span.row_length() for span in self.spans])
+
+    def _reader_ranges(self, keys: int, window: int | None) -> np.ndarray:
+        firsts, stops, positions = np.full(keys, self.spans[-1].queries.stop), np.zeros(keys, int), np.zeros(keys, int)
+        for span in self.spans:
+            queries, length = span.queries, span.row_length()
+            seen = np.concatenate([np.arange(piece.start, piece.stop) for piece in span.keys(window)])
+            back = np.arange(-len(seen), 0)  # from the row's end
+            positions[seen] = length + back
+            firsts[seen] = np.minimum(firsts[seen], np.maximum(queries.stop + back, queries.start))
+            stops[seen] = queries.stop + np.minimum(back + (window or length), 0)
+        return np.stack([firsts, stops, positions], 1)
+
+    def _upload(self, table: np.ndarray) -> torch.Tensor:
+        return upload(torch.from_numpy(table.astype(np.int32)), self._device)

@@ -1,0 +1,117 @@
+"""Qwen3.5's gated delta net: a short causal convolution, then the gated delta rule.
+
+`inputs` is [rows, key_heads, channels], where a key head's channels are its query, its key, and the values of its
+r value heads. `taps` is [key_heads, channels, width], with the current token's last. `log_decay` and `strength` are
+float32 [rows, key_heads, r]. Outputs are [rows, key_heads·r, value_dim], in the dtype of `inputs`.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from megatron_grpo.kernels.choice import Kernels
+from megatron_grpo.kernels.delta import rule, rule_fla
+from megatron_grpo.kernels.delta.lineage import Lineage
+from megatron_grpo.kernels.delta.rule import Tokens
+from megatron_grpo.kernels.delta.segments import Segments
+from megatron_grpo.kernels.transfers import upload
+
+
+class Memory(NamedTuple):
+    """What a layer keeps of each sequence. It is zeros before the first token."""
+
+    inputs: torch.Tensor  # [sequences, width − 1, key_heads, channels], the last inputs of the convolution
+    state: torch.Tensor  # float32 [sequences, value_heads, key_dim, value_dim]
+
+
+def forest_delta_net(
+    inputs: torch.Tensor,
+    taps: torch.Tensor,
+    log_decay: torch.Tensor,
+    strength: torch.Tensor,
+    key_dim: int,
+    lineage: Lineage,
+    kernels: Kernels,
+) -> torch.Tensor:
+    """Each token is computed once. A branch starts from the last state and inputs of the segment that it leaves."""
+    if len(inputs) != len(lineage.rows):
+        raise ValueError(f"the lineage has {len(lineage.rows)} tokens, and the inputs have {len(inputs)} rows")
+    mixed = kernels.convolve(inputs, taps, lineage.recent(taps.shape[2]))
+    ordered = mixed, log_decay.index_select(0, lineage.rows), strength.index_select(0, lineage.rows)
+    sizes = [level.segments.tokens for level in lineage.levels]
+    outputs: list[torch.Tensor] = []
+    states: list[torch.Tensor] = []
+    for (segments, parents), *parts in zip(lineage.levels, *(each.split(sizes) for each in ordered), strict=True):
+        first = None if parents is None else states.pop().index_select(0, parents)
+        output, last = _scan(_tokens(key_dim, *parts), first, segments)
+        outputs.append(output)
+        states.append(last)
+    return torch.cat(outputs).index_select(0, lineage.turns)
+
+
+@torch.no_grad()
+def continue_delta_net(
+    inputs: torch.Tensor,
+    taps: torch.Tensor,
+    log_decay: torch.Tensor,
+    strength: torch.Tensor,
+    key_dim: int,
+    lengths: Sequence[int],
+    before: Memory,
+    kernels: Kernels,
+) -> tuple[torch.Tensor, Memory]:
+    """Sequences that lie end to end, each going on from its memory. `before` stays as it is."""
+    if (len(lengths), sum(lengths)) != (len(before.state), len(inputs)):
+        raise ValueError(f"lengths {list(lengths)} do not fit {len(before.state)} memories and {len(inputs)} rows")
+    segments, sources, latest = _packed(tuple(lengths), taps.shape[2], inputs.device)
+    table = torch.cat([before.inputs.flatten(0, 1).to(inputs.dtype), inputs])
+    mixed = kernels.convolve(table, taps, sources)
+    output, state = _scan(_tokens(key_dim, mixed, log_decay, strength), before.state, segments)
+    return output, Memory(table[latest].to(before.inputs.dtype), state.to(before.state.dtype))
+
+
+@torch.no_grad()
+def step_delta_net_(
+    inputs: torch.Tensor,
+    taps: torch.Tensor,
+    log_decay: torch.Tensor,
+    strength: torch.Tensor,
+    key_dim: int,
+    memory: Memory,
+    lanes: torch.Tensor,
+    kernels: Kernels,
+) -> torch.Tensor:
+    """One token for each of the sequences `lanes`, whose memories move on in place."""
+    recent = torch.cat([memory.inputs.index_select(0, lanes), inputs[:, None]], 1)
+    memory.inputs.index_copy_(0, lanes, recent[:, 1:])
+    sources = torch.arange(len(recent) * taps.shape[2], device=inputs.device).view(len(recent), -1).T
+    mixed = kernels.convolve(recent.flatten(0, 1), taps, sources)
+    return kernels.delta_step_(_tokens(key_dim, mixed, log_decay, strength), memory.state, lanes)
+
+
+def _scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:
+    return (rule_fla.scan if rule_fla.takes(tokens) else rule.scan)(tokens, state, segments)
+
+
+def _tokens(key_dim: int, mixed: torch.Tensor, log_decay: torch.Tensor, strength: torch.Tensor) -> Tokens:
+    query, key, values = mixed.split_with_sizes([key_dim, key_dim, mixed.shape[2] - 2 * key_dim], 2)
+    value = values.unflatten(2, (log_decay.shape[2], -1)).flatten(1, 2)
+    return Tokens(query, key, value, log_decay.flatten(1), strength.flatten(1))
+
+
+@lru_cache(maxsize=4)  # every layer asks again
+def _packed(lengths: tuple[int, ...], width: int, device: torch.device) -> tuple[Segments, torch.Tensor, torch.Tensor]:
+    """In a table of all the remembered inputs and then the new ones: each token's sources, and what to remember."""
+    counts, kept = np.array(lengths), width - 1
+    starts, sequences = counts.cumsum() - counts, np.arange(len(counts))
+
+    def rows(owners: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        origins = np.where(positions < 0, (owners + 1) * kept, len(counts) * kept + starts[owners])
+        return upload(torch.from_numpy(origins + positions), device)
+
+    owners = np.repeat(sequences, counts)
+    sources = rows(owners, np.arange(len(owners)) - starts[owners] + np.arange(-kept, 1)[:, None])
+    return Segments(counts, device), sources, rows(sequences[:, None], counts[:, None] + np.arange(-kept, 0))

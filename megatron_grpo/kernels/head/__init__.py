@@ -1,0 +1,1 @@
+"""The output head: log-probs, the loss and sampling, without the full logits."""

@@ -1,0 +1,1 @@
+"""A layer's other steps: products, norms, activations and experts."""

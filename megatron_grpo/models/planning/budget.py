@@ -1,0 +1,60 @@
+"""Choose `train.micro_batch_tokens: auto` for a GPU, from the memory plan."""
+
+import math
+from bisect import bisect_right
+from typing import NamedTuple
+
+from megatron_grpo.config import Config
+from megatron_grpo.config.sections.training import USUAL_BUDGET
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.planning.memory import StageMemory, estimate_memory
+from megatron_grpo.parallel.layout import Layout
+
+_BUDGETS = range(1024, 32_768 + 1, 512)
+_EXPERT_SLACK = 0.5  # of the activations under EP, for a rank whose experts are popular
+_CACHE_SHARE = 0.5  # of the room beside the model's state, for an embedded engine that samples while training runs
+_BATCHES_PER_STAGE = 4  # keep a pipeline's bubble under a fifth of its time
+
+
+class Models(NamedTuple):
+    policy: Architecture
+    adapter: Adapter | None = None
+    teacher: Architecture | None = None
+    reference: Architecture | None = None  # of `reference.path`
+
+    def memory(self, config: Config, layout: Layout, on_gpu: bool, prompt_tokens: int | None) -> list[StageMemory]:
+        others = self.adapter, self.teacher, self.reference
+        return estimate_memory(self.policy, config, layout, on_gpu, prompt_tokens, *others)
+
+
+def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> Config:
+    """With the largest budget whose plan fits in `room` bytes on each rank, or with the least if none does.
+
+    A row that is longer than the budget trains alone, and needs what it needs at any budget.
+    """
+    if config.train.micro_batch_tokens != "auto":
+        return config
+    scratch = max(layer.mixer.scratch for layer in models.policy.kinds) / (layout.tensor * layout.context)
+
+    def with_budget(tokens: int) -> Config:
+        return config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_tokens": tokens})})
+
+    def peak(tokens: int) -> float:
+        slack = _EXPERT_SLACK if layout.expert > 1 else 0
+        stages = models.memory(with_budget(tokens), layout, True, None)
+        return max(stage.total + slack * stage.activations for stage in stages) + scratch * tokens
+
+    if config.rollout.engine == "torch" and config.rollout.lag:
+        room -= (config.rollout.cache_gib or 0) * 2**30 or _CACHE_SHARE * max(room - peak(1), 0)
+    budgets = [tokens for tokens in _BUDGETS if tokens <= _most_for_a_pipeline(config, layout)]
+    return with_budget(budgets[max(bisect_right(budgets, room, key=peak) - 1, 0)])
+
+
+def _most_for_a_pipeline(config: Config, layout: Layout) -> float:
+    """It reckons with replies of half the limit."""
+    if layout.pipeline == 1:
+        return math.inf
+    episodes = config.rollout.prompts_per_step * config.rollout.group_size / config.algorithm.updates_per_step
+    tokens = episodes / layout.data * config.rollout.max_new_tokens / 2
+    return max(tokens / (_BATCHES_PER_STAGE * layout.pipeline), USUAL_BUDGET)

@@ -1,0 +1,191 @@
+"""Estimate what each pipeline stage's ranks hold, from the config alone."""
+
+from dataclasses import astuple, dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from megatron_grpo.config import Config
+from megatron_grpo.config.sections.training import capacity
+from megatron_grpo.models.architecture import Architecture
+from megatron_grpo.models.layers import Layer
+from megatron_grpo.models.layers.block import Sizing
+from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.planning.fit import layers_per_stage
+from megatron_grpo.models.sharding import is_whole, padded_vocab_size, tensor_parts
+from megatron_grpo.models.weights import Table
+from megatron_grpo.parallel.layout import Layout
+
+_USUAL_LENGTH = 0.25  # of a completion, as a share of its limit
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Bytes on one rank."""
+
+    weights: int
+    gradients: int
+    optimizer: int  # master weights and moments, unless they are on the host
+    reference: int
+    teacher: int
+    engine: int  # what the embedded engine adds to a DP leader's peak, with the least cache that it runs in
+    activations: int  # kept for backward
+    head: int  # its chunk of logits, and the gradients that pass through it and the embedding
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def estimate_memory(
+    model: Architecture,
+    config: Config,
+    layout: Layout,
+    on_gpu: bool,
+    prompt_tokens: int | None,
+    adapter: Adapter | None = None,
+    teacher: Architecture | None = None,
+    reference: Architecture | None = None,
+) -> list[StageMemory]:
+    """Without `prompt_tokens`, no row is longer than the budget."""
+    size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
+    sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
+    needs = {layer: _activations(layer, config, sizing) for layer in model.kinds}
+    # A teacher or a reference runs forward before the student does, and holds one layer's activations at a time.
+    frozen_layers = [layer for each in (teacher, reference) if each for layer in each.kinds]
+    passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in frozen_layers]
+    vocabulary = _vocabulary(model, layout)
+    longest = 0 if prompt_tokens is None else prompt_tokens + _row_growth(config, prompt_tokens)
+    budget = capacity(config.train.token_budget, (prompt_tokens or 0) if config.train.share_prompts else 0)
+    tokens = -(-max(budget, longest) // layout.context)
+    stages = []
+    for stage in range(layout.pipeline):
+        first, last = stage == 0, stage == layout.pipeline - 1
+        indices = _layers_of(model, layout, chunks, stage)
+        kept, recomputed = zip(*(needs[model.layers[index]] for index in indices), strict=True)
+        trained = base = _model_share(model, layout, chunks, stage)
+        if adapter:
+            trained = _share([adapter.layers[index].table for index in indices], layout)
+        frozen = base.total if adapter else 0
+        replicas = layout.data * layout.context
+        expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
+        sharded = config.optimizer.name == "adamw"
+        updated = trained.dense / replicas + trained.experts / expert_replicas if sharded else trained.total
+        moment_bytes, master_bytes = 8 if sharded else 0, 4 if size == 2 else 0
+        state = 0 if config.optimizer.offload and on_gpu else moment_bytes + master_bytes
+        # 1F1B holds one micro-batch for each stage from here on. Interleaving warms up on more, smaller chunks.
+        later = layout.pipeline - stage
+        in_flight = later if chunks == 1 else (2 * later - 1 + (chunks - 1) * layout.pipeline) / chunks
+        logit_size = 4 + size if config.model.float32_logits and size == 2 else size
+        head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
+        embedding_gradient = vocabulary * model.hidden_size * size if not adapter and (first or last) else 0
+        keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
+        kl_weights = trained.total if keeps_start else 0
+        if reference:
+            kl_weights = _model_share(reference, layout, chunks, stage).total
+        activations = int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing]))
+        head = (head if last else 0) + embedding_gradient
+        engine = 0
+        if first and config.rollout.engine == "torch":
+            engine = _engine_weights(model, config, layout, adapter) * size
+            cache = longest * model.cache_width * size + model.row_state_bytes
+            # At lag 0, the weights arrive in the activations' room, and the cache takes the gradients' too.
+            engine += cache if config.rollout.lag else max(cache - trained.total * 4, 0) - activations - head
+        stages.append(
+            StageMemory(
+                weights=(frozen + trained.total) * size,
+                gradients=trained.total * 4,
+                optimizer=int(updated * state),
+                reference=kl_weights * size,
+                teacher=_model_share(teacher, layout, chunks, stage).total * size if teacher else 0,
+                engine=max(engine, 0),
+                activations=activations,
+                head=head,
+            )
+        )
+    return stages
+
+
+def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tuple[int, int]:
+    """On each GPU of a vLLM server: the weights, and the least KV cache with which it starts."""
+    size, tensor = _element_size(config, on_gpu=True), config.vllm.tensor
+    per_token = sum(layer.mixer.served_cache(tensor) for layer in model.layers)
+    tokens = prompt_tokens + config.longest_completion
+    if config.agent.is_on:
+        tokens = config.agent.max_context_tokens or model.max_positions
+    return size * model.parameter_count // tensor, size * per_token * tokens + model.state_bytes // tensor
+
+
+def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -> int:
+    """On each GPU of a vLLM server: all of a layer's experts from each sender, and its share of a new layer."""
+    held = max((3 * layer.experts.count * layer.experts.width for layer in model.kinds if layer.experts), default=0)
+    held *= model.hidden_size * _element_size(config, on_gpu=True)
+    return min(senders, len(model.expert_layers)) * held + held // config.vllm.tensor
+
+
+def _row_growth(config: Config, prompt_tokens: int) -> int:
+    """The most tokens after a prompt. Without a stated context, what tools return is unknown and left out."""
+    if config.agent.is_on and config.agent.max_context_tokens:
+        return max(0, config.agent.max_context_tokens - prompt_tokens)
+    return config.episode_tokens
+
+
+def _element_size(config: Config, on_gpu: bool) -> int:
+    return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
+
+
+class _Share(NamedTuple):
+    """Parameters on one rank."""
+
+    dense: int  # that every DP rank has
+    experts: int  # of its own experts
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts
+
+
+def _layers_of(model: Architecture, layout: Layout, chunks: int, stage: int) -> list[int]:
+    bounds = accumulate(layers_per_stage(len(model.layers), layout.pipeline * chunks), initial=0)
+    return [index for chunk in list(pairwise(bounds))[stage :: layout.pipeline] for index in range(*chunk)]
+
+
+def _vocabulary(model: Architecture, layout: Layout) -> int:
+    return padded_vocab_size(model.vocab_size, layout.tensor) // layout.tensor
+
+
+def _model_share(model: Architecture, layout: Layout, chunks: int, stage: int) -> _Share:
+    first, last = stage == 0, stage == layout.pipeline - 1
+    embeddings = int(first or last) if model.tied else first + last
+    dense, experts = _share([model.layers[index].table for index in _layers_of(model, layout, chunks, stage)], layout)
+    return _Share(dense + (embeddings * _vocabulary(model, layout) + last) * model.hidden_size, experts)
+
+
+def _share(tables: list[Table], layout: Layout) -> _Share:
+    dense = experts = 0
+    for weight in (weight for table in tables for weight in table.values()):
+        if weight.role.is_dealt:
+            experts += weight.size // (tensor_parts(weight, layout) * layout.expert)
+        else:
+            dense += weight.size // tensor_parts(weight, layout)
+    return _Share(dense, experts)
+
+
+def _activations(layer: Layer, config: Config, sizing: Sizing) -> tuple[float, float]:
+    """Bytes for each token: those kept until backward, and more of them while backward is in this layer."""
+    layout = sizing.layout
+    hidden = layer.hidden_size / (layout.tensor if config.parallel.sequence else 1)
+    always, recomputable = map(sum, zip(layer.mixer.kept(sizing), layer.mlp.kept(sizing), strict=True))
+    always += 2 * hidden * (sizing.normed * (1 + layer.sandwich) + sizing.element)
+    # Each branch of a tree starts from a recurrent state of its own.
+    always += 4 * layer.mixer.state_size / layout.tensor / (config.rollout.max_new_tokens * _USUAL_LENGTH)
+    everything = always + recomputable
+    kept = {"none": everything, "selective": always, "full": hidden * sizing.element}[config.train.recompute]
+    return kept, everything - kept
+
+
+def _engine_weights(model: Architecture, config: Config, layout: Layout, adapter: Adapter | None) -> int:
+    """The parameters that it does not share with the trainer."""
+    factors = adapter.parameter_count if adapter else 0
+    if not is_whole(model, layout):
+        return model.parameter_count + factors
+    return (factors or model.parameter_count) if config.rollout.lag else 0

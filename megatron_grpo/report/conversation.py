@@ -1,0 +1,59 @@
+"""An episode's rows as a conversation: what the model sampled, and what it was told in between."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from megatron_grpo.report.runs import Episode, Record
+
+
+class Passage(NamedTuple):
+    label: str
+    text: str | None
+    ids: Any = None  # shown where a record has no text
+    is_trained: bool = False
+
+
+def passages(rows: Episode, prompt: Any) -> Iterator[Passage]:
+    """`prompt` is shown above the group. Of a row's own prompt, only the lines that differ from earlier ones appear."""
+    seen = [prompt] if isinstance(prompt, str) else []
+    for index, row in enumerate(rows):
+        if isinstance(row_prompt := row.get("prompt"), str):
+            shared = max((os.path.commonprefix([text, row_prompt]) for text in seen), key=len, default="")  # noqa: RUF071
+            start = len(shared) if shared in seen else shared.rfind("\n") + 1
+            if row_prompt[start:]:
+                yield Passage("context of a new row" if index else "context", row_prompt[start:])
+            seen.append(f"{row_prompt}{row.get('completion')}")
+        elif index:
+            yield Passage("context", None, row.get("prompt_ids"))
+        yield from _within(row)
+
+
+def sampled_tokens(rows: Episode) -> int:
+    """In an agent's row, which has spans, context between two calls has no log-prob."""
+    lists = ((_spans(row) and row.get("logprobs")) or row.get("completion_ids") for row in rows)
+    return sum(value is not None for values in lists if isinstance(values, list) for value in values)
+
+
+def _within(row: Record) -> Iterator[Passage]:
+    text, mask = row.get("completion"), row.get("loss_mask")
+    is_trained = row.get("reward") is not None and (any(mask) if isinstance(mask, list) else True)
+    label = "model, trained" if is_trained else "model, masked"
+    if not isinstance(text, str):
+        yield Passage(label, None, row.get("completion_ids"), is_trained)
+        return
+    done = 0
+    for start, end in _spans(row) or [[0, len(text)]]:
+        if start > done:
+            yield Passage("context", text[done:start])
+        yield Passage(label, text[start:end], None, is_trained)
+        done = end
+
+
+def _spans(row: Record) -> list[list[int]]:
+    spans = row.get("sampled_spans")
+    return spans if isinstance(spans, list) and all(map(_is_span, spans)) else []
+
+
+def _is_span(value: Any) -> bool:
+    return isinstance(value, list) and [type(end) for end in value] == [int, int]

@@ -1,0 +1,1 @@
+"""The built-in `judge`, which asks a model behind a URL."""

@@ -1,0 +1,75 @@
+"""The built-in `judge`: a model behind a URL reads each completion, and its reply gives the score."""
+
+import asyncio
+import json
+import re
+import string
+from typing import Any
+
+from megatron_grpo.config.sections.rewards import JudgeSettings
+from megatron_grpo.records import Message
+from megatron_grpo.rewards.judge.client import JudgeClient
+from megatron_grpo.rewards.judge.score import ScoreReader
+from megatron_grpo.rewards.workers.calls import Requirement, RunContext
+from megatron_grpo.usercode.process import MisuseError
+
+Text = str | list[Message]
+
+# What a server's tokenizer could take for a control token, and so for the end of our message.
+_CONTROL_TOKEN = re.compile(
+    r"<[|｜][^<>\s]{1,60}>|<[^<>\s]{1,60}[|｜]>|</?(?:s|bos|eos|seed:\w+)>|<(?:start|end)_of_turn>|<</?SYS>>"
+    r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]+|AVAILABLE_TOOLS|gMASK)\]"
+)
+
+
+class Judge:
+    def __init__(self, settings: JudgeSettings, context: RunContext) -> None:
+        self._settings = settings
+        self._client = JudgeClient(settings, max(1, settings.max_requests // context.sharers))
+        self._parts = [(text, name) for text, name, _, _ in string.Formatter().parse(settings.prompt)]
+        self._reader = ScoreReader(settings)
+        self.requirements = tuple(
+            Requirement(frozenset([name]), f"the judge's prompt names {{{name}}}, which is no column of the data")
+            for name in settings.columns
+        )
+
+    async def __call__(self, /, prompts: list[Text], completions: list[Text], **columns: Any) -> list[dict[str, Any]]:
+        """Equal completions are judged once, so they get equal scores."""
+        row = {name.lower(): values[0] for name, values in columns.items() if isinstance(values, list)}
+        questions = [self._question(row | {"prompt": prompts[0], "completion": each}) for each in completions]
+        distinct = dict(zip(questions, map(_as_text, completions), strict=True))
+        results = dict(zip(distinct, await asyncio.gather(*map(self._judge, distinct, distinct.values())), strict=True))
+        return [results[question] for question in questions]
+
+    def _question(self, values: dict[str, Any]) -> str:
+        """In one pass, so that braces in a value are never read as the template's."""
+        pieces = []
+        for text, name in self._parts:
+            pieces.append(text + "{}" if name == "" else text)  # as in \boxed{}
+            if name:
+                if (value := values.get(name.lower())) is None:
+                    raise MisuseError(f"the judge's prompt names {{{name}}}, and this row has no value for it")
+                pieces.append(_CONTROL_TOKEN.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", _as_text(value)))
+        return "".join(pieces)
+
+    async def _judge(self, question: str, completion: str) -> dict[str, Any]:
+        system = [{"role": "system", "content": text} for text in [self._settings.system_prompt] if text]
+        reply = None
+        try:
+            reply = await self._client.ask([*system, {"role": "user", "content": question}])
+            return {"score": self._reader.read(reply, completion), "reply": reply}
+        except MisuseError as error:
+            return {"score": error, "reply": reply}
+
+
+def _as_text(value: Any) -> str:
+    if not (isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value)):
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if len(value) == 1:
+        return _content(value[0])
+    return "\n\n".join(f"{message['role']}: {_content(message)}" for message in value)
+
+
+def _content(message: Message) -> str:
+    calls = [_as_text(call.get("function", call)) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [message.get("content"), *calls]))

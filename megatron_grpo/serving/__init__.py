@@ -1,0 +1,1 @@
+"""Keep the leaders' engines running, and on the trainer's weights."""

@@ -1,0 +1,1 @@
+"""Where a launch starts, and what it takes from the run's last checkpoint."""

@@ -1,5 +1,0 @@
-"""One self-contained HTML page about one or more runs. It has no scripts and fetches nothing."""
-
-from megatron_grpo.telemetry.report.page import render_report
-
-__all__ = ["render_report"]

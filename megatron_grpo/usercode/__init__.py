@@ -1,0 +1,1 @@
+"""Finding, copying and running the user's Python code."""

@@ -1,0 +1,123 @@
+"""Find a user's function from `file.py:name` or `module:name`."""
+
+import ast
+import filecmp
+import importlib
+import importlib.util
+import inspect
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_grpo.errors import InputError
+from megatron_grpo.usercode.passed_objects import is_object, load_function_object
+
+# A user's file is a submodule of this one, named by its path. So two files may share a stem, and the processes of
+# a `spawn` pool, which are told only a function's module name, can import it too.
+__path__: list[str] = []
+
+
+class _UserFiles:
+    @staticmethod
+    def find_spec(name: str, *_: object) -> ModuleSpec | None:
+        package, _dot, module = name.rpartition(".")
+        if package != __name__:
+            return None
+        return importlib.util.spec_from_file_location(name, os.fsdecode(bytes.fromhex(module.rpartition("_")[2])))
+
+
+sys.meta_path.append(_UserFiles)
+
+
+def load_function(import_path: str) -> Callable[..., Any]:
+    if is_object(import_path):
+        return load_function_object(import_path)
+    source, _, name = import_path.rpartition(":")
+    if not source or not name:
+        raise InputError(f"{import_path!r} is not of the form file.py:name or module:name")
+    try:
+        module = _load_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot import {source}: {type(error).__name__}: {error}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        defined = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise InputError(f"{source} has no function {name!r}; it defines: {', '.join(defined) or 'none'}")
+    return function
+
+
+def require_keywords(import_path: str, *keywords: str) -> None:
+    """Refuse a function that cannot be called with just these."""
+    function = load_function(import_path)
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(keywords))
+    except TypeError as error:
+        raise InputError(f"{import_path} must take the keywords {', '.join(keywords)}: {error}") from None
+    except ValueError:  # compiled code may have no signature
+        pass
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    path = path.resolve()
+    name = f"{__name__}.{path.stem.replace('.', '_')}_{bytes(path).hex()}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # the file may import its neighbours
+    _require_own_neighbours(path, [path.parent], set())
+    known = list(sys.path)
+    module = importlib.import_module(name)
+    if added := [Path(folder) for folder in sys.path if folder not in known]:
+        _require_own_neighbours(path, [path.parent, *added], set())
+    return module
+
+
+def _require_own_neighbours(file: Path, folders: list[Path], seen: set[str]) -> None:
+    """Python has one module of each name, so a file would silently get another folder's `utils` for its own."""
+    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    for name in set(_imported_names(file)) - seen:
+        seen.add(name)
+        neighbours = [source for folder in folders if (source := _source_in(folder, name))]
+        spec = importlib.util.find_spec(name) if neighbours else None
+        if not spec or not spec.has_location or any(map(Path(str(spec.origin)).is_relative_to, libraries)):
+            continue  # a math.py beside the file does not hide the standard library's
+        if not any(filecmp.cmp(source, str(spec.origin), shallow=False) for source in neighbours):
+            raise InputError(
+                f"{file} imports {name}, and would get {spec.origin} and not {neighbours[0]}; rename one of them"
+            )
+        _require_own_neighbours(Path(str(spec.origin)), folders, seen)
+
+
+def _source_in(folder: Path, name: str) -> Path | None:
+    """None for a module of a package, which comes with its package."""
+    stem = folder.joinpath(*name.split("."))
+    if stem.parent != folder and (stem.parent / "__init__.py").exists():
+        return None
+    return next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)
+
+
+def _imported_names(file: Path) -> Iterator[str]:
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            package = [str(node.module)] if isinstance(node, ast.ImportFrom) else []
+            for alias in node.names:
+                parts = ".".join([*package, alias.name]).split(".")
+                yield from (".".join(parts[:count]) for count in range(1, len(parts) + 1))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            names = [argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)]
+            yield from (name for name in names if isinstance(name, str) and name.isidentifier())

@@ -1,3 +1,0 @@
-from tests.runs.conftest import live, prompts
-
-__all__ = ["live", "prompts"]

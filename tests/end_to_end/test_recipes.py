@@ -1,0 +1,84 @@
+import json
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+
+import megatron_grpo
+from megatron_grpo.config import load_config, parse_config, shipped_configs
+from megatron_grpo.report import render_report
+from tests.support import ROOT
+
+RECIPES = ["gsm8k", "grpo", "dr_grpo", "dapo", "gspo", "countdown", "ab_token_mean", "ab_micro_batch_mean"]
+WEIGHTS = runpy.run_path(str(ROOT / "scripts/reduction_weights.py"))
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_loads(name):
+    assert load_config(name).output_dir.is_relative_to(Path.cwd())
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_trains_for_two_steps(name, one_layer_model, questions, tmp_path):
+    # A random model never solves a task, so one more reward gives its groups something to learn.
+    (tmp_path / "noise.py").write_text("def noise(completion_ids): return [ids[0] / 100 for ids in completion_ids]")
+    recipe = load_config(name)
+    updates = min(recipe.algorithm.updates_per_step, 2)
+    overrides = {
+        "output_dir": tmp_path / "run",
+        "model.path": one_layer_model,
+        "data.train": "generated:countdown:12" if recipe.data.train.startswith("generated") else questions,
+        "data.eval_split": 2,
+        f"rewards.{len(recipe.rewards)}.function": f"{tmp_path}/noise.py:noise",
+        "rollout": "{prompts_per_step: 2, group_size: 3, max_new_tokens: 6}",
+        "algorithm.updates_per_step": updates,
+        "algorithm.overlong_buffer": min(recipe.algorithm.overlong_buffer, 2),
+        "train.steps": 2,
+        "checkpoint.every": "null",
+    }
+    megatron_grpo.train(load_config(name, [f"{key}={value}" for key, value in overrides.items()]))
+
+    metrics = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [record["step"] for record in metrics] == [1, 2]
+    for record in metrics:
+        assert math.isfinite(record["loss"])
+        assert record["grad_norm"] > 0
+        assert record["reward_failures"] == record["unscored"] == 0
+    page = render_report([tmp_path / "run"])
+    assert all(text in page for text in ("Reward: noise", "Evaluation: held_out", "Step 2, group"))
+    assert len(list(WEIGHTS["recorded_updates"](tmp_path / "run", updates))) == 2 * updates
+
+
+@pytest.mark.parametrize("name", ["distill", "lora_quickstart"])
+def test_a_recipe_for_a_cpu_trains_a_tiny_model(name, one_layer_model, tiny_model, tmp_path):
+    overrides = [
+        f"output_dir={tmp_path / 'run'}",
+        f"model.path={one_layer_model}",
+        "data.eval_split=16",
+        "train.steps=8",
+    ]
+    overrides += [f"teacher.path={tiny_model('qwen2')}", "optimizer.lr=0.01", "eval.temperature=1"]
+    megatron_grpo.train(load_config(name, overrides))
+    before, after = (json.loads(line)["teacher_kl"] for line in (tmp_path / "run/eval.jsonl").read_text().splitlines())
+    assert after < 0.9 * before
+
+
+def test_an_algorithm_brings_no_task_with_it():
+    own = {"output_dir": "x", "model": {"path": "a/b"}, "data": {"train": "t"}, "rewards": [{"function": "f"}]}
+    config = parse_config({"extends": "algorithms/dapo", **own})
+    assert config.algorithm == load_config("dapo").algorithm
+    assert config.data == parse_config(own).data
+
+
+def test_the_arms_of_the_ab_differ_only_in_the_reduction():
+    first = load_config("ab_token_mean", ["output_dir=x", "algorithm.reduction=micro_batch_mean"])
+    assert first == load_config("ab_micro_batch_mean", ["output_dir=x"])
+
+
+def test_the_weights_of_short_and_long_completions():
+    rows = WEIGHTS["table"]([[[1, 1], [9, 9]]], max_new_tokens=10, micro_batch=2).splitlines()
+    assert "| `token_mean` | 5.0% (×1.00) | 5.0% (×1.00) | 45.0% (×1.00) | 45.0% (×1.00) |" in rows
+    assert "| `micro_batch_mean` | 25.0% (×5.00) | 25.0% (×5.00) | 25.0% (×0.56) | 25.0% (×0.56) |" in rows
+    documented = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    assert WEIGHTS["table"]([WEIGHTS["made_up_update"]()], 1024, 2) in documented

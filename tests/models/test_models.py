@@ -1,0 +1,221 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from megatron_grpo.config.sections.training import ParallelConfig
+from megatron_grpo.errors import InputError
+from megatron_grpo.models import open_model
+from megatron_grpo.models.planning.fit import check_fit, layers_per_stage
+from megatron_grpo.parallel.layout import Layout
+from megatron_grpo.sync.buckets import plan_buckets
+from megatron_grpo.sync.folder import read_buckets, write_description, write_safetensors
+from tests.support import oracle
+from tests.support.embedded import assert_logprobs_match_transformers
+from tests.support.layouts import assert_matches
+from tests.support.recorded import replay_config
+from tests.support.sweep import swept_after
+
+LLAMA3 = {"factor": 32.0, "low_freq_factor": 2.0, "high_freq_factor": 8.0, "original_max_position_embeddings": 64}
+
+
+@pytest.fixture
+def edited(tiny_model, tmp_path):
+    def edit(family="llama", **changes):
+        shutil.copytree(tiny_model(family), tmp_path, dirs_exist_ok=True)
+        config = json.loads((tmp_path / "config.json").read_text()) | changes
+        (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
+        return str(tmp_path)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    "changes",
+    swept_after(
+        1,
+        [
+            {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+            {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+            {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "rope_theta": 500.0,
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 512,
+                }
+            },
+        ],
+    ),
+    ids=["llama3-old", "llama3-new", "linear-old", "yarn"],
+)
+def test_rope_scaling_matches_transformers(edited, changes):
+    folder = edited(**changes)
+    frequencies = open_model(folder).architecture.ropes[0].frequencies
+    assert frequencies == pytest.approx(oracle.load(folder).model.rotary_emb.inv_freq.tolist())
+    assert frequencies[-1] < 0.5 * 500 ** (-6 / 8)
+    assert_logprobs_match_transformers(folder)
+    assert_matches([replay_config(folder)])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "'dynamic' is not supp",
+        ),
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported; these are: deepseek_v3, .*llama, .*mistral"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"tie_word_embeddings": False}, "lack lm_head.weight"),
+        ("llama", {"vocab_size": 300}, r"shape \(261, 32\), but config.json implies \(300, 32\)"),
+        ("llama", {"num_hidden_layers": 3}, r"model.layers.3\..* is no part of the model"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, r"layers\.0\.mlp\.experts.* is no part of the model"),
+        ("qwen3_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok must be from 1 to 4"),
+        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
+        ("mistral", {"sliding_window": 0}, "sliding_window must be at least 1"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0 is not supported"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention True is not supported"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax' is not supported"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq 2 is not supported"),
+        ("glm4_moe", {"n_group": 3}, "n_group must divide n_routed_experts"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate False is not supported"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention layers are not supported"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"] * 2}, "Mamba layers are not supported"),
+        ("granitemoehybrid", {"layer_types": ...}, "Mamba layers are not supported"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts is 4"),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}, "position_embedding_type 'nope'"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling must be a number above 0"),
+    ],
+)
+def test_what_cannot_be_trained_exactly_is_refused_by_name(edited, family, changes, message):
+    with pytest.raises(InputError, match=message):
+        open_model(edited(family, **changes))
+
+
+def test_longrope_is_trained_as_far_as_its_short_factors_hold(edited):
+    factors = {"short_factor": [1.5, 3.0], "long_factor": [4.0, 9.0]}
+    rope = {"rope_parameters": ..., "rope_theta": 100.0, "rope_scaling": {"type": "longrope", **factors}}
+    folder = edited("phi3", original_max_position_embeddings=128, **rope)
+    assert_logprobs_match_transformers(folder)
+    assert_matches([replay_config(folder)])
+    open_model(folder).architecture.check_length(128, "it")
+    with pytest.raises(InputError, match=r"over original_max_position_embeddings \(128\). Beyond that, longrope"):
+        open_model(folder).architecture.check_length(129, "it")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 2, "head_dim": 8}),
+        (
+            "phi3",
+            {
+                "rope_parameters": ...,
+                "rope_scaling": {
+                    "type": "su",
+                    "original_max_position_embeddings": 4096,
+                    "short_factor": [1, 2],
+                    "long_factor": [3, 4],
+                },
+            },
+        ),
+    ],
+)
+def test_a_config_that_transformers_respells_opens_again(edited, tmp_path_factory, family, changes):
+    folder, copy = edited(family, **changes), tmp_path_factory.mktemp("copy")
+    transformers.AutoConfig.from_pretrained(folder).save_pretrained(copy)
+    assert open_model(str(copy), weights=False).architecture == open_model(folder).architecture
+
+
+def test_a_window_that_the_family_ignores_is_ignored(edited):
+    assert_logprobs_match_transformers(edited("qwen2", sliding_window=4, use_sliding_window=False))
+    assert_logprobs_match_transformers(edited("llama", sliding_window=4))
+
+
+def test_a_stored_copy_of_a_tied_embedding_stays_tied(edited):
+    path = Path(edited()) / "model.safetensors"
+    weights = load_file(path)
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
+    assert open_model(str(path.parent)).architecture.tied
+
+
+def test_broken_folders_are_named(edited, tmp_path):
+    with pytest.raises(InputError, match="is not a folder"):
+        open_model(str(tmp_path / "absent"))
+    weights = Path(edited()) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(InputError, match="cannot read the weights"):
+        open_model(str(tmp_path))
+    weights.unlink()
+    with pytest.raises(InputError, match="only safetensors are read"):
+        open_model(str(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoehybrid"])
+def test_a_sharded_folder_loads_in_transformers_and_here(tiny_model, tmp_path, family):
+    source = open_model(tiny_model(family))
+    write_description(source.folder, tmp_path, torch.float32)
+    write_safetensors(read_buckets(source, torch.float32, torch.device("cpu"), 40_000), tmp_path)
+    assert len(set(open_model(str(tmp_path)).files.values())) > 3
+    assert (
+        oracle.worst_error(*(oracle.hub_tensors(oracle.load(folder)) for folder in (tmp_path, source.folder)))[0] == 0
+    )
+
+
+def test_buckets_keep_the_order_and_the_size():
+    shapes = {"a": (3,), "b": (2,), "huge": (9, 9), "c": (5,), "d": (1,)}
+    assert [list(bucket) for bucket in plan_buckets(shapes, torch.bfloat16, 10)] == [["a", "b"], ["huge"], ["c"], ["d"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "message"),
+    [
+        ("llama", {"tensor": 3}, "4 heads, 2 KV heads .* sizes that work: 1, 2, 4"),
+        ("llama", {"pipeline": 5}, "sizes that work: 1 to 4"),
+        ("llama", {"pipeline": 3, "virtual_pipeline": 2}, "more stages than the model's 4 layers"),
+        ("llama", {"expert": 2}, "no experts; sizes that work: 1$"),
+        ("llama", {"tensor": 2, "expert_tensor": 1}, "expert_tensor is set, but the model has no experts"),
+        ("qwen3_moe", {"expert": 3}, "sizes that work: 1, 2, 4"),
+        ("qwen3_5_text", {"tensor": 2, "context": 4}, "4 delta-net key heads; sizes that work: 1, 2$"),
+        ("glm4_moe", {"tensor": 3}, "a shared expert of width 24; sizes that work: 1, 2, 4$"),
+        ("qwen3_moe", {"tensor": 2}, "needs parallel.sequence=true"),
+    ],
+)
+def test_an_impossible_layout_names_the_sizes_that_work(tiny_model, family, parallel, message):
+    with pytest.raises(InputError, match=message):
+        check_fit(open_model(tiny_model(family), weights=False).architecture, ParallelConfig(**parallel))
+
+
+def test_world_sizes():
+    assert Layout.resolve(ParallelConfig(tensor=2, pipeline=3), 12).data == 2
+    assert Layout.resolve(ParallelConfig(context=2, expert=8)).world_size == 8
+    with pytest.raises(InputError, match="world size of 5; sizes that work: 2, 4, 6"):
+        Layout.resolve(ParallelConfig(tensor=2), 5)
+    with pytest.raises(InputError, match="needs 4 ranks, but the world size is 8"):
+        Layout.resolve(ParallelConfig(tensor=2, data=2), 8)
+    with pytest.raises(InputError, match="must divide DP × CP"):
+        Layout.resolve(ParallelConfig(expert=2, data=3))
+
+
+def test_spare_layers_avoid_the_ends():
+    assert [layers_per_stage(layers, 4) for layers in (8, 9, 11)] == [[2, 2, 2, 2], [2, 3, 2, 2], [3, 3, 3, 2]]
+
+
+def test_experts_have_a_tensor_size_of_their_own(tiny_model):
+    model = open_model(tiny_model("qwen3_moe", moe_intermediate_size=6)).architecture
+    with pytest.raises(InputError, match=r"values of parallel\.expert_tensor that work: 1, 2$"):
+        check_fit(model, ParallelConfig(tensor=4, sequence=True))
+    check_fit(model, parallel := ParallelConfig(tensor=4, sequence=True, expert_tensor=2, expert=4))
+    assert Layout.resolve(parallel).world_size == 8
+    with pytest.raises(ValueError, match=r"expert_tensor \(4\) must divide tensor \(2\)"):
+        ParallelConfig(tensor=2, expert_tensor=4)

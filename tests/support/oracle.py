@@ -1,0 +1,259 @@
+"""The documented maths in float64, on plain transformers, one row at a time. It imports nothing of ours."""
+
+import math
+import statistics
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+import transformers
+
+DEFAULTS = {
+    "objective": "clip",
+    "reduction": "token_mean",
+    "baseline_micro_batch": 2,
+    "advantage": "group_mean",
+    "advantage_scale": "group",
+    "whiten_advantages": "none",
+    "clip_low": 0.2,
+    "clip_high": 0.2,
+    "dual_clip": None,
+    "kl_coef": 0.0,
+    "kl_estimator": "k3",
+    "entropy_coef": 0.0,
+    "router_aux_coef": 0.0,
+    "updates_per_step": 1,
+    "epochs": 1,
+    "importance": "none",
+    "importance_mode": "truncate",
+    "importance_cap": 2.0,
+}
+
+
+def load(folder):
+    transformers.logging.disable_progress_bar()
+    options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+
+
+def hub_tensors(model, gradients=False):
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:  # under an adapter
+            continue
+        if "vision" in name or "multi_modal" in name:  # Gemma's tower takes no part
+            continue
+        tensor = (parameter.grad if gradients else parameter).detach().clone()
+        if model.config.model_type == "gpt_oss":  # its experts are stacked on the hub too
+            tensors[name] = tensor
+        elif name.endswith("experts.gate_up_proj"):
+            for expert, matrix in enumerate(tensor):
+                for part, rows in zip(("gate", "up"), matrix.chunk(2), strict=True):
+                    tensors[name.replace("gate_up_proj", f"{expert}.{part}_proj.weight")] = rows
+        elif name.endswith("experts.down_proj"):
+            tensors |= {name.replace("down_proj", f"{e}.down_proj.weight"): matrix for e, matrix in enumerate(tensor)}
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def worst_error(actual, expected):
+    """The largest relative error of any tensor, and its name."""
+    assert actual.keys() == expected.keys()
+    tiny = 1e-300  # an expert that no token chose has a gradient of exactly 0
+    errors = {
+        n: (actual[n].double() - e).norm().item() / (e.double().norm().item() + tiny) for n, e in expected.items()
+    }
+    return max((math.inf if math.isnan(error) else error, name) for name, error in errors.items())
+
+
+def episodes_of(records):
+    """A record for each episode, whose `rows` are its lines. Each formula below then takes it as one sequence."""
+    episodes = {}
+    for line, record in enumerate(records):
+        key = (record["group"], record["episode"]) if "episode" in record else line
+        episodes.setdefault(key, {"group": record["group"], "reward": record["reward"], "rows": []})["rows"] += [record]
+    for episode in episodes.values():
+        episode["logprobs"] = [value for row in episode["rows"] for value in row.get("logprobs") or ()] or None
+    return list(episodes.values())
+
+
+def mask_of(record):
+    if "rows" in record:
+        return torch.cat([mask_of(row) for row in record["rows"]])
+    mask = record.get("loss_mask") or [1] * len(record["completion_ids"])
+    return torch.tensor(mask, dtype=torch.bool) & (record["reward"] is not None)
+
+
+def forward(model, record, temperature=1.0):
+    """Log-probs, entropies, and the routers' probabilities and own choices, at the record's loss tokens."""
+    if "rows" in record:
+        outputs = zip(*(forward(model, row, temperature) for row in record["rows"]), strict=True)
+        return tuple(None if parts[0] is None else torch.cat(parts) for parts in outputs)
+    prompt, completion, mask = record["prompt_ids"], record["completion_ids"], mask_of(record)
+    routers = []
+    with ExitStack() as hooks:
+        for layer, mlp in enumerate(expert_blocks(model)):
+            given = torch.tensor(record["experts"])[:, layer] if "experts" in record else None
+            hooks.enter_context(mlp.experts.register_forward_pre_hook(partial(route, model, mlp, given, routers)))
+        output = model(torch.tensor([prompt + completion]))
+    rows = slice(len(prompt) - 1, -1)
+    distribution = torch.distributions.Categorical(logits=output.logits[0, rows] / temperature)
+    probabilities, chosen = (torch.stack(part, 1) for part in zip(*routers, strict=True)) if routers else (None, None)
+    return (
+        distribution.log_prob(torch.tensor(completion))[mask],
+        distribution.entropy()[mask],
+        *(None if part is None else part[rows][mask] for part in (probabilities, chosen)),
+    )
+
+
+def taught(teacher, episode):
+    """The teacher's log-probs of the loss tokens. An id beyond its vocabulary is read as its last, and gets NaN."""
+    last, parts = teacher.config.get_text_config().vocab_size - 1, []
+    for row in episode["rows"]:
+        known = row | {key: [min(token, last) for token in row[key]] for key in ("prompt_ids", "completion_ids")}
+        is_beyond = (torch.tensor(row["completion_ids"]) > last)[mask_of(row)]
+        parts.append(forward(teacher, known)[0].masked_fill(is_beyond, math.nan))
+    return torch.cat(parts)
+
+
+def expert_blocks(model):
+    return [module for module in model.modules() if hasattr(module, "experts")]
+
+
+def route(model, mlp, given, seen, experts, args):
+    """Notes what the router did. With `given`, all tokens but the last then go to those experts instead."""
+    hidden, chosen, _ = args
+    router = mlp.router if hasattr(mlp, "router") else mlp.gate
+    logits = hidden @ router.weight.T.to(hidden) + (0 if getattr(router, "bias", None) is None else router.bias)
+    scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(1)
+    seen.append((scores / scores.sum(1, keepdim=True), chosen))
+    if given is None:
+        return None
+    gates = scores.gather(1, chosen := torch.cat([given, chosen[-1:]]))
+    gates = gates / gates.sum(1, keepdim=True) if getattr(model.config, "norm_topk_prob", True) else gates
+    return hidden, chosen, gates * getattr(model.config, "routed_scaling_factor", 1)
+
+
+def advantages_of(records, settings):
+    scored = [record for record in records if record["reward"] is not None]
+    result = []
+    for record in records:
+        peers = [other["reward"] for other in scored if other["group"] == record["group"]]
+        if record["reward"] is None or len(set(peers)) < 2:
+            result.append(0.0)
+            continue
+        baseline = statistics.fmean(peers)
+        if settings["advantage"] == "leave_one_out":
+            baseline = (sum(peers) - record["reward"]) / (len(peers) - 1)
+        spread = {"group": statistics.stdev(peers), "batch": statistics.stdev(other["reward"] for other in scored)}
+        scale = settings["advantage_scale"]
+        result.append((record["reward"] - baseline) / (1 if scale == "none" else spread[scale] + 1e-6))
+    return result
+
+
+def whitened(records, advantages):
+    per_token = [a for record, a in zip(records, advantages, strict=True) for _ in range(int(mask_of(record).sum()))]
+    mean, variance = statistics.fmean(per_token), statistics.pvariance(per_token)
+    return [(advantage - mean) / math.sqrt(max(variance, 1e-8)) for advantage in advantages]
+
+
+def weights_of(records, reduction, max_new_tokens, chunk=2):
+    counts = [int(mask_of(record).sum()) for record in records]
+    sequences = sum(count > 0 for count in counts)
+    groups, chunks = {}, {}
+    for index, (record, count) in enumerate(zip(records, counts, strict=True)):
+        if count:
+            groups[record["group"]] = groups.get(record["group"], 0) + count
+            chunks[index // chunk] = chunks.get(index // chunk, 0) + count
+
+    def denominator(index):
+        return {
+            "token_mean": sum(counts),
+            "sequence_mean": sequences * counts[index],
+            "constant": sequences * max_new_tokens,
+            "prompt_mean": len(groups) * groups[records[index]["group"]],
+            "micro_batch_mean": len(chunks) * chunks[index // chunk],
+        }[reduction]
+
+    return [1 / denominator(index) if count else 0.0 for index, count in enumerate(counts)]
+
+
+def token_losses(logp, entropy, advantage, old, ref, sampler, settings):
+    low, high = 1 - settings["clip_low"], 1 + settings["clip_high"]
+    ratio = (logp - old).mean().exp().expand(len(logp)) if settings["objective"] == "gspo" else (logp - old).exp()
+    if settings["objective"] == "cispo":
+        losses = -ratio.detach().clamp(max=high) * advantage * logp
+    elif ":" in settings["objective"]:  # tests/support/custom.py:bounded_sequence_ratio
+        losses = -advantage * (logp - old).mean().tanh() * torch.ones_like(logp)
+    else:
+        losses = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+        if settings["dual_clip"]:
+            losses = torch.where(
+                torch.as_tensor(advantage < 0),
+                losses.minimum(torch.as_tensor(-settings["dual_clip"] * advantage)),
+                losses,
+            )
+    if settings["importance"] != "none":
+        weight = (old - sampler).exp() if settings["importance"] == "token" else (old - sampler).sum().exp()
+        cap = settings["importance_cap"]
+        losses = losses * (
+            weight.clamp(max=cap) if settings["importance_mode"] == "truncate" else weight * (weight <= cap)
+        )
+    gap = ref - logp
+    k2 = gap**2 / 2
+    k1 = k2 - (k2 + gap).detach()  # the value is −gap, and the gradient is that of k2
+    kl = {"k1": k1, "k2": k2, "k3": gap.exp() - gap - 1}[settings["kl_estimator"]]
+    return losses + settings["kl_coef"] * kl - settings["entropy_coef"] * entropy
+
+
+def train_step(
+    model, reference, records, algorithm, lr=0.0, max_new_tokens=40, temperature=1.0, optimizer=None, teacher=None
+):
+    """Each update's loss and gradients. Plain SGD moves the model, unless there is an optimizer to call.
+
+    `teacher` is a model and its coefficient.
+    """
+    settings, records = DEFAULTS | algorithm, episodes_of(records)
+    advantages = advantages_of(records, settings)
+    if settings["whiten_advantages"] == "step":
+        advantages = whitened(records, advantages)
+    with torch.no_grad():
+        olds = [forward(model, record, temperature)[0] for record in records]
+        refs = [forward(reference, record, temperature)[0] for record in records] if reference else olds
+        gains = [0.0] * len(records)
+        if teacher:
+            gains = [teacher[1] * (taught(teacher[0], r) - forward(model, r)[0]).nan_to_num() for r in records]
+    groups = sorted({record["group"] for record in records})
+    size = len(groups) // settings["updates_per_step"]
+    results = []
+    for start in list(range(0, len(groups), size)) * settings["epochs"]:
+        chosen = [index for index, record in enumerate(records) if record["group"] in groups[start : start + size]]
+        part, part_advantages = [records[index] for index in chosen], [advantages[index] for index in chosen]
+        if settings["whiten_advantages"] == "update":
+            part_advantages = whitened(part, part_advantages)
+        weights = weights_of(part, settings["reduction"], max_new_tokens, settings["baseline_micro_batch"])
+        outputs = [forward(model, record, temperature) for record in part]
+        loss = 0
+        for index, (logp, entropy, *_), advantage, weight in zip(
+            chosen, outputs, part_advantages, weights, strict=True
+        ):
+            advantage = advantage + gains[index]
+            recorded = records[index].get("logprobs")
+            sampler = recorded and torch.from_numpy(np.array(recorded, float))[mask_of(records[index])]  # null is NaN
+            if weight:
+                loss += (
+                    weight * token_losses(logp, entropy, advantage, olds[index], refs[index], sampler, settings).sum()
+                )
+        if settings["router_aux_coef"]:
+            routers, picks = (torch.cat([output[part] for output in outputs]) for part in (2, 3))
+            choices = torch.nn.functional.one_hot(picks, routers.shape[2])
+            shares = choices.sum(2).double().mean(0)
+            mass = sum(weight * output[2].sum(0) for weight, output in zip(weights, outputs, strict=True))
+            loss += settings["router_aux_coef"] * routers.shape[2] * (shares * mass).sum(1).mean()
+        model.zero_grad()
+        loss.backward()
+        results.append((loss.item(), hub_tensors(model, gradients=True)))
+        optimizer() if optimizer else torch.optim.SGD(model.parameters(), lr).step()
+    return results
