@@ -6,6 +6,7 @@ import math
 import re
 import string
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from megatron_grpo.config.sections.base import did_you_mean
@@ -38,6 +39,17 @@ def check_printable(value: Any, subject: str) -> None:
         raise ValueError(f"{subject} holds bytes; store it as text")
 
 
+def parse_cell(text: str) -> Any:
+    """The list or object that a table's cell holds as JSON, or as pandas prints it. Any other text is returned."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text.strip())
+    if len(text) > MAX_PROMPT_BYTES:  # Python's parser is slow, and takes gigabytes
+        raise ValueError(f"this prompt is over the limit of {MAX_PROMPT_BYTES >> 20} MiB")
+    with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        return ast.literal_eval(text.strip())
+    return text
+
+
 class PromptFormat:
     """How a row becomes a prompt: one column as it is, or a template over several."""
 
@@ -56,7 +68,7 @@ class PromptFormat:
         return f"no column {column!r} among {', '.join(present)[:300] or 'none'} ({fix}){did_you_mean(column, present)}"
 
     def build(self, values: Sequence[Any]) -> str | list[Message]:
-        """From the values of `columns`. Raises ValueError with the cause."""
+        """Make the prompt from the values of `columns`. Raises ValueError with the cause."""
         if self._parts is None:
             return _checked(values[0], self.columns[0])
         pieces = []
@@ -81,7 +93,8 @@ def _checked(value: Any, column: str) -> str | list[Message]:
     if isinstance(value, str):
         if not (_WRITTEN_MESSAGES.match(value) and value.rstrip().endswith("]")):
             return _checked_text(value)
-        value = _parse_messages(value)
+        if isinstance(value := parse_cell(value), str):
+            raise ValueError(f"the prompt looks like a list of chat messages, but is not valid JSON: {value!r:.80}")
     if value is None or value == []:
         raise ValueError("the prompt is empty")
     if is_nan(value):
@@ -103,18 +116,6 @@ def _checked_text(text: str) -> str:
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt has half a surrogate pair, {text[error.start]!a}, which is no text") from None
     return text
-
-
-def _parse_messages(text: str) -> Any:
-    """A table's cell holds a message list as JSON, or as pandas prints it."""
-    for parse in (json.loads, ast.literal_eval):
-        if parse is ast.literal_eval and len(text) > MAX_PROMPT_BYTES:  # it is slow, and takes gigabytes
-            raise ValueError(f"this prompt is over the limit of {MAX_PROMPT_BYTES >> 20} MiB")
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            continue
-    raise ValueError(f"the prompt looks like a list of chat messages, but is not valid JSON: {text!r:.80}")
 
 
 def _checked_message(message: Any) -> Message:

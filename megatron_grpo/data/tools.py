@@ -1,14 +1,9 @@
 """Read the tool schemas that a row offers the model."""
 
-import ast
-import json
 from typing import Any
 
-from megatron_grpo.chat.tools import (
-    Tool,
-    function_of,
-)
-from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES, check_printable
+from megatron_grpo.chat.tools import Tool, function_of
+from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES, check_printable, parse_cell
 
 
 def read_tools(value: Any) -> list[Tool] | None:
@@ -45,15 +40,8 @@ def _is_schema(item: Any) -> bool:
 
 
 def _is_written(value: Any) -> bool:
-    """A table's cell holds them as JSON, or as pandas prints them."""
     return isinstance(value, str) and value.lstrip().startswith(("[", "{"))
 
 
 def _parsed(value: Any) -> Any:
-    if _is_written(value):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, RecursionError, TypeError):
-                continue
-    return value
+    return parse_cell(value) if _is_written(value) else value

@@ -1,57 +1,54 @@
 """Rows from CSV and TSV, as spreadsheets save them. Every value stays text."""
 
-import copy
 import csv
-import itertools
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from megatron_grpo.data.prompt_format import fold
 from megatron_grpo.data.prompts import Rows
 from megatron_grpo.data.readers.csv_header import Header
 from megatron_grpo.data.readers.text_files import read_lines
-from megatron_grpo.data.readers.tsv_quotes import has_plain_quotes
 from megatron_grpo.errors import InputError
 
 MAX_CELL_CHARACTERS = 16 << 20
 MAX_LINE = 64 << 20  # characters
 _HEADER_WITHIN = 50  # lines
-_QUOTED = re.compile(r'"[^"]*"')
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_NUMBER = re.compile(r"-?\d++(?:[.,]\d++)*+")
 _DELIMITERS = ",;\t|"
 
 
 def read_csv(path: Path, columns: Sequence[str], usual_delimiter: str) -> Rows:
     """The header is the first line that has all of `columns`, which also settles the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    lines = _lines(path)
-    head = list(itertools.islice(lines, _HEADER_WITHIN))
+    head = list(islice(_lines(path), _HEADER_WITHIN))
     if not any(line.strip() for line in head):
         return
     skipped, delimiter = _find_header(path, head, columns, usual_delimiter)
-    quotes_are_text = delimiter == "\t" and has_plain_quotes(path, _lines(path), skipped)
-    (lines,) = itertools.tee(itertools.chain(head[skipped:], lines), 1)  # a copy of it looks ahead
+    quotes_are_text = delimiter == "\t" and _has_plain_quotes(path, skipped)
     last, read = head[skipped], skipped  # the last line that was read, and its number
 
     def counted() -> Iterator[str]:
         nonlocal last, read
-        for last in lines:
+        for last in islice(_lines(path), skipped, None):
             read += 1
             yield last
 
     def open_table() -> Iterator[list[str]]:
         """Each of several joined tables is spaced as its own header is."""
-        spaced = _is_spaced(last, itertools.islice(copy.copy(lines), _HEADER_WITHIN), delimiter)
         return csv.reader(
-            counted(),
+            lines,
             delimiter=delimiter,
-            skipinitialspace=spaced,
+            skipinitialspace=_is_spaced(last, delimiter),
             quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
             strict=True,
         )
 
-    line, reader = read + 1, open_table()
+    line, lines = read + 1, counted()
     try:
+        reader = open_table()
         header = Header(next(reader), columns)
         line = read + 1
         while (cells := next(reader, None)) is not None:
@@ -87,14 +84,54 @@ def _record(names: list[str], cells: list[str], delimiter: str) -> dict[str, str
     return record
 
 
-def _is_spaced(first: str, later: Iterator[str], delimiter: str) -> bool:
-    """Whether the space in a header such as `a, b` belongs to the delimiter, in every row."""
-    rows = (_QUOTED.sub('""', line).rstrip().rstrip(delimiter) for line in itertools.chain([first], later))
-    header = next(rows)
-    spaces = header.count(f"{delimiter} ")
-    if 0 < spaces < header.count(delimiter):  # a slip in one name, unless the rows have it too
-        return all(f"{delimiter} " in row for row in rows if row)
+def _is_spaced(header: str, delimiter: str) -> bool:
+    """Whether the space in a header such as `a, b` belongs to the delimiter."""
+    header = _QUOTED.sub('""', header).rstrip().strip(delimiter)
+    if 0 < (spaces := header.count(f"{delimiter} ")) < header.count(delimiter):
+        raise ValueError(
+            f"only some of this header's {delimiter!r} have a space after them, so it is unclear whether such a space "
+            "is part of a cell; write the header with a space after all of them, or after none"
+        )
     return spaces > 0
+
+
+def _has_plain_quotes(path: Path, skipped: int) -> bool:
+    """Whether quotes are text in a TSV file. Spreadsheets quote a cell as they do in CSV, and scripts do not.
+
+    A file that reads both ways is refused.
+    """
+    numbered = islice(enumerate(_lines(path), 1), skipped, None)
+    header = next(numbered)[1].rstrip().split("\t")
+    if any(name.lstrip().startswith('"') for name in header):
+        return False
+    is_text, needless, with_comma, bare_commas = False, [], [], set()
+    for number, line in numbered:
+        cells = line.rstrip("\n").split("\t")
+        if line.strip() and (len(cells) < len(header) or "".join(cells[len(header) :]).strip()):
+            return False  # a quoted cell spans tabs or lines
+        for column, cell in enumerate(cells):
+            if not cell.startswith('"'):
+                if "," in cell and "," in _NUMBER.sub("", cell):
+                    bare_commas.add(column)
+            elif (quoted := _QUOTED.match(cell)) and quoted.end() < len(cell):
+                is_text = True  # as in `"Hi" means?`
+            elif quoted and '"' in quoted[1]:
+                return False  # only a program that encloses cells doubles a quote
+            elif not quoted and len(header) == 1:
+                return False  # with no tabs to count, this is the only sign of a cell that spans lines
+            elif quoted and "," in cell:
+                with_comma.append((number, column, cell))
+            elif cell != '""':
+                needless.append((number, column, cell))
+    # Excel quotes a cell for its comma, but then it quotes all such cells.
+    needless += [place for place in with_comma if place[1] in bare_commas]
+    if needless and not is_text:
+        number, _, cell = min(needless)
+        raise InputError(
+            f"{path}:{number}: the quotes in {cell!r:.60} may be text, or may enclose the cell. If they enclose it, "
+            'put the names in the header in quotes too. To keep them, write """Hi""" for "Hi", or use JSON Lines'
+        )
+    return is_text
 
 
 def _find_header(path: Path, head: list[str], columns: Sequence[str], usual: str) -> tuple[int, str]:

@@ -76,12 +76,10 @@ def _read_file(path: Path, columns: Sequence[str]) -> Rows:
         raise InputError(f"{path}: this is a Git LFS pointer, not the data; run git lfs pull")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: this is a spreadsheet or a zip archive; save the table as CSV, or unpack it")
-    if head.startswith(b"PAR1") or extension == ".parquet":
+    if extension == ".parquet":
         return read_parquet(path)
-    if extension in (".csv", ".tsv"):
-        return read_csv(path, columns, "\t" if extension == ".tsv" else ",")
-    if extension in _EXTENSIONS or head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")):
+    if extension in (".csv", ".tsv", ".txt"):  # a spreadsheet saves tab-separated text as .txt
+        return read_csv(path, columns, "," if extension == ".csv" else "\t")
+    if extension in _EXTENSIONS:
         return read_json(path, columns)
-    if extension in ("", ".txt", ".tab"):  # as a spreadsheet saves tab-separated text
-        return read_csv(path, columns, "\t")
-    raise InputError(f"{path}: cannot read {extension} files; the formats are {', '.join(_EXTENSIONS)}, and .gz")
+    raise InputError(f"{path}: its name must tell its format, as one of {', '.join(_EXTENSIONS)}, with any .gz")

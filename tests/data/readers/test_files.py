@@ -39,7 +39,6 @@ SPELLINGS = {
     "upper.JSONL.GZ": gzip.compress(JSONL.encode()),
     "case.jsonl": JSONL.replace('"prompt"', '"Prompt"').replace('"answer"', '"ANSWER"'),
     "lines.json": JSONL,
-    "no_extension": JSONL,
     "list.json": json.dumps(ROWS),
     "list.jsonl": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"version": [1], "data": ROWS, "more": 2}, indent=1),
@@ -111,6 +110,10 @@ BROKEN = {
     "bomb.jsonl.gz": (gzip.compress(b" " * (20 << 20)), ": a gzip file may expand 200 times"),
     "cut.parquet": (parquet(ROWS)[:-20], ": cannot read this as Parquet"),
     "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", ": this is a Git LFS pointer"),
+    "no_extension": (JSONL, ": its name must tell its format"),
+    "spaces.csv": ("prompt,answer, notes\na,1, x\n", ":1: only some of this header's ',' have a space"),
+    "twice.json": ('[{"prompt": "a"},\n{"prompt": "a", "prompt": "b"}]', ":2: the key 'prompt' is given twice"),
+    "wrapped.json": ('{"data": [{"prompt": "a"}, 5]}', ":2: a row must be an object"),
     "book.xlsx": (b"PK\x03\x04", ": this is a spreadsheet"),
 }
 
@@ -146,6 +149,7 @@ def test_every_row_has_every_column_in_both_spellings(read):
     ]
 
 
-def test_one_row_with_a_list_of_objects_is_not_a_wrapper(read):
-    data = read("a.json", '{"task": "a", "cases": [{"input": 1}]}', prompt_key="task")
+@pytest.mark.parametrize(("name", "form"), [("a.json", "[{}]"), ("a.jsonl", "{}")])
+def test_one_row_with_a_list_of_objects_is_not_a_wrapper(read, name, form):
+    data = read(name, form.format('{"task": "a", "cases": [{"input": 1}]}'), prompt_key="task")
     assert [(prompt.content, prompt.columns["cases"]) for prompt in data.train] == [("a", [{"input": 1}])]

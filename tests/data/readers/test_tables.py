@@ -38,23 +38,23 @@ def test_every_layout_of_pandas_gives_its_rows(read, whole, settings):
 def test_a_column_of_chats_is_rows_and_one_chat_is_a_row(read):
     chat = [message("system", "a"), message("user", "b")]
     assert contents(read("a.json", json.dumps({"prompt": [chat, chat]})).train) == [chat, chat]
-    assert contents(read("a.json", json.dumps({"prompt": chat, "tests": [1, 2]})).train) == [chat]
+    assert contents(read("a.json", json.dumps({"prompt": chat, "answer": 1})).train) == [chat]
 
 
 @pytest.mark.parametrize(
     ("whole", "cause"),
     [
-        ({"q": "Solve these", "data": [{"x": 1}]}, r"both the column 'q' and 1 row\(s\) under 'data'"),
-        ({"q": "Solve these", "week_3": ROWS}, r"both the column 'q' and 2 row\(s\) under 'week_3'"),
-        ({"q": "Solve these", "problems": [{"x": 1}]}, r"1 row\(s\) under 'problems'"),
-        ({"q": "Solve these", "hard_questions": [{"text": "a"}]}, r"1 row\(s\) under 'hard_questions'"),
-        ({"q": "Solve these", "data": ["1+1", "2+2"]}, r"2 row\(s\) under 'data'"),
-        ({"q": "Solve these", "week_3": {"q": ["1+1", "2+2"]}}, r"2 row\(s\) under 'week_3'"),
+        ({"q": "Solve these", "data": [{"x": 1}]}, "one row or a table.*data has 1"),
+        ({"q": "Solve these", "week_3": ROWS}, "one row or a table.*week_3 has 2"),
+        ({"q": "Solve these", "problems": [{"x": 1}]}, "one row or a table.*problems has 1"),
+        ({"q": "Solve these", "hard_questions": [{"text": "a"}]}, "one row or a table.*hard_questions has 1"),
+        ({"q": "Solve these", "data": ["1+1", "2+2"]}, "one row or a table.*data has 2"),
+        ({"q": "Solve these", "week_3": {"q": ["1+1", "2+2"]}}, "one row or a table.*week_3 has 1"),
         ([{"q": {"0": "a"}, "answer": {"0": 1}}], "a whole table, as pandas"),
-        ({"q": ["a", "b"], "answer": ["1"]}, "stored by column.*q has 2, answer has 1"),
-        ({"q": ["a", "b"], "version": 3}, "stored by column.*q has 2, version has 1"),
+        ({"q": ["a", "b"], "answer": ["1"]}, "one row or a table.*q has 2, answer has 1"),
+        ({"q": ["a", "b"], "version": 3}, "one row or a table.*q has 2, version has 1"),
         ({"q": NAN}, "the column 'q'.* holds NaN"),
-        ({"q": [1, {"x": NAN}], "answer": 1}, "the column 'q'.* holds NaN"),
+        ([{"q": [1, {"x": NAN}], "answer": 1}], "the column 'q'.* holds NaN"),
     ],
 )
 def test_what_would_become_a_wrong_prompt_is_refused(read, whole, cause):
@@ -69,19 +69,24 @@ def test_joined_tables_of_pandas_are_refused(read, between):
 
 
 @pytest.mark.parametrize(
-    ("line", "key", "expected", "warns"),
+    ("line", "expected"),
     [
-        ({"q": "a", "test": [{"input": 1}]}, "q", ["a"], True),
-        ({"q": "a", "cases": [{"input": 1}]}, "q", ["a"], False),
-        ({"words": ["a", "b"], "answer": "ab"}, "words", ["['a', 'b']"], True),
-        ({"words": ["b", "a"], "answer": ["a", "b"]}, "words", ["['b', 'a']"], True),
-        ({"words": {"0": "a", "1": "b"}}, "words", ["a", "b"], False),
-        ({"q": ["a", "b"]}, "q", ["a", "b"], False),
+        ({"q": "a", "test": [{"input": 1}], "reward_model": {"ground_truth": "1"}}, ["a"]),
+        ({"q": [1, 2], "target": 3}, ["[1, 2]"]),
+        ({"q": {"0": "a", "1": "b"}}, ["a", "b"]),
     ],
 )
-def test_the_only_line_of_json_lines_is_a_row_unless_it_is_plainly_a_table(read, caplog, line, key, expected, warns):
-    assert contents(read("a.jsonl", json_lines([line]), prompt_template=f"{{{key}}}").train) == expected
-    assert ("is read as one row" in caplog.text) == warns
+def test_the_only_line_of_json_lines_is_a_row_unless_it_is_pandas_table(read, line, expected):
+    assert contents(read("a.jsonl", json_lines([line]), prompt_template="{q}").train) == expected
+
+
+@pytest.mark.parametrize(
+    "line", [{"q": ["a", "b"]}, {"q": ["a", "b"], "answer": "ab"}, {"q": [1], "answer": [2]}, {"q": "a", "data": ROWS}]
+)
+def test_an_only_line_that_could_be_a_table_is_refused_until_it_stands_in_brackets(read, line):
+    with pytest.raises(InputError, match=r"a.jsonl:1: this object could be one row or a table.*put it in \[ \]"):
+        read("a.jsonl", json_lines([line]), prompt_template="{q}")
+    assert contents(read("a.jsonl", json_lines([[line]]), prompt_template="{q}").train) == [str(line["q"])]
 
 
 def test_nan_in_another_column_reaches_rewards_as_none(read):
@@ -127,10 +132,11 @@ def test_values_that_datasets_stored_as_json_text_are_read_back(read):
         ("a.csv", 'prompt,answer\na,1\nprompt, "answer"\nb, "2, 3"\n', [("a", "1"), ("b", "2, 3")]),
         ("a.csv", "prompt, answer\na, 1\nprompt,answer\n b,2\n", [("a", "1"), (" b", "2")]),
         ("a.csv", 'prompt,answer,"notes, misc"\n  a, 1,x\n', [("  a", " 1")]),
-        ("a.csv", "prompt,answer, notes\n  a,1,x\n", [("  a", "1")]),
         ("a.csv", 'prompt, answer, "notes, misc"\na, "1, 2", x\n', [("a", "1, 2")]),
         ("a.tsv", 'prompt\tanswer\n"Hi" means?\t1\n"Bye"\t2\n', [('"Hi" means?', "1"), ('"Bye"', "2")]),
         ("a.tsv", 'prompt\tanswer\n"a, b"\t1\n', [("a, b", "1")]),
+        ("a.tsv", 'prompt\tanswer\n"a, b"\t1,000\nc\t"d, e"\n', [("a, b", "1,000"), ("c", "d, e")]),
+        ("a.tsv", 'prompt\tanswer\n"a\nb"\t1\n"c"\t2\n', [("a\nb", "1"), ("c", "2")]),
         ("a.tsv", '"prompt"\t"answer"\n"a"\t1\n', [("a", "1")]),
     ],
 )
@@ -160,17 +166,16 @@ def test_a_table_that_reads_two_ways_is_refused(read, name, text, cause):
 
 
 @pytest.mark.parametrize(
-    ("rows", "expected", "warns"),
+    ("rows", "expected"),
     [
-        ('"What is 1+1?"\t2\n"a; b"\t"c"\n', [("What is 1+1?", "2"), ("a; b", "c")], True),
-        ('"a; b"\t1\nc d\t2\n', [("a; b", "1"), ("c d", "2")], True),
-        ('a\t"l1\nl2\tx"\n', [("a", "l1\nl2\tx")], True),
-        ('"a, b"\t1,000\nc\t"d, e"\n', [("a, b", "1,000"), ("c", "d, e")], False),
+        ('"What is 1+1?"\t2\n"a; b"\t"c"\n', [("What is 1+1?", "2"), ("a; b", "c")]),
+        ('a\t"l1\nl2\tx"\n', [("a", "l1\nl2\tx")]),
     ],
 )
-def test_a_tsv_file_that_a_program_may_have_quoted_loads(read, caplog, rows, expected, warns):
-    assert pairs(read("a.tsv", f"prompt\tanswer\n{rows}")) == expected
-    assert ("a.tsv:2: the quotes in" in caplog.text) == warns
+def test_needless_quotes_in_a_tsv_file_are_refused_until_the_header_has_them_too(read, rows, expected):
+    with pytest.raises(InputError, match=r"a.tsv:2: the quotes in .* put the names in the header in quotes"):
+        read("a.tsv", f"prompt\tanswer\n{rows}")
+    assert pairs(read("a.tsv", f'"prompt"\t"answer"\n{rows}')) == expected
 
 
 def repeated(value, count):
