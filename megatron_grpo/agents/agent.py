@@ -16,7 +16,7 @@ from megatron_grpo.agents.processes.program import Description
 from megatron_grpo.config import Config
 from megatron_grpo.records import AGENT, Attempt, Prompt, Request, Sample
 from megatron_grpo.rewards.workers.calls import Outcome
-from megatron_grpo.usercode.process import Cause
+from megatron_grpo.usercode.failures import Cause
 
 logger = logging.getLogger(__name__)
 

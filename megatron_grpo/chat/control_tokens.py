@@ -1,6 +1,7 @@
 """Tell the special tokens that frame a conversation from the tags that a model writes in its answer."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 _TAG = re.compile(
@@ -27,6 +28,17 @@ def control_ids(tokenizer: Any, stop_ids: frozenset[int], plain_chat: str) -> fr
         if is_control:
             ids.add(index)
     return frozenset(ids)
+
+
+def defused(value: Any, tokens: Collection[str]) -> Any:
+    """A copy of a text or of messages, with a zero-width space in each of `tokens`, so that a tokenizer sees text."""
+    if isinstance(value, list):
+        return [defused(item, tokens) for item in value]
+    if isinstance(value, dict):
+        return {key: defused(item, tokens) for key, item in value.items()}
+    for token in tokens if isinstance(value, str) else ():
+        value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
+    return value
 
 
 def is_tag(token: str) -> bool:

@@ -3,16 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt, Score
 from megatron_grpo.rewards.gold import gold_answer
-from megatron_grpo.rewards.text import opens_thinking
-from megatron_grpo.rewards.workers.calls import GroupInput
 from megatron_grpo.rollout.task import Task
+from megatron_grpo.rollout.trial import score_text
 
 _NO_ANSWER = "I do not know."
 _FORMS = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>", "#### {}", "Answer: {}")  # a function may need one of them
@@ -27,7 +26,7 @@ class _Trial:
 
 
 def try_rewards(config: Config, task: Task, environment: bytes | None = None) -> tuple[list[str], list[str]]:
-    """What the first prompt of each training source got, and warnings.
+    """Returns lines on what the first prompt of each training source got, and warnings.
 
     A function of some weight that fails on all of a source or an evaluation set is an error. With an agent it is a
     warning, as the completions tried have no tool calls, and all have the same `environment`.
@@ -52,7 +51,6 @@ class _Tester:
     environment: bytes | None
 
     def try_on(self, prompt: Prompt) -> _Trial:
-        prompt = replace(prompt, rendered=self.task.codec.render(prompt))
         gold = gold_answer(prompt.columns)
         if gold is None:
             return _Trial(prompt, self._score(prompt, [_NO_ANSWER]), None)
@@ -68,17 +66,8 @@ class _Tester:
 
     def _score(self, prompt: Prompt, texts: list[str]) -> dict[str, Score]:
         """Score each text as a group of its own, so that a function that raises on one still scores the others."""
-        groups, size = [], self.config.rollout.group_size
-        conversation, state = self.task.conversation(prompt), self.task.scorer.length.state_after(0)
-        for text in texts:
-            if opens_thinking(prompt.rendered or ""):
-                text = "</think>\n" + text
-            ids = [*self.task.codec.tokenizer.encode(text, add_special_tokens=False), min(self.task.codec.stop_ids)]
-            messages = [[{"role": "assistant", "content": text}] for _ in range(size) if self.config.agent.is_on]
-            environments = [self.environment] * size if self.environment else None
-            group = GroupInput(prompt, [text] * size, [ids] * size, ["stop"] * size, messages, environments)
-            groups.append(replace(group, conversation=conversation, state=state))
-        return {text: scores[0] for text, scores in zip(texts, self.task.scorer.score_inputs(groups), strict=True)}
+        size = self.config.rollout.group_size
+        return {text: score_text(self.task, prompt, text, size, self.environment) for text in texts}
 
     def warnings(self, trials: list[_Trial]) -> Iterator[str]:
         weighted = [name for name, weight in self.task.scorer.weights.items() if weight]

@@ -6,18 +6,19 @@ python -m megatron_grpo.cli.rendezvous_timeout CONFIG [KEY=VALUE ...]
 import math
 import sys
 
-from megatron_grpo.config import Config, load_config
+from megatron_grpo.config import load_config
+from megatron_grpo.config.sections.training import TrainConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel.environment import patience
 
 
-def rendezvous_seconds(config: Config) -> int:
-    return math.ceil(patience(config.train.timeout).total_seconds())
+def rendezvous_seconds(train: TrainConfig) -> int:
+    return math.ceil(patience(train.timeout).total_seconds())
 
 
 if __name__ == "__main__":
     try:
-        print(rendezvous_seconds(load_config(sys.argv[1], sys.argv[2:])))
+        print(rendezvous_seconds(load_config(sys.argv[1], sys.argv[2:]).train))
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,10 +1,8 @@
 """What launch/slurm.sbatch cannot read by itself: the config. Only that script calls this.
 
 python -m megatron_grpo.cli.slurm_job plan CONFIG [KEY=VALUE ...]
-python -m megatron_grpo.cli.slurm_job field OUTPUT_DIR state|step|reason    (only users' copies of version 0.1's script)
 """
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -35,20 +33,14 @@ def plan(source: str, *overrides: str) -> str:
         path.write_text(dump_config(config), encoding="utf-8")
     saves = int(config.checkpoint.every is not None)
     counts = f"{at.trainer_nodes} {at.ranks_per_node} {at.servers_per_node} {at.gpus_per_server} {saves}"
-    return f"{counts}\n{config.output_dir}\n{path}\n{rendezvous_seconds(config)}"
-
-
-def field(output_dir: str, name: str) -> str:
-    try:
-        status = json.loads(Path(output_dir, "run.json").read_bytes())
-    except (FileNotFoundError, ValueError):  # the trainer explains a damaged one
-        status = {"step": 0}
-    return str(status.get(name, ""))
+    return f"{counts}\n{config.output_dir}\n{path}\n{rendezvous_seconds(config.train)}"
 
 
 if __name__ == "__main__":
     try:
-        print(plan(*sys.argv[2:]) if sys.argv[1] == "plan" else field(*sys.argv[2:]))
+        if sys.argv[1:2] != ["plan"]:
+            raise InputError("slurm_job takes only `plan`; replace your batch script with today's launch/slurm.sbatch")
+        print(plan(*sys.argv[2:]))
     except (RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.usercode.process import GIVEN_SECRETS
+from megatron_grpo.usercode.failures import GIVEN_SECRETS
 
 Key = tuple[str | int, ...]
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import transformers
 
-from megatron_grpo.chat.control_tokens import is_tag
+from megatron_grpo.chat.control_tokens import defused, is_tag
 from megatron_grpo.chat.template import with_clock
 from megatron_grpo.config.sections.rewards import RewardModelSettings
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message
 from megatron_grpo.rewards.workers.calls import RunContext
-from megatron_grpo.usercode.process import MisuseError
+from megatron_grpo.usercode.failures import MisuseError
 
 Text = str | list[Message]
 
@@ -37,19 +37,10 @@ class RewardModel:
         self._control_tokens = [text for text in special if not is_tag(text)]
 
     def __call__(self, prompts: list[Text], completions: list[Text]) -> list[float | MisuseError]:
-        texts = list(map(self._render, prompts, map(self._as_plain_text, completions)))
+        # A completion that spelled a turn marker could end its turn, and write a user's praise of itself.
+        texts = list(map(self._render, prompts, defused(completions, self._control_tokens)))
         scores = {text: self._score(text) for text in dict.fromkeys(texts)}
         return [scores[text] for text in texts]
-
-    def _as_plain_text(self, value: Any) -> Any:
-        """A completion that spelled a turn marker could end its turn, and write a user's praise of itself."""
-        if isinstance(value, list):
-            return list(map(self._as_plain_text, value))
-        if isinstance(value, dict):
-            return {key: self._as_plain_text(item) for key, item in value.items()}
-        for token in self._control_tokens if isinstance(value, str) else ():
-            value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
-        return value
 
     def _render(self, prompt: Any, completion: Any) -> str:
         if isinstance(prompt, str):

@@ -6,15 +6,25 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Self
 
 from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig, reward_names, weights_by_name
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
-from megatron_grpo.records import MAX_REWARD, Completion, Prompt, Score
+from megatron_grpo.records import MAX_REWARD, Prompt, Score
 from megatron_grpo.rewards.gold import with_ground_truth
-from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, RunContext, RunLength, Traits, Verdict, failed
-from megatron_grpo.rewards.workers.worker import Worker, WorkerLostError
+from megatron_grpo.rewards.workers.calls import (
+    GroupInput,
+    Outcome,
+    RewardTraits,
+    RunContext,
+    RunLength,
+    Verdict,
+    failed,
+    timed_out,
+)
+from megatron_grpo.rewards.workers.worker import RewardWorker
+from megatron_grpo.usercode.process import ProcessLostError
 
 
 class Scorer:
@@ -42,22 +52,24 @@ class Scorer:
         self.weights = weights_by_name(rewards)
         if agent_reward:
             self.weights[agent_reward] = 1.0
-        self._traits: list[Traits] = []
+        self._traits: list[RewardTraits] = []
         self._closed, self._starting, self._sharing = False, threading.Lock(), threading.Lock()
-        self._workers: set[Worker] = set()
-        self._idle: SimpleQueue[Worker | None] = SimpleQueue()  # None is a place for a worker, started when needed
+        self._workers: set[RewardWorker] = set()
+        self._idle: SimpleQueue[RewardWorker | None] = (
+            SimpleQueue()
+        )  # None is a place for a worker, started when needed
         self._calls = [0] * scoring.workers  # in each of `_shared`
         # Linux ties a child's life to the thread that started it, and callers' threads come and go.
         self._threads = ThreadPoolExecutor(scoring.workers, "reward-workers")
         self._async_threads = ThreadPoolExecutor(scoring.concurrency, "reward-calls")
         try:
-            started = self._results([self._threads.submit(self._start) for _ in range(scoring.workers) if rewards])
+            started = self._start_all(scoring.workers if rewards else 0)
         except BaseException:
             self.close()
             raise
-        places: list[Worker | None] = [None] * scoring.workers
+        places: list[RewardWorker | None] = [None] * scoring.workers
         all_async = all(traits.is_async for traits in self._traits)
-        self._shared: list[Worker | None] = started if all_async else places
+        self._shared: list[RewardWorker | None] = started if all_async else places
         for worker in places if all_async else started:
             self._idle.put(worker)
 
@@ -74,21 +86,6 @@ class Scorer:
                 names = (name.lower() for rows in sets for row in rows for name in with_ground_truth(row.columns))
                 if not columns or columns.isdisjoint(names):
                     raise InputError(f"rewards.{index}: {problem}")
-
-    def score(self, groups: Sequence[tuple[Prompt, Sequence[str], Sequence[Completion]]]) -> list[list[Score]]:
-        """A score for each completion of each (prompt, decoded texts, completions)."""
-        return self.score_inputs(
-            [
-                GroupInput(prompt, list(texts), [list(c.ids) for c in ones], [str(c.finish_reason) for c in ones])
-                for prompt, texts, ones in groups
-            ]
-        )
-
-    def score_inputs(self, groups: Sequence[GroupInput]) -> list[list[Score]]:
-        """From the functions alone, without an agent's own reward."""
-        jobs = list(map(self._submit, groups))
-        self._results([job for calls in jobs for job in calls])
-        return [self._scores(calls, [None] * len(group.texts)) for calls, group in zip(jobs, groups, strict=True)]
 
     async def score_group(self, group: GroupInput, from_agent: Sequence[Outcome]) -> list[Score]:
         calls = self._submit(group)
@@ -107,7 +104,7 @@ class Scorer:
         with self._starting:
             self._closed = True
         for worker in list(self._workers):
-            worker.kill()
+            worker.end()
         self._threads.shutdown()
         self._async_threads.shutdown()
         while self._workers:
@@ -119,11 +116,11 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _results(self, jobs: list[Future]) -> list[Any]:
+    def _start_all(self, count: int) -> list[RewardWorker | None]:
+        jobs = [self._threads.submit(self._start) for _ in range(count)]
         while True:
             done, pending = wait(jobs, timeout=1, return_when=FIRST_EXCEPTION)
             heartbeat.beat()  # each job has a time limit of its own
-            self._check_open()
             if not pending or any(job.exception() for job in done):
                 return [job.result() for job in jobs if job in done]
 
@@ -153,8 +150,8 @@ class Scorer:
         try:
             worker = self._usable(worker)
             return worker.score(function, group, self._timeout)
-        except WorkerLostError as error:
-            return failed(str(error), group)
+        except ProcessLostError as error:
+            return self._lost(error, group)
         finally:
             self._idle.put(worker)
 
@@ -165,15 +162,18 @@ class Scorer:
             self._calls[place] += 1
         try:
             return worker.score(function, group, self._timeout)
-        except WorkerLostError as error:
+        except ProcessLostError as error:
             if error.is_to_blame:
-                return failed(str(error), group)
+                return self._lost(error, group)
         finally:
             with self._sharing:
                 self._calls[place] -= 1
         return self._run_alone(function, group)  # so that the call that ended the process costs only its own group
 
-    def _usable(self, worker: Worker | None, only_async: bool = False) -> Worker:
+    def _lost(self, error: ProcessLostError, group: GroupInput) -> list[Verdict]:
+        return failed(timed_out(self._timeout) if error.timed_out else str(error), group)
+
+    def _usable(self, worker: RewardWorker | None, only_async: bool = False) -> RewardWorker:
         if worker and worker.is_usable():
             return worker
         with self._starting:
@@ -182,12 +182,12 @@ class Scorer:
                 self._workers.remove(ended)
         return self._start(only_async)
 
-    def _start(self, only_async: bool = False) -> Worker:
+    def _start(self, only_async: bool = False) -> RewardWorker:
         """A shared worker leaves the plain functions out, as one of them may hold a model."""
         rewards = {i: reward for i, reward in enumerate(self._rewards) if not only_async or self._traits[i].is_async}
         with self._starting:
             self._check_open()
-            self._workers.add(worker := Worker(rewards, self._context))
+            self._workers.add(worker := RewardWorker(rewards, self._context))
         traits = worker.load()
         self._traits = self._traits or traits
         return worker

@@ -13,8 +13,8 @@ from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.records import Prompt
 from megatron_grpo.rewards.gold import GOLD_COLUMNS, has_value, with_ground_truth
 from megatron_grpo.rewards.registry import BUILT_INS
-from megatron_grpo.rewards.workers.calls import GroupInput
 from megatron_grpo.rollout.task import Task
+from megatron_grpo.rollout.trial import score_text
 from megatron_grpo.session.resume.stages import begins_stage
 
 logger = logging.getLogger(__name__)
@@ -97,11 +97,7 @@ def _fails_a_trial(config: Config, task: Task, rows: PromptSet, kinds: _Kinds) -
 
 
 def _is_scored(config: Config, task: Task, prompt: Prompt) -> bool:
-    size, ids = config.rollout.group_size, task.codec.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
-    prompt = replace(prompt, rendered=task.codec.render(prompt))
-    group = GroupInput(prompt, [_TRIAL_TEXT] * size, [ids] * size, ["stop"] * size)
-    group = replace(group, conversation=task.conversation(prompt), state=task.scorer.length.state_after(0))
-    return any(score.reward is not None for score in task.scorer.score_inputs([group])[0])
+    return score_text(task, prompt, _TRIAL_TEXT, config.rollout.group_size).reward is not None
 
 
 def _any_has(rows: PromptSet, columns: Collection[str]) -> bool:

@@ -1,21 +1,19 @@
 """Find a user's function from `file.py:name` or `module:name`."""
 
-import ast
 import filecmp
 import importlib
 import importlib.util
 import inspect
 import os
-import site
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.usercode.code_files import imported_modules, is_library_file, module_files
 from megatron_grpo.usercode.passed_objects import is_object, load_function_object
 
 # A user's file is a submodule of this one, named by its path. So two files may share a stem, and the processes of
@@ -88,12 +86,11 @@ def _load_file(path: Path) -> ModuleType:
 
 def _require_own_neighbours(file: Path, folders: list[Path], seen: set[str]) -> None:
     """Python has one module of each name, so a file would silently get another folder's `utils` for its own."""
-    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    for name in set(_imported_names(file)) - seen:
+    for name in _imported_names(file) - seen:
         seen.add(name)
         neighbours = [source for folder in folders if (source := _source_in(folder, name))]
         spec = importlib.util.find_spec(name) if neighbours else None
-        if not spec or not spec.has_location or any(map(Path(str(spec.origin)).is_relative_to, libraries)):
+        if not spec or not spec.has_location or is_library_file(str(spec.origin)):
             continue  # a math.py beside the file does not hide the standard library's
         if not any(filecmp.cmp(source, str(spec.origin), shallow=False) for source in neighbours):
             raise InputError(
@@ -103,21 +100,14 @@ def _require_own_neighbours(file: Path, folders: list[Path], seen: set[str]) -> 
 
 
 def _source_in(folder: Path, name: str) -> Path | None:
-    """None for a module of a package, which comes with its package."""
+    """The file of a module in `folder`. None for a module of a package, which comes with its package."""
     stem = folder.joinpath(*name.split("."))
     if stem.parent != folder and (stem.parent / "__init__.py").exists():
         return None
-    return next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)
+    return next(module_files(folder, name.split(".")), None)
 
 
-def _imported_names(file: Path) -> Iterator[str]:
-    """Those inside functions too."""
-    for node in ast.walk(ast.parse(file.read_bytes(), file)):
-        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-            package = [str(node.module)] if isinstance(node, ast.ImportFrom) else []
-            for alias in node.names:
-                parts = ".".join([*package, alias.name]).split(".")
-                yield from (".".join(parts[:count]) for count in range(1, len(parts) + 1))
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            names = [argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)]
-            yield from (name for name in names if isinstance(name, str) and name.isidentifier())
+def _imported_names(file: Path) -> set[str]:
+    """Each module that the file imports by its full name, and the packages that hold it."""
+    paths = [name.rstrip(".").split(".") for level, name in imported_modules(file) if not level]
+    return {".".join(parts[:count]) for parts in paths for count in range(1, len(parts) + 1)}

@@ -6,19 +6,20 @@ import resource
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 
 import psutil
 
 from megatron_grpo.lifetime import die_with_parent
-from megatron_grpo.usercode.process import outlast_stop_signals
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 END = signal.SIGALRM  # to a keeper: end your process. No scheduler or shell sends or ignores this one
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def fork_under_keeper(connection: Connection, parent: int, grace_seconds: float = 0) -> None:
+def fork_under_keeper(connection: Connection, parent: int, grace_seconds: float) -> None:
     """Returns in a new process, which alone holds `connection`. This one is its keeper, and exits as it did.
 
     On `END`, or when `parent` ends in any way, the new process has `grace_seconds` before it is killed.
@@ -60,7 +61,7 @@ def fork_under_keeper(connection: Connection, parent: int, grace_seconds: float 
 
 
 def has_children() -> bool:
-    """Far quicker than a list of them. One that has ended is reaped."""
+    """This is far quicker than listing them. A child that has ended is reaped."""
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
@@ -69,7 +70,7 @@ def has_children() -> bool:
 
 
 def kill_descendants(pid: int) -> bool:
-    """Also those that have left its group. Returns whether it could kill a child."""
+    """Kill them all, also those that have left its process group. Returns whether it could kill a child."""
     killed = []
     for process in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):  # it has ended, or runs as another user
@@ -86,3 +87,24 @@ def _exit_with(code: int) -> None:
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     os._exit(code)
+
+
+def outlast_stop_signals() -> None:
+    """A scheduler signals every process of a job, and the trainer then finishes its step, which needs this one."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in _STOP_SIGNALS])
+
+
+@contextmanager
+def ending_forked_children() -> Iterator[None]:
+    """A child of `os.fork()` that leaves the function ends as a script would, and never goes on as a second worker."""
+    worker, code = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1
+        raise
+    finally:
+        if os.getpid() != worker:
+            os._exit(code)

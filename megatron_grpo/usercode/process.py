@@ -1,140 +1,130 @@
-"""What the processes that run a user's rewards or agents have in common."""
+"""The trainer's handle on a process that runs the user's code."""
 
-import asyncio
+import contextlib
 import os
-import signal
-import site
+import pickle
 import socket
 import subprocess
 import sys
-import sysconfig
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import count
 from multiprocessing.connection import Connection
-from pathlib import Path
-from types import FrameType
-from typing import Any, Self
+from typing import Any
 
-FAILURES = (Exception, SystemExit, asyncio.CancelledError)
+from megatron_grpo.usercode.failures import describe_exit
+from megatron_grpo.usercode.keeper import END
+
 LOAD_SECONDS = 600  # a user's file may load a model
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
-_MAX_TRACEBACK = 20_000  # characters
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-GIVEN_SECRETS: dict[str, str] = {}  # those that this process's code has got, by their variables
+SIGN_OF_LIFE = (None, None)  # a message that answers no job, and gives all of them more time
+
+# Not multiprocessing: fork is unsafe beside CUDA and threads, and spawn runs the user's script again.
+_PROGRAM = """\
+import sys
+_, module, handle, parent, grace_seconds, *sys.path[:] = sys.argv
+del sys.argv[1:]
+from importlib import import_module
+from multiprocessing.connection import Connection
+from megatron_grpo.usercode.keeper import fork_under_keeper
+fork_under_keeper(connection := Connection(int(handle)), int(parent), float(grace_seconds))
+import_module(module).serve(connection)
+"""
 
 
-class MisuseError(Exception):
-    """A function could not be called, or what it returned is of no use. The text says all."""
+class ProcessLostError(Exception):
+    """The process ended before it answered. The text says how."""
+
+    def __init__(self, cause: str, timed_out: bool, is_to_blame: bool) -> None:
+        super().__init__(cause)
+        self.timed_out = timed_out  # we killed it for its silence
+        self.is_to_blame = is_to_blame  # this was the only open question
 
 
-class Cause(str):
-    """One line on why the user's code failed. Files get only the line; the error that stops a run has the rest."""
+class UserProcess:
+    """Runs `module.serve(connection)`, which answers each (job, question) with (job, reply), in any order.
 
-    traceback: str
+    Threads may share it. The thread that starts it must outlive it. Whatever it has started ends with it.
+    """
 
-    def __new__(cls, line: str, traceback: str = "") -> Self:
-        cause = super().__new__(cls, _printable(line))
-        half = _MAX_TRACEBACK // 2
-        is_long = len(traceback) > _MAX_TRACEBACK
-        cause.traceback = _printable(f"{traceback[:half]}\n...\n{traceback[-half:]}" if is_long else traceback)
-        return cause
+    def __init__(self, module: str, environment: Mapping[str, str] | None = None, grace_seconds: float = 0) -> None:
+        """Once it is told to end, it has `grace_seconds` before it is killed."""
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            arguments = module, theirs.fileno(), os.getpid(), grace_seconds, *sys.path, os.getcwd()
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-u", "-c", _PROGRAM, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,  # so that Ctrl-C reaches only the trainer
+            )
+        self._connection = Connection(self._socket.dup().detach())
+        self._jobs, self._is_ending, self._timed_out, self._heard = count(), False, False, 0.0
+        self._replies: dict[int, Future[Any]] = {}
+        self.lock = threading.RLock()  # while it is held, no question is opened or answered
+        self._sender = ThreadPoolExecutor(1, "user-code-sender")  # a write to a frozen process must not hold a caller
+        self._listener = threading.Thread(target=self._listen, name="user-code-listener", daemon=True)
+        self._listener.start()
 
+    def ask(self, question: Any, seconds: float, descriptor: int | None = None) -> Any:
+        """Wait for the reply. A process that is silent for `seconds` is ended. `descriptor` follows the question."""
+        with self.lock:
+            if self._is_ending:
+                raise ProcessLostError("ended its process", timed_out=False, is_to_blame=False)
+            job, asked = next(self._jobs), time.monotonic()
+            message = pickle.dumps((job, question))
+            reply = self._replies[job] = Future()
+            self._sender.submit(self._send, message, descriptor)
+        while (left := max(asked, self._heard) + seconds - time.monotonic()) > 0 and not reply.done():
+            wait([reply], min(left, threading.TIMEOUT_MAX))
+        if not reply.done():
+            self._timed_out = True
+            self.end()
+        return reply.result()
 
-def start_process(module: str, environment: Mapping[str, str] | None = None) -> tuple[subprocess.Popen, Connection]:
-    """Run `module.serve(connection, parent_pid)`. The calling thread must outlive the process."""
-    # Not multiprocessing: fork is unsafe beside CUDA and threads, and spawn runs the user's script again.
-    program = (
-        "import sys; _, handle, parent, *sys.path[:] = sys.argv; del sys.argv[1:]; "
-        f"from multiprocessing.connection import Connection; from {module} import serve; "
-        "serve(Connection(int(handle)), int(parent))"
-    )
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-u", "-c", program, str(theirs.fileno()), str(os.getpid()), *sys.path, os.getcwd()],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=environment,
-            start_new_session=True,  # so that Ctrl-C reaches only the trainer
-        )
-    return process, Connection(ours.detach())
+    def is_busy(self) -> bool:
+        return bool(self._replies)
 
+    def has_ended(self) -> bool:
+        return self._is_ending or self._keeper.poll() is not None
 
-def outlast_stop_signals() -> None:
-    """A scheduler signals every process of a job, and the trainer then finishes its step, which needs this one."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in _STOP_SIGNALS])
+    def end(self) -> None:
+        """Returns at once."""
+        with self.lock, contextlib.suppress(OSError):
+            if not self._is_ending:
+                self._is_ending = True
+                self._keeper.send_signal(END)
+                self._socket.shutdown(socket.SHUT_WR)  # it reads the end of its questions
 
+    def close(self) -> None:
+        """End it, and wait for that."""
+        self.end()
+        self._listener.join()
+        self._sender.shutdown()
+        self._connection.close()
+        self._socket.close()
 
-@contextmanager
-def ending_forked_children() -> Iterator[None]:
-    """A child of `os.fork()` that leaves the function ends as a script would, and never goes on as a second worker."""
-    worker, code = os.getpid(), 0
-    try:
-        yield
-    except BaseException as error:
-        code = error.code or 0 if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1
-        raise
-    finally:
-        if os.getpid() != worker:
-            os._exit(code)
+    def _send(self, message: bytes, descriptor: int | None) -> None:
+        try:
+            self._connection.send_bytes(message)
+            if descriptor is not None:
+                socket.send_fds(self._socket, [b"."], [descriptor])
+        except OSError:
+            self.end()  # the listener then fails the question
 
-
-def is_library_file(file: str) -> bool:
-    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in Path(file).parts
-
-
-def describe_error(error: BaseException) -> Cause:
-    """With the last place in the user's own code, if it passed through any."""
-    whole = "".join(traceback.format_exception(error))
-    frames = traceback.extract_tb(error.__traceback__)
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-        frames += traceback.extract_tb(error.__traceback__)
-    if isinstance(error, MisuseError):
-        return Cause(str(error), whole if error.__cause__ else "")
-    frame = _last_of_the_users(frames) or frames[-1]
-    return Cause(
-        f"{type(error).__name__}: {hide_secrets(str(error)):.300} ({Path(frame.filename).name}:{frame.lineno})", whole
-    )
-
-
-def describe_stack(frame: FrameType | None) -> Cause:
-    """Where a thread stands. If it is in an event loop that waits, that is where the loop's tasks stand."""
-    stacks = [traceback.extract_stack(frame)]
-    if stacks[0][-1].filename.endswith("selectors.py"):
-        with suppress(RuntimeError):  # there is no loop
-            stacks[:0] = (traceback.StackSummary.extract(_awaiting(task.get_coro())) for task in asyncio.all_tasks())
-    place = next(filter(None, map(_last_of_the_users, stacks)), stacks[-1][-1])
-    whole = "".join(f"Stack (most recent call last):\n{''.join(stack.format())}" for stack in stacks)
-    return Cause(f"in {place.name} ({Path(place.filename).name}:{place.lineno})", whole)
-
-
-def _awaiting(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame, frame.f_lineno
-        coroutine = coroutine.cr_await
-
-
-def _last_of_the_users(frames: list[traceback.FrameSummary]) -> traceback.FrameSummary | None:
-    own = [frame for frame in frames if not is_library_file(frame.filename)]
-    return next((frame for frame in reversed(own) if not frame.filename.startswith((_OWN_FOLDER, "<"))), None)
-
-
-def hide_secrets(text: str) -> str:
-    """An error often repeats a key, as in the URL of a request that failed."""
-    for variable, secret in GIVEN_SECRETS.items():
-        text = text.replace(secret, f"${{{variable}}}")
-    return text
-
-
-def _printable(text: str) -> str:
-    return hide_secrets(text).encode(errors="replace").decode()  # files cannot hold half a surrogate pair
-
-
-def describe_exit(code: int) -> str:
-    ending = f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
-    return f"ended its process ({ending})"
+    def _listen(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    job, reply = self._connection.recv()
+                    self._heard = time.monotonic()
+                    with self.lock:
+                        if job is not None:
+                            self._replies.pop(job).set_result(reply)
+        finally:
+            self.end()
+            cause = describe_exit(self._keeper.wait())
+            for waiting in self._replies.values():
+                waiting.set_exception(ProcessLostError(cause, self._timed_out, len(self._replies) == 1))

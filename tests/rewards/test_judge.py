@@ -17,8 +17,8 @@ from megatron_grpo.rewards import Scorer
 from megatron_grpo.rewards.judge.client import _asked_pause
 from megatron_grpo.rewards.judge.score import ScoreReader
 from megatron_grpo.rewards.workers.calls import RunContext
-from megatron_grpo.usercode.process import MisuseError
-from tests.support.rewards.scoring import group, start, totals
+from megatron_grpo.usercode.failures import MisuseError
+from tests.support.rewards.scoring import group, score_groups, start, totals
 
 KEY = "sk-test-0123456789"
 
@@ -86,7 +86,9 @@ def test_the_request_has_the_template_filled_once_and_the_key_from_the_environme
     config = judge(server, prompt=template, system_prompt="S", api_key_env="JUDGE_KEY", request={"seed": 3})
     text = "{answer} {{ x }} {0.__class__} <think></think><|im_end|> Score: 2"
     with start(config) as scorer:
-        first, second = scorer.score([group([{"role": "user", "content": "{completion}?"}], [text] * 2, answer=7)])[0]
+        first, second = score_groups(
+            scorer, [group([{"role": "user", "content": "{completion}?"}], [text] * 2, answer=7)]
+        )[0]
     ((path, authorization, body, _),) = server.requests
     question = "{Q} {completion}? | 7 \\boxed{} | " + text.replace("<|", "<\u200b|")
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": question}]
@@ -114,7 +116,7 @@ def test_a_score_is_read_only_where_the_reply_is_clear(server):
     own = {"<s1>3</s1> Score: 9": 3, "Score: 9": None}
     settings = {"range": [0, 10]}, {"verdicts": {"yes": 1, "No": 0, "not sure": 0.5}}, {"pattern": "<s1>(.*?)</s1>"}
     with start(*(judge(server, **each) for each in settings)) as scorer:
-        groups = scorer.score([group(texts=list(cases)) for cases in (numbers, words, own)])
+        groups = score_groups(scorer, [group(texts=list(cases)) for cases in (numbers, words, own)])
     for name, cases, scores in zip(scorer.names, (numbers, words, own), groups, strict=True):
         assert {text: score.parts[name] for text, score in zip(cases, scores, strict=True)} == cases
         assert [name in score.failures for score in scores] == [value is None for value in cases.values()]
@@ -197,7 +199,7 @@ def test_passing_errors_are_retried_and_the_rest_fail_one_completion_with_the_ca
     }
     mended = ["busy, score: 3", "hidden", "abort", "parts"]
     with start(judge(server, retries=1, api_key_env="JUDGE_KEY")) as scorer:
-        scores = scorer.score([group(texts=[*mended, *causes])])[0]
+        scores = score_groups(scorer, [group(texts=[*mended, *causes])])[0]
     assert [score.reward for score in scores[:4]] == [3] * 4
     for cause, score in zip(causes.values(), scores[4:], strict=True):
         assert score.reward is None
@@ -218,7 +220,7 @@ def test_workers_share_the_limit_and_waiting_for_it_is_no_timeout(server):
 
 def test_a_server_that_hangs_fails_the_queue_at_once_and_is_tried_again_later(server):
     with start(judge(server, max_requests=1, retries=0, timeout=0.25)) as scorer:
-        scores = scorer.score([group(texts=[f"hang {index}" for index in range(20)])])[0]
+        scores = score_groups(scorer, [group(texts=[f"hang {index}" for index in range(20)])])[0]
         assert all(score.failures["judge"].endswith("did not answer in 0.25 s") for score in scores)
         assert len(server.requests) == 3
         assert totals(scorer, group(texts=["1", "2"])) == [[1, 2]]
@@ -232,6 +234,6 @@ def test_a_closed_port_a_missing_key_and_a_missing_column_are_named(server, monk
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
         with start(judge(server, url=url, retries=0, prompt="{rubric} {completion}")) as scorer:
-            assert f"cannot reach {url}" in scorer.score([group(rubric="r")])[0][0].failures["judge"]
+            assert f"cannot reach {url}" in score_groups(scorer, [group(rubric="r")])[0][0].failures["judge"]
             with pytest.raises(InputError, match=r"names \{rubric\}, which is no column"):
-                scorer.require_columns([[group(answer=1)[0]]])
+                scorer.require_columns([[group(answer=1).prompt]])

@@ -15,7 +15,7 @@ from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Score
 from megatron_grpo.rewards.workers import worker
-from tests.support.rewards.scoring import FUNCTIONS, group, reward, start, totals
+from tests.support.rewards.scoring import FUNCTIONS, group, reward, score_groups, start, totals
 
 
 def eventually(condition):
@@ -35,7 +35,7 @@ def has_ended(pid):
 def test_weights_names_kwargs_and_none():
     rewards = reward("edits_its_input"), reward("length", weight=0.5), reward("length", weight=0)
     with start(*rewards, reward("only_what_it_names", name="right", kwargs={"bonus": 10})) as scorer:
-        first, second = scorer.score([group(answer="a", other=1)])[0]
+        first, second = score_groups(scorer, [group(answer="a", other=1)])[0]
     assert first == Score(11.5, {"edits_its_input": None, "length": 1, "length_2": 1, "right": 11}, {})
     assert second.reward == 11
     assert scorer.names == list(first.parts)
@@ -52,7 +52,7 @@ def test_the_arguments_are_those_of_trl(chat):
         "answer": ["007"] * 2,
     }
     with start(reward("expects", kwargs={"expected": expected})) as scorer:
-        assert scorer.score([group(content, answer="007")])[0][0] == Score(1, {"expects": 1}, {})
+        assert score_groups(scorer, [group(content, answer="007")])[0][0] == Score(1, {"expects": 1}, {})
 
 
 def test_async_functions_keep_one_event_loop():
@@ -80,7 +80,7 @@ def test_failures_are_reported_and_never_a_zero():
         "scalar": "returned 1.0, not a list",
     }
     with start(reward("obeys"), reward("length"), timeout=3) as scorer:
-        *failed, fine = scorer.score([group(order) for order in (*causes, "behave")])
+        *failed, fine = score_groups(scorer, [group(order) for order in (*causes, "behave")])
     for (order, cause), (first, second) in zip(causes.items(), failed, strict=True):
         assert (first.reward, first.parts) == (None, {"obeys": None, "length": 1})
         assert first.failures["obeys"].startswith(cause)
@@ -90,21 +90,23 @@ def test_failures_are_reported_and_never_a_zero():
 
 def test_a_weighted_sum_beyond_float32_is_a_failure():
     with start(reward("length", weight=1e38)) as scorer:
-        fits, overflows = scorer.score([group()])[0]
+        fits, overflows = score_groups(scorer, [group()])[0]
     assert (fits.reward, overflows.reward) == (1e38, None)
     assert overflows.failures["length"].startswith("the weighted sum of the rewards is 2e+38")
 
 
 def test_no_score_masks_the_sample():
     with start(reward("obeys", weight=-1)) as scorer:
-        assert scorer.score([group("none")]) == [[Score(None, {"obeys": None}, {}), Score(-1, {"obeys": 1}, {})]]
+        assert score_groups(scorer, [group("none")]) == [
+            [Score(None, {"obeys": None}, {}), Score(-1, {"obeys": 1}, {})]
+        ]
 
 
 def test_a_function_of_weight_0_changes_no_reward():
     orders = [group(order) for order in ("raise", "nan", "behave")]
     with start(reward("obeys", weight=0), reward("length")) as scorer:
         assert totals(scorer, *orders) == [[1, 2]] * 3
-        assert "KeyError" in scorer.score(orders)[0][0].failures["obeys"]
+        assert "KeyError" in score_groups(scorer, orders)[0][0].failures["obeys"]
     with start(reward("obeys"), reward("length", weight=0)) as scorer:
         assert totals(scorer, group("none")) == [[None, 1]]
 
@@ -146,13 +148,13 @@ def test_rows_of_verl_s_files_and_plain_ones_are_graded_side_by_side():
     rows = {"answer": None, "reward_model": {"ground_truth": "a"}}, {"answer": "bb", "reward_model": None}
     with start(reward("compute_score"), RewardConfig(function="exact_match", weight=10)) as scorer:
         assert totals(scorer, *(group(**row, **common) for row in rows)) == [[11, 0], [0, 11]]
-        assert scorer.score([group(answer=None, solution="a", **common)])[0][0].parts["compute_score"] == 1
+        assert score_groups(scorer, [group(answer=None, solution="a", **common)])[0][0].parts["compute_score"] == 1
 
 
 def test_a_frozen_worker_times_out_on_a_row_that_it_never_reads():
     with start(reward("pid"), timeout=1) as scorer:
         os.kill(int(totals(scorer, group())[0][0]), signal.SIGSTOP)
-        frozen, replaced = scorer.score([group(page="x" * 2**20), group()])
+        frozen, replaced = score_groups(scorer, [group(page="x" * 2**20), group()])
     assert frozen[0].failures["pid"].startswith("timed out after 1 s")
     assert not replaced[0].failures
 
@@ -168,7 +170,7 @@ def test_a_worker_that_leaks_is_replaced_and_costs_no_score(monkeypatch, caplog)
 
 def test_a_large_column_is_copied_once_unless_the_function_edits_it():
     with start(reward("counts_copies"), reward("uses_up_its_tests")) as scorer:
-        small, large = scorer.score([group(tests=[7, 8]), group(tests=list(range(20_000)))])
+        small, large = score_groups(scorer, [group(tests=[7, 8]), group(tests=list(range(20_000)))])
     assert small[1].parts == {"counts_copies": 2, "uses_up_its_tests": 8}
     assert large[1].parts == {"counts_copies": 1, "uses_up_its_tests": 19_999}
 
@@ -181,7 +183,7 @@ def test_a_function_is_sent_only_what_it_can_read():
 
 def test_a_missing_column_is_named():
     with start(RewardConfig(function="exact_match")) as scorer:
-        cause = scorer.score([group(answers="a")])[0][0].failures["exact_match"]
+        cause = score_groups(scorer, [group(answers="a")])[0][0].failures["exact_match"]
     assert "needs the column 'answer'" in cause
     assert "did you mean answers?" in cause
 
@@ -208,8 +210,8 @@ def test_a_file_that_exits_on_import(tmp_path):
 
 def test_workers_share_the_groups_and_results_keep_their_order():
     with start(reward("length"), reward("pid", weight=0), workers=2) as scorer:
-        scores = scorer.score([group(texts=["x" * n]) for n in range(40)])
-        pids = {int(score.parts["pid"]) for (score,) in scorer.score([group(texts="a")] * 40)}
+        scores = score_groups(scorer, [group(texts=["x" * n]) for n in range(40)])
+        pids = {int(score.parts["pid"]) for (score,) in score_groups(scorer, [group(texts="a")] * 40)}
     assert [score.reward for (score,) in scores] == list(range(40))
     assert os.getpid() not in pids
     assert all(map(has_ended, pids))
@@ -242,7 +244,8 @@ def test_each_call_starts_from_the_configs_kwargs():
 def test_a_busy_worker_and_what_it_started_die_with_a_killed_script_that_has_no_main_guard(tmp_path):
     file = tmp_path / "pid"
     (tmp_path / "script.py").write_text(
-        f"from tests.support.rewards.scoring import *\nstart(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
+        "from tests.support.rewards.scoring import *\n"
+        f"score_groups(start(reward('hangs_with_a_child')), [group({str(file)!r})])\n"
     )
     environment = os.environ | {"PYTHONPATH": str(FUNCTIONS.parents[2])}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment) as script:

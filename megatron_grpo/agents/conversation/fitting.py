@@ -18,14 +18,17 @@ def fit_roles(messages: Sequence[Message], history: History) -> list[Message]:
             what = "a tool's result" if role == "tool" else f"a message of the role {role!r}"
             raise ValueError(f"the model's chat template does not show {what}; send it as a user's")
         if role == "developer" and not history.shows_role(role):
-            messages = [each | {"role": "system"} if each["role"] == role else each for each in messages]
+            messages = with_role_renamed(messages, "developer", "system")
     if not history.shows_role("system"):
         opening = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
         role = "system" if history.shows_first_system else "user"
         joined = [{"role": role, "content": "\n\n".join(each["content"] for each in opening)}] if opening else []
-        later = messages[len(opening) :]
-        messages = joined + [each | {"role": "user"} if each["role"] == "system" else each for each in later]
+        messages = joined + with_role_renamed(messages[len(opening) :], "system", "user")
     return messages
+
+
+def with_role_renamed(messages: Sequence[Message], old: str, new: str) -> list[Message]:
+    return [each | {"role": new} if each["role"] == old else each for each in messages]
 
 
 def require_paired_results(messages: Sequence[Message]) -> None:

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from megatron_grpo.agents.conversation.dialogue import ConversationError, Dialogue, Turn
+from megatron_grpo.agents.conversation.fitting import with_role_renamed
 from megatron_grpo.agents.endpoint.openai_format import ChatRequest, RequestReader, completion
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.agents.processes.host import AgentError
@@ -90,8 +91,9 @@ class Caller:
             self.fail(AgentError(f"it abandoned {count} calls in a row; give its client a longer timeout"))
 
     async def _call(self, request: ChatRequest) -> list[Turn]:
-        chat, tools = self.dialogue.chat, request.tools
-        messages = request.conversation(knows_developer="developer" in chat.codec.template.source(tools))
+        chat, messages, tools = self.dialogue.chat, request.messages, request.tools
+        if "developer" not in chat.codec.template.source(tools):  # OpenAI's clients send it in place of `system`
+            messages = with_role_renamed(messages, "developer", "system")
         if tools:
             if not chat.history.shows_tools:
                 raise ConversationError("the model's chat template leaves the tools out; describe them in a message")

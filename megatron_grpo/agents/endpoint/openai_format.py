@@ -127,11 +127,6 @@ class ChatRequest(BaseModel):
     def may_call_tools(self) -> bool:
         return (self.model_extra or {}).get("tool_choice") != "none"
 
-    def conversation(self, knows_developer: bool) -> list[Message]:
-        if knows_developer:
-            return self.messages
-        return [each | {"role": "system"} if each["role"] == "developer" else each for each in self.messages]
-
     def with_format(self, messages: list[Message]) -> list[Message]:
         """Forcing the format on the sampler would bias the update, so the first message asks for it."""
         if not (instruction := self.response_format and self.response_format.instruction()):

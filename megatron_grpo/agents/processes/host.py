@@ -5,15 +5,12 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
 from typing import Any
 
+from megatron_grpo.agents.processes.host_main import CLOSING_SECONDS
 from megatron_grpo.agents.processes.libraries import Import
-from megatron_grpo.usercode.keeper import END
-from megatron_grpo.usercode.process import describe_exit, start_process
+from megatron_grpo.usercode.process import LOAD_SECONDS, ProcessLostError, UserProcess
 
 
 class AgentError(Exception):
@@ -28,7 +25,7 @@ class Host:
     def __init__(self) -> None:
         # Only this thread uses the attributes below. Linux ties the host's life to the thread that started it.
         self._thread = ThreadPoolExecutor(1, "agent-host")
-        self._running: tuple[subprocess.Popen, Connection] | None = None
+        self._process: UserProcess | None = None
         self._children: dict[int, socket.socket] = {}
         self._imports: list[Import] = []
 
@@ -50,7 +47,7 @@ class Host:
         self._thread.submit(self._let_go, "end", pid)
 
     def kill(self, pid: int) -> Future[int]:
-        """With all that it started. The future has its exit code."""
+        """Kill a process and all that it started. The future has its exit code."""
         return self._thread.submit(self._let_go, "kill", pid)
 
     def close(self) -> None:
@@ -65,7 +62,7 @@ class Host:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                pid = self._ask("fork", handle=theirs.fileno())
+                pid = self._ask("fork", descriptor=theirs.fileno())
             except AgentError:
                 ours.close()
                 raise
@@ -74,46 +71,33 @@ class Host:
         return pid, ours
 
     def _let_go(self, method: str, pid: int) -> Any:
-        if pid in self._children and self._running:
+        if pid in self._children and self._process:
             self._children.pop(pid).close()
-            with contextlib.suppress(EOFError, OSError):  # a host takes its processes with it
-                return self._exchange(method, pid)
+            with contextlib.suppress(ProcessLostError):  # a host takes its processes with it
+                return self._process.ask((method, [pid]), LOAD_SECONDS)
         return -signal.SIGKILL
 
-    def _ask(self, method: str, *arguments: Any, handle: int | None = None) -> Any:
+    def _ask(self, method: str, *arguments: Any, descriptor: int | None = None) -> Any:
         try:
-            if not self._running or self._running[1].poll():  # it says nothing unasked, so it has ended
+            if not self._process or self._process.has_ended():
                 self._stop()
-                self._start()
-            return self._exchange(method, *arguments, handle=handle)
-        except (EOFError, OSError) as error:
-            ending = f"its host {describe_exit(self._stop())}"
-            cause = ending if isinstance(error, EOFError | ConnectionError) else error
-            raise AgentError(f"could not be started: {cause}") from None
+                self._process = UserProcess("megatron_grpo.agents.processes.host_main", _variables(), CLOSING_SECONDS)
+                self._process.ask(("share", [self._imports]), LOAD_SECONDS)
+            return self._process.ask((method, arguments), LOAD_SECONDS, descriptor)
+        except ProcessLostError as error:
+            raise AgentError(f"could not be started: its host {error}") from None
+        except OSError as error:
+            raise AgentError(f"could not be started: {error}") from None
 
-    def _exchange(self, method: str, *arguments: Any, handle: int | None = None) -> Any:
-        assert self._running
-        host, connection = self._running
-        connection.send((method, arguments))
-        if handle is not None:
-            send_handle(connection, handle, host.pid)
-        return connection.recv()
-
-    def _start(self) -> None:
-        # Hundreds run at once, and OpenMP's threads do not survive a fork. No proxy can reach our loopback.
-        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        direct = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "no_proxy": direct, "NO_PROXY": direct}
-        self._running = start_process("megatron_grpo.agents.processes.host_main", environment)
-        self._exchange("share", self._imports)
-
-    def _stop(self) -> int:
-        """Returns the host's exit code. Once its connection is closed, it ends its processes and exits."""
+    def _stop(self) -> None:
         while self._children:
             self._children.popitem()[1].close()
-        if not self._running:
-            return 0
-        (host, connection), self._running = self._running, None
-        connection.close()
-        host.send_signal(END)  # in case it does not
-        return host.wait()
+        if self._process:
+            self._process.close()
+
+
+def _variables() -> dict[str, str]:
+    """Hundreds run at once, and OpenMP's threads do not survive a fork. No proxy can reach our loopback."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    direct = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
+    return os.environ | {"OMP_NUM_THREADS": "1", "no_proxy": direct, "NO_PROXY": direct}

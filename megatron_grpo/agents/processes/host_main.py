@@ -8,7 +8,6 @@ import signal
 import socket
 import time
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 
 import psutil
 
@@ -17,22 +16,20 @@ from megatron_grpo.agents.processes.generators import Generators
 from megatron_grpo.agents.processes.libraries import Import, import_all
 from megatron_grpo.agents.processes.process_main import INTERRUPT, answer_questions
 from megatron_grpo.lifetime import die_with_parent
-from megatron_grpo.usercode.keeper import fork_under_keeper, kill_descendants
-from megatron_grpo.usercode.process import outlast_stop_signals
+from megatron_grpo.usercode.keeper import kill_descendants, outlast_stop_signals
 
 CLOSING_SECONDS = 15.0  # for a process to close its environment and exit; `docker stop` may take 10
 _TICK_SECONDS = 0.02
 
 
-def serve(connection: Connection, parent: int) -> None:
+def serve(connection: Connection) -> None:
     """Each (method, arguments) of `_Children` gets its result. When the trainer is gone, all of them are ended."""
-    fork_under_keeper(connection, parent, CLOSING_SECONDS)
     children = _Children(connection)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             if connection.poll(_TICK_SECONDS if children.reap_the_ending() else None):
-                method, arguments = connection.recv()
-                connection.send(getattr(children, method)(*arguments))
+                job, (method, arguments) = connection.recv()
+                connection.send((job, getattr(children, method)(*arguments)))
     for pid in children.alive:
         children.end(pid)
     while children.reap_the_ending():
@@ -57,7 +54,9 @@ class _Children:
     def fork(self) -> int:
         """The child's socket follows the request."""
         host = os.getpid()
-        with socket.socket(fileno=recv_handle(self._connection)) as channel:
+        with socket.socket(fileno=os.dup(self._connection.fileno())) as trainer:
+            _, (descriptor,), _, _ = socket.recv_fds(trainer, 1, 1)
+        with socket.socket(fileno=descriptor) as channel:
             channel.set_inheritable(False)
             if pid := os.fork():
                 os.setpgid(pid, pid)  # before its first question, so that all it starts is in its group
@@ -81,7 +80,7 @@ class _Children:
             os.kill(pid, INTERRUPT)
 
     def kill(self, pid: int) -> int:
-        """With all that it started. Returns its exit code."""
+        """Kill a child and all that it started. Returns its exit code."""
         if not _has_exited(pid):
             kill_descendants(pid)
         for kill in (os.kill, os.killpg):

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.usercode.process import FAILURES, is_library_file
+from megatron_grpo.usercode.code_files import is_library_file
+from megatron_grpo.usercode.failures import FAILURES
 
 # Slow to import, and with no state from their import that two processes must not share. Any other package may be
 # someone's environment, with an open corpus or a shuffled list of tasks.

@@ -24,7 +24,8 @@ from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.free_memory import host_share
 from megatron_grpo.parallel.open_files import reserve_open_files
-from megatron_grpo.usercode.process import LOAD_SECONDS, Cause, describe_exit
+from megatron_grpo.usercode.failures import Cause, describe_exit
+from megatron_grpo.usercode.process import LOAD_SECONDS
 
 logger = logging.getLogger(__name__)
 

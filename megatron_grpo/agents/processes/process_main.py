@@ -18,7 +18,8 @@ from megatron_grpo.agents.processes.libraries import Import, recording_imports
 from megatron_grpo.agents.processes.program import Program
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.usercode.process import MisuseError, describe_error, describe_stack, ending_forked_children
+from megatron_grpo.usercode.failures import MisuseError, describe_error, describe_stack
+from megatron_grpo.usercode.keeper import ending_forked_children
 
 HEADER = struct.Struct("!Q")  # the size of a message
 INTERRUPT = signal.SIGUSR2  # the sign that a call is out of time, or that its episode is over

@@ -16,8 +16,9 @@ from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards.workers.calling import to_outcome
 from megatron_grpo.rewards.workers.calls import Outcome
 from megatron_grpo.rewards.workers.snapshots import pickled_copy, take_snapshot
+from megatron_grpo.usercode.failures import FAILURES, MisuseError, hide_secrets
 from megatron_grpo.usercode.importing import load_function
-from megatron_grpo.usercode.process import FAILURES, MisuseError, ending_forked_children, hide_secrets
+from megatron_grpo.usercode.keeper import ending_forked_children
 
 _MAX_RESULT = 5 << 20  # characters; more than any conversation may have
 

@@ -15,7 +15,7 @@ import aiohttp
 from megatron_grpo.config.sections.rewards import JudgeSettings
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Message
-from megatron_grpo.usercode.process import MisuseError
+from megatron_grpo.usercode.failures import MisuseError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds
 _PASSING_STATUSES = (408, 409, 429)  # and 500 or above

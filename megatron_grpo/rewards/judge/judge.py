@@ -6,12 +6,13 @@ import re
 import string
 from typing import Any
 
+from megatron_grpo.chat.control_tokens import defused
 from megatron_grpo.config.sections.rewards import JudgeSettings
 from megatron_grpo.records import Message
 from megatron_grpo.rewards.judge.client import JudgeClient
 from megatron_grpo.rewards.judge.score import ScoreReader
 from megatron_grpo.rewards.workers.calls import Requirement, RunContext
-from megatron_grpo.usercode.process import MisuseError
+from megatron_grpo.usercode.failures import MisuseError
 
 Text = str | list[Message]
 
@@ -42,14 +43,15 @@ class Judge:
         return [results[question] for question in questions]
 
     def _question(self, values: dict[str, Any]) -> str:
-        """In one pass, so that braces in a value are never read as the template's."""
+        """Fill the template in one pass, so that braces in a value are never read as the template's."""
         pieces = []
         for text, name in self._parts:
             pieces.append(text + "{}" if name == "" else text)  # as in \boxed{}
             if name:
                 if (value := values.get(name.lower())) is None:
                     raise MisuseError(f"the judge's prompt names {{{name}}}, and this row has no value for it")
-                pieces.append(_CONTROL_TOKEN.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", _as_text(value)))
+                written = _as_text(value)
+                pieces.append(defused(written, dict.fromkeys(_CONTROL_TOKEN.findall(written))))
         return "".join(pieces)
 
     async def _judge(self, question: str, completion: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megatron_grpo.config.sections.rewards import JudgeSettings
 from megatron_grpo.rewards.text import without_thinking
-from megatron_grpo.usercode.process import MisuseError
+from megatron_grpo.usercode.failures import MisuseError
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
 _NAME = r"(?:\b|(?<=_))(?:score|rating|grade|verdict)"

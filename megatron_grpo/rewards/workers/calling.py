@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -13,15 +14,18 @@ from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.records import MAX_REWARD, Message
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
 from megatron_grpo.rewards.registry import BUILT_INS
-from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, RunContext, Traits, Verdict, failed
-from megatron_grpo.rewards.workers.empty_columns import as_empty_column
+from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, RewardTraits, RunContext, Verdict, failed
 from megatron_grpo.rewards.workers.factories import Signature, make_function
 from megatron_grpo.rewards.workers.logbook import Logbook
 from megatron_grpo.rewards.workers.snapshots import Environments, with_results
-from megatron_grpo.usercode.process import FAILURES, MisuseError, describe_error, ending_forked_children
+from megatron_grpo.usercode.failures import FAILURES, MisuseError, describe_error
+from megatron_grpo.usercode.keeper import ending_forked_children
 
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
 _LARGE_BYTES = 16 << 10
+# Python's messages for two common mistakes.
+_TEXT_FOR_MESSAGES = re.compile("string indices must be|'str' object has no attribute 'get'")
+_OBJECT_FOR_A_COLUMN = re.compile("TrainerState|keyword argument '(trainer_state|log_metric|log_extra)'")
 
 
 class Reward:
@@ -36,7 +40,6 @@ class Reward:
         elif "solution_strs" in named and "completions" not in named:
             self._score_lists = self._call_verl_batch
         self._edits_columns = False
-        self._takes_extras = True  # `trainer_state` and the loggers, through `**kwargs`
         self.has_own_time_limit = config.function == "judge"  # it waits in a queue for the server
         columns: Sequence[str] | None = None if signature.takes_any else list(named)
         if config.function in BUILT_INS:
@@ -44,7 +47,7 @@ class Reward:
         elif self._score_lists != self._call_trl:
             columns = [*named, *_VERL_COLUMNS, *GOLD_COLUMNS]
         lowered = None if columns is None else frozenset(map(str.lower, columns))
-        self.traits = Traits(lowered, signature.is_async, requirements)
+        self.traits = RewardTraits(lowered, signature.is_async, requirements)
 
     def score_now(self, group: GroupInput) -> list[Verdict]:
         """For a plain function, which may start an event loop of its own and so must not run inside one."""
@@ -87,10 +90,9 @@ class Reward:
     async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
         chat, size, logbook = not isinstance(lists["prompts"][0], str), len(group.texts), Logbook()
         replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
-        of_the_run, is_users = _of_the_run(group, logbook), self._config.function not in BUILT_INS
+        is_users = self._config.function not in BUILT_INS
         arguments: dict[str, Any] = {
-            **{name: as_empty_column(value, size) for name, value in of_the_run.items() if self._takes_extras},
-            **self._named_only(of_the_run),
+            **_trl_objects(group, logbook),
             **lists,
             "completions": [with_results(each, is_users) for each in group.messages or ()] or replies,
             "completion_ids": [list(ids) for ids in group.completion_ids],
@@ -103,24 +105,20 @@ class Reward:
         try:
             result = await self._call(arguments, group.prompt.columns)
         except (TypeError, AttributeError) as error:
-            if self._is_refusal(error, arguments.keys() & of_the_run.keys() - lists.keys()):
-                self._takes_extras = False
-                return await self._call_trl(group, lists)
-            if chat or not str(error).startswith(("string indices must be", "'str' object has no attribute 'get'")):
+            if _OBJECT_FOR_A_COLUMN.search(str(error)) and self._signature.takes_any:
+                advice = "**kwargs also holds trainer_state, log_metric and log_extra, which are no columns"
+            elif _TEXT_FOR_MESSAGES.match(str(error)) and not chat:
+                advice = "if it expects messages, set as_messages: true"
+            else:
                 raise
-            raise MisuseError(f"{describe_error(error)}; if it expects messages, set as_messages: true") from error
+            raise MisuseError(f"{describe_error(error)}; {advice}") from error
         return _verdicts(_one_for_each(result, size), logbook)
-
-    def _is_refusal(self, error: Exception, names: set[str]) -> bool:
-        """A wrapper may hand its `**kwargs` to a function that names every argument but these."""
-        unnamed = names - self._signature.named.keys()
-        return any(f"unexpected keyword argument {name!r}" in str(error) for name in unnamed)
 
     async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
         verdicts = []
         for index in range(len(group.texts)):
             logbook = Logbook()
-            arguments = self._named_only(_of_the_run(group, logbook)) | self._verl_row(group, lists, index)
+            arguments = self._named_only(_trl_objects(group, logbook)) | self._verl_row(group, lists, index)
             try:
                 verdicts += _verdicts([await self._call(arguments, group.prompt.columns)], logbook)
             except FAILURES as error:
@@ -129,7 +127,7 @@ class Reward:
 
     async def _call_verl_batch(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
         rows, logbook = [self._verl_row(group, lists, index) for index in range(len(group.texts))], Logbook()
-        arguments = self._named_only(_of_the_run(group, logbook) | lists)
+        arguments = self._named_only(_trl_objects(group, logbook) | lists)
         arguments |= {
             f"{key}s": [row[key] for row in rows] for key in ("solution_str", *_VERL_COLUMNS) if key in rows[0]
         }
@@ -173,7 +171,7 @@ class Reward:
             return list(result) if inspect.isgenerator(result) else result
 
 
-def _of_the_run(group: GroupInput, logbook: Logbook) -> dict[str, Any]:
+def _trl_objects(group: GroupInput, logbook: Logbook) -> dict[str, Any]:
     return {"trainer_state": group.state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra}
 
 

@@ -75,7 +75,7 @@ class Requirement(NamedTuple):
     problem: str
 
 
-class Traits(NamedTuple):
+class RewardTraits(NamedTuple):
     columns: frozenset[str] | None  # those that the function can read, in lower case; None for all
     is_async: bool
     requirements: tuple[Requirement, ...]

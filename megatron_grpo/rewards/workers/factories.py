@@ -10,7 +10,8 @@ from megatron_grpo.config.sections.rewards import SETTINGS, RewardConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.registry import load_reward
 from megatron_grpo.rewards.workers.calls import Requirement, RunContext
-from megatron_grpo.usercode.process import FAILURES, describe_error, ending_forked_children
+from megatron_grpo.usercode.failures import FAILURES, describe_error
+from megatron_grpo.usercode.keeper import ending_forked_children
 
 # A function that names one of these is a reward itself.
 _REWARD_ARGUMENTS = {

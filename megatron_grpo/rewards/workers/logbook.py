@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_grpo.records import MAX_REWARD
 from megatron_grpo.rewards.workers.calls import Outcome, Verdict
-from megatron_grpo.usercode.process import MisuseError
+from megatron_grpo.usercode.failures import MisuseError
 
 
 class Logbook:

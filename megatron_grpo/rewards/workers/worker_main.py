@@ -10,10 +10,9 @@ from multiprocessing.connection import Connection
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.workers.calling import Reward
 from megatron_grpo.rewards.workers.calls import GroupInput, Verdict, failed, timed_out
-from megatron_grpo.usercode.keeper import fork_under_keeper
+from megatron_grpo.usercode.process import SIGN_OF_LIFE
 
 _TICK_SECONDS = 0.02
-_SIGN_OF_LIFE = (None, None)
 
 
 @dataclass
@@ -25,8 +24,7 @@ class _Call:
     spent: float = 0
 
 
-def serve(connection: Connection, parent: int) -> None:
-    fork_under_keeper(connection, parent)
+def serve(connection: Connection) -> None:
     loop = asyncio.Runner()  # one loop for all calls: async clients are bound to theirs
     job, (configs, context) = connection.recv()
     rewards = {}
@@ -63,7 +61,7 @@ async def _overlap(connection: Connection, rewards: dict[int, Reward], first: _C
             if task.done() or call.spent >= call.seconds:
                 verdicts = failed(timed_out(call.seconds), call.group) if task.cancel() else task.result()
                 connection.send((calls.pop(task).job, verdicts))
-        connection.send(_SIGN_OF_LIFE)
+        connection.send(SIGN_OF_LIFE)
         new = _receive(connection) if calls and connection.poll() else None
     await asyncio.sleep(0)  # lets a cancelled call begin to clean up
 

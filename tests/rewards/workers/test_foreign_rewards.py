@@ -14,7 +14,7 @@ from megatron_grpo.rewards.workers.calling import Reward
 from megatron_grpo.rewards.workers.calls import GroupInput, RunContext
 from megatron_grpo.rewards.workers.factories import make_function
 from megatron_grpo.rollout.summary import summarize_episodes
-from tests.support.rewards.scoring import HABITS, group, start, totals
+from tests.support.rewards.scoring import HABITS, group, score_groups, start, totals
 
 CHAT = [{"role": "user", "content": "p"}]
 
@@ -41,8 +41,8 @@ def test_factories_and_classes_are_made_once_from_their_kwargs():
     ]
     row = group(texts=["python", "c"], language="go", level=4, answer="")
     with start(*rewards) as scorer:
-        scorer.require_columns([[row[0]]])
-        scores = scorer.score([row, row])[1]
+        scorer.require_columns([[row.prompt]])
+        scores = score_groups(scorer, [row, row])[1]
     assert [list(score.parts.values()) for score in scores] == [[4, 1, 0, 3, 1, 1, 4], [9, 0, 1, 3, 0, 1, 4]]
 
 
@@ -67,15 +67,15 @@ def test_a_bad_factory_is_refused_before_any_group(config, message):
 
 
 @pytest.mark.parametrize("name", ["loops_over_its_columns", "forwards_its_arguments"])
-def test_a_function_can_count_on_kwargs_that_are_only_columns(name):
+def test_a_function_that_takes_trls_objects_for_columns_is_told_so(name):
     reward = Reward(habit(name), RunContext(), asyncio.Runner())
     inputs = GroupInput(Prompt("p", {"level": 4}, ""), ["a", "b"], [[1], [2]], ["stop"] * 2)
-    assert [verdict.outcome for verdict in reward.score_now(inputs)] == [4, 4]
+    assert "**kwargs also holds trainer_state, log_metric and log_extra" in reward.score_now(inputs)[0].outcome
 
 
 def test_a_failure_names_the_key_that_mends_it():
     with start(habit("make_from_options"), habit("get_length_reward", kwargs={"per_character": -1})) as scorer:
-        first, second = scorer.score([group()])[0][0].failures.values()
+        first, second = score_groups(scorer, [group()])[0][0].failures.values()
     assert "set factory: true" in first
     assert "set as_messages: true" in second
 
@@ -84,7 +84,7 @@ def test_as_messages_gives_the_conversation_that_the_model_saw():
     plain = GroupInput(Prompt("12345", {}, ""), ["a"], [[1]], ["stop"])
     with_system = replace(plain, conversation=[{"role": "system", "content": "s"}, *CHAT])
     with start(habit("roles", as_messages=True)) as scorer:
-        assert [score.reward for (score,) in scorer.score_inputs([plain, with_system])] == [11, 12]
+        assert [score.reward for (score,) in score_groups(scorer, [plain, with_system])] == [11, 12]
 
 
 def test_trl_s_own_rewards_give_what_they_give_when_called_directly():
@@ -108,7 +108,7 @@ def test_trl_s_own_rewards_give_what_they_give_when_called_directly():
 def test_logged_metrics_are_averaged_over_calls_and_extras_stay_with_their_sample():
     groups = [group(texts=texts) for texts in (["a", "aaa", "aaaaaaaa"], ["b", "bb", "aaaa"], ["b", "b", "b"])]
     with start(habit("logs")) as scorer:
-        *scored, too_few, text = scorer.score([*groups, group("too few"), group("text")])
+        *scored, too_few, text = score_groups(scorer, [*groups, group("too few"), group("text")])
     logged = {name: value for name, value in summary(scored).items() if name.startswith("logged/")}
     assert logged == {"logged/logs/length_with_a": (1 + 3 + 8 + 4) / 4, "logged/logs/longest": (8 + 4 + 1) / 3}
     assert [score.extras["logs/upper"] for score in scored[1]] == ["B", "BB", "AAAA"]
@@ -120,7 +120,7 @@ def test_logged_metrics_are_averaged_over_calls_and_extras_stay_with_their_sampl
 def test_verl_s_fields_become_metrics_and_extras_for_single_and_batched_functions():
     columns = {"data_source": "gsm", "reward_model": {"ground_truth": "a"}, "extra_info": {"index": 10}}
     with start(habit("compute_score"), habit("compute_score_batched", name="all", kwargs={"bonus": 100})) as scorer:
-        scores = scorer.score([group(texts=["a", "b", "c", "d"], **columns)])
+        scores = score_groups(scorer, [group(texts=["a", "b", "c", "d"], **columns)])
     assert [score.parts["all"] for score in scores[0]] == [111, 110, 110, 110]
     assert scores[0][1].extras == {"compute_score/pred": "b", "all/from": "gsm"}
     metrics = summary(scores)
@@ -134,7 +134,7 @@ def test_a_function_scores_only_its_sources_and_each_source_has_metrics():
     rewards = RewardConfig(function="exact_match", sources=["math"]), habit("get_language_reward", sources=["code"])
     with start(rewards[0], rewards[1].model_copy(update={"weight": 4})) as scorer:
         assert totals(scorer, *rows) == [[1, 0], [4, 0], [None, None]]
-        math, code, _ = scorer.score(rows)
+        math, code, _ = score_groups(scorer, rows)
     metrics = summary([math, code, math, math], ["math", "code", "math", "math"])
     assert metrics["reward_failures"] == 0
     assert {name: value for name, value in metrics.items() if name.startswith("source/")} == {

@@ -1,10 +1,13 @@
 """Score groups in real worker processes."""
 
+import asyncio
 from pathlib import Path
 
 from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig
-from megatron_grpo.records import Completion, Prompt
+from megatron_grpo.engines.loop import together
+from megatron_grpo.records import Prompt
 from megatron_grpo.rewards import Scorer
+from megatron_grpo.rewards.workers.calls import GroupInput
 
 HABITS = Path(__file__).with_name("habits.py")
 
@@ -20,9 +23,15 @@ def start(*rewards, **scoring):
 
 
 def group(content="p", texts=("a", "bb"), **columns):
-    completions = [Completion([5, 2], [0.0, 0.0], "stop", [0, 0]) for _ in texts]
-    return Prompt(content, columns, "a.jsonl:1"), list(texts), completions
+    return GroupInput(
+        Prompt(content, columns, "a.jsonl:1"), list(texts), [[5, 2] for _ in texts], ["stop"] * len(texts)
+    )
+
+
+def score_groups(scorer, groups):
+    """Score all at once, as a step does."""
+    return asyncio.run(together(scorer.score_group(each, [None] * len(each.texts)) for each in groups))
 
 
 def totals(scorer, *groups):
-    return [[score.reward for score in scores] for scores in scorer.score(groups)]
+    return [[score.reward for score in scores] for scores in score_groups(scorer, groups)]
