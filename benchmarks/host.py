@@ -15,13 +15,14 @@ import torch
 from benchmarks.random_models import one_rank, random_source, replaying, sized, take_turns
 from benchmarks.sampler import group_requests, random_engine, sample_all
 from benchmarks.training import Job
+from megatron_grpo.credit.assignment import assign_credit
 from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.engines.embedded.step import Steps
 from megatron_grpo.kernels.attention.paths import Paths
-from megatron_grpo.learner import Learner
 from megatron_grpo.learner.dealing import distribute_groups
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.records import Sampling
 from tests.support.tiny import tiny_tokenizer
 
@@ -89,9 +90,9 @@ def _micro_batch(rounds: int) -> Iterator[dict[str, Any]]:
         mock.patch.object(triton_kernels, "INTERPRETED", True),
         one_rank() as ranks,
     ):
-        learner = Learner(config, random_source(_narrow(28)), ranks, torch.bfloat16)
+        learner = Learner(config, random_source(_narrow(28)), ranks, torch.bfloat16, {})
         large, small = (
-            distribute_groups(job.episodes(_VOCABULARY), config, ranks)
+            assign_credit(distribute_groups(job.episodes(_VOCABULARY), config, ranks), config, {})
             for job in (Job(7, 8, 200, 512), Job(1, 2, 2, 2))
         )
 

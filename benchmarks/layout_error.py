@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 from tests.support import oracle
-from tests.support.layouts import as_rollouts, collect, on_layout
+from tests.support.layouts import collect, credited_records, on_layout
 from tests.support.recorded import replay_config, skewed_records
 from tests.support.tiny import save_tiny_model
 
@@ -30,7 +30,7 @@ CASES: dict[str, tuple[dict[str, Any], int]] = {
 
 def both_gradients(build: Callable[[dict], Any], config: dict) -> list[dict]:
     learner = build(config)
-    (part,) = learner.prepare(as_rollouts(learner, RECORDS))
+    (part,) = learner.prepare(credited_records(learner, RECORDS))
     learner.backward(part)
     ours = collect(learner.policy.gradients([0], 1 << 20))
     for tokens in part.tokens:  # what gradient accumulation followed by DDP's average computes

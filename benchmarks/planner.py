@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.random_models import random_source, shaped_like
 from megatron_grpo.batching.headers import Rollouts, describe
-from megatron_grpo.batching.packing import RowId, TokenSplit, pack
+from megatron_grpo.batching.packing import TokenSplit, pack
+from megatron_grpo.batching.tree import row_ids
 from megatron_grpo.config import Config, parse_config
 from megatron_grpo.learner.dealing import address_rows
-from megatron_grpo.learner.update_batch import plan_update
+from megatron_grpo.learner.update_batch import CreditedRollouts, plan_update
 from megatron_grpo.parallel.layout import Layout
-from megatron_grpo.records import Episode, Group, Row, Score
+from megatron_grpo.records import LOGPROBS, Episode, Group, Row, Score
 from tests.support.plans import LARGE_CASES, LARGE_PLANNER, imbalance, long_tailed, rows_of
 
 
@@ -43,17 +45,12 @@ def trees() -> Iterator[dict[str, Any]]:
             config = _config(budget)
             rollouts = Rollouts([describe(group, config) for group in groups], {})
             plan, _ = plan_update(
-                rollouts,
-                [1.0] * len(rollouts.episodes),
+                CreditedRollouts(rollouts, torch.ones(len(rollouts.episodes))),
                 config,
                 random_source(shaped_like("Qwen3-8B")).architecture,
                 Layout(data=ranks),
             )
-            batches = (
-                [RowId(b.episode, row) for b in batch for row in b.rows]
-                for rank_batches in plan
-                for batch in rank_batches
-            )
+            batches = (row_ids(batch) for rank_batches in plan for batch in rank_batches)
             computed = sum(pack({name: rows[name] for name in names}, True, TokenSplit()).computed for names in batches)
             case = {"system prompt": system, "budget": budget, "DP": ranks}
             yield case | {"computed ÷ distinct": computed / distinct, "unmerged ÷ distinct": unmerged / distinct}
@@ -70,7 +67,9 @@ def traffic() -> Iterator[dict[str, Any]]:
         return pool[start : start + count]
 
     def episode(prompt_ids: np.ndarray) -> Episode:
-        row = Row(prompt_ids, ids(length), np.ones(length, bool), ids(length).view(np.float32), "length", 0)
+        row = Row(
+            prompt_ids, ids(length), np.ones(length, bool), {LOGPROBS: ids(length).view(np.float32)}, {}, "length", 0
+        )
         return Episode((row,), Score(reward := generator.random(), {"accuracy": reward}))
 
     for size in (8, 16):
@@ -78,8 +77,7 @@ def traffic() -> Iterator[dict[str, Any]]:
         headers = [describe(group, config) for group in groups]
         start = time.perf_counter()
         plan, _ = plan_update(
-            Rollouts(headers, {}),
-            [1.0] * 8192,
+            CreditedRollouts(Rollouts(headers, {}), torch.ones(8192)),
             config,
             random_source(shaped_like("Qwen3-8B")).architecture,
             Layout(data=ranks),
@@ -115,7 +113,7 @@ def _dialogues(system_tokens: int) -> list[Group]:
         rows = []
         for _ in range(draw.randint(1, 5)):
             reply = ids(50, 400)
-            rows.append(Row(np.array(context, np.int32), np.array(reply, np.int32), np.ones(len(reply), bool)))
+            rows.append(Row.from_ids(context, reply))
             context = context + reply + ids(20, 200)
         return Episode(tuple(rows), Score(draw.random()))
 

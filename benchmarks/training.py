@@ -21,8 +21,9 @@ from benchmarks.random_models import (
     take_turns,
     usual_dtype,
 )
-from megatron_grpo.learner import Learner
+from megatron_grpo.credit.assignment import assign_credit
 from megatron_grpo.learner.dealing import distribute_groups
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Episode, Group, Row, Score
 
@@ -118,8 +119,8 @@ def groups(rounds: int) -> Iterator[dict[str, Any]]:
 
 def _our_step(model: Any, job: Job, ranks: Ranks) -> Any:
     config, episodes = replaying(job.completion, micro_batch_tokens=job.budget), job.episodes(model.vocab_size)
-    learner = Learner(config, random_source(model), ranks, usual_dtype(ranks.device))
-    return lambda: learner.learn(1, distribute_groups(episodes, config, ranks))
+    learner = Learner(config, random_source(model), ranks, usual_dtype(ranks.device), {})
+    return lambda: learner.learn(1, assign_credit(distribute_groups(episodes, config, ranks), config, {}))
 
 
 def _peer_step(model: Any, job: Job, device: torch.device, uses_liger: bool) -> Step:

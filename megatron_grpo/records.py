@@ -1,6 +1,6 @@
 """The records that pass between data, engines, rewards and the learner."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,13 @@ Choices = NDArray[np.int16]
 MAX_REWARD = 1e38  # in magnitude: beyond float32, means and variances overflow
 ENGINE = "the engine"  # in `Score.failures`, for an episode that could not be sampled
 AGENT = "the agent"  # and for one whose agent raised, crashed or hung
+
+# In `Row.values`:
+LOGPROBS = "logprobs"  # the sampler's; NaN where a token is context between two calls
+WEIGHT_VERSIONS = "weight_versions"  # only where they differ within the row
+TEACHER_LOGPROBS = "teacher_logprobs"  # NaN where the teacher has none
+# In `Row.inputs`:
+ROUTING = "routing"  # the sampler's `Choices`, for `router_replay: sampler`
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     stop_texts: tuple[str, ...] = ()  # the token that completes one of them is the last
+    keeps_routing: bool = True  # False where the run replays routing, but these tokens are not trained on
 
 
 @dataclass(frozen=True)
@@ -73,20 +81,25 @@ class Score:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One token sequence. The vectors after `prompt_ids` have one entry for each completion token."""
+    """One token sequence. Its named arrays reach the micro-batch that trains on it, under the same names."""
 
     prompt_ids: NDArray[np.int32]
     completion_ids: NDArray[np.int32]
-    loss_mask: NDArray[np.bool_]
-    logprobs: NDArray[np.float32] | None = None  # the engine's; NaN where a token is context between two calls
+    loss_mask: NDArray[np.bool_]  # for each completion token
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)  # a number for each completion token
+    # What the model is fed beside the ids, for each token from the prompt's first. Rows merge only where these agree.
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     finish_reason: FinishReason | None = None  # replayed records may not say
     weight_version: int | None = None  # of its oldest sampled token
-    weight_versions: NDArray[np.int32] | None = None  # only where they differ
     prompt_text: str | None = None
     text: str | None = None
     sampled_spans: tuple[tuple[int, int], ...] | None = None  # the characters of `text` that each call of an agent gave
-    routing: Choices | None = None  # only for `router_replay: sampler`
-    teacher_logprobs: NDArray[np.float32] | None = None  # from `teacher.urls`; NaN where the teacher has none
+
+    @classmethod
+    def from_ids(cls, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> "Row":
+        """A row in which every completion token is a loss token."""
+        loss_mask = np.ones(len(completion_ids), np.bool_)
+        return cls(np.array(prompt_ids, np.int32), np.array(completion_ids, np.int32), loss_mask)
 
     @classmethod
     def from_completion(
@@ -99,42 +112,52 @@ class Row:
         sampled_spans: tuple[tuple[int, int], ...] | None = None,
     ) -> "Row":
         oldest, newest = min(completion.versions), max(completion.versions)
+        values: dict[str, np.ndarray] = {LOGPROBS: np.array(completion.logprobs, np.float32)}
+        if oldest < newest:
+            values[WEIGHT_VERSIONS] = np.array(completion.versions, np.int32)
         return cls(
             prompt_ids=prompt_ids,
             completion_ids=np.array(completion.ids, np.int32),
             loss_mask=loss_mask,
-            logprobs=np.array(completion.logprobs, np.float32),
+            values=values,
+            inputs={} if completion.routing is None else {ROUTING: completion.routing},
             finish_reason=completion.finish_reason,
             weight_version=oldest,
-            weight_versions=np.array(completion.versions, np.int32) if oldest < newest else None,
             prompt_text=prompt_text,
             text=text,
             sampled_spans=sampled_spans,
-            routing=completion.routing,
         )
+
+    def with_value(self, name: str, values: np.ndarray) -> "Row":
+        return replace(self, values={**self.values, name: values})
+
+    def at_loss_tokens(self, name: str) -> np.ndarray:
+        """One of its `values`, or NaN for each loss token if it has none of that name."""
+        return self.values[name][self.loss_mask] if name in self.values else np.full(self.loss_tokens, np.nan, "f4")
 
     @property
     def sampled_tokens(self) -> int:
-        """Whether or not they are trained on."""
-        if self.sampled_spans is None or self.logprobs is None:
+        """The tokens that the model sampled, whether or not they are trained on."""
+        if self.sampled_spans is None or LOGPROBS not in self.values:
             return len(self.completion_ids)
-        return int(np.isfinite(self.logprobs).sum())
+        return int(np.isfinite(self.values[LOGPROBS]).sum())
 
     @property
     def loss_tokens(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
 
     def fed_ids(self) -> NDArray[np.int32]:
-        """What its loss tokens depend on: all that comes before the last of them."""
+        """The ids that its loss tokens depend on: all that come before the last of them."""
         last = len(self.loss_mask) - 1 - int(self.loss_mask[::-1].argmax())
         return np.concatenate([self.prompt_ids, self.completion_ids[:last]], dtype=np.int32)
 
     def merge_keys(self) -> np.ndarray:
-        """One for each fed token. Rows can be computed as one for as long as these agree."""
+        """A key for each fed token, of its id and inputs. Rows are computed as one for as long as these agree."""
         ids = self.fed_ids()
-        if self.routing is None:
+        if not self.inputs:
             return ids
-        keys = np.hstack([ids[:, None].view(np.int16), self.routing[: len(ids)].reshape(len(ids), -1)])
+        columns = [ids, *(np.ascontiguousarray(self.inputs[name][: len(ids)]) for name in sorted(self.inputs))]
+        keys = np.hstack([column.reshape(len(ids), -1).view(np.uint8) for column in columns])
         return keys.view(f"V{keys[0].nbytes}")[:, 0]
 
 

@@ -27,8 +27,8 @@ def _loop(run: Session, config: Config) -> None:
             if rollouts is None:  # a stop came first
                 break
             step += 1
-            result = run.learn(step, rollouts)
-        run.record(step, rollouts, result)
+            credited, result = run.learn(step, rollouts)
+        run.record(step, credited, result)
         stop = run.stops.agree_on_reason()
         if step == last or stop or _is_due(step, config.checkpoint.every):
             run.save(step, is_last=step == last or stop is not None)

@@ -1,1 +1,1 @@
-"""Advantages, objectives and the loss reducer, in pure torch."""
+"""Objectives, the loss reducer and the learning rate, in pure torch."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,12 +34,9 @@ RouterWatch = Callable[[int, int, Routing], Routing]
 
 
 class Network:
-    replays_routing = False  # a KL reference or a teacher has routers of its own
+    replays_routing = False  # a frozen model has routers of its own
 
-    def __init__(
-        self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype, temperature: float | None = None
-    ) -> None:
-        """`temperature` is that of its log-probs, if not the rollouts'."""
+    def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
         self.model, self.adapter, self.ranks = source.architecture, source.adapter, ranks
         self.settings = megatron_config(self.model, config, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
@@ -56,7 +54,7 @@ class Network:
             self.shards |= {name: self.adapter.shard_of(name, ranks.layout, ranks.rank) for name in self.factors}
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._softmax = Softmax(
-            (temperature or config.rollout.temperature) * self.model.logit_divisor,
+            config.rollout.temperature * self.model.logit_divisor,
             self.model.vocab_size,
             self._groups.tp,
             kernels=config.train.kernels,
@@ -65,15 +63,24 @@ class Network:
         self.load(source)
 
     @torch.no_grad()
-    def logprobs(self, batches: Sequence[MicroBatch], is_initial: bool = False) -> list[torch.Tensor | None]:
-        """Of all the loss tokens of each micro-batch. Only the last pipeline stage gets them."""
+    def logprobs(
+        self, batches: Sequence[MicroBatch], temperature: float | None = None, is_initial: bool = False
+    ) -> list[torch.Tensor | None]:
+        """The log-probs of each micro-batch's loss tokens, on the last pipeline stage, and None on the others.
+
+        They are at the rollouts' temperature by default. The rows may be those of a model with a larger vocabulary:
+        an id beyond this one's gets NaN, and as an input the last id stands in for it.
+        """
+        last = self.model.vocab_size - 1
         results: list[torch.Tensor | None] = [None] * len(batches)
 
         def keep(index: int, head: HeadInput) -> torch.Tensor:
-            results[index] = logprobs = head.logprobs()
-            return logprobs.new_zeros(())
+            head = head.at(temperature) if temperature else head
+            local = replace(head, targets=head.targets.clamp(max=last)).local_logprobs()
+            results[index] = head.gather_loss_tokens(local.masked_fill(head.targets > last, torch.nan))
+            return local.new_zeros(())
 
-        self.run(batches, keep, is_initial)
+        self.run([replace(batch, tokens=batch.tokens.clamp(max=last)) for batch in batches], keep, is_initial)
         return results
 
     def run(self, batches: Sequence[MicroBatch], head_function: HeadFunction, is_initial: bool = False) -> None:

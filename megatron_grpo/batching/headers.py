@@ -40,16 +40,28 @@ class Rollouts:
     def episodes(self) -> list[EpisodeHeader]:
         return [episode for header in self.headers for episode in header.episodes]
 
-    def select(self, groups: range) -> "Rollouts":
+    @property
+    def first_episodes(self) -> list[int]:
+        """The number of each group's first episode, counted through all groups, and then the number of episodes."""
+        return list(accumulate((len(header.episodes) for header in self.headers), initial=0))
+
+    def split(self, parts: int) -> list["Rollouts"]:
+        """Equal shares of the groups, in order. It comes before any sharding, and so is the same at every layout."""
+        size, remainder = divmod(len(self.headers), parts)
+        assert not remainder
+        return [self._select(range(start, start + size)) for start in range(0, len(self.headers), size)]
+
+    def _select(self, groups: range) -> "Rollouts":
         held = {index - groups.start: group for index, group in self.held.items() if index in groups}
         return Rollouts(self.headers[groups.start : groups.stop], held)
 
 
 def describe(group: Group, config: Config) -> GroupHeader:
     merge = config.train.share_prompts
-    branches = list(_branches(group, whole_episodes=couples_tokens(config), merge=merge))
+    by_episode = [{n: row.merge_keys() for n, row in enumerate(each.rows) if row.loss_tokens} for each in group]
+    branches = list(_branches(by_episode, whole_episodes=couples_tokens(config), merge=merge))
     first_rows = [group[branch.episode].rows[branch.rows[0]] for branch in branches]
-    keys = [row.merge_keys() for row in first_rows]
+    keys = [by_episode[branch.episode][branch.rows[0]] for branch in branches]
     order, shared = sort_by_prefix(keys, merge)
     group_tree = Tree([branches[index] for index in order], np.array(shared, np.int64))
     shortest_prompt = min((len(row.prompt_ids) for row in first_rows), default=0)
@@ -63,10 +75,10 @@ def describe(group: Group, config: Config) -> GroupHeader:
     return GroupHeader(tuple(episode.header() for episode in group), tuple(trees), max(prompts))
 
 
-def merge_trees(headers: Sequence[GroupHeader]) -> Tree:
+def merge_trees(rollouts: Rollouts) -> Tree:
     """The groups' trees as one, whose episodes are numbered through all the groups."""
-    firsts = accumulate((len(header.episodes) for header in headers), initial=0)
-    trees = [(*hashed, first) for header, first in zip(headers, firsts, strict=False) for hashed in header.trees]
+    numbered = zip(rollouts.headers, rollouts.first_episodes, strict=False)
+    trees = [(*hashed, first) for header, first in numbered for hashed in header.trees]
     branches: list[Branch] = []
     shared: list[int] = []
     before = np.zeros(0, np.uint32)
@@ -77,13 +89,12 @@ def merge_trees(headers: Sequence[GroupHeader]) -> Tree:
     return Tree(branches, np.array(shared, np.int64))
 
 
-def _branches(group: Group, whole_episodes: bool, merge: bool) -> Iterator[Branch]:
-    for index, episode in enumerate(group):
-        rows = {number: row for number, row in enumerate(episode.rows) if row.loss_tokens}
-        if whole_episodes and rows:
-            yield Branch.of(index, rows, merge)
+def _branches(by_episode: Sequence[dict[int, np.ndarray]], whole_episodes: bool, merge: bool) -> Iterator[Branch]:
+    for index, keys in enumerate(by_episode):
+        if whole_episodes and keys:
+            yield Branch.of(index, keys, merge)
         else:
-            yield from (Branch.of(index, {number: row}, merge) for number, row in rows.items())
+            yield from (Branch.of(index, {number: keys[number]}, merge) for number in keys)
 
 
 def _hash_prefixes(ids: np.ndarray) -> NDArray[np.uint32]:

@@ -9,16 +9,11 @@ import numpy as np
 import torch
 
 from megatron_grpo.batching.routing import RoutingTape
-from megatron_grpo.batching.tree import sort_by_prefix
+from megatron_grpo.batching.tree import RowId, sort_by_prefix
 from megatron_grpo.kernels.attention.spans import Span
 from megatron_grpo.records import Row
 
-Path = tuple[range, ...]  # where a row's tokens lie in the packed tree
-
-
-class RowId(NamedTuple):
-    episode: int  # as numbered in the update
-    row: int
+TreePath = tuple[range, ...]  # where a row's tokens lie in the packed tree
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,7 @@ class MicroBatch:
     positions: torch.Tensor
     spans: tuple[Span, ...]
     key_order: torch.Tensor | None  # under CP: the gathered tokens, in the order that `spans` address
-    paths: dict[RowId, Path]  # over all CP ranks, in the order of the loss tokens
+    paths: dict[RowId, TreePath]  # over all CP ranks, in the order of the loss tokens
     episodes: list[int]
     lengths: list[int]  # the loss tokens of each that are in this micro-batch
     local_indices: torch.Tensor  # which of those loss tokens this rank predicts
@@ -37,7 +32,8 @@ class MicroBatch:
     targets: torch.Tensor  # the id of each local loss token
     computed: int  # tokens over all CP ranks, without padding
     squares: int  # as in `Branch`
-    routing: torch.Tensor | None = None  # the sampler's, for each of `tokens`, if the rows have it
+    inputs: dict[str, torch.Tensor]  # the rows', for each of `tokens`
+    values: dict[str, torch.Tensor]  # the rows', in float32, for each loss token of all CP ranks. NaN if a row has none
     tape: RoutingTape | None = None  # with router replay
 
     def sum_at_predictors(self, values: torch.Tensor) -> torch.Tensor:
@@ -56,7 +52,7 @@ class _Segment(NamedTuple):
     """Consecutive tokens of a row that no earlier row has."""
 
     tokens: range
-    context: Path
+    context: TreePath
 
 
 def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
@@ -64,7 +60,10 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
     rows = dict(sorted(rows.items()))
     sources, segments, paths = _lay_out(list(rows.values()), merge)
     tokens = _joined([row.fed_ids()[new] for row, new in sources])
-    routing = [row.routing[new] for row, new in sources if row.routing is not None]
+    input_names = {name for row in rows.values() for name in row.inputs}
+    inputs = {name: np.concatenate([row.inputs[name][new] for row, new in sources]) for name in input_names}
+    value_names = {name for row in rows.values() for name in row.values}
+    values = {name: np.concatenate([row.at_loss_tokens(name) for row in rows.values()]) for name in value_names}
     positions = _joined([sum(map(len, context)) + np.arange(len(piece)) for piece, context in segments])
     predictors = _joined(
         [
@@ -86,8 +85,8 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
     key_order = np.concatenate([slots, padding + split.context_rank * width])
     local_indices = np.flatnonzero(is_local[predictors])
 
-    def share_of(values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.pad(values[is_local], [(0, len(padding))] + [(0, 0)] * (values.ndim - 1)))
+    def share_of(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.pad(array[is_local], [(0, len(padding))] + [(0, 0)] * (array.ndim - 1)))
 
     return MicroBatch(
         tokens=share_of(tokens),
@@ -102,16 +101,17 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
         targets=torch.from_numpy(targets[local_indices]),
         computed=len(tokens),
         squares=int((2 * positions + 1).sum()),
-        routing=share_of(np.concatenate(routing)) if routing else None,
+        inputs={name: share_of(each) for name, each in inputs.items()},
+        values={name: torch.from_numpy(each).float() for name, each in values.items()},
     )
 
 
-def _lay_out(rows: Sequence[Row], merge: bool) -> tuple[list[tuple[Row, slice]], list[_Segment], list[Path]]:
+def _lay_out(rows: Sequence[Row], merge: bool) -> tuple[list[tuple[Row, slice]], list[_Segment], list[TreePath]]:
     """The stretches of rows that make up the tree, its segments, and the path of each row."""
     sources, total, keys = [], 0, [row.merge_keys() for row in rows]
     segments: list[_Segment] = []
-    paths: list[Path] = [()] * len(rows)
-    path: Path = ()
+    paths: list[TreePath] = [()] * len(rows)
+    path: TreePath = ()
     for index, shared in zip(*sort_by_prefix(keys, merge), strict=True):
         sources.append((rows[index], slice(shared, len(keys[index]))))
         tokens, context = range(total, total := total + len(keys[index]) - shared), _first_tokens(path, shared)
@@ -122,7 +122,7 @@ def _lay_out(rows: Sequence[Row], merge: bool) -> tuple[list[tuple[Row, slice]],
     return sources, segments, paths
 
 
-def _first_tokens(path: Path, count: int) -> Path:
+def _first_tokens(path: TreePath, count: int) -> TreePath:
     pieces = []
     for piece in path:
         if count > 0:

@@ -12,7 +12,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_grpo.records import Row
+
+class RowId(NamedTuple):
+    episode: int  # as numbered in the update
+    row: int
 
 
 class Branch(NamedTuple):
@@ -25,11 +28,12 @@ class Branch(NamedTuple):
     unmerged: int  # the tokens of its rows, each counted whole
 
     @classmethod
-    def of(cls, episode: int, rows: dict[int, Row], merge: bool) -> Self:
-        fed = [row.merge_keys() for row in rows.values()]
+    def of(cls, episode: int, keys: dict[int, np.ndarray], merge: bool) -> Self:
+        """`keys` has the `merge_keys` of each of its rows, by the row's number."""
+        fed = list(keys.values())
         lengths, shared = list(map(len, fed)), sort_by_prefix(fed, merge)[1]
         squares = sum(length**2 for length in lengths) - sum(length**2 for length in shared)
-        return cls(episode, tuple(rows), sum(lengths) - sum(shared), squares, sum(lengths))
+        return cls(episode, tuple(keys), sum(lengths) - sum(shared), squares, sum(lengths))
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Tree:
             between = self.shared[chosen[0] + 1 : chosen[-1] + 1]
             shared[1:] = np.minimum.reduceat(between, np.array(chosen[:-1]) - chosen[0])
         return Tree([self.branches[index] for index in chosen], shared)
+
+
+def row_ids(branches: Iterable[Branch]) -> list[RowId]:
+    return [RowId(branch.episode, row) for branch in branches for row in branch.rows]
 
 
 def sort_by_prefix(sequences: Sequence[np.ndarray], merge: bool = True) -> tuple[list[int], list[int]]:

@@ -26,8 +26,8 @@ def describe_layout(plan: Plan) -> Iterator[str]:
     sizes = f"prompts of {plan.prompt_tokens:,} tokens and micro-batches of {plan.fitted.train.token_budget:,}"
     yield f"Estimated GiB on each rank, on {device}, with {sizes}:"
     stages = [asdict(stage) | {"total": stage.total} for stage in plan.stages]
-    columns = [column for column in stages[0] if column != "teacher" or plan.teacher]
-    yield "  stage" + "".join(f"{column:>12}" for column in columns)
+    columns = [column for column in stages[0] if column != "others" or "teacher" in plan.frozen]
+    yield "  stage" + "".join(f"{'teacher' if column == 'others' else column:>12}" for column in columns)
     for index, stage in enumerate(stages):
         yield f"  {index:>5}" + "".join(f"{stage[column] / GIB:>12.2f}" for column in columns)
     for need in plan.needs:
@@ -67,11 +67,7 @@ def _fitting_servers(plan: Plan) -> Changes | None:
 
 def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple[tuple, str]]:
     model = plan.model
-    sparse = (
-        model
-        if model.experts
-        else next((each for each in (plan.teacher, plan.reference) if each and each.experts), model)
-    )
+    sparse = next((each for each in (model, *plan.frozen.values()) if each.experts), model)
     tensors = [size for size in tensor_sizes(model) if size <= _MAX_TENSOR]
     pipelines = [size for size in range(1, len(model.layers) + 1) if ranks % size == 0]
     for tensor, pipeline, context, expert in product(tensors, pipelines, (1, 2, 4, 8), expert_sizes(sparse)):

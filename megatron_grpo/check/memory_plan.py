@@ -1,7 +1,8 @@
 """Where a config would run, and whether it fits there."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -14,9 +15,15 @@ from megatron_grpo.engines.vllm.launch.reloading import FIRST_DIRECT_RELEASE, ca
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.planning.budget import Models, fit_budget
+from megatron_grpo.models.planning.budget import fit_budget
 from megatron_grpo.models.planning.fit import check_fit
-from megatron_grpo.models.planning.memory import StageMemory, layerwise_reload_memory, server_memory
+from megatron_grpo.models.planning.memory import (
+    Models,
+    StageMemory,
+    estimate_memory,
+    layerwise_reload_memory,
+    server_memory,
+)
 from megatron_grpo.parallel.free_memory import USABLE_SHARE
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.placement import has_server_gpus, place
@@ -79,11 +86,10 @@ class Plan:
     target: Target
     prompt_tokens: int
     adapter: Adapter | None = None
-    teacher: Architecture | None = None
-    reference: Architecture | None = None  # of `reference.path`
+    frozen: Mapping[str, Architecture] = field(default_factory=dict)  # see `Models`
 
     def __post_init__(self) -> None:
-        check_fit(self.model, self.config.parallel, self.teacher, self.reference)
+        check_fit(self.model, self.config.parallel, self.frozen)
         vllm, gpus = self.config.vllm, self.target.server_gpus
         heads = math.gcd(*(layer.mixer.heads for layer in self.model.kinds))
         if self.starts_servers and heads % vllm.tensor != 0:
@@ -101,7 +107,7 @@ class Plan:
 
     @property
     def stages(self) -> list[StageMemory]:
-        return self._models.memory(self.fitted, self.target.layout, self.target.on_gpu, self.prompt_tokens)
+        return estimate_memory(self._models, self.fitted, self.target.layout, self.target.on_gpu, self.prompt_tokens)
 
     @property
     def trainer(self) -> Need:
@@ -153,7 +159,7 @@ class Plan:
 
     @property
     def _models(self) -> Models:
-        return Models(self.model, self.adapter, self.teacher, self.reference)
+        return Models(self.model, self.adapter, self.frozen)
 
     @property
     def _server(self) -> tuple[int, int]:

@@ -65,8 +65,8 @@ def run(options: argparse.Namespace) -> None:
             prompt, tokens = replayed_sizes(inputs.recorded, config)
             longest = max(prompt, tokens - config.episode_tokens)
             _show("Rollouts", f"The records in {config.rollout.replay_path} are valid. They set each step's size.")
-        teacher, reference = (each.architecture if each else None for each in (inputs.teacher, inputs.reference))
-        plan = Plan(config, inputs.source.architecture, target, longest, inputs.source.adapter, teacher, reference)
+        frozen = {role: each.architecture for role, each in inputs.frozen.items()}
+        plan = Plan(config, inputs.source.architecture, target, longest, inputs.source.adapter, frozen)
         _show("Model", *_describe_models(plan))
         _show("Layout", *describe_layout(plan))
         if warnings:
@@ -119,10 +119,8 @@ def _describe_models(plan: "Plan") -> Iterator[str]:
     yield _describe_model(plan.model, "frozen" if plan.adapter else "trained")
     if plan.adapter:
         yield f"LoRA: {plan.adapter}."
-    if plan.teacher:
-        yield f"Teacher: {_describe_model(plan.teacher, 'frozen')}"
-    if plan.reference:
-        yield f"KL reference: {_describe_model(plan.reference, 'frozen')}"
+    for role, model in plan.frozen.items():
+        yield f"{'KL reference' if role == 'reference' else role.capitalize()}: {_describe_model(model, 'frozen')}"
 
 
 def _describe_model(model: Architecture, kind: str) -> str:

@@ -22,16 +22,14 @@ def fetch(config: Config) -> None:
     from megatron_grpo.data import load_data
     from megatron_grpo.rewards.workers.calls import RunContext
     from megatron_grpo.rewards.workers.factories import make_function
-    from megatron_grpo.session.models import open_reference, open_student, open_teacher
+    from megatron_grpo.session.models import open_frozen, open_policy
 
     if config.rollout.engine != "replay":
         load_data(config.data, config.seed)
-    source = open_student(config, None, weights=True)
+    source = open_policy(config, None, weights=True)
     logger.info("the data is readable, and the model is in %s", source.folder)
-    if teacher := open_teacher(config, source, None, weights=True):
-        logger.info("the teacher is in %s", teacher.folder)
-    if reference := open_reference(config, source, None, weights=True):
-        logger.info("the KL reference is in %s", reference.folder)
+    for role, model in open_frozen(config, source, None, weights=True).items():
+        logger.info("the %s is in %s", role, model.folder)
     for reward in config.rewards:
         if reward.function == "reward_model" and config.rollout.engine != "replay":
             on_cpu = reward.kwargs | {"device": "cpu", "dtype": "bfloat16"}  # a login node may have no GPU

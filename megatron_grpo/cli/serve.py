@@ -15,7 +15,7 @@ from megatron_grpo.engines.vllm.launch.process import ServerProcess
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.source import resolve_dtype
-from megatron_grpo.session.models import open_student
+from megatron_grpo.session.models import open_policy
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         raise InputError(f"serve starts one server, so vllm.devices must list vllm.tensor ({settings.tensor}) GPUs")
     gpus = assign_gpus(settings.model_copy(update={"servers": 1}), torch.cuda.device_count(), trainer=0)[0]
     dtype = resolve_dtype(config.model.dtype, torch.device("cuda" if gpus else "cpu"))
-    source, float32_logits = open_student(config, None, weights=True), config.model.float32_logits
+    source, float32_logits = open_policy(config, None, weights=True), config.model.float32_logits
     routing = config.algorithm.router_replay == "sampler"
     with servable(source, dtype) as model:
         spec = ServerSpec(settings, model, dtype, None, gpus, float32_logits, source, routing)

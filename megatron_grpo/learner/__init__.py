@@ -1,5 +1,1 @@
-"""From a step's groups to its updates."""
-
-from megatron_grpo.learner.learner import Learner, StepResult
-
-__all__ = ["Learner", "StepResult"]
+"""From rows and their advantages to updates of the policy."""

@@ -2,28 +2,26 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from megatron_grpo.algorithm.objectives import HeadInput, Objective
+from megatron_grpo.algorithm.objectives import HeadInput, LossTokens, Objective
 from megatron_grpo.algorithm.schedule import learning_rate
 from megatron_grpo.backend.balance import balancing_loss
 from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.offload import Offloader, has_room
 from megatron_grpo.backend.policy import Policy
-from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.errors import RunError
-from megatron_grpo.learner.diagnostics import SUMS, Update, micro_batch_sums, summarize
-from megatron_grpo.learner.teacher import Teacher
-from megatron_grpo.learner.update_batch import UpdateBatch, prepare_update_batches
+from megatron_grpo.learner.diagnostics import StepResult, UpdateResult, micro_batch_sums, sum_names, summarize
+from megatron_grpo.learner.update_batch import CreditedRollouts, UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.planning.budget import Models, fit_budget
+from megatron_grpo.models.planning.budget import fit_budget
+from megatron_grpo.models.planning.memory import REFERENCE, Models, estimate_memory
 from megatron_grpo.parallel.free_memory import usable_bytes
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import WholeWeights
@@ -31,81 +29,65 @@ from megatron_grpo.sync.buckets import WholeWeights
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class StepResult:
-    metrics: dict[str, Any]
-    advantages: list[float]  # of each episode, in group order
-    flops: float  # that the updates need, without recomputation or extra forward passes
-
-
 class Learner:
     """Every method is collective, and gives the same result on every rank."""
 
     def __init__(
-        self,
-        config: Config,
-        source: ModelSource,
-        ranks: Ranks,
-        dtype: torch.dtype,
-        teacher: ModelSource | None = None,
-        reference: ModelSource | None = None,
+        self, config: Config, source: ModelSource, ranks: Ranks, dtype: torch.dtype, frozen: Mapping[str, ModelSource]
     ) -> None:
-        frozen = [each.architecture if each else None for each in (teacher, reference)]
-        self._models = models = Models(source.architecture, source.adapter, *frozen)
+        """`frozen` has the other models that run on the policy's micro-batches, by their roles."""
+        self._models = models = Models.of(source, frozen)
         if ranks.device.type == "cuda":  # all ranks plan alike, and so by the one that has least
             config = fit_budget(models, config, ranks.layout, -ranks.max(-usable_bytes(ranks.device)))
         self.config, self._ranks = config, ranks
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
-        needs_copy = config.algorithm.kl_coef and (reference or not source.adapter)  # LoRA reuses the policy's base
-        self.reference = Network(reference or source, config, ranks, dtype) if needs_copy else None
-        self.teacher = Teacher(teacher, config, ranks, dtype) if teacher else None
-        others = self.reference, self.teacher.network if self.teacher else None
-        self.offloader = Offloader(self.policy, [network for network in others if network])
+        if config.algorithm.kl_coef and not source.adapter:  # with LoRA, the policy's own base serves
+            frozen = {REFERENCE: source, **frozen}
+        self.frozen = {role: Network(each, config, ranks, dtype) for role, each in frozen.items()}
+        self.offloader = Offloader(self.policy, list(self.frozen.values()))
         self.nonfinite_in_a_row = 0
 
-    def learn(self, step: int, rollouts: Rollouts) -> StepResult:
+    def learn(self, step: int, credited: CreditedRollouts) -> StepResult:
+        algorithm = self.config.algorithm
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
-        update_batches = self.prepare(rollouts)
-        updates = [self._update(step, each, lr) for _ in range(self.config.algorithm.epochs) for each in update_batches]
-        metrics = summarize(
-            updates, len(update_batches), bool(self.config.algorithm.kl_coef), self.config.teacher.is_on
-        )
+        update_batches = self.prepare(credited)
+        updates = [self._update(step, each, lr) for _ in range(algorithm.epochs) for each in update_batches]
+        metrics = summarize(updates, len(update_batches), bool(algorithm.kl_coef), update_batches[0].reported)
         metrics |= {"lr": lr, "computed_tokens": sum(each.computed_tokens for each in update_batches)}
-        flops = self.config.algorithm.epochs * sum(each.flops for each in update_batches)
-        return StepResult(metrics, torch.cat([each.advantages for each in update_batches]).tolist(), flops)
+        return StepResult(metrics, algorithm.epochs * sum(each.flops for each in update_batches))
 
-    def prepare(self, rollouts: Rollouts) -> list[UpdateBatch]:
+    def prepare(self, credited: CreditedRollouts) -> list[UpdateBatch]:
         """Plan each update's batch, and take the log-probs that must be known before the policy moves."""
-        update_batches = prepare_update_batches(rollouts, self.config, self.policy.model, self._ranks)
+        update_batches = prepare_update_batches(credited, self.config, self.policy.model, self._ranks)
         for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
+            for credit in update_batch.token_credits:
+                credit.prepare(update_batch)
             if index > 0:  # the first update's own forward pass gives its `old`
                 self._take_old(update_batch)
             if self.config.algorithm.kl_coef:
                 for tokens, ref in zip(update_batch.tokens, self.reference_logprobs(update_batch.batches), strict=True):
                     tokens.ref = ref
-            if self.teacher:
-                for tokens, logprobs in zip(
-                    update_batch.tokens, self.teacher.logprobs(update_batch.batches), strict=True
-                ):
-                    tokens.teacher = logprobs
         return update_batches
 
     def reference_logprobs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor | None]:
-        return self.reference.logprobs(batches) if self.reference else self.policy.logprobs(batches, is_initial=True)
+        reference = self.frozen.get(REFERENCE)
+        return reference.logprobs(batches) if reference else self.policy.logprobs(batches, is_initial=True)
 
-    def backward(self, update_batch: UpdateBatch) -> Update:
+    def backward(self, update_batch: UpdateBatch) -> UpdateResult:
         """Leave the gradient of this update's loss in the policy."""
-        algorithm = self.config.algorithm
-        sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._ranks.device)
+        algorithm, reported = self.config.algorithm, update_batch.reported
+        sums = torch.zeros(len(sum_names(reported)), dtype=torch.float64, device=self._ranks.device)
 
         def loss_of(index: int, head: HeadInput) -> torch.Tensor:
             tokens = update_batch.tokens[index]
+            if tokens.old is None:
+                _assign_token_credits(update_batch, head, tokens)
             output = self._objective(head, tokens)
             if tokens.old is None:
                 tokens.old = head.gather_loss_tokens(output.logprobs)
             if self._ranks.place.tensor == 0:  # the other TP ranks hold the same values
-                sums.add_(micro_batch_sums(output, tokens, head.local_indices, algorithm.kl_estimator))
+                sums.add_(micro_batch_sums(output, tokens, head.local_indices, algorithm.kl_estimator, reported))
             return output.loss
 
         if forward_only := update_batch.batches[update_batch.backward_count :]:
@@ -114,9 +96,9 @@ class Learner:
         weights, coef = [tokens.weights for tokens in update_batch.tokens], algorithm.router_aux_coef
         with balancing_loss(self.policy, update_batch.batches, weights, coef) if coef else nullcontext() as aux_loss:
             grad_norm = self.policy.backward(update_batch.batches[: update_batch.backward_count], loss_of)
-        totals = dict(zip(SUMS, self._ranks.sum(sums).tolist(), strict=True))
+        totals = dict(zip(sum_names(reported), self._ranks.sum(sums).tolist(), strict=True))
         totals["loss"] += coef * (aux_loss or 0.0)
-        return Update(
+        return UpdateResult(
             update_batch.loss_tokens,
             totals,
             grad_norm,
@@ -125,9 +107,9 @@ class Learner:
         )
 
     def planned_bytes(self, prompt_tokens: int) -> int:
-        """At the peak of a step, on a leader."""
+        """The memory that the plan gives a leader at the peak of a step."""
         on_gpu = self._ranks.device.type == "cuda"
-        return self._models.memory(self.config, self._ranks.layout, on_gpu, prompt_tokens)[0].total
+        return estimate_memory(self._models, self.config, self._ranks.layout, on_gpu, prompt_tokens)[0].total
 
     def whole_weights(self) -> WholeWeights | None:
         return self.policy.whole_weights()
@@ -143,7 +125,7 @@ class Learner:
         def keep(index: int, head: HeadInput) -> torch.Tensor:
             tokens = update_batch.tokens[index]
             tokens.old = head.logprobs()
-            self._objective.take_student(head, tokens)
+            _assign_token_credits(update_batch, head, tokens)
             return tokens.old.new_zeros(())
 
         self.policy.run(update_batch.batches, keep)
@@ -156,9 +138,11 @@ class Learner:
         choices = update_batch.loss_tokens * math.prod(self.policy.model.routing_shape)
         return self._ranks.sum(torch.as_tensor(overruled)).item() / choices
 
-    def _update(self, step: int, update_batch: UpdateBatch, lr: float) -> Update:
+    def _update(self, step: int, update_batch: UpdateBatch, lr: float) -> UpdateResult:
         if not update_batch.loss_tokens:
-            return self._skip(step, Update(0, dict.fromkeys(SUMS, 0.0), 0.0), "no loss tokens")
+            return self._skip(
+                step, UpdateResult(0, dict.fromkeys(sum_names(update_batch.reported), 0.0), 0.0), "no loss tokens"
+            )
         update = self.backward(update_batch)
         # Without a sharded optimizer, a replica measures only its own copy of the gradient. So ranks agree first.
         if not self._ranks.max(not math.isfinite(update.grad_norm)):
@@ -173,7 +157,13 @@ class Learner:
             )
         return self._skip(step, update, "non-finite gradient")
 
-    def _skip(self, step: int, update: Update, reason: str) -> Update:
+    def _skip(self, step: int, update: UpdateResult, reason: str) -> UpdateResult:
         if self._ranks.is_first:
             logger.warning("step %d: all ranks skipped an update: %s", step, reason)
         return replace(update, skipped=reason)
+
+
+@torch.no_grad()
+def _assign_token_credits(update_batch: UpdateBatch, head: HeadInput, tokens: LossTokens) -> None:
+    for credit in update_batch.token_credits:
+        credit.assign(head, tokens)

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.config import Config
-from megatron_grpo.learner import StepResult
+from megatron_grpo.learner.diagnostics import StepResult
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.parallel.ranks import Ranks

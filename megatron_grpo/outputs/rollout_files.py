@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from typing import Self
 
 from megatron_grpo.batching.headers import Rollouts
@@ -46,7 +45,7 @@ class RolloutWriter:
             self._background.start(partial(self._write, step, rollouts, advantages))
 
     def _write(self, step: int, rollouts: Rollouts, advantages: Sequence[float]) -> None:
-        starts = [0, *accumulate(len(header.episodes) for header in rollouts.headers)]
+        starts = rollouts.first_episodes
         kept, path = range(len(rollouts.headers))[: self._most_groups], self._folder.rollouts_file(step)
         is_thinned = len(kept) < len(rollouts.headers)
         with JoinedFile(self._folder, path, self._channel) as file:

@@ -9,9 +9,8 @@ from contextlib import AbstractContextManager, closing, suppress
 from itertools import takewhile
 from typing import Any
 
-import torch
-
 from megatron_grpo.config import Config
+from megatron_grpo.credit.teacher import TEACHER_KL
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
@@ -21,8 +20,7 @@ from megatron_grpo.serving.service import Serving
 
 logger = logging.getLogger(__name__)
 
-# From the leaders' groups, a share on each rank of the loss tokens' (sampler − teacher). Collective.
-TeacherGaps = Callable[[Sequence[Group]], torch.Tensor]
+MeasureGroups = Callable[[Sequence[Group]], Mapping[str, float | None]]  # metrics of the leaders' groups; collective
 SaveGroup = Callable[[int, Group], None]  # on a leader, with the prompt's place in its set
 
 _EPISODES_AT_ONCE = 65_536  # on a leader; each that waits takes some memory
@@ -45,7 +43,7 @@ def evaluate(
     runner: GroupRunner | None,
     step: int,
     saving: Callable[[str], AbstractContextManager[SaveGroup]],
-    teacher: TeacherGaps | None = None,
+    measure: MeasureGroups | None = None,
     must_stop: Callable[[], bool] = lambda: False,
 ) -> list[dict[str, Any]] | None:
     """One result for each set, from one version of the weights. Collective; only leaders have a `runner`.
@@ -63,14 +61,14 @@ def evaluate(
     for name in conditions:
         if ranks.max(must_stop()):  # before the sync, as a preemption may have ended the servers
             return None
-        headers, for_teacher, groups = [], [], None
+        headers, kept, groups = [], [], None
         with serving.at(step, must_stop), ranks.monitor.phase("eval"), suppress(_Stopped), saving(name) as save:
             with closing(_complete_share(config, ranks, serving, runner, name, step, must_stop)) as finished:
                 for number, group in finished:
                     save(number, group)
                     headers.append([episode.header() for episode in group])
-                    if config.teacher.is_on:
-                        for_teacher.append(group)
+                    if measure:
+                        kept.append(group)
             groups = [group for share in ranks.from_leaders(headers) for group in share]
         if groups is None:
             return None
@@ -78,8 +76,8 @@ def evaluate(
         if ranks.is_first:
             for subject, cause in first_failures(episodes).items():
                 logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
-        with ranks.monitor.phase("eval"):  # only now, as a colocated teacher was off its device
-            teacher_kl = _teacher_kl((teacher or _recorded_gaps)(for_teacher), ranks) if config.teacher.is_on else {}
+        with ranks.monitor.phase("eval"):  # only now, as the models beside a colocated server were off their device
+            measured = measure(kept) if measure else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
         judged = _judged_by(pass_on, config, groups)
         sizes = {"prompts": len(groups), "samples": config.eval.samples}
@@ -92,7 +90,7 @@ def evaluate(
                 "pass_on": pass_on,
                 **(pass_at_k(judged, config.eval.pass_reward, pass_on) if judged else {}),
                 **summarize_episodes(episodes, costs=cost_keys(config)),
-                **teacher_kl,
+                **measured,
                 "conditions": conditions[name],
                 "tallies": tally_means(episodes),
             }
@@ -123,21 +121,7 @@ def metric_names(config: Config, name: str, prompts: PromptSet) -> list[str]:
         episodes.append(EpisodeHeader(Score(0.0, parts), 1, 1, "stop", 0, counts, source))
     judged = _judged_by(config.eval.pass_on, config, [[episode] * config.eval.samples for episode in episodes])
     keys = [*(pass_at_k(judged, 1.0) if judged else ()), *summarize_episodes(episodes)]
-    return [f"eval/{name}/{key}" for key in ([*keys, "teacher_kl"] if config.teacher.is_on else keys)]
-
-
-def _recorded_gaps(groups: Sequence[Group]) -> torch.Tensor:
-    gaps = [
-        torch.from_numpy((row.logprobs - row.teacher_logprobs)[row.loss_mask])
-        for row in (row for group in groups for episode in group for row in episode.rows)
-        if row.logprobs is not None and row.teacher_logprobs is not None
-    ]
-    return torch.cat([torch.zeros(0), *gaps])
-
-
-def _teacher_kl(gaps: torch.Tensor, ranks: Ranks) -> dict[str, float | None]:
-    total, count = ranks.sum(torch.stack([gaps.double().nansum(), (~gaps.isnan()).sum()])).tolist()
-    return {"teacher_kl": total / count if count else None}
+    return [f"eval/{name}/{key}" for key in ([*keys, TEACHER_KL] if config.teacher.is_on else keys)]
 
 
 def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
@@ -198,6 +182,7 @@ def _start_batches(
         top_p=settings.top_p,
         top_k=settings.top_k,
         stop_texts=config.rollout.stop,
+        keeps_routing=False,
     )
     share, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
     for start in range(0, len(share), size):

@@ -12,10 +12,25 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.choices import decode_choices, encode_choices
-from megatron_grpo.records import MAX_REWARD, AgentCounts, Choices, DataRow, Episode, FinishReason, Group, Row, Score
+from megatron_grpo.records import (
+    LOGPROBS,
+    MAX_REWARD,
+    ROUTING,
+    TEACHER_LOGPROBS,
+    WEIGHT_VERSIONS,
+    AgentCounts,
+    Choices,
+    DataRow,
+    Episode,
+    FinishReason,
+    Group,
+    Row,
+    Score,
+)
 from megatron_grpo.rollout.json_values import shortened, to_json_value
 
 _MAX_ANSWER = 4096  # characters; it is on every line, and may be megabytes of test cases
+_VALUE_TYPES = {WEIGHT_VERSIONS: np.int32, LOGPROBS: np.float32, TEACHER_LOGPROBS: np.float32}  # fields of `Line`
 
 # Without `fail_fast`, a long list of wrong values would cost an error object for each.
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], Field(fail_fast=True)]
@@ -87,10 +102,13 @@ class Line(BaseModel):
         recorded = [True] * len(self.completion_ids) if self.loss_mask is None else self.loss_mask
         return np.array(recorded, np.bool_) & (self.reward is not None)
 
-    def teacher_values(self) -> np.ndarray | None:
-        """None unless there is one for each completion token."""
-        is_whole = self.teacher_logprobs and len(self.teacher_logprobs) == len(self.completion_ids)
-        return np.array(self.teacher_logprobs, np.float32) if is_whole else None
+    def values(self) -> dict[str, np.ndarray]:
+        """Its `Row.values`: those of the fields that have an entry for each completion token."""
+        fields = {name: getattr(self, name) for name in _VALUE_TYPES}
+        whole = {
+            name: each for name, each in fields.items() if each is not None and len(each) == len(self.completion_ids)
+        }
+        return {name: np.array(each, _VALUE_TYPES[name]) for name, each in whole.items()}
 
     def data_row(self) -> DataRow:
         """Without an `origin`, a `source` is a user's own field, and must not split the metrics."""
@@ -160,13 +178,12 @@ def format_group(
                 "failures": dict(episode.score.failures),
                 **{key: to_json_value(values) for key, values in logged.items() if values},
                 "weight_version": row.weight_version,
-                "weight_versions": None if row.weight_versions is None else row.weight_versions.tolist(),
                 "prompt_ids": row.prompt_ids.tolist(),
                 "completion_ids": row.completion_ids.tolist(),
-                "logprobs": None if row.logprobs is None else _with_nulls(row.logprobs),
                 "loss_mask": row.loss_mask.astype(int).tolist(),
-                **({} if row.routing is None else {"routing": encode_choices(row.routing)}),
-                **({} if row.teacher_logprobs is None else {"teacher_logprobs": _with_nulls(row.teacher_logprobs)}),
+                **{WEIGHT_VERSIONS: None, LOGPROBS: None},  # every line has these two
+                **{name: _with_nulls(values) for name, values in row.values.items()},
+                **({ROUTING: encode_choices(row.inputs[ROUTING])} if ROUTING in row.inputs else {}),
             }
             yield json.dumps(record, allow_nan=False).encode() + b"\n"
 
@@ -183,15 +200,13 @@ def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -
             prompt_ids=prompts.setdefault(tuple(line.prompt_ids), np.array(line.prompt_ids, np.int32)),
             completion_ids=np.array(line.completion_ids, np.int32),
             loss_mask=line.mask(),
-            logprobs=None if line.logprobs is None else np.array(line.logprobs, np.float32),
+            values=line.values(),
+            inputs={} if (choices := line.choices(routed)) is None else {ROUTING: choices},
             finish_reason=line.finish_reason,
             weight_version=line.weight_version,
-            weight_versions=None if line.weight_versions is None else np.array(line.weight_versions, np.int32),
             prompt_text=_text(line.prompt),
             text=_text(line.completion),
             sampled_spans=line.sampled_spans,
-            routing=line.choices(routed),
-            teacher_logprobs=line.teacher_values(),
         )
 
     return tuple(

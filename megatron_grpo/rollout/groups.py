@@ -1,31 +1,47 @@
 """On a leader: run each group's episodes on the engine's loop, and score the group as soon as they have ended."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
+from megatron_grpo.chat.codec import Codec
 from megatron_grpo.data import sample_seed
 from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
-from megatron_grpo.engines.vllm.teacher import RemoteTeacher
 from megatron_grpo.errors import RunError
-from megatron_grpo.records import ENGINE, Attempt, Completion, DataRow, Episode, Group, Prompt, Request, Sampling, Score
+from megatron_grpo.records import (
+    ENGINE,
+    Attempt,
+    Completion,
+    DataRow,
+    Episode,
+    Group,
+    Prompt,
+    Request,
+    Row,
+    Sample,
+    Sampling,
+    Score,
+)
 from megatron_grpo.rewards.gold import gold_answer
 from megatron_grpo.rewards.workers.calls import GroupInput
-from megatron_grpo.rollout.episode import single_turn, unanswered
 from megatron_grpo.rollout.shaping import masked, score_unfinished
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.telemetry.stopwatch import Stopwatch
 
 
 class GroupRunner:
-    def __init__(self, engine: Sampler, task: Task, seed: int, teacher: RemoteTeacher | None = None) -> None:
+    def __init__(
+        self, engine: Sampler, task: Task, seed: int, annotate: Callable[[Group], Awaitable[Group]] | None = None
+    ) -> None:
+        """`annotate` adds values to the rows of a group that has been scored."""
         self.task, self.sampling_time, self.reward_time = task, Stopwatch(), Stopwatch()
-        self._engine, self._seed, self._teacher = engine, seed, teacher
+        self._engine, self._seed, self._annotate = engine, seed, annotate
 
     def start(
         self, prompts: Sequence[tuple[int, Prompt]], size: int, sampling: Sampling, stream: str, trained_steps: int
@@ -45,7 +61,7 @@ class GroupRunner:
         codec, agent = self.task.codec, self.task.agent
         prompt, ids = replace(prompt, rendered=codec.render(prompt)), codec.encode(prompt)
         array = np.array(ids, np.int32)
-        run = partial(agent.run, prompt) if agent else partial(single_turn, codec, prompt, array)
+        run = partial(agent.run, prompt) if agent else partial(_single_turn, codec, prompt, array)
 
         async def attempt(index: int) -> Attempt:
             label = f"sample {index} of {stream} draw {number} ({prompt.origin})"
@@ -70,7 +86,7 @@ class GroupRunner:
             scores = score_unfinished(scores, unfinished, own_name, agent.config.agent.unfinished_reward)
         episodes = [
             Episode(
-                each.rows or unanswered(prompt, array),
+                each.rows or _unanswered(prompt, array),
                 score,
                 each.counts,
                 DataRow(prompt.origin, gold_answer(prompt.columns), prompt.source),
@@ -78,7 +94,7 @@ class GroupRunner:
             for each, score in zip(attempts, scores, strict=True)
         ]
         group = tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
-        return await self._teacher.annotate(group) if self._teacher else group
+        return await self._annotate(group) if self._annotate else group
 
     async def _score(self, prompt: Prompt, attempts: Sequence[Attempt], trained_steps: int) -> list[Score]:
         if not attempts:
@@ -113,3 +129,18 @@ def check_completion(completion: Completion, label: str) -> None:
         raise RunError(
             f"the engine gave the log-prob {completion.logprobs[broken[0]]} for token {broken[0]} of {label}"
         )
+
+
+async def _single_turn(
+    codec: Codec, prompt: Prompt, ids: NDArray[np.int32], request: Request, sample: Sample
+) -> Attempt:
+    """`ids` are the request's, as the one array that all the group's rows share."""
+    completion = await sample(request)
+    text = codec.decode(completion.ids)
+    row = Row.from_completion(ids, completion, np.ones(len(completion.ids), np.bool_), prompt.rendered, text)
+    return Attempt((row,), text)
+
+
+def _unanswered(prompt: Prompt, ids: NDArray[np.int32]) -> tuple[Row, ...]:
+    """The record of an episode that failed before anything was sampled."""
+    return (Row(ids, np.zeros(0, np.int32), np.zeros(0, np.bool_), prompt_text=prompt.rendered),)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
-from megatron_grpo.algorithm.advantages import has_signal
 from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe
 from megatron_grpo.config import Config
+from megatron_grpo.credit.advantages import has_signal
 from megatron_grpo.errors import RunError
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import ENGINE, Group, Sampling
@@ -54,7 +54,8 @@ class LiveRollouts:
         self._buffer = Buffer(rollout.prompts_per_step, rollout.lag, position.next_draw, position.untrained)
         self._finished: dict[int, _Finished] = {}
         self._running: dict[int, Future[Group]] = {}  # this leader's
-        self._held, self._first_draw = dict(position.held), position.first_draw
+        self._held, self._first_draw = dict(position.held), position.first_draw  # as a checkpoint stores them
+        self._shaped: dict[int, Group] = {}  # the same groups, as they are trained on
         self._rewound: Position | None = None
         self._version = step
         self._watch = RewardWatch(config, speaks=ranks.is_first)
@@ -75,7 +76,7 @@ class LiveRollouts:
                 if not rollout.streaming:  # the whole step is generated again, and so comes out the same
                     self._rewound = start
                 return None
-            held = {index: self._shape(self._held[draw]) for index, draw in enumerate(draws) if draw in self._held}
+            held = {index: self._shaped[draw] for index, draw in enumerate(draws) if draw in self._shaped}
             rollouts = Rollouts(self._remove(draws), held)
             if not rollout.streaming:
                 self._admit(min(rollout.lag, steps_left))
@@ -167,8 +168,9 @@ class LiveRollouts:
         return {draw: future.result() for draw, future in ended.items()}
 
     def _announce(self, groups: dict[int, Group]) -> None:
+        self._shaped |= {draw: self._shape(group) for draw, group in groups.items()}
         finished = {
-            draw: _Finished(describe(self._shape(group), self._config), not has_signal([e.score.reward for e in group]))
+            draw: _Finished(describe(self._shaped[draw], self._config), not has_signal([e.score.reward for e in group]))
             for draw, group in groups.items()
         }
         for share in self._ranks.from_leaders(finished):
@@ -181,6 +183,7 @@ class LiveRollouts:
         self._buffer.remove(draws)
         for draw in draws:
             self._held.pop(draw, None)
+            self._shaped.pop(draw, None)
         return [self._finished.pop(draw).header for draw in draws]
 
     def _give_up(self) -> None:

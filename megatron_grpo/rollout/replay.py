@@ -18,8 +18,9 @@ from megatron_grpo.engines.vllm.protocol import is_logprob
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.choices import routed_by_sampler
+from megatron_grpo.models.planning.memory import Models
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.records import Group
+from megatron_grpo.records import TEACHER_LOGPROBS, Group
 from megatron_grpo.rollout.files import Line, parse_line, to_groups
 from megatron_grpo.rollout.shaping import mask_truncated
 from megatron_grpo.rollout.source import Position
@@ -75,17 +76,17 @@ class Replay:
         return {}
 
 
-def index_replay(config: Config, model: Architecture, teacher: Architecture | None = None) -> list[RecordedStep]:
+def index_replay(config: Config, models: Models) -> list[RecordedStep]:
     """Check every line before step 1, and remember where each step's are. The lowest recorded step is step 1."""
     source = config.rollout.replay_path
     assert source
-    routed = routed_by_sampler(model, config.algorithm.router_replay)
+    routed = routed_by_sampler(models.policy, config.algorithm.router_replay)
     steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed))
     agreement = _Agreement()
     for path in _files(source, config.output_dir):
         for number, offset, text in _lines(path):
             line = parse_line(text, origin := f"{path}:{number}")
-            _check_line(line, origin, config, model, teacher)
+            _check_line(line, origin, config, models)
             if line.teacher_logprobs and not config.teacher.is_on:
                 agreement.warn_once(origin, "its teacher_logprobs are used only if teacher.urls is set, to any URL")
             steps[line.step].add(line, agreement.check(line, origin), (path, number, offset))
@@ -157,14 +158,15 @@ def _read_groups(step: RecordedStep, config: Config) -> list[Group]:
     return [mask_truncated(group, config.algorithm) for group in to_groups(step.read(), step.routed).values()]
 
 
-def _check_line(line: Line, origin: str, config: Config, model: Architecture, teacher: Architecture | None) -> None:
+def _check_line(line: Line, origin: str, config: Config, models: Models) -> None:
+    model = models.policy
     if line.thinned:
         raise InputError(f"{origin}: logging.rollout_groups left out some of this step's groups; replay needs them all")
     if (largest := max(line.prompt_ids + line.completion_ids)) >= model.vocab_size:
         raise InputError(f"{origin}: token id {largest} is outside the model's vocabulary of {model.vocab_size}")
     model.check_length(tokens := len(line.prompt_ids) + len(line.completion_ids), f"{origin}: the sequence")
-    if teacher:
-        teacher.check_length(tokens, f"{origin}: for the teacher, the sequence")
+    for role, frozen in models.frozen.items():
+        frozen.check_length(tokens, f"{origin}: for the {role}, the sequence")
     if config.teacher.urls and line.mask().any():
         _check_teacher_logprobs(line, origin)
     if line.logprobs is None and config.importance_level != "none" and line.mask().any():
@@ -176,7 +178,7 @@ def _check_line(line: Line, origin: str, config: Config, model: Architecture, te
 
 
 def _check_teacher_logprobs(line: Line, origin: str) -> None:
-    if (values := line.teacher_values()) is None:
+    if (values := line.values().get(TEACHER_LOGPROBS)) is None:
         raise InputError(
             f"{origin}: a replay does not ask teacher.urls, so it needs teacher_logprobs: a list of "
             f"{len(line.completion_ids)} numbers or nulls, one for each completion token. Or set teacher.path instead"

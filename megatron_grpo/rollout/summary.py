@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from megatron_grpo.algorithm.advantages import has_signal
 from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.config import Config
+from megatron_grpo.credit.advantages import has_signal
 from megatron_grpo.records import AGENT, ENGINE, EpisodeHeader
 from megatron_grpo.rollout.means import Values
 

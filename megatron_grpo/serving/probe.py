@@ -6,7 +6,6 @@ the same weights at any lag, and nothing is needed of the sampler but to generat
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
 from megatron_grpo.config import Config
@@ -15,7 +14,6 @@ from megatron_grpo.engines.base import Engine, Probe
 from megatron_grpo.errors import RunError
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Request, Row, Sampling
-from megatron_grpo.rollout.task import Task
 
 TokenScorer = Callable[[Sequence[Row]], list[torch.Tensor]]  # the trainer's log-probs of each row; collective
 
@@ -25,14 +23,16 @@ _CAP = 5  # one token counts for at most so many times the limit, as a rerouted 
 
 
 class Prober:
-    """On every rank, and collective. The first rank has a `task`."""
+    """On every rank, and collective."""
 
-    def __init__(self, config: Config, ranks: Ranks, task: Task | None, score_tokens: TokenScorer) -> None:
+    def __init__(
+        self, config: Config, ranks: Ranks, prompt_ids: list[int], stop_ids: frozenset[int], score_tokens: TokenScorer
+    ) -> None:
+        """Only the first rank needs the ids, which are those of a training prompt."""
         self._seed, self._ranks, self._score_tokens = config.seed, ranks, score_tokens
-        if task:
-            self._prompt_ids = task.codec.encode(task.data.train[0])[-_PROMPT_TOKENS:]
-            # At a low temperature, rounding errors would be magnified.
-            self._sampling = Sampling(min(_NEW_TOKENS, config.rollout.max_new_tokens), 1.0, task.codec.stop_ids)
+        self._prompt_ids = prompt_ids[-_PROMPT_TOKENS:]
+        # At a low temperature, rounding errors would be magnified.
+        self._sampling = Sampling(min(_NEW_TOKENS, config.rollout.max_new_tokens), 1.0, stop_ids)
 
     def take(self, engine: Engine | None, version: int) -> list[Probe]:
         probes = None
@@ -44,11 +44,7 @@ class Prober:
         return self._ranks.from_first(probes)
 
     def check(self, probes: Sequence[Probe], version: int) -> None:
-        rows = [
-            Row(np.array(probe.prompt_ids, np.int32), np.array(done.ids, np.int32), np.ones(len(done.ids), np.bool_))
-            for probe in probes
-            for done in probe.completions
-        ]
+        rows = [Row.from_ids(probe.prompt_ids, done.ids) for probe in probes for done in probe.completions]
         expected = iter(self._score_tokens(rows))
         for probe in probes:
             gaps = torch.cat([next(expected) - torch.tensor(done.logprobs) for done in probe.completions]).abs()

@@ -1,19 +1,15 @@
 """Keep the leaders' engines awake and on the right weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Protocol
 
 import torch
 
 from megatron_grpo.config import Config
-from megatron_grpo.engines.base import Engine, EngineContext, Probe
+from megatron_grpo.engines.base import Engine, Probe
 from megatron_grpo.engines.embedded import EmbeddedEngine
-from megatron_grpo.engines.vllm.teacher import RemoteTeacher
-from megatron_grpo.models import ModelSource
-from megatron_grpo.models.choices import routed_by_sampler
 from megatron_grpo.parallel.ranks import Ranks
-from megatron_grpo.rollout.task import Task
 from megatron_grpo.serving.probe import Prober
 from megatron_grpo.serving.weights import WeightStream, WeightSync
 from megatron_grpo.sync.buckets import WholeWeights
@@ -38,7 +34,7 @@ class Serving:
     """On every rank, though only leaders have an engine. Every method is collective."""
 
     def __init__(self, config: Config, ranks: Ranks, engine: Engine | None) -> None:
-        self._config, self._ranks, self._engine = config, ranks, engine
+        self._config, self._ranks, self.engine = config, ranks, engine
         self._weight_sync = WeightSync(ranks, engine, config.rollout)
         self._version: int | None = None
         self._weights: WeightStream | None = None
@@ -70,7 +66,7 @@ class Serving:
             if colocated or embedded:
                 self._make_room()
             with self._ranks.monitor.phase("sync"):
-                self._probes = self._prober.take(self._engine, version) if self._prober and is_new else []
+                self._probes = self._prober.take(self.engine, version) if self._prober and is_new else []
             with self.waiting():
                 yield
             if embedded:
@@ -90,7 +86,7 @@ class Serving:
         config, ranks = self._config, self._ranks
         if config.rollout.engine != "vllm":
             return
-        if not ranks.max(bool(self._engine and self._engine.is_down)) or ranks.max(is_stopping()):
+        if not ranks.max(bool(self.engine and self.engine.is_down)) or ranks.max(is_stopping()):
             return
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
@@ -98,7 +94,7 @@ class Serving:
         self._sync(version, is_stopping)
         if config.colocated:
             self._make_room()
-        if self._prober and (probes := self._prober.take(self._engine, version)):
+        if self._prober and (probes := self._prober.take(self.engine, version)):
             if config.colocated:
                 self._probes += probes
             else:
@@ -152,46 +148,6 @@ class Serving:
 
     def _on_leaders(self, action: Callable[[Engine], None]) -> None:
         self._ranks.barrier()
-        if self._engine:
-            action(self._engine)
+        if self.engine:
+            action(self.engine)
         self._ranks.barrier()
-
-
-@contextmanager
-def remote_teacher(
-    config: Config, source: ModelSource, task: Task | None, ranks: Ranks
-) -> Iterator[RemoteTeacher | None]:
-    """Only leaders have a `task`, and get a teacher."""
-    if not (config.teacher.urls and task):
-        yield None
-        return
-    with closing(RemoteTeacher(config, ranks.layout.data, warns=ranks.is_first)) as teacher:
-        teacher.connect(source.architecture.vocab_size, task.max_tokens, task.codec if ranks.is_first else None)
-        yield teacher
-
-
-def create_engine(
-    config: Config, source: ModelSource, dtype: torch.dtype, max_tokens: int, ranks: Ranks, recovers: bool = True
-) -> Engine:
-    """Collective among the leaders. With `recovers`, whoever waits for samples must call `Serving.revive`."""
-    context = EngineContext(
-        model_folder=source.folder,
-        shapes=source.architecture.streamed(),
-        dtype=dtype,
-        device=ranks.device,
-        max_tokens=max_tokens,
-        leader_index=ranks.place.data,
-        leader_count=ranks.layout.data,
-        gather=ranks.gather_among_leaders,
-        routed=routed_by_sampler(source.architecture, config.algorithm.router_replay),
-        adapter=source.adapter,
-        described_in=source.described_in,
-        recovers=recovers,
-    )
-    if config.rollout.engine == "vllm":
-        from megatron_grpo.engines.vllm import VllmEngine
-
-        return VllmEngine(config, context)
-    return EmbeddedEngine(
-        source.architecture, context, config.rollout, config.train.kernels, config.model.float32_logits
-    )

@@ -1,8 +1,8 @@
 """What the `eval` command does: evaluate `model.path` with any `lora.path`, or a checkpoint, and save the outcome."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -16,7 +16,8 @@ from megatron_grpo.checkpoint.manifest import MODEL_FILES, PROMPTS, Manifest, re
 from megatron_grpo.checkpoint.weights import find_checkpoint, read_adapter, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.sections.lora import LoraConfig
-from megatron_grpo.config.sections.training import ParallelConfig
+from megatron_grpo.config.sections.training import ParallelConfig, ReferenceConfig
+from megatron_grpo.credit.teacher import TEACHER, Teacher
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.source import resolve_dtype
@@ -26,12 +27,11 @@ from megatron_grpo.outputs.rollout_files import saving_completions
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.evaluation import TeacherGaps, evaluate
-from megatron_grpo.rollout.groups import GroupRunner
+from megatron_grpo.rollout.evaluation import MeasureGroups, evaluate
 from megatron_grpo.rollout.task import open_task, run_length
-from megatron_grpo.serving.service import Serving, create_engine, remote_teacher
-from megatron_grpo.session.length import sized_by_epochs
-from megatron_grpo.session.models import check_context, open_student, open_teacher
+from megatron_grpo.session.inputs import sized_by_epochs
+from megatron_grpo.session.models import check_contexts, open_frozen, open_policy
+from megatron_grpo.session.parts import Assembly
 from megatron_grpo.session.resume.stages import read_history
 from megatron_grpo.session.scorable import find_unscorable
 from megatron_grpo.sync.buckets import Bucket, Form
@@ -44,9 +44,10 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
     """Collective. `checkpoint` is a path, "best" or "latest"."""
     ranks = Ranks(world, Layout(data=world.size))  # under torchrun, every rank takes a share of the prompts
     # The run may be training meanwhile, and its servers read their weights from its folder.
-    config = given.model_copy(update={"output_dir": given.output_dir / "eval", "parallel": ParallelConfig()})
+    unused = {"parallel": ParallelConfig(), "reference": ReferenceConfig()}
+    config = given.model_copy(update={"output_dir": given.output_dir / "eval", **unused})
     if checkpoint is None:
-        source, step, began = open_student(config, ranks, weights=True), 0, None
+        source, step, began = open_policy(config, ranks, weights=True), 0, None
         history = read_history(readable_checkpoints(RunFolder(given.output_dir).checkpoints))
     else:
         path, manifest = ranks.from_first(_open_checkpoint(checkpoint, given.output_dir) if ranks.is_first else None)
@@ -57,7 +58,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         config = _with_the_runs_seeds(config, manifest)
         if adapter := read_adapter(path, manifest, source.architecture, torch.float32):
             source = replace(source, adapter=adapter, described_in=path / MODEL_FILES)
-    dtype, teacher = resolve_dtype(config.model.dtype, world.device), open_teacher(config, source, ranks, weights=True)
+    dtype, frozen = resolve_dtype(config.model.dtype, world.device), open_frozen(config, source, ranks, weights=True)
 
     def weights(destinations: Sequence[int], bucket_bytes: int, by_stage: bool, form: Form) -> Iterator[Bucket]:
         if world.rank not in destinations:
@@ -70,21 +71,19 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         task = stack.enter_context(open_task(config, source, ranks, began, history))
         if ranks.is_first and (problem := next(find_unscorable(config, task, with_training=False), None)):
             raise InputError(problem)
-        check_context("teacher", teacher, task.max_tokens)
+        check_contexts(frozen, task.max_tokens)
         if config.train.steps is None:
             task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)
         is_unchecked = checkpoint is not None and config.data.eval_split and PROMPTS not in manifest.files
         if is_unchecked and ranks.is_first and manifest.identity.get("data") != task.data.fingerprint:
             logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
-        remote = stack.enter_context(remote_teacher(config, source, task, ranks))
-        engine = stack.enter_context(closing(create_engine(config, source, dtype, task.max_tokens, ranks)))
-        serving, runner = Serving(config, ranks, engine), GroupRunner(engine, task, config.seed, remote)
+        serving, runner = Assembly(config, source, ranks, stack).sampling(task)
         serving.connect(weights)
-        gaps = stack.enter_context(_teaching(teacher, config, ranks, dtype)) if teacher else None
+        measure = stack.enter_context(_teaching(frozen, config, ranks, dtype)) if config.teacher.is_on else None
         made = _make_folder(config, ranks)
         folder, most_groups = RunFolder(made or config.output_dir), config.logging.eval_groups if made else 0
         saving = partial(saving_completions, folder, ranks, most_groups, step)
-        results = evaluate(config, ranks, serving, runner, step, saving, gaps) or []
+        results = evaluate(config, ranks, serving, runner, step, saving, measure) or []
     if made and ranks.is_first:
         durable.write_bytes(made / "config.yaml", [dump_config(given).encode()])
         for result in results:
@@ -107,7 +106,7 @@ def _with_the_runs_seeds(config: Config, manifest: Manifest) -> Config:
 
 def _open_base(config: Config, ranks: Ranks, manifest: Manifest) -> ModelSource:
     """The model that the run began with. An engine starts from its folder, and an adapter is added to its weights."""
-    source = open_student(config.model_copy(update={"lora": LoraConfig()}), ranks, weights=True, audit=False)
+    source = open_policy(config.model_copy(update={"lora": LoraConfig()}), ranks, weights=True, audit=False)
     if ranks.is_first:
         identity = model_identity(source)
         if changed := [key for key, digest in identity.items() if manifest.identity.get(key, digest) != digest]:
@@ -145,11 +144,16 @@ def _make_numbered(parent: Path) -> Path:
 
 
 @contextmanager
-def _teaching(source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> Iterator[TeacherGaps]:
-    """It is loaded anew for each set, and so is not on the device while a colocated server is awake."""
-    # Megatron takes seconds to import, and only a teacher needs it.
+def _teaching(
+    frozen: Mapping[str, ModelSource], config: Config, ranks: Ranks, dtype: torch.dtype
+) -> Iterator[MeasureGroups]:
+    """A local teacher is loaded anew for each set, and so is off the device while a colocated server is awake."""
+    if TEACHER not in frozen:
+        yield partial(Teacher(config, None).evaluate, ranks=ranks)
+        return
+    # Megatron takes seconds to import, and only such a teacher needs it.
     from megatron_grpo.backend.groups import megatron_groups
-    from megatron_grpo.learner.teacher import Teacher
+    from megatron_grpo.backend.network import Network
 
     with megatron_groups(ranks, 1):
-        yield lambda groups: Teacher(source, config, ranks, dtype).gaps(groups)
+        yield lambda groups: Teacher(config, Network(frozen[TEACHER], config, ranks, dtype)).evaluate(groups, ranks)

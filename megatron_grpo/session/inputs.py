@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from fractions import Fraction
 from pathlib import Path
 
 from megatron_grpo.checkpoint.manifest import newest_first, readable_checkpoints
@@ -13,6 +15,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.data.readers.sources import find_files
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.planning.memory import Models
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.fingerprints import adapter_identity, model_identity, tokenizer_identity
 from megatron_grpo.outputs.best import check_best_metric
@@ -20,13 +23,11 @@ from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task, run_length
-from megatron_grpo.session.length import sized_by_epochs
 from megatron_grpo.session.models import (
-    check_context,
+    check_contexts,
     check_settings,
-    open_reference,
-    open_student,
-    open_teacher,
+    open_frozen,
+    open_policy,
 )
 from megatron_grpo.session.resume.changes import code_sources
 from megatron_grpo.session.resume.stages import read_history, stage_identity
@@ -41,8 +42,7 @@ logger = logging.getLogger(__name__)
 class Inputs:
     config: Config  # with the steps that `train.epochs` comes to
     source: ModelSource
-    teacher: ModelSource | None  # of `teacher.path`
-    reference: ModelSource | None  # of `reference.path`
+    frozen: dict[str, ModelSource]  # by role
     task: Task | None  # on leaders, unless replaying
     recorded: list[RecordedStep]  # on the first rank, when replaying
     stage: dict[str, str]  # see `stage_identity`
@@ -63,80 +63,59 @@ class Inputs:
 
 
 def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime) -> Inputs:
+    """Collective. Weights are downloaded only once all else has passed."""
     for name in config.object_names:
         find_object(name)
-    source = open_student(config, ranks, weights=False, audit=False)
-    is_on_disk = ranks.is_first and source.has_weights
-    if is_on_disk:
+    described = _check_inputs(config, ranks, stack, began)
+    config, source = described.config, open_policy(config, ranks, weights=True, audit=False)
+    were_on_disk = all(each.has_weights for each in described.frozen.values())
+    frozen = open_frozen(config, source, ranks, weights=True, audit=not ranks.from_first(were_on_disk))
+    inputs = replace(described, source=source, frozen=frozen)
+    if ranks.is_first and not described.source.has_weights:
         _audit(source, config)
-    teacher = open_teacher(config, source, ranks, weights=False)
-    reference = open_reference(config, source, ranks, weights=False)
-    check_settings(config, source, teacher, reference)
-    if ranks.is_first:
-        require_untouched_inputs(config, source)
-    require_loggers(config)
-    replay = config.rollout.engine == "replay"
-    recorded = _index_replay(config, source, teacher) if replay and ranks.is_first else []
-    task = _open_task(config, source, ranks, began, stack) if ranks.is_leader and not replay else None
-    check_context("teacher", teacher, task.max_tokens if task else 0)
-    check_context("reference", reference, task.max_tokens if task else 0)
-    stage, prompts = ranks.from_first(
-        (stage_identity(config), len(task.data.train) if task else 0) if ranks.is_first else None
-    )
-    config = _sized(config, task, prompts, stage)
-    source = open_student(config, ranks, weights=True, audit=False)
-    teacher = open_teacher(config, source, ranks, weights=True, audit=not (teacher and teacher.has_weights))
-    reference = open_reference(config, source, ranks, weights=True, audit=not (reference and reference.has_weights))
-    inputs = Inputs(config, source, teacher, reference, task, recorded, stage, {}, {}, began)
-    if not ranks.is_first:
-        return inputs
-    if not is_on_disk:
-        _audit(source, config)
-    return _fingerprinted(inputs, config)
+    return _fingerprinted(inputs) if ranks.is_first else inputs
 
 
 @contextmanager
 def rehearse_inputs(config: Config) -> Iterator[Inputs]:
     """As `open_inputs`, for `check`: in one process, and without downloading weights."""
     folder = RunFolder(config.output_dir)
-    began = folder.read_ledger().began
-    source = open_student(config, None, weights=False, audit=False)
-    _audit(source, config)
-    teacher = open_teacher(config, source, None, weights=False)
-    reference = open_reference(config, source, None, weights=False)
-    check_settings(config, source, teacher, reference)
-    require_untouched_inputs(config, source)
-    require_loggers(config)
     with ExitStack() as stack:
-        replay = config.rollout.engine == "replay"
-        recorded = _index_replay(config, source, teacher) if replay else []
-        task = None if replay else _open_task(config, source, None, began, stack)
-        check_context("teacher", teacher, task.max_tokens if task else 0)
-        check_context("reference", reference, task.max_tokens if task else 0)
-        if task:
-            check_best_metric(config, task.data.eval)
-        stage = stage_identity(config)
-        config = _sized(config, task, len(task.data.train) if task else 0, stage)
-        inputs = Inputs(config, source, teacher, reference, task, recorded, stage, {}, {}, began)
+        inputs = _check_inputs(config, None, stack, folder.read_ledger().began)
         has_run = folder.read_status() or newest_first(folder.checkpoints)
-        yield _fingerprinted(inputs, config) if has_run and source.has_weights else inputs
+        yield _fingerprinted(inputs) if has_run and inputs.source.has_weights else inputs
 
 
-def _open_task(config: Config, source: ModelSource, ranks: Ranks | None, began: datetime, stack: ExitStack) -> Task:
-    history = read_history(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
-    return stack.enter_context(open_task(config, source, ranks, began, history))
-
-
-def _sized(config: Config, task: Task | None, prompts: int, stage: dict[str, str]) -> Config:
-    began = int(stage.get("stage_began", 0))
-    if config.rollout.engine != "replay":
-        config = sized_by_epochs(config, prompts, began)
+def _check_inputs(config: Config, ranks: Ranks | None, stack: ExitStack, began: datetime) -> Inputs:
+    is_first, is_leader = (ranks.is_first, ranks.is_leader) if ranks else (True, True)
+    source = open_policy(config, ranks, weights=False, audit=False)
+    if is_first and (source.has_weights or not ranks):  # a run audits it once its weights are there
+        _audit(source, config)
+    frozen = open_frozen(config, source, ranks, weights=False)
+    check_settings(config, source, frozen)
+    if is_first:
+        _require_untouched_inputs(config, source)
+    require_loggers(config)
+    task, recorded, replays = None, [], config.rollout.engine == "replay"
+    if replays and is_first:
+        recorded = index_replay(config, Models.of(source, frozen))
+    if is_leader and not replays:
+        history = read_history(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
+        task = stack.enter_context(open_task(config, source, ranks, began, history))
+        check_contexts(frozen, task.max_tokens)
+        if is_first:
+            check_best_metric(config, task.data.eval)
+    found = (stage_identity(config), len(task.data.train) if task else 0) if is_first else ({}, 0)
+    stage, prompts = ranks.from_first(found) if ranks else found
+    stage_began = int(stage.get("stage_began", 0))
+    if not replays:
+        config = sized_by_epochs(config, prompts, stage_began)
     if task:
-        task.scorer.length = run_length(config, task.data, began)
-    return config
+        task.scorer.length = run_length(config, task.data, stage_began)
+    return Inputs(config, source, frozen, task, recorded, stage, {}, {}, began)
 
 
-def require_untouched_inputs(config: Config, source: ModelSource) -> None:
+def _require_untouched_inputs(config: Config, source: ModelSource) -> None:
     folder = RunFolder(config.output_dir)
     for key, name in config.data.named_sources():
         folder.require_untouched(key, _files(name))
@@ -147,19 +126,17 @@ def require_untouched_inputs(config: Config, source: ModelSource) -> None:
     folder.require_untouched("model.path", [source.folder])
 
 
-def _index_replay(config: Config, source: ModelSource, teacher: ModelSource | None) -> list[RecordedStep]:
-    return index_replay(config, source.architecture, teacher.architecture if teacher else None)
-
-
 def _files(name: str) -> list[Path]:
     with suppress(InputError):  # not a file, or a mistake that loading reports
         return find_files(Path(name))
     return []
 
 
-def _fingerprinted(inputs: Inputs, config: Config) -> Inputs:
+def _fingerprinted(inputs: Inputs) -> Inputs:
     identity = model_identity(inputs.source)
-    sources = {"the files at model.path": ", ".join(sorted(identity))} | (code_sources(config) if inputs.task else {})
+    sources = {"the files at model.path": ", ".join(sorted(identity))} | (
+        code_sources(inputs.config) if inputs.task else {}
+    )
     if inputs.source.adapter:
         identity["lora"] = adapter_identity(inputs.source.adapter)
         if folder := inputs.source.adapter.folder:
@@ -175,3 +152,18 @@ def _audit(source: ModelSource, config: Config) -> None:
         if not newest_first(config.output_dir / "checkpoints"):
             raise
         logger.warning("the run goes on as it began, but a new one would be refused: %s", error)
+
+
+def sized_by_epochs(config: Config, prompts: int, earlier_steps: int) -> Config:
+    """`earlier_steps` were trained before this `data.stage` began."""
+    epochs, given = config.train.epochs, config.train.steps
+    if epochs is None:
+        return config
+    draws = Fraction(str(epochs)) * prompts  # in floats, 1.1 × 100 is above 110
+    steps = earlier_steps + math.ceil(draws / config.rollout.prompts_per_step)
+    if given not in (None, steps):  # a run's config.yaml has both
+        raise InputError(
+            f"train.epochs={epochs:g} comes to {steps:,} steps, but train.steps is {given:,}; "
+            "set train.steps=null or train.epochs=null"
+        )
+    return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})

@@ -1,17 +1,20 @@
 """Open a run's models on all ranks, and refuse settings that do not suit them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_grpo.chat.vocabulary import compare_turn_ends, require_same_vocabulary
 from megatron_grpo.config import Config
+from megatron_grpo.credit.teacher import TEACHER
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.lora.opening import open_adapter
 from megatron_grpo.models.planning.fit import check_fit
+from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.lineage import is_merged_into, other_base
 from megatron_grpo.outputs.ledger import Ledger
@@ -22,7 +25,7 @@ from megatron_grpo.usercode.importing import require_keywords
 Opened = TypeVar("Opened", ModelSource, Adapter)
 
 
-def open_student(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
+def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
     """With its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
     if config.lora.is_on:
@@ -38,42 +41,26 @@ def open_student(config: Config, ranks: Ranks | None, weights: bool, audit: bool
     return source
 
 
-def open_teacher(
+def open_frozen(
     config: Config, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool = True
-) -> ModelSource | None:
-    """That of `teacher.path`. Collective, if there are `ranks`."""
-    return _open_frozen("teacher", config.teacher.path, student, ranks, weights, audit)
+) -> dict[str, ModelSource]:
+    """The models of `teacher.path` and `reference.path`, by their roles. Collective, if there are `ranks`."""
+    paths, frozen = {TEACHER: config.teacher.path, REFERENCE: config.reference.path}, {}
+    for role in filter(paths.get, paths):
+        key = f"{role}.path"
+        frozen[role] = source = _shared(ranks, paths[role], partial(open_model, weights=weights, audit=False, key=key))
+        if audit and (not ranks or ranks.is_first):
+            audit_model(source)
+            require_same_vocabulary(student.description, source.folder, key)
+            if role == TEACHER:
+                compare_turn_ends(student.description, source.folder)
+        if role == REFERENCE and (theirs := source.architecture.vocab_size) < (ours := student.architecture.vocab_size):
+            raise InputError(f"{key}: it has {theirs:,} embeddings, and the policy can sample {ours:,} tokens")
+    return frozen
 
 
-def open_reference(
-    config: Config, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool = True
-) -> ModelSource | None:
-    """That of `reference.path`. Collective, if there are `ranks`."""
-    reference = _open_frozen("reference", config.reference.path, student, ranks, weights, audit)
-    if reference and (theirs := reference.architecture.vocab_size) < (ours := student.architecture.vocab_size):
-        raise InputError(f"reference.path: it has {theirs:,} embeddings, and the policy can sample {ours:,} tokens")
-    return reference
-
-
-def _open_frozen(
-    role: str, name: str | None, student: ModelSource, ranks: Ranks | None, weights: bool, audit: bool
-) -> ModelSource | None:
-    if not name:
-        return None
-    source = _shared(ranks, name, lambda path: open_model(path, weights, False, f"{role}.path"))
-    if audit and (not ranks or ranks.is_first):
-        audit_model(source)
-        require_same_vocabulary(student.description, source.folder, f"{role}.path")
-        if role == "teacher":
-            compare_turn_ends(student.description, source.folder)
-    return source
-
-
-def check_settings(
-    config: Config, source: ModelSource, teacher: ModelSource | None = None, reference: ModelSource | None = None
-) -> None:
-    frozen = {role: each for role, each in (("teacher", teacher), ("reference", reference)) if each}
-    check_fit(source.architecture, config.parallel, **{role: each.architecture for role, each in frozen.items()})
+def check_settings(config: Config, source: ModelSource, frozen: Mapping[str, ModelSource]) -> None:
+    check_fit(source.architecture, config.parallel, {role: each.architecture for role, each in frozen.items()})
     if config.algorithm.router_aux_coef and not source.architecture.experts:
         raise InputError("algorithm.router_aux_coef is set, but the model has no experts")
     if config.algorithm.router_replay != "none" and not source.architecture.experts:
@@ -91,12 +78,13 @@ def check_settings(
             raise InputError(f"{key} is where this run would write its result; choose another output_dir")
 
 
-def check_context(role: str, source: ModelSource | None, max_tokens: int) -> None:
-    if source and max_tokens > (context := source.architecture.max_positions):
-        raise InputError(
-            f"{role}.path: the {role}'s context is {context} tokens, and a row may have {max_tokens}; lower "
-            "data.max_prompt_tokens or rollout.max_new_tokens or, with an agent, agent.max_context_tokens"
-        )
+def check_contexts(frozen: Mapping[str, ModelSource], max_tokens: int) -> None:
+    for role, source in frozen.items():
+        if max_tokens > (context := source.architecture.max_positions):
+            raise InputError(
+                f"{role}.path: the {role}'s context is {context} tokens, and a row may have {max_tokens}; lower "
+                "data.max_prompt_tokens or rollout.max_new_tokens or, with an agent, agent.max_context_tokens"
+            )
 
 
 def _require_unmerged(model: Path, adapter: Adapter, path: str) -> None:

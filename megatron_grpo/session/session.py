@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.config import Config
+from megatron_grpo.credit.assignment import assign_credit
+from megatron_grpo.credit.teacher import TEACHER, Teacher
 from megatron_grpo.errors import InputError
 from megatron_grpo.kernels.choice import choose_kernels
-from megatron_grpo.learner import Learner, StepResult
-from megatron_grpo.learner.scoring import score_tokens
-from megatron_grpo.models.source import resolve_dtype
-from megatron_grpo.outputs.best import BestChoice, check_best_metric
+from megatron_grpo.learner.diagnostics import StepResult
+from megatron_grpo.learner.learner import Learner
+from megatron_grpo.learner.update_batch import CreditedRollouts
+from megatron_grpo.outputs.best import BestChoice
 from megatron_grpo.outputs.exports import Exports
 from megatron_grpo.outputs.final_model import FinalModel
 from megatron_grpo.outputs.folder import RunFolder
@@ -34,9 +35,9 @@ from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.live import LiveRollouts
 from megatron_grpo.rollout.replay import Replay
 from megatron_grpo.rollout.source import RolloutSource
-from megatron_grpo.serving.probe import Prober
-from megatron_grpo.serving.service import Serving, create_engine, remote_teacher
+from megatron_grpo.serving.service import Serving
 from megatron_grpo.session.inputs import Inputs, open_inputs
+from megatron_grpo.session.parts import Assembly
 from megatron_grpo.session.resume.checkpoints import Checkpoints
 from megatron_grpo.session.resume.start import Start
 from megatron_grpo.session.scorable import require_scorable
@@ -77,19 +78,20 @@ class Session:
         self.folder.make_way(path := self.folder.profile_file(step, self.ranks.rank))
         return tracing(path, self.ranks)
 
-    def learn(self, step: int, rollouts: Rollouts) -> StepResult:
+    def learn(self, step: int, rollouts: Rollouts) -> tuple[CreditedRollouts, StepResult]:
         self.checkpoints.raise_if_failed()
         with self.ranks.monitor.phase("train"):
             if self.serving and not self.config.rollout.lag:
                 self.serving.free_embedded_engine()
-            result = self.learner.learn(step, rollouts)
+            credited = assign_credit(rollouts, self.config, self.learner.frozen)
+            result = self.learner.learn(step, credited)
             if self.ranks.device.type == "cuda":  # or the optimizer's queued step would count in the next phase
                 torch.cuda.synchronize()
-            return result
+            return credited, result
 
-    def record(self, step: int, rollouts: Rollouts, result: StepResult) -> None:
-        self.writer.write(step, rollouts, result.advantages)
-        if metrics := self.recorder.step(step, rollouts, result, self.rollouts.gather_metrics()):
+    def record(self, step: int, credited: CreditedRollouts, result: StepResult) -> None:
+        self.writer.write(step, credited.rollouts, credited.advantages.tolist())
+        if metrics := self.recorder.step(step, credited.rollouts, result, self.rollouts.gather_metrics()):
             self._notify("on_step", metrics)
         if step == self.start + 1:
             self.checkpoints.prepare(step, self.learner)
@@ -99,11 +101,12 @@ class Session:
         if self.serving:
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
-            gaps = self.learner.teacher.gaps if self.learner.teacher else None
+            teacher = Teacher(self.config, self.learner.frozen.get(TEACHER))
+            measure = partial(teacher.evaluate, ranks=self.ranks) if self.config.teacher.is_on else None
             saving = partial(saving_completions, self.folder, self.ranks, self.config.logging.eval_groups, step)
             # A launch always gets past its first evaluation, and the last step is saved already.
             must_stop = partial(self.stops.interrupts, heeds_budget=self.start < step < self.config.train.steps)
-            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, gaps, must_stop)
+            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, measure, must_stop)
             if results is None:
                 if self.ranks.is_first:
                     logger.warning("the evaluation of step %d is given up, as the run was asked to stop", step)
@@ -205,7 +208,6 @@ def open_session(config: Config, world: World, started: float, listener: Listene
             config, start = inputs.config, None
             if ranks.is_first:
                 if inputs.task:
-                    check_best_metric(config, inputs.task.data.eval)
                     require_scorable(config, inputs.task)
                 stack.enter_context(locked(folder.path))
                 start = Start(config, folder, inputs)
@@ -237,7 +239,8 @@ def _build(
     checkpoints: Checkpoints, start: Start | None, step: int, stops: Stops, listener: Listener | None, stack: ExitStack
 ) -> Session:
     config, ranks, inputs, folder = checkpoints.config, checkpoints.ranks, checkpoints.inputs, checkpoints.folder
-    dtype = resolve_dtype(config.model.dtype, ranks.device)
+    assembly = Assembly(config, inputs.source, ranks, stack)
+    dtype = assembly.dtype
     kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
     exports = Exports(config, folder, inputs.source, start.final_model.ledger) if start else None
     if exports:
@@ -251,23 +254,14 @@ def _build(
             logger.info("LoRA: %s", inputs.source.adapter)
         if late := [number for number in config.logging.profile_steps if number > config.train.steps]:
             logger.warning("logging.profile_steps has %d, but the run ends at step %d", late[0], config.train.steps)
-    serving = runner = None
-    if config.rollout.engine != "replay":
-        engine, teacher = None, stack.enter_context(remote_teacher(config, inputs.source, inputs.task, ranks))
-        if inputs.task:
-            engine = create_engine(config, inputs.source, dtype, inputs.task.max_tokens, ranks)
-            stack.callback(engine.close)
-            runner = GroupRunner(engine, inputs.task, config.seed, teacher)
-        serving = stack.enter_context(closing(Serving(config, ranks, engine)))
-    stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
-    learner = Learner(config, inputs.source, ranks, dtype, inputs.teacher, inputs.reference)
+    serving, runner = (None, None) if config.rollout.engine == "replay" else assembly.sampling(inputs.task)
+    learner = assembly.learner(inputs.frozen)
     if ranks.is_first and config.train.micro_batch_tokens == "auto" and ranks.device.type == "cuda":
         logger.info("micro-batches hold up to %d tokens", learner.config.train.token_budget)
     position = checkpoints.restore(learner, dtype)
     rollouts: RolloutSource
     if serving:
-        prober = Prober(config, ranks, inputs.task, partial(score_tokens, learner.policy, learner.config))
-        serving.connect(learner.policy.weights, learner, prober)
+        serving.connect(learner.policy.weights, learner, assembly.prober(learner, inputs.task))
         rollouts = LiveRollouts(config, ranks, serving, runner, step, position, stops.grace_left)
     else:
         rollouts = Replay(inputs.recorded, config, ranks, position)

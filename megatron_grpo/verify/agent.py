@@ -12,7 +12,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import InputError, RunError
-from megatron_grpo.records import Completion, Message, Request, Row, Sampling
+from megatron_grpo.records import LOGPROBS, ROUTING, Completion, Message, Request, Row, Sampling
 from megatron_grpo.verify.findings import Finding
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.reference import completion_logprobs
@@ -38,10 +38,10 @@ def check_conversations(
     rows = [row for conversation_rows, _ in conversations for row in conversation_rows]
     trained = [token for row in rows for token in row.completion_ids[row.loss_mask].tolist()]
     sampled = [token for _, ids in conversations for token in ids]
-    traces = [Trace.of(row.prompt_ids, row.completion_ids, row.routing) for row in rows]
+    traces = [Trace.of(row.prompt_ids, row.completion_ids, row.inputs.get(ROUTING)) for row in rows]
     expected = completion_logprobs(reference, traces, [len(row.prompt_ids) for row in rows], temperature)
     mask = torch.cat([torch.from_numpy(row.loss_mask) for row in rows])
-    gaps = expected - torch.cat([torch.tensor(row.logprobs) for row in rows])
+    gaps = expected - torch.cat([torch.tensor(row.values[LOGPROBS]) for row in rows])
     note = f"{len(sampled)} sampled in {len(rows)} rows"
     return [
         Finding("agent loss tokens", float(trained != sampled), 0.0, note),

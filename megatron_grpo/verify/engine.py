@@ -11,7 +11,7 @@ from megatron_grpo.engines.base import Engine, SampleError
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.choice import choose_kernels
-from megatron_grpo.learner import Learner
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.ranks import Ranks
@@ -28,13 +28,12 @@ _SHARED_TOKENS = 300
 @torch.no_grad()
 def check_engine(
     serving: Serving,
-    engine: Engine | None,
     learner: Learner,
     reference: LayerwiseModel | None,
     groups: Sequence[Group],
     limit: float,
 ) -> list[Finding]:
-    config, ranks = learner.config, learner.policy.ranks
+    config, ranks, engine = learner.config, learner.policy.ranks, serving.engine
     sampling = Sampling(8, config.rollout.temperature, frozenset())
     prompts = [group[0].rows[0].prompt_ids.tolist() for group in groups[:5]]
     if config.rollout.engine == "torch" and ranks.device.type == "cuda":  # so long that its rows read it together
@@ -74,7 +73,6 @@ def check_engine(
 @torch.no_grad()
 def check_agent(
     serving: Serving,
-    engine: Engine | None,
     reference: LayerwiseModel | None,
     real_folder: Path,
     source: ModelSource,
@@ -82,7 +80,7 @@ def check_agent(
     ranks: Ranks,
     limit: float,
 ) -> list[Finding]:
-    sampling = Sampling(8, config.rollout.temperature, frozenset())
+    sampling, engine = Sampling(8, config.rollout.temperature, frozenset()), serving.engine
     with serving.at(version=1), ranks.monitor.phase("generate"):
         local_conversations = (
             agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
@@ -93,10 +91,7 @@ def check_agent(
 
 def _check_agreement(learner: Learner, sampled: Sequence[tuple[list[int], Completion]], limit: float) -> Finding:
     """The trainer scores the sampled tokens in trees, as it would for `logprob_gap`. Collective."""
-    rows = [
-        Row(np.array(prompt, np.int32), np.array(done.ids, np.int32), np.ones(len(done.ids), np.bool_))
-        for prompt, done in sampled
-    ]
+    rows = [Row.from_ids(prompt, done.ids) for prompt, done in sampled]
     ours = torch.cat(score_tokens(learner.policy, learner.config, rows, learner.config.rollout.temperature))
     gaps = (ours - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])).abs()
     note = f"{int((gaps == 0).sum())} of {len(gaps)} bit for bit"

@@ -1,30 +1,34 @@
 """Compare a teacher's log-probs, and those of a KL reference that is another model, with transformers' own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from megatron_grpo.backend.network import Network
-from megatron_grpo.batching.packing import MicroBatch, RowId
-from megatron_grpo.learner import Learner
+from megatron_grpo.batching.tree import RowId
 from megatron_grpo.learner.update_batch import UpdateBatch
-from megatron_grpo.records import Group, Row
+from megatron_grpo.records import TEACHER_LOGPROBS, Group
 from megatron_grpo.verify.findings import Finding
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
 from megatron_grpo.verify.reference import completion_logprobs, routing_error
 from megatron_grpo.verify.routing import record_routing
-
-_Logprobs = list[torch.Tensor | None]  # for each micro-batch
+from megatron_grpo.verify.subject import trained_rows
 
 
 def check_teacher(
-    learner: Learner, plain: LayerwiseModel | None, groups: Sequence[Group], update_batch: UpdateBatch, limit: float
+    network: Network | None,
+    plain: LayerwiseModel | None,
+    groups: Sequence[Group],
+    update_batch: UpdateBatch,
+    limit: float,
 ) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
     """On the first rank, the log-probs that the reference is to take, and how far the trainer's are from them."""
-    if not (teacher := learner.teacher):
-        return _recorded(groups), []
-    taken = [tokens.teacher for tokens in update_batch.tokens]
-    return _check("teacher", teacher.network, teacher.logprobs, taken, plain, 1.0, groups, update_batch, limit)
+    if not network:
+        rows = trained_rows(groups).items()
+        served = {name: row.at_loss_tokens(TEACHER_LOGPROBS) for name, row in rows if TEACHER_LOGPROBS in row.values}
+        return {name: torch.from_numpy(values) for name, values in served.items()}, []
+    taken = [tokens.values.get(TEACHER_LOGPROBS) for tokens in update_batch.tokens]
+    return _check("teacher", network, taken, plain, 1.0, groups, update_batch, limit)
 
 
 def check_kl_reference(
@@ -36,21 +40,20 @@ def check_kl_reference(
     limit: float,
 ) -> list[Finding]:
     taken = [tokens.ref for tokens in update_batch.tokens]
-    return _check("KL reference", network, network.logprobs, taken, plain, temperature, groups, update_batch, limit)[1]
+    return _check("KL reference", network, taken, plain, temperature, groups, update_batch, limit)[1]
 
 
 def _check(
     role: str,
     network: Network,
-    run: Callable[[Sequence[MicroBatch]], _Logprobs],
-    taken: _Logprobs,
+    taken: list[torch.Tensor | None],  # for each micro-batch
     plain: LayerwiseModel | None,
     temperature: float,
     groups: Sequence[Group],
     update_batch: UpdateBatch,
     limit: float,
 ) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
-    routing = record_routing(network, update_batch.batches, run) if network.model.experts else {}
+    routing = record_routing(network, update_batch.batches) if network.model.experts else {}
     local_batches = [
         (list(batch.paths), each.cpu())
         for batch, each in zip(update_batch.batches, taken, strict=True)
@@ -70,15 +73,6 @@ def _check(
     return expected, findings
 
 
-def _recorded(groups: Sequence[Group]) -> dict[RowId, torch.Tensor]:
-    rows = _trained_rows(groups).items()
-    return {
-        name: torch.from_numpy(row.teacher_logprobs[row.loss_mask])
-        for name, row in rows
-        if row.teacher_logprobs is not None
-    }
-
-
 def _computed(
     plain: LayerwiseModel,
     vocab_size: int,
@@ -87,7 +81,7 @@ def _computed(
     routing: dict[RowId, torch.Tensor],
 ) -> tuple[dict[RowId, torch.Tensor], list[Trace]]:
     """`routing` is what the trainer's copy chose, if it has experts."""
-    rows = _trained_rows(groups)
+    rows = trained_rows(groups)
     ids = {name: torch.tensor([*row.prompt_ids, *row.completion_ids]).long() for name, row in rows.items()}
     traces = [Trace(ids[name].clamp(max=vocab_size - 1), routing.get(name)) for name in rows]
     logprobs = completion_logprobs(plain, traces, [len(row.prompt_ids) for row in rows.values()], temperature)
@@ -96,8 +90,3 @@ def _computed(
         name: share.masked_fill(ids[name][len(row.prompt_ids) :] >= vocab_size, torch.nan)[row.loss_mask]
         for (name, row), share in shares
     }, traces
-
-
-def _trained_rows(groups: Sequence[Group]) -> dict[RowId, Row]:
-    episodes = enumerate(episode for group in groups for episode in group)
-    return {RowId(i, number): row for i, each in episodes for number, row in enumerate(each.rows) if row.loss_tokens}

@@ -10,13 +10,14 @@ from itertools import groupby
 
 import torch
 
-from megatron_grpo.algorithm.advantages import compute_advantages, whiten
-from megatron_grpo.batching.packing import RowId
+from megatron_grpo.batching.tree import RowId
 from megatron_grpo.config import Config
+from megatron_grpo.credit.advantages import compute_advantages, whiten
 from megatron_grpo.records import Group
 from megatron_grpo.usercode.importing import load_function
 from megatron_grpo.verify.findings import relative_error
 from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
+from megatron_grpo.verify.subject import trained_rows
 
 # Policy and KL reference start equal, where the KL term has no gradient. So both sides shift the reference.
 REFERENCE_SHIFT = 0.3
@@ -39,12 +40,9 @@ class ReferenceUpdate:
         self._model, self._teacher_logprobs = model, teacher_logprobs
         self._traces: dict[RowId, Trace] = {}
         self._predictors: dict[RowId, torch.Tensor] = {}  # the places that predict a row's loss tokens
-        for index, episode in enumerate(episode for group in groups for episode in group):
-            for number, row in enumerate(episode.rows):
-                if row.loss_tokens:
-                    name, ids = RowId(index, number), torch.tensor([*row.prompt_ids, *row.completion_ids]).long()
-                    self._traces[name] = Trace(ids, routing.get(name))
-                    self._predictors[name] = torch.from_numpy(row.loss_mask).nonzero()[:, 0] + len(row.prompt_ids) - 1
+        for name, row in trained_rows(groups).items():
+            self._traces[name] = Trace(torch.tensor([*row.prompt_ids, *row.completion_ids]).long(), routing.get(name))
+            self._predictors[name] = torch.from_numpy(row.loss_mask).nonzero()[:, 0] + len(row.prompt_ids) - 1
         model.forward(list(self._traces.values()))
         self.loss = self._differentiate_loss(groups, config)
         self._end_gradients = model.backward(list(self._traces.values()))

@@ -1,19 +1,19 @@
 """The experts that the trainer chose for each token of each row."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from megatron_grpo.backend.network import Network
-from megatron_grpo.batching.packing import MicroBatch, RowId
+from megatron_grpo.batching.packing import MicroBatch
+from megatron_grpo.batching.tree import RowId
 from megatron_grpo.models.layers.site import Routing
-from megatron_grpo.records import Group
+from megatron_grpo.records import ROUTING, Group
+from megatron_grpo.verify.subject import trained_rows
 
 
-def record_routing(
-    network: Network, batches: list[MicroBatch], forward: Callable[[list[MicroBatch]], object] | None = None
-) -> dict[RowId, torch.Tensor]:
+def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, torch.Tensor]:
     """For each row, [the tokens that were computed, layers with experts, per token]. Collective."""
     seen: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -22,7 +22,7 @@ def record_routing(
         return routing
 
     with network.watching_routers(keep):
-        (forward or network.logprobs)(batches)
+        network.logprobs(batches)
     ranks = network.ranks
     shares = defaultdict(list)  # the ranks count through TP and then CP, as a micro-batch's tokens do
     for data, theirs in ranks.gather((ranks.place.data, seen)):
@@ -43,6 +43,4 @@ def share_that_differs(actual: Mapping[RowId, torch.Tensor], expected: Mapping[R
 
 
 def sampler_routing(groups: Sequence[Group]) -> dict[RowId, torch.Tensor]:
-    episodes = enumerate(episode for group in groups for episode in group)
-    rows = ((RowId(index, number), row) for index, episode in episodes for number, row in enumerate(episode.rows))
-    return {name: torch.from_numpy(row.routing).long() for name, row in rows if row.routing is not None}
+    return {name: torch.from_numpy(row.inputs[ROUTING]).long() for name, row in trained_rows(groups).items()}

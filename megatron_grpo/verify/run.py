@@ -1,28 +1,29 @@
 """Run the checks on every rank. The first rank also runs the reference, and compares."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.config import Config
+from megatron_grpo.credit.assignment import assign_credit
+from megatron_grpo.credit.teacher import TEACHER
 from megatron_grpo.errors import RunError, writing
-from megatron_grpo.learner import Learner
 from megatron_grpo.learner.dealing import distribute_groups
-from megatron_grpo.learner.diagnostics import Update
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.learner.update_batch import UpdateBatch
 from megatron_grpo.models import ModelSource, open_model
+from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Group
-from megatron_grpo.serving.service import Serving, create_engine
-from megatron_grpo.session.models import check_settings, open_reference, open_student, open_teacher
+from megatron_grpo.session.models import check_settings, open_frozen, open_policy
+from megatron_grpo.session.parts import Assembly
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.engine import check_agent, check_engine
@@ -42,6 +43,7 @@ _LIMITS = {
     (torch.bfloat16, True): 0.25,
 }
 _WEIGHT_CHANGE = 1.125  # so that an engine that keeps the weights it started with is caught
+_SEEDS = {TEACHER: 1, REFERENCE: 2}  # of the shrunken models. The policy has 0
 _BUCKET_BYTES = 1 << 27
 
 
@@ -49,50 +51,40 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     ranks = Ranks(world, Layout.resolve(config.parallel, world.size))
     dtype = resolve_dtype(config.model.dtype, ranks.device)
     limit = tolerance or _LIMITS[dtype, full]
-    source = open_student(config, ranks, weights=full)
-    teacher, adapter = open_teacher(config, source, ranks, weights=full), source.adapter
-    kl_reference = open_reference(config, source, ranks, weights=full)
-    check_settings(config, source, teacher, kl_reference)
+    source = open_policy(config, ranks, weights=full)
+    frozen, adapter = open_frozen(config, source, ranks, weights=full), source.adapter
+    check_settings(config, source, frozen)
     real_folder, skipped = source.description, _why_no_engine(config, full)
     with ExitStack() as stack:
         if not full:
             source = _shrunken(source, config, dtype, 0, stack)
-            teacher = teacher and _shrunken(teacher, config, dtype, 1, stack)
-            kl_reference = kl_reference and _shrunken(kl_reference, config, dtype, 2, stack)
+            frozen = {role: _shrunken(each, config, dtype, _SEEDS[role], stack) for role, each in frozen.items()}
         if adapter and not (full and adapter.stored):
             source = replace(source, adapter=random_adapter(adapter, source.architecture))
         config = _for_one_update(config, source)
-        engine = None
-        if ranks.is_leader and not skipped:
-            longest = agent.MAX_TOKENS if config.agent.is_on else subject.MAX_TOKENS
-            longest = min(longest, source.architecture.max_positions)
-            engine = create_engine(config, source, dtype, longest, ranks, recovers=False)
-            stack.callback(engine.close)
-        serving = None if skipped else stack.enter_context(closing(Serving(config, ranks, engine)))
-        stack.enter_context(megatron_groups(ranks, config.parallel.virtual_pipeline))
-        learner = Learner(config, source, ranks, dtype, teacher, kl_reference)
+        assembly = Assembly(config, source, ranks, stack)
+        longest = min(agent.MAX_TOKENS if config.agent.is_on else subject.MAX_TOKENS, source.architecture.max_positions)
+        serving = None if skipped else assembly.serving(longest, recovers=False)
+        learner = assembly.learner(frozen)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
         if config.algorithm.router_replay == "sampler":
             groups = subject.with_random_routing(groups, source.architecture)
         if config.teacher.urls:
             groups = subject.with_random_teacher(groups)
         precision = torch.float32 if full else torch.float64
-        reference, plain_teacher, plain_kl = (
-            LayerwiseModel(each, dtype, precision, ranks.device) if each and ranks.is_first else None
-            for each in (source, teacher, kl_reference)
-        )
+        sources = {"policy": source, **frozen} if ranks.is_first else {}
+        plain = {role: LayerwiseModel(each, dtype, precision, ranks.device) for role, each in sources.items()}
+        reference = plain.get("policy")
 
         with world.monitor.phase("train"):
-            findings, gradient_errors = _check_update(
-                learner, reference, plain_teacher, plain_kl, groups, config, limit
-            )
+            findings, gradient_errors = _check_update(learner, plain, groups, config, limit)
         with world.monitor.phase("sync"):
             findings += _check_weights(learner, reference, source, limit)
         if serving:
             serving.connect(learner.policy.weights, learner)
-            findings += check_engine(serving, engine, learner, reference, groups, limit)
+            findings += check_engine(serving, learner, reference, groups, limit)
             if config.agent.is_on:
-                findings += check_agent(serving, engine, reference, real_folder, source, config, ranks, limit)
+                findings += check_agent(serving, reference, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:
                 size = "full" if full else f"shrunken to {len(source.architecture.layers)} layers"
@@ -137,27 +129,25 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
 
 
 def _check_update(
-    learner: Learner,
-    reference: LayerwiseModel | None,
-    plain_teacher: LayerwiseModel | None,
-    plain_kl: LayerwiseModel | None,
-    groups: Sequence[Group],
-    config: Config,
-    limit: float,
+    learner: Learner, plain: Mapping[str, LayerwiseModel], groups: Sequence[Group], config: Config, limit: float
 ) -> tuple[list[Finding], dict[str, float]]:
-    (update_batch,) = learner.prepare(distribute_groups(groups, config, learner.policy.ranks))
-    policy, kl_findings = learner.policy, []
+    """`plain` has transformers' models by their roles, on the first rank."""
+    policy, reference, kl_findings = learner.policy, plain.get("policy"), []
+    rollouts = distribute_groups(groups, config, policy.ranks)
+    (update_batch,) = learner.prepare(assign_credit(rollouts, config, learner.frozen))
     refs = [tokens.ref for tokens in update_batch.tokens]
-    if config.reference.path and learner.reference:
+    if config.reference.path:
         kl_findings = check_kl_reference(
-            learner.reference, plain_kl, config.rollout.temperature, groups, update_batch, limit
+            learner.frozen[REFERENCE], plain.get(REFERENCE), config.rollout.temperature, groups, update_batch, limit
         )
         refs = policy.logprobs(update_batch.batches)  # between random models, the KL term would drown the others
     for tokens, ref in zip(update_batch.tokens, refs, strict=True):
         tokens.ref = None if ref is None else ref + REFERENCE_SHIFT
     routing = record_routing(policy, update_batch.batches) if policy.model.experts else {}
-    update: Update = learner.backward(update_batch)
-    teacher_logprobs, teacher_findings = check_teacher(learner, plain_teacher, groups, update_batch, limit)
+    update = learner.backward(update_batch)
+    teacher_logprobs, teacher_findings = check_teacher(
+        learner.frozen.get(TEACHER), plain.get(TEACHER), groups, update_batch, limit
+    )
     expected = ReferenceUpdate(reference, groups, config, routing, teacher_logprobs) if reference else None
     errors = _compare(
         policy.shapes, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
@@ -165,7 +155,7 @@ def _check_update(
     stepped = step_errors(policy, config.optimizer, update.grad_norm, update_batch.batches)
     replay = config.algorithm.router_replay
     # Under the sampler's routing the policy never gave what the reference does, which routes for itself.
-    is_shared = config.algorithm.kl_coef and not learner.reference and replay != "sampler"
+    is_shared = config.algorithm.kl_coef and REFERENCE not in learner.frozen and replay != "sampler"
     drift = _reference_drift(learner, update_batch) if is_shared else None
     # The step has moved the routers far, so that they would now choose other experts.
     replayed = record_routing(policy, update_batch.batches) if replay != "none" else {}

@@ -2,13 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from megatron_grpo.batching.tree import RowId
 from megatron_grpo.models import Architecture
-from megatron_grpo.records import Episode, Group, Row, Score
+from megatron_grpo.records import ROUTING, TEACHER_LOGPROBS, Episode, Group, Row, Score
 
 MAX_NEW_TOKENS = 48
 MAX_TOKENS = 96
@@ -61,7 +62,7 @@ def with_random_teacher(groups: list[Group]) -> list[Group]:
     """As from `teacher.urls`."""
     draw = np.random.default_rng(0)
     return _each_row(
-        groups, lambda row: replace(row, teacher_logprobs=draw.normal(-7, 1, len(row.loss_mask)).astype(np.float32))
+        groups, lambda row: row.with_value(TEACHER_LOGPROBS, draw.normal(-7, 1, len(row.loss_mask)).astype(np.float32))
     )
 
 
@@ -74,9 +75,14 @@ def with_random_routing(groups: list[Group], model: Architecture) -> list[Group]
         ids, strays = [*row.prompt_ids, *row.completion_ids], next(numbers) % 3 == 2
         draws = (np.random.default_rng([*ids[:end], int(strays and end > 2)]) for end in range(1, len(ids)))
         chosen = np.stack([draw.random((layers, count)).argsort()[:, :per_token] for draw in draws])
-        return replace(row, routing=np.sort(chosen).astype(np.int16))
+        return replace(row, inputs={ROUTING: np.sort(chosen).astype(np.int16)})
 
     return _each_row(groups, routed)
+
+
+def trained_rows(groups: Sequence[Group]) -> dict[RowId, Row]:
+    episodes = enumerate(episode for group in groups for episode in group)
+    return {RowId(i, number): row for i, each in episodes for number, row in enumerate(each.rows) if row.loss_tokens}
 
 
 def _each_row(groups: list[Group], change: Callable[[Row], Row]) -> list[Group]:

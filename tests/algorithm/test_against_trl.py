@@ -7,7 +7,7 @@ import trl
 from torch.nn.utils.rnn import pad_sequence
 
 from tests.support import oracle
-from tests.support.layouts import as_rollouts, collect, on_layout
+from tests.support.layouts import collect, credited_records, on_layout
 from tests.support.recorded import MAX_NEW_TOKENS, replay_config, skewed_records
 
 RECORDS = [record | {"loss_mask": None, "reward": record["reward"] or 0.0} for record in skewed_records()]
@@ -27,7 +27,7 @@ def _gradients(build, configs, olds, refs):
     results = []
     for config in configs:
         learner = build(config)
-        (part,) = learner.prepare(as_rollouts(learner, RECORDS))
+        (part,) = learner.prepare(credited_records(learner, RECORDS))
         for batch, tokens in zip(part.batches, part.tokens, strict=True):
             tokens.old, tokens.ref = (torch.cat([values[i] for i in batch.episodes]) for values in (olds, refs))
         learner.backward(part)

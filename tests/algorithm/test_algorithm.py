@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_grpo.algorithm.advantages import compute_advantages, whiten
 from megatron_grpo.algorithm.reducer import Reducer
 from megatron_grpo.algorithm.schedule import learning_rate
 from megatron_grpo.config.sections.training import AlgorithmConfig, OptimizerConfig
+from megatron_grpo.credit.advantages import compute_advantages, whiten
 from megatron_grpo.errors import InputError
 from tests.support import oracle
 from tests.support.layouts import REDUCTIONS

@@ -13,8 +13,8 @@ from tests.support.layouts import (
     BUCKET_BYTES,
     OVERLAPPED,
     STEPS,
-    as_rollouts,
     collect,
+    credited_records,
     named,
     on_device,
     on_layout,
@@ -35,7 +35,7 @@ def _train_beside_an_engine(build, config, share_left):
             limit = share_left * _bytes(on_device(learner))
             with offloader.making_room(lambda limit=limit: _bytes(on_device(learner)) <= limit):
                 held.append((_bytes(offloader.gradient_storages()) > 0, _bytes(offloader.state_storages()) > 0))
-            learner.learn(step, as_rollouts(learner, records))
+            learner.learn(step, credited_records(learner, records))
     return collect(learner.policy.weights([0], BUCKET_BYTES)), set(held), pinned.call_count
 
 
@@ -74,7 +74,7 @@ def _train_with_the_optimizer_on_each_side(build, config):
     for on_host in (False, True):
         learner = build(merged(config, {"optimizer": {"offload": on_host}}))
         for step, records in enumerate(STEPS, 1):
-            learner.learn(step, as_rollouts(learner, records))
+            learner.learn(step, credited_records(learner, records))
         results.append((collect(learner.policy.weights([0], BUCKET_BYTES)), _bytes(on_device(learner))))
     return results, sum(parameter.numel() for parameter in learner.policy.parameters.values())
 

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_grpo.batching.bundles import Bundler
-from megatron_grpo.batching.headers import describe, merge_trees
-from megatron_grpo.batching.packing import RowId, TokenSplit, pack
+from megatron_grpo.batching.headers import Rollouts, describe, merge_trees
+from megatron_grpo.batching.packing import TokenSplit, pack
 from megatron_grpo.batching.planner import Planner
+from megatron_grpo.batching.tree import RowId
 from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.attention.forest import attend
 from megatron_grpo.kernels.attention.paths import Paths
@@ -48,7 +49,7 @@ def planned(groups, budget, ranks=1, multiple=1, share=True, objective="clip"):
     planner = Planner(Bundler(budget, max(header.longest_prompt for header in headers)), ranks, 1000.0, multiple)
     names = [
         [[RowId(branch.episode, number) for branch in batch for number in branch.rows] for batch in batches]
-        for batches in planner.plan(merge_trees(headers))
+        for batches in planner.plan(merge_trees(Rollouts(headers, {})))
     ]
     return [[pack({name: rows[name] for name in batch}, share, TokenSplit()) for batch in own] for own in names]
 

@@ -15,9 +15,9 @@ from megatron_grpo.config import load_config, parse_config
 from megatron_grpo.kernels.delta import rule
 from megatron_grpo.models import open_model
 from megatron_grpo.models.lora.opening import open_adapter
-from megatron_grpo.models.planning.memory import estimate_memory
+from megatron_grpo.models.planning.memory import Models, estimate_memory
 from megatron_grpo.parallel.layout import Layout
-from tests.support.layouts import as_rollouts, named, on_device, on_layout
+from tests.support.layouts import credited_records, named, on_device, on_layout
 from tests.support.recorded import merged, replay_config
 from tests.support.sweep import swept_after
 from tests.support.tiny import FAMILY_SIZES
@@ -68,7 +68,7 @@ def _measure(build, config, sequences=8):
     learner = build(config)
     held = Held({storage.data_ptr() for storage in on_device(learner)})
     with torch.autograd.graph.saved_tensors_hooks(held.pack, lambda packed: packed[0]):
-        learner.learn(1, as_rollouts(learner, records(sequences)))
+        learner.learn(1, credited_records(learner, records(sequences)))
     return learner.policy.ranks.place.pipeline, sum(storage.nbytes() for storage in on_device(learner)), held.peak
 
 
@@ -104,7 +104,7 @@ def test_the_estimate_matches_real_ranks(tiny_model, family, sections):
     values = merged(replay_config(folder), SIZES, sections)
     config = parse_config(values)
     model, layout = open_model(folder).architecture, Layout.resolve(config.parallel)
-    stages = estimate_memory(model, config, layout, on_gpu=False, prompt_tokens=config.data.max_prompt_tokens)
+    stages = estimate_memory(Models(model), config, layout, on_gpu=False, prompt_tokens=config.data.max_prompt_tokens)
     for stage, state, activations in on_layout(values, _measure, values):
         plan = stages[stage]
         planned_state = plan.weights + plan.gradients + plan.optimizer + plan.reference
@@ -233,7 +233,7 @@ def test_suggested_overrides_fit_as_they_are_pasted(name, start, world_size, gro
 
 def _parameters_left_behind(build, config):
     learner = build(config)
-    learner.learn(1, as_rollouts(learner, records(2)))
+    learner.learn(1, credited_records(learner, records(2)))
     parameters = [weakref.ref(each) for each in learner.policy.parameters.values()]
     del learner
     gc.collect()

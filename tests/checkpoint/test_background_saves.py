@@ -14,7 +14,7 @@ import pytest
 import megatron_grpo
 from megatron_grpo.backend.state import State
 from megatron_grpo.checkpoint import staging, store
-from megatron_grpo.learner import Learner
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.parallel import free_memory
 from tests.support.recorded import merged
 from tests.support.runs import Run, start, train, wait_for

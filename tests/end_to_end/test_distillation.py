@@ -8,9 +8,9 @@ import pytest
 
 import megatron_grpo
 from megatron_grpo.cli.main import main
-from megatron_grpo.engines.vllm import teacher as remote
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.report import render_report
+from megatron_grpo.serving import teacher_servers as remote
 from tests.support import oracle
 from tests.support.recorded import merged, read_jsonl, write_jsonl
 from tests.support.runs import Run, train, write_config

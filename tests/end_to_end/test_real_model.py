@@ -12,7 +12,7 @@ import transformers
 
 from megatron_grpo.models import open_model
 from tests.support import ROOT, oracle
-from tests.support.layouts import as_rollouts, on_layout
+from tests.support.layouts import credited_records, on_layout
 from tests.support.recorded import read_jsonl, replay_config
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,7 +21,7 @@ ANSWERS = ["17 + 5 = 22.", "Twenty-two, since seventeen and five make twenty-two
 
 def _logprobs_by_sequence(build, config, records):
     learner = build(config)
-    (part,) = learner.prepare(as_rollouts(learner, records))
+    (part,) = learner.prepare(credited_records(learner, records))
     results = zip(part.batches, learner.policy.logprobs(part.batches), strict=True)
     return {
         sequence: values.tolist()

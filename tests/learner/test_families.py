@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from megatron_grpo.backend.groups import parallel_state
 from tests.support import oracle
-from tests.support.layouts import BUCKET_BYTES, LIMIT, OVERLAPPED, as_rollouts, collect, named, on_layout
+from tests.support.layouts import BUCKET_BYTES, LIMIT, OVERLAPPED, collect, credited_records, named, on_layout
 from tests.support.recorded import cut, dialogues, forgetful, replay_config, skewed_records
 from tests.support.sweep import swept_after
 
@@ -53,7 +53,7 @@ def _compute(build, configs):
 
 
 def _logits_and_gradients(learner):
-    (part,) = learner.prepare(as_rollouts(learner, RECORDS))
+    (part,) = learner.prepare(credited_records(learner, RECORDS))
     logits, group = [], parallel_state.get_tensor_model_parallel_group()
 
     def keep(index, head):

@@ -9,10 +9,19 @@ import torch
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer
 from megatron_grpo.models import open_model
 from megatron_grpo.models.lora.peft_tensors import open_peft, peft_tensors
-from megatron_grpo.models.planning.memory import estimate_memory
+from megatron_grpo.models.planning.memory import Models, estimate_memory
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, adapter_for, by_file_name, load
-from tests.support.layouts import BUCKET_BYTES, LIMIT, OVERLAPPED, as_rollouts, collect, named, on_device, on_layout
+from tests.support.layouts import (
+    BUCKET_BYTES,
+    LIMIT,
+    OVERLAPPED,
+    collect,
+    credited_records,
+    named,
+    on_device,
+    on_layout,
+)
 from tests.support.recorded import cut, dialogues, forgetful, merged, replay_config
 from tests.support.sweep import swept_after
 
@@ -52,7 +61,7 @@ def _train(learner):
         apply(*args)
 
     policy.step = record_then_apply
-    metrics = learner.learn(1, as_rollouts(learner, RECORDS)).metrics
+    metrics = learner.learn(1, credited_records(learner, RECORDS)).metrics
     return metrics, gradients, collect(policy.weights([0], BUCKET_BYTES, form="adapter"))
 
 
@@ -110,12 +119,12 @@ def _bytes_held(build, configs):
     results = []
     for config in configs:
         learner = build(config)
-        learner.learn(1, as_rollouts(learner, RECORDS))
+        learner.learn(1, credited_records(learner, RECORDS))
         policy = learner.policy
-        assert learner.reference is None
+        assert not learner.frozen
         assert not any("main_grad" in vars(weight) or weight.grad is not None for weight in policy.base.values())
         assert all(gradient_buffer(factor).any() for name, factor in policy.factors.items() if "_b" in name)
-        stages = estimate_memory(policy.model, learner.config, policy.ranks.layout, False, 20, policy.adapter)
+        stages = estimate_memory(Models(policy.model, policy.adapter), learner.config, policy.ranks.layout, False, 20)
         plan = stages[policy.ranks.place.pipeline]
         planned = plan.weights + plan.gradients + plan.optimizer + plan.reference
         results.append((sum(storage.nbytes() for storage in on_device(learner)), planned))

@@ -10,13 +10,12 @@ import torch
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
-from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.models import open_model
 from megatron_grpo.rollout.files import Line, to_groups
 from megatron_grpo.rollout.replay import index_replay
 from megatron_grpo.session.models import check_settings
 from tests.support import oracle
-from tests.support.layouts import BUCKET_BYTES, LIMIT, collect, named, on_layout
+from tests.support.layouts import BUCKET_BYTES, LIMIT, collect, credited, named, on_layout
 from tests.support.recorded import cut, dialogues, forgetful, merged, read_jsonl, replay_config, write_jsonl
 from tests.support.runs import train
 from tests.support.sweep import swept_after
@@ -72,7 +71,7 @@ def _learn(build, cases):
         learner = build(config)
         routed = learner.policy.model if config["algorithm"]["router_replay"] == "sampler" else None
         groups = list(to_groups(map(Line.model_validate, records), routed).values())
-        metrics = learner.learn(1, distribute_groups(groups, learner.config, learner.policy.ranks)).metrics
+        metrics = learner.learn(1, credited(learner, groups)).metrics
         results.append((metrics, collect(learner.policy.weights([0], BUCKET_BYTES))))
     return results
 
@@ -180,4 +179,4 @@ def test_unusable_routing_is_refused_only_where_it_would_be_replayed(tiny_model,
 def test_a_model_without_experts_has_nothing_to_replay(tiny_model):
     config = parse_config(replay_config(tiny_model(), algorithm={"router_replay": "trainer"}))
     with pytest.raises(InputError, match="router_replay is set, but the model has no experts"):
-        check_settings(config, open_model(tiny_model()))
+        check_settings(config, open_model(tiny_model()), {})

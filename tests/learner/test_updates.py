@@ -8,7 +8,7 @@ from megatron_grpo.backend.network import Network
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import ModelSource
 from tests.support import oracle
-from tests.support.layouts import ADAM, OVERLAPPED, STEPS, as_rollouts, named, on_layout, train_steps
+from tests.support.layouts import ADAM, OVERLAPPED, STEPS, credited_records, named, on_layout, train_steps
 from tests.support.recorded import merged, replay_config, skewed_records
 from tests.support.sweep import swept_after
 from tests.support.tiny import save_tiny_model
@@ -55,7 +55,7 @@ def _parameters_after_training(build, config):
     learner = build(config)
     before = {name: parameter.detach().clone() for name, parameter in learner.policy.parameters.items()}
     for step, records in enumerate(STEPS, 1):
-        learner.learn(step, as_rollouts(learner, records))
+        learner.learn(step, credited_records(learner, records))
     return before, {name: parameter.detach().clone() for name, parameter in learner.policy.parameters.items()}
 
 
@@ -118,10 +118,10 @@ def _unchanged(learner, snapshot):
 
 def _learn_nothing(build, config):
     learner = build(config)
-    learner.learn(1, as_rollouts(learner, STEPS[0]))
+    learner.learn(1, credited_records(learner, STEPS[0]))
     before = _snapshot(learner)
     masked = [record | {"loss_mask": [0] * len(record["completion_ids"])} for record in STEPS[1]]
-    return learner.learn(2, as_rollouts(learner, masked)).metrics, _unchanged(learner, before)
+    return learner.learn(2, credited_records(learner, masked)).metrics, _unchanged(learner, before)
 
 
 def test_an_update_without_loss_tokens_is_skipped(tiny_model):
@@ -135,13 +135,15 @@ def test_an_update_without_loss_tokens_is_skipped(tiny_model):
 
 def _poison_last_rank(build, config):
     learner = build(config)
-    learner.learn(1, as_rollouts(learner, STEPS[0]))
+    learner.learn(1, credited_records(learner, STEPS[0]))
     before = _snapshot(learner)
     if learner.policy.ranks.rank == learner.policy.ranks.layout.world_size - 1:
         learner.policy.parameters["final_norm.weight"].register_hook(lambda grad: grad * torch.inf)
-    reasons = [learner.learn(step, as_rollouts(learner, STEPS[1])).metrics["updates"][0]["skipped"] for step in (2, 3)]
+    reasons = [
+        learner.learn(step, credited_records(learner, STEPS[1])).metrics["updates"][0]["skipped"] for step in (2, 3)
+    ]
     with pytest.raises(RunError, match="not finite in 3 updates in a row"):
-        learner.learn(4, as_rollouts(learner, STEPS[1]))
+        learner.learn(4, credited_records(learner, STEPS[1]))
     return reasons, _unchanged(learner, before)
 
 
@@ -204,7 +206,7 @@ def _count_forward_only_passes(build, configs):
     counts = []
     for config in configs:
         learner = build(config)
-        learner.learn(1, as_rollouts(learner, STEPS[0]))
+        learner.learn(1, credited_records(learner, STEPS[0]))
         counts.append(len(passes) - sum(counts))
     return counts
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import oracle
-from tests.support.layouts import as_rollouts, named, on_layout, train_steps
+from tests.support.layouts import credited_records, named, on_layout, train_steps
 from tests.support.off_policy import LR, OFF_POLICY, TEMPERATURE, config_for, with_sampler_logprobs
 from tests.support.recorded import replay_config, skewed_records
 from tests.support.sweep import swept_after
@@ -52,7 +52,7 @@ def _sequences_in_backward(build, config, records):
         return backward(batches, loss_of)
 
     learner.policy.backward = watched
-    learner.learn(1, as_rollouts(learner, records))
+    learner.learn(1, credited_records(learner, records))
     return sorted(seen)
 
 

@@ -15,7 +15,7 @@ from megatron_grpo.checkpoint import durable, pruning
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError, RunError
-from megatron_grpo.learner import Learner
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models.storage import tensor_files
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.telemetry.loggers import open_loggers

@@ -242,7 +242,8 @@ def test_each_call_starts_from_the_configs_kwargs():
 def test_a_busy_worker_and_what_it_started_die_with_a_killed_script_that_has_no_main_guard(tmp_path):
     file = tmp_path / "pid"
     (tmp_path / "script.py").write_text(
-        f"from tests.support.rewards.scoring import *\nstart(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
+        "from tests.support.rewards.scoring import *\n"
+        f"start(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
     )
     environment = os.environ | {"PYTHONPATH": str(FUNCTIONS.parents[2])}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment) as script:

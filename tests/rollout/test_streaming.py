@@ -13,7 +13,7 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.engines.base import SampleError
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.errors import InputError, RunError
-from megatron_grpo.learner import Learner
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.outputs import rollout_files
 from tests.support import FIXTURES, oracle
 from tests.support.recorded import merged, read_jsonl, write_jsonl

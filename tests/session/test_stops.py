@@ -13,7 +13,7 @@ import megatron_grpo
 from megatron_grpo.backend.network import Network
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.errors import InputError
-from megatron_grpo.learner import Learner
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models import ModelSource
 from megatron_grpo.parallel.whereabouts import Whereabouts, blame
 from tests.support.runs import Run, start, train, wait_for

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_grpo.config import parse_config
-from megatron_grpo.session.models import open_student
+from megatron_grpo.session.models import open_policy
 from tests.support import oracle
 from tests.support.recorded import replay_config
 
@@ -69,7 +69,7 @@ def with_tower(folder):
 
 
 def opened(model, **lora):
-    return open_student(parse_config(replay_config(model, lora=lora)), None, weights=True)
+    return open_policy(parse_config(replay_config(model, lora=lora)), None, weights=True)
 
 
 def changed(adapter, folder, tensors=lambda tensors: tensors, **fields):

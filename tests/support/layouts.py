@@ -8,14 +8,15 @@ import pytest
 
 from megatron_grpo.backend.groups import megatron_groups
 from megatron_grpo.config import parse_config
-from megatron_grpo.learner import Learner
+from megatron_grpo.credit.assignment import assign_credit
 from megatron_grpo.learner.dealing import distribute_groups
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import join_world
 from megatron_grpo.rollout.files import parse_line, to_groups
-from megatron_grpo.session.models import open_reference, open_student, open_teacher
+from megatron_grpo.session.models import open_frozen, open_policy
 from tests.support import oracle
 from tests.support.ranks import run_ranks
 from tests.support.recorded import cut, dialogues, forgetful, skewed_records
@@ -39,8 +40,13 @@ def as_groups(records):
     return list(to_groups(parse_line(json.dumps(record).encode(), "test") for record in records).values())
 
 
-def as_rollouts(learner, records):
-    return distribute_groups(as_groups(records), learner.config, learner.policy.ranks)
+def credited(learner, groups):
+    rollouts = distribute_groups(groups, learner.config, learner.policy.ranks)
+    return assign_credit(rollouts, learner.config, learner.frozen)
+
+
+def credited_records(learner, records):
+    return credited(learner, as_groups(records))
 
 
 def collect(buckets):
@@ -61,14 +67,8 @@ def learners(parallel):
         def build(values):
             config = parse_config(values)
             dtype = resolve_dtype(config.model.dtype, ranks.device)
-            source = open_student(config, None, weights=True)
-            return Learner(
-                config,
-                source,
-                ranks,
-                dtype,
-                *(each(config, source, None, weights=True) for each in (open_teacher, open_reference)),
-            )
+            source = open_policy(config, None, weights=True)
+            return Learner(config, source, ranks, dtype, open_frozen(config, source, None, weights=True))
 
         with megatron_groups(ranks, parallel.virtual_pipeline):
             yield build
@@ -111,7 +111,9 @@ def _train(learner, steps):
         apply(*args)
 
     policy.step = record_then_apply
-    metrics = [learner.learn(number, as_rollouts(learner, records)).metrics for number, records in enumerate(steps, 1)]
+    metrics = [
+        learner.learn(number, credited_records(learner, records)).metrics for number, records in enumerate(steps, 1)
+    ]
     return {"metrics": metrics, "gradients": gradients, "weights": collect(policy.weights([0], BUCKET_BYTES))}
 
 

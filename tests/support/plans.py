@@ -6,9 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from megatron_grpo.batching.bundles import Bundler
-from megatron_grpo.batching.packing import RowId
 from megatron_grpo.batching.planner import Planner
-from megatron_grpo.batching.tree import Branch, Tree
+from megatron_grpo.batching.tree import Branch, RowId, Tree
 from megatron_grpo.records import Episode, Row, Score
 
 

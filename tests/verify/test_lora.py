@@ -9,7 +9,8 @@ from megatron_grpo.backend import policy
 from megatron_grpo.backend.layers import LayerModule
 from megatron_grpo.backend.site import RankSite
 from megatron_grpo.cli.main import main
-from megatron_grpo.learner import learner, teacher
+from megatron_grpo.credit import teacher
+from megatron_grpo.learner import learner
 from tests.support.adapters import adapter_for
 from tests.support.ranks import Job, run_ranks
 from tests.support.recorded import merged

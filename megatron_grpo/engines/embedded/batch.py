@@ -234,7 +234,7 @@ class Batch:
 
     def _note_routing(self, row: ActiveRow) -> None:
         """It waits for the device."""
-        if self._cache.routing is not None:
+        if self._cache.routing is not None and row.draft.request.sampling.keeps_routing:
             draft, slots = row.draft, np.concatenate([row.context_slots, np.array(row.slots, np.int64)])
             new = slots[len(draft.routing) : len(draft.request.prompt_ids) + len(draft.ids) - 1]
             draft.routing.extend(self._cache.routing[upload(torch.from_numpy(new), self._cache.device)].cpu().numpy())

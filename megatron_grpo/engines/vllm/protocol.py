@@ -100,7 +100,7 @@ def read_completion(
         completion = _read_choice(choice, request.sampling, oldest, source := f"{server}, for {request.label},")
     except (ValueError, LookupError, TypeError, AttributeError):
         raise UnusableError(f"the answer is not a completion ({reply})") from None
-    if routed is None:
+    if routed is None or not request.sampling.keeps_routing:
         return completion
     try:
         routing = decode_choices(choice.get("routed_experts"), routed, len(request.prompt_ids) + len(completion.ids))

@@ -10,8 +10,7 @@ from torch.autograd.function import once_differentiable
 from megatron_grpo.config.sections.training import KernelName
 from megatron_grpo.kernels.head.chunks import HeadPass, Softmax
 from megatron_grpo.kernels.head.rows import working_dtype
-from megatron_grpo.kernels.head.token_loss import LossInputs, LossSettings
-from megatron_grpo.kernels.head.token_terms import KlEstimator
+from megatron_grpo.kernels.head.token_loss import KlEstimator, LossInputs, LossSettings
 
 
 @dataclass(frozen=True)

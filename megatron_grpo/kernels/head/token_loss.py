@@ -5,14 +5,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from megatron_grpo.kernels.head.token_terms import (
-    KlEstimator,
-    cispo_objective,
-    clipped_objective,
-    importance_weights,
-    kl_estimate,
-    ratio_of,
-)
+KlEstimator = Literal["k1", "k2", "k3"]
+
+# Log-ratios are cut here before `exp`, so that neither a value nor a gradient overflows.
+MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
@@ -58,21 +54,54 @@ def token_loss(
     with torch.inference_mode(False), torch.enable_grad():
         logprobs, weights = logprobs.clone().requires_grad_(), inputs.weights.clone()
         old = logprobs.detach() if inputs.old is None else take(inputs.old)
-        ratio, advantages = ratio_of(logprobs - old), take(inputs.advantages)
-        if settings.objective == "clip":
-            losses, clipped = clipped_objective(
-                ratio, advantages, settings.clip_low, settings.clip_high, settings.dual_clip
-            )
-        else:
-            losses, clipped = cispo_objective(ratio, advantages, logprobs, settings.clip_high)
-        if inputs.sampler is not None:
-            log_weights = old - take(inputs.sampler)
-            losses = losses * importance_weights(log_weights, settings.importance_cap, settings.importance_mask)
-        if inputs.ref is not None:
-            losses = losses + settings.kl_coef * kl_estimate(logprobs, take(inputs.ref), settings.kl_estimator)
+        losses, clipped = policy_term(logprobs, logprobs - old, take(inputs.advantages), settings)
+        log_weights = None if inputs.sampler is None else old - take(inputs.sampler)
+        losses = corrected(losses, logprobs, log_weights, None if inputs.ref is None else take(inputs.ref), settings)
         if settings.entropy_coef:
             losses = losses - settings.entropy_coef * entropy
         losses = losses * weights
         (grad_logprobs,) = torch.autograd.grad(losses.sum(), logprobs)
     grad_entropy = weights * -settings.entropy_coef if settings.entropy_coef else None
     return TokenLosses(losses.detach(), grad_logprobs, grad_entropy, clipped)
+
+
+def policy_term(
+    logprobs: torch.Tensor, log_ratio: torch.Tensor, advantages: torch.Tensor, settings: LossSettings
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The objective's loss for each token, and where a bound on the ratio took effect."""
+    ratio, highest = _ratio(log_ratio), 1 + settings.clip_high
+    if settings.objective == "cispo":
+        return -ratio.detach().clamp(max=highest) * advantages * logprobs, ratio > highest
+    gaining, losing = ratio.clamp(max=highest), ratio.clamp(min=1 - settings.clip_low, max=settings.dual_clip)
+    bounded = torch.where(advantages >= 0, gaining, losing)  # so the loss is −min(ratio·A, clamp(ratio)·A)
+    return -bounded * advantages, (bounded != ratio) & (advantages != 0)
+
+
+def corrected(
+    losses: torch.Tensor,
+    logprobs: torch.Tensor,
+    log_weights: torch.Tensor | None,
+    ref: torch.Tensor | None,
+    settings: LossSettings,
+) -> torch.Tensor:
+    """The policy term times any importance weights, given as log(trainer / sampler), plus any KL term."""
+    if log_weights is not None:
+        weights, cap = _ratio(log_weights.detach()), settings.importance_cap
+        losses = losses * (weights * (weights <= cap) if settings.importance_mask else weights.clamp(max=cap))
+    return losses if ref is None else losses + settings.kl_coef * kl_estimate(logprobs, ref, settings.kl_estimator)
+
+
+def kl_estimate(logprobs: torch.Tensor, ref_logprobs: torch.Tensor, estimator: KlEstimator) -> torch.Tensor:
+    gap = ref_logprobs - logprobs
+    if estimator == "k1":
+        # The gradient of −gap is 1 wherever the reference is, and so pulls nowhere. This has the gradient of k2.
+        value = gap.detach()
+        return value * (gap - value) - value
+    if estimator == "k2":
+        return gap.square() / 2
+    gap = gap.clamp(max=MAX_LOG_RATIO)
+    return gap.expm1() - gap
+
+
+def _ratio(log_ratio: torch.Tensor) -> torch.Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()

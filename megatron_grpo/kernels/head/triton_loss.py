@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megatron_grpo.kernels.head.token_loss import LossInputs, LossSettings, TokenLosses
-from megatron_grpo.kernels.head.token_terms import MAX_LOG_RATIO
+from megatron_grpo.kernels.head.token_loss import MAX_LOG_RATIO, LossInputs, LossSettings, TokenLosses
 
 _BLOCK = 256
 _MAX_LOG_RATIO = tl.constexpr(MAX_LOG_RATIO)

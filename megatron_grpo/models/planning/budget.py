@@ -2,30 +2,16 @@
 
 import math
 from bisect import bisect_right
-from typing import NamedTuple
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.sections.training import USUAL_BUDGET
-from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.planning.memory import StageMemory, estimate_memory
+from megatron_grpo.models.planning.memory import Models, estimate_memory
 from megatron_grpo.parallel.layout import Layout
 
 _BUDGETS = range(1024, 32_768 + 1, 512)
 _EXPERT_SLACK = 0.5  # of the activations under EP, for a rank whose experts are popular
 _CACHE_SHARE = 0.5  # of the room beside the model's state, for an embedded engine that samples while training runs
 _BATCHES_PER_STAGE = 4  # keep a pipeline's bubble under a fifth of its time
-
-
-class Models(NamedTuple):
-    policy: Architecture
-    adapter: Adapter | None = None
-    teacher: Architecture | None = None
-    reference: Architecture | None = None  # of `reference.path`
-
-    def memory(self, config: Config, layout: Layout, on_gpu: bool, prompt_tokens: int | None) -> list[StageMemory]:
-        others = self.adapter, self.teacher, self.reference
-        return estimate_memory(self.policy, config, layout, on_gpu, prompt_tokens, *others)
 
 
 def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> Config:
@@ -42,7 +28,7 @@ def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> C
 
     def peak(tokens: int) -> float:
         slack = _EXPERT_SLACK if layout.expert > 1 else 0
-        stages = models.memory(with_budget(tokens), layout, True, None)
+        stages = estimate_memory(models, with_budget(tokens), layout, True, None)
         return max(stage.total + slack * stage.activations for stage in stages) + scratch * tokens
 
     if config.rollout.engine == "torch" and config.rollout.lag:

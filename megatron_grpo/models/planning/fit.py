@@ -1,7 +1,7 @@
 """Whether a model fits a parallel layout, and how its layers are dealt to pipeline stages."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.errors import InputError
@@ -21,19 +21,14 @@ def expert_sizes(model: Architecture) -> list[int]:
     return _divisors(model.experts.count) if model.experts else [1]
 
 
-def check_fit(
-    model: Architecture,
-    parallel: ParallelConfig,
-    teacher: Architecture | None = None,
-    reference: Architecture | None = None,
-) -> None:
-    frozen = {role: each for role, each in (("teacher", teacher), ("KL reference", reference)) if each}
+def check_fit(model: Architecture, parallel: ParallelConfig, frozen: Mapping[str, Architecture] = {}) -> None:
+    """`frozen` has the other models that share the layout, by their roles."""
     _check_one(model, without_idle_experts(parallel, model) if any(f.experts for f in frozen.values()) else parallel)
     for role, each in frozen.items():
         try:
             _check_one(each, without_idle_experts(parallel, each))
         except InputError as error:
-            raise InputError(f"the {role} shares the student's layout, but {error}") from None
+            raise InputError(f"the {role} shares the policy's layout, but {error}") from None
 
 
 def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
@@ -75,7 +70,7 @@ def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
 
 
 def without_idle_experts(parallel: ParallelConfig, model: Architecture) -> ParallelConfig:
-    """A model without experts leaves their sizes to the student, teacher or reference that has some."""
+    """A model without experts leaves their sizes to another of the run that has some."""
     return parallel if model.experts else parallel.model_copy(update={"expert": 1, "expert_tensor": None})
 
 

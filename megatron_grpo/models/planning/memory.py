@@ -1,8 +1,9 @@
 """Estimate what each pipeline stage's ranks hold, from the config alone."""
 
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.sections.training import capacity
@@ -12,9 +13,11 @@ from megatron_grpo.models.layers.block import Sizing
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.planning.fit import layers_per_stage
 from megatron_grpo.models.sharding import is_whole, padded_vocab_size, tensor_parts
+from megatron_grpo.models.source import ModelSource
 from megatron_grpo.models.weights import Table
 from megatron_grpo.parallel.layout import Layout
 
+REFERENCE = "reference"  # the role of the frozen model that the KL term compares with
 _USUAL_LENGTH = 0.25  # of a completion, as a share of its limit
 
 
@@ -26,7 +29,7 @@ class StageMemory:
     gradients: int
     optimizer: int  # master weights and moments, unless they are on the host
     reference: int
-    teacher: int
+    others: int  # the frozen models beside the reference
     engine: int  # what the embedded engine adds to a DP leader's peak, with the least cache that it runs in
     activations: int  # kept for backward
     head: int  # its chunk of logits, and the gradients that pass through it and the embedding
@@ -36,22 +39,28 @@ class StageMemory:
         return sum(astuple(self))
 
 
+class Models(NamedTuple):
+    """The models that share a run's ranks."""
+
+    policy: Architecture
+    adapter: Adapter | None = None
+    frozen: Mapping[str, Architecture] = {}  # by role. The reference is here only if it is another model
+
+    @classmethod
+    def of(cls, source: ModelSource, frozen: Mapping[str, ModelSource]) -> Self:
+        return cls(source.architecture, source.adapter, {role: each.architecture for role, each in frozen.items()})
+
+
 def estimate_memory(
-    model: Architecture,
-    config: Config,
-    layout: Layout,
-    on_gpu: bool,
-    prompt_tokens: int | None,
-    adapter: Adapter | None = None,
-    teacher: Architecture | None = None,
-    reference: Architecture | None = None,
+    models: Models, config: Config, layout: Layout, on_gpu: bool, prompt_tokens: int | None
 ) -> list[StageMemory]:
     """Without `prompt_tokens`, no row is longer than the budget."""
+    model, adapter = models.policy, models.adapter
     size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
     sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
     needs = {layer: _activations(layer, config, sizing) for layer in model.kinds}
-    # A teacher or a reference runs forward before the student does, and holds one layer's activations at a time.
-    frozen_layers = [layer for each in (teacher, reference) if each for layer in each.kinds]
+    # A frozen model runs forward before the policy does, and holds one layer's activations at a time.
+    frozen_layers = [layer for each in models.frozen.values() for layer in each.kinds]
     passing = [sum(_activations(each, config, sizing._replace(hidden=each.hidden_size))) for each in frozen_layers]
     vocabulary = _vocabulary(model, layout)
     longest = 0 if prompt_tokens is None else prompt_tokens + _row_growth(config, prompt_tokens)
@@ -79,9 +88,8 @@ def estimate_memory(
         head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
         embedding_gradient = vocabulary * model.hidden_size * size if not adapter and (first or last) else 0
         keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
-        kl_weights = trained.total if keeps_start else 0
-        if reference:
-            kl_weights = _model_share(reference, layout, chunks, stage).total
+        others = {role: _model_share(each, layout, chunks, stage).total for role, each in models.frozen.items()}
+        kl_weights = others.pop(REFERENCE, trained.total if keeps_start else 0)
         activations = int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing]))
         head = (head if last else 0) + embedding_gradient
         engine = 0
@@ -96,7 +104,7 @@ def estimate_memory(
                 gradients=trained.total * 4,
                 optimizer=int(updated * state),
                 reference=kl_weights * size,
-                teacher=_model_share(teacher, layout, chunks, stage).total * size if teacher else 0,
+                others=sum(others.values()) * size,
                 engine=max(engine, 0),
                 activations=activations,
                 head=head,

@@ -20,7 +20,7 @@ from megatron_grpo.checkpoint.staging import Staging
 from megatron_grpo.checkpoint.store import CheckpointStore
 from megatron_grpo.config import Config
 from megatron_grpo.data.history import PromptHistory
-from megatron_grpo.learner import Learner
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models.storage.lineage import Lineage
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.parallel import heartbeat

@@ -294,9 +294,9 @@ def test_the_end_that_a_template_gives_a_cut_off_reply_is_context(talk):
     assert "assistant\nthis <|im_end|>\n<|im_start|>user" in script.seen()
     (row,) = dialogue.attempt().rows
     assert row.loss_mask[:6].tolist() == [True] * 5 + [False]
-    assert np.isnan(row.logprobs[5])
+    assert np.isnan(row.values["logprobs"][5])
     assert [row.text[start:end] for start, end in row.sampled_spans] == ["this ", "this is long"]
-    assert (row.weight_version, row.weight_versions[-1], row.sampled_tokens) == (0, 1, 5 + 13)
+    assert (row.weight_version, row.values["weight_versions"][-1], row.sampled_tokens) == (0, 1, 5 + 13)
 
 
 @pytest.mark.parametrize("seed", range(4))

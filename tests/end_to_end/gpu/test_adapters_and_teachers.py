@@ -8,7 +8,7 @@ from tests.support import oracle
 from tests.support.gpu import DEVICE
 from tests.support.gpu.host_reads import no_host_reads
 from tests.support.gpu.training import KERNELS
-from tests.support.layouts import BUCKET_BYTES, as_rollouts, collect, learners
+from tests.support.layouts import BUCKET_BYTES, collect, credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records
 from tests.support.runs import write_config
 
@@ -31,8 +31,8 @@ def test_verify_passes(tiny_model, tmp_path, family, dtype):
 def _gradients(config):
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
-        learner.learn(1, as_rollouts(learner, skewed_records(groups=1)))  # so that the Bs are not 0
-        (part,) = learner.prepare(as_rollouts(learner, skewed_records(groups=1)))
+        learner.learn(1, credited_records(learner, skewed_records(groups=1)))  # so that the Bs are not 0
+        (part,) = learner.prepare(credited_records(learner, skewed_records(groups=1)))
         learner.backward(part)
         return collect(learner.policy.gradients([0], BUCKET_BYTES))
 
@@ -58,7 +58,7 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, tmp_path):
     config = config_for(tiny_model, tmp_path)
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
-        learner.learn(1, as_rollouts(learner, skewed_records()))  # kernels load and compile
+        learner.learn(1, credited_records(learner, skewed_records()))  # kernels load and compile
         passes = []
 
         def watch(run):
@@ -69,7 +69,7 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, tmp_path):
 
             return watched
 
-        for network in (learner.policy, learner.teacher.network):
+        for network in (learner.policy, learner.frozen["teacher"]):
             network.run = watch(network.run)
-        learner.learn(2, as_rollouts(learner, skewed_records(groups=3)))
+        learner.learn(2, credited_records(learner, skewed_records(groups=3)))
     assert len(passes) == 3  # the reference, the teacher and the update: `old` takes none of its own

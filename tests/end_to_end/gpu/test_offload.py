@@ -6,7 +6,7 @@ from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.transfers import host_buffers
 from tests.support import oracle
 from tests.support.gpu import DEVICE
-from tests.support.layouts import ADAM, BUCKET_BYTES, STEPS, as_rollouts, collect, learners, on_device
+from tests.support.layouts import ADAM, BUCKET_BYTES, STEPS, collect, credited_records, learners, on_device
 from tests.support.recorded import merged, replay_config
 
 
@@ -30,6 +30,6 @@ def test_training_goes_on_after_everything_has_left_the_device(tiny_model):
             for step, records in enumerate(STEPS, 1):
                 with learner.offloader.making_room(lambda parked=parked: not parked):
                     assert any(storage.nbytes() for storage in on_device(learner)) != parked
-                learner.learn(step, as_rollouts(learner, records))
+                learner.learn(step, credited_records(learner, records))
             weights.append({n: w.cpu() for n, w in collect(learner.policy.weights([0], BUCKET_BYTES)).items()})
     assert max(oracle.worst_error(each, weights[0])[0] for each in weights[1:]) < 1e-4  # a GPU adds with atomics

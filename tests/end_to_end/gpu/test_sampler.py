@@ -1,6 +1,6 @@
 """The embedded engine beside the trainer whose weights it reads, and as a GPU runs it: in graphs, a step ahead."""
 
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,12 +15,12 @@ from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.records import Request, Row, Sampling
-from megatron_grpo.serving.service import Serving, create_engine
-from megatron_grpo.session.models import open_student
+from megatron_grpo.session.models import open_policy
+from megatron_grpo.session.parts import Assembly
 from tests.support import oracle
 from tests.support.embedded import assert_sampled_from, complete, rest
 from tests.support.gpu import DEVICE
-from tests.support.layouts import as_rollouts, learners
+from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records
 
 ON_GPU = DEVICE == "cuda"
@@ -33,13 +33,11 @@ def serving(folder, *changes):
     live = {"rollout": {"engine": "torch", "replay_path": None}, "data": {"train": "generated:addition"}}
     values = merged(replay_config(folder), live, {"rewards": [{"function": "addition_sentence"}]}, *changes)
     config = parse_config(values)
-    with learners(config.parallel) as build:
-        learner = build(values)
-        ranks, dtype = learner.policy.ranks, learner.policy.settings.params_dtype
-        with closing(create_engine(config, open_student(config, None, weights=True), dtype, 512, ranks)) as engine:
-            served = Serving(config, ranks, engine)
-            served.connect(learner.policy.weights, learner)
-            yield learner, engine, served
+    with learners(config.parallel) as build, ExitStack() as stack:
+        learner, source = build(values), open_policy(config, None, weights=True)
+        served = Assembly(config, source, learner.policy.ranks, stack).serving(512)
+        served.connect(learner.policy.weights, learner)
+        yield learner, served.engine, served
 
 
 def groups(sizes, prompt_tokens, new_tokens):
@@ -53,10 +51,7 @@ def groups(sizes, prompt_tokens, new_tokens):
 
 
 def gaps(learner, requests, completions):
-    rows = [
-        Row(np.array(request.prompt_ids, np.int32), np.array(done.ids, np.int32), np.ones(len(done.ids), bool))
-        for request, done in zip(requests, completions, strict=True)
-    ]
+    rows = [Row.from_ids(request.prompt_ids, done.ids) for request, done in zip(requests, completions, strict=True)]
     scored = torch.cat(score_tokens(learner.policy, learner.config, rows, 0.8))
     return (scored - torch.tensor([logprob for done in completions for logprob in done.logprobs])).abs()
 
@@ -75,7 +70,7 @@ def test_in_bfloat16_the_trainer_gives_the_samplers_bits_at_any_size_of_batch(ti
     changes = {"model": {"dtype": "bfloat16"}, "optimizer": {"lr": 1e-3}}, sections
     sizes = [[1], [5, 8, 2], *[[8] * 12, [8] * 40] * ON_GPU]
     with serving(tiny_model(family, **WIDE, num_attention_heads=4), *changes) as (learner, engine, served):
-        learner.learn(1, as_rollouts(learner, skewed_records(groups=2)))  # so that an adapter adds something
+        learner.learn(1, credited_records(learner, skewed_records(groups=2)))  # so that an adapter adds something
         for requests in (groups(each, 400 if ON_GPU else 40, 12) for each in sizes):
             with served.at(1):
                 completions = complete(engine, requests)
@@ -97,7 +92,7 @@ def test_the_engine_copies_only_what_training_changes_while_it_samples(tiny_mode
             copied = {name for name, each in (policy.base | policy.factors).items() if not each.is_set_to(own[name])}
             assert copied == set(policy.parameters if lag else ())
             assert bool(engine._batch._cache.slots.size) == bool(lag)
-            learner.learn(version + 1, as_rollouts(learner, skewed_records(groups=2)))
+            learner.learn(version + 1, credited_records(learner, skewed_records(groups=2)))
             assert gaps(learner, requests, completions).max() > 1e-3
 
 
@@ -110,7 +105,7 @@ def test_an_engine_that_needs_the_stream_gets_only_the_adapter_again(tiny_model)
             with served.at(version):
                 completions = complete(engine, requests)
             assert gaps(learner, requests, completions).max() < 1e-4
-            learner.learn(version + 1, as_rollouts(learner, skewed_records(groups=2)))
+            learner.learn(version + 1, credited_records(learner, skewed_records(groups=2)))
             assert gaps(learner, requests, completions).max() > 1e-3
 
 

@@ -10,7 +10,7 @@ from megatron_grpo.config import parse_config
 from tests.support.gpu import DEVICE
 from tests.support.gpu.host_reads import no_host_reads
 from tests.support.gpu.training import KERNELS, assert_gradients_match, gradients_of, one_gpu_is_too_few
-from tests.support.layouts import as_rollouts, learners
+from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.support.runs import Run, write_config
 from tests.support.tiny import WIDE_HEADS
@@ -83,9 +83,9 @@ def test_the_operators_of_a_step_do_not_grow_with_the_experts(tiny_model):
         config = merged(replay_config(tiny_model("qwen3_moe", num_experts=experts)), KERNELS)
         with learners(parse_config(config).parallel) as build:
             learner = build(config)
-            learner.learn(1, as_rollouts(learner, skewed_records()))
+            learner.learn(1, credited_records(learner, skewed_records()))
             with CountOperators() as operators:
-                learner.learn(2, as_rollouts(learner, skewed_records()))
+                learner.learn(2, credited_records(learner, skewed_records()))
         counts.add(operators.count)
     assert len(counts) == 1
 
@@ -106,7 +106,7 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, family, algorithm
     config = merged(replay_config(tiny_model(family), algorithm=algorithm), KERNELS)
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
-        learner.learn(1, as_rollouts(learner, skewed_records()))  # kernels load and compile
+        learner.learn(1, credited_records(learner, skewed_records()))  # kernels load and compile
         run, batch_counts = learner.policy.run, []
 
         def watched(batches, *args, **options):
@@ -115,7 +115,7 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, family, algorithm
                 return run(batches, *args, **options)
 
         learner.policy.run = watched
-        learner.learn(2, as_rollouts(learner, skewed_records(groups=3)))
+        learner.learn(2, credited_records(learner, skewed_records(groups=3)))
     assert max(batch_counts) > 1
 
 

@@ -6,7 +6,7 @@ from megatron_grpo.config import parse_config
 from megatron_grpo.parallel.layout import Layout
 from tests.support import oracle
 from tests.support.gpu import DEVICE
-from tests.support.layouts import BUCKET_BYTES, as_rollouts, collect, learners
+from tests.support.layouts import BUCKET_BYTES, collect, credited_records, learners
 from tests.support.ranks import run_ranks
 from tests.support.recorded import skewed_records
 
@@ -33,6 +33,6 @@ def gradients_of(config):
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
         assert learner.policy.ranks.device.type == DEVICE
-        (part,) = learner.prepare(as_rollouts(learner, skewed_records()))
+        (part,) = learner.prepare(credited_records(learner, skewed_records()))
         learner.backward(part)
         return {name: tensor.cpu() for name, tensor in collect(learner.policy.gradients([0], BUCKET_BYTES)).items()}

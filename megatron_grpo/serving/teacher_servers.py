@@ -19,7 +19,7 @@ from megatron_grpo.engines.vllm.protocol import SCORING_ROUTE, UnusableError, re
 from megatron_grpo.engines.vllm.server import Reply, Server, ServerLostError
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
-from megatron_grpo.records import Group, Row
+from megatron_grpo.records import TEACHER_LOGPROBS, Group, Row
 
 T = TypeVar("T")
 _IN_FLIGHT = 64  # for each server, over all leaders. With few waiting there, a slow answer means a server that hangs
@@ -30,7 +30,7 @@ class _RefusedError(RunError):
     """The server takes the request for a bad one."""
 
 
-class RemoteTeacher:
+class TeacherServers:
     """One on each leader. It has a loop of its own, and so works beside any engine."""
 
     def __init__(self, config: Config, leaders: int, warns: bool) -> None:
@@ -58,7 +58,7 @@ class RemoteTeacher:
             compare_served_turn(turn, codec.tokenizer, codec.stop_ids, f"teacher.urls: {first}")
 
     async def annotate(self, group: Group) -> Group:
-        """On any loop. Each row with a loss token gets its `teacher_logprobs`."""
+        """On any loop. Each row with a loss token gets the teacher's log-probs among its `values`."""
         rows = together(self._annotate(row) for episode in group for row in episode.rows)
         done = iter(await asyncio.wrap_future(self._loop.start(rows)))
         return tuple(replace(episode, rows=tuple(next(done) for _ in episode.rows)) for episode in group)
@@ -76,7 +76,7 @@ class RemoteTeacher:
         logprobs = np.full(len(row.completion_ids), np.nan, np.float32)
         logprobs[:needed] = scores[-needed:]
         logprobs[row.completion_ids > self._last_id] = np.nan
-        return replace(row, teacher_logprobs=logprobs)
+        return row.with_value(TEACHER_LOGPROBS, logprobs)
 
     async def _score(self, ids: list[int]) -> list[float]:
         while True:

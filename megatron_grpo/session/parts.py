@@ -1,0 +1,95 @@
+"""Build the parts that sample and train, for `train`, `eval` and `verify`. Everything here is collective."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING
+
+from megatron_grpo.config import Config
+from megatron_grpo.engines.base import Engine, EngineContext
+from megatron_grpo.engines.embedded import EmbeddedEngine
+from megatron_grpo.learner.scoring import score_tokens
+from megatron_grpo.models import ModelSource
+from megatron_grpo.models.choices import routed_by_sampler
+from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.rollout.groups import GroupRunner
+from megatron_grpo.rollout.task import Task
+from megatron_grpo.serving.probe import Prober
+from megatron_grpo.serving.service import Serving
+from megatron_grpo.serving.teacher_servers import TeacherServers
+
+if TYPE_CHECKING:
+    from megatron_grpo.learner.learner import Learner
+
+
+class Assembly:
+    """What it builds lasts until `stack` is closed.
+
+    Start serving before the learner is built, as a colocated server needs an empty device to start.
+    """
+
+    def __init__(self, config: Config, source: ModelSource, ranks: Ranks, stack: ExitStack) -> None:
+        self._config, self._source, self._ranks, self._stack = config, source, ranks, stack
+        self.dtype = resolve_dtype(config.model.dtype, ranks.device)
+
+    def serving(self, max_tokens: int, recovers: bool = True) -> Serving:
+        """With an engine on each leader. With `recovers`, whoever waits for samples must call `Serving.revive`."""
+        engine = (
+            self._stack.enter_context(closing(self._engine(max_tokens, recovers))) if self._ranks.is_leader else None
+        )
+        return self._stack.enter_context(closing(Serving(self._config, self._ranks, engine)))
+
+    def sampling(self, task: Task | None) -> tuple[Serving, GroupRunner | None]:
+        """Only the leaders have a `task`, and get a runner of its episodes."""
+        config, ranks, annotate = self._config, self._ranks, None
+        if task and config.teacher.urls:
+            servers = self._stack.enter_context(closing(TeacherServers(config, ranks.layout.data, ranks.is_first)))
+            servers.connect(
+                self._source.architecture.vocab_size, task.max_tokens, task.codec if ranks.is_first else None
+            )
+            annotate = servers.annotate
+        serving = self.serving(task.max_tokens if task else 0)
+        return serving, GroupRunner(serving.engine, task, config.seed, annotate) if task and serving.engine else None
+
+    def learner(self, frozen: Mapping[str, ModelSource]) -> Learner:
+        # Megatron takes seconds to import, and `eval` may need none of it.
+        from megatron_grpo.backend.groups import megatron_groups
+        from megatron_grpo.learner.learner import Learner
+
+        self._stack.enter_context(megatron_groups(self._ranks, self._config.parallel.virtual_pipeline))
+        return Learner(self._config, self._source, self._ranks, self.dtype, frozen)
+
+    def prober(self, learner: Learner, task: Task | None) -> Prober:
+        prompt_ids, stop_ids = (
+            (task.codec.encode(task.data.train[0]), task.codec.stop_ids) if task else ([], frozenset())
+        )
+        return Prober(
+            self._config, self._ranks, prompt_ids, stop_ids, partial(score_tokens, learner.policy, learner.config)
+        )
+
+    def _engine(self, max_tokens: int, recovers: bool) -> Engine:
+        config, source, ranks = self._config, self._source, self._ranks
+        context = EngineContext(
+            model_folder=source.folder,
+            shapes=source.architecture.streamed(),
+            dtype=self.dtype,
+            device=ranks.device,
+            max_tokens=max_tokens,
+            leader_index=ranks.place.data,
+            leader_count=ranks.layout.data,
+            gather=ranks.gather_among_leaders,
+            routed=routed_by_sampler(source.architecture, config.algorithm.router_replay),
+            adapter=source.adapter,
+            described_in=source.described_in,
+            recovers=recovers,
+        )
+        if config.rollout.engine == "vllm":
+            from megatron_grpo.engines.vllm import VllmEngine
+
+            return VllmEngine(config, context)
+        return EmbeddedEngine(
+            source.architecture, context, config.rollout, config.train.kernels, config.model.float32_logits
+        )
