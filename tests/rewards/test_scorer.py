@@ -15,7 +15,8 @@ from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Score
 from megatron_grpo.rewards.workers import worker
-from tests.support.rewards.scoring import FUNCTIONS, group, reward, start, totals
+from tests.support import ROOT
+from tests.support.rewards.scoring import group, reward, start, totals
 
 
 def eventually(condition):
@@ -245,7 +246,7 @@ def test_a_busy_worker_and_what_it_started_die_with_a_killed_script_that_has_no_
         "from tests.support.rewards.scoring import *\n"
         f"start(reward('hangs_with_a_child')).score([group({str(file)!r})])\n"
     )
-    environment = os.environ | {"PYTHONPATH": str(FUNCTIONS.parents[2])}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment) as script:
         try:
             eventually(lambda: file.exists() and file.read_text())
