@@ -62,6 +62,7 @@ class UserProcess:
             )
         self._connection = Connection(self._socket.dup().detach())
         self._jobs, self._is_ending, self._timed_out, self._heard = count(), False, False, 0.0
+        self._unreachable: str | None = None
         self._replies: dict[int, Future[Any]] = {}
         self.lock = threading.RLock()  # while it is held, no question is opened or answered
         self._sender = ThreadPoolExecutor(1, "user-code-sender")  # a write to a frozen process must not hold a caller
@@ -111,8 +112,11 @@ class UserProcess:
             self._connection.send_bytes(message)
             if descriptor is not None:
                 socket.send_fds(self._socket, [b"."], [descriptor])
-        except OSError:
-            self.end()  # the listener then fails the question
+        except ConnectionError:
+            pass  # it has ended, and the listener tells how
+        except OSError as error:
+            self._unreachable = f"could not be reached: {error}"
+            self.end()
 
     def _listen(self) -> None:
         try:
@@ -125,6 +129,7 @@ class UserProcess:
                             self._replies.pop(job).set_result(reply)
         finally:
             self.end()
-            cause = describe_exit(self._keeper.wait())
+            code = self._keeper.wait()
+            cause = self._unreachable or describe_exit(code)
             for waiting in self._replies.values():
                 waiting.set_exception(ProcessLostError(cause, self._timed_out, len(self._replies) == 1))

@@ -15,7 +15,8 @@ from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import Score
 from megatron_grpo.rewards.workers import worker
-from tests.support.rewards.scoring import FUNCTIONS, group, reward, score_groups, start, totals
+from tests.support import ROOT
+from tests.support.rewards.scoring import group, reward, score_groups, start, totals
 
 
 def eventually(condition):
@@ -176,9 +177,9 @@ def test_a_large_column_is_copied_once_unless_the_function_edits_it():
 
 
 def test_a_function_is_sent_only_what_it_can_read():
-    prompt, texts, completions = group(texts=["1", "</think>1"], answer="1", unpicklable=lambda: None)
+    row = group(texts=["1", "</think>1"], answer="1", unpicklable=lambda: None)
     with start(reward("only_what_it_names"), RewardConfig(function="math_answer", weight=10)) as scorer:
-        assert totals(scorer, (replace(prompt, rendered="p<think>\n"), texts, completions)) == [[1, 10]]
+        assert totals(scorer, replace(row, prompt=replace(row.prompt, rendered="p<think>\n"))) == [[1, 10]]
 
 
 def test_a_missing_column_is_named():
@@ -229,7 +230,7 @@ def test_close_ends_a_running_call_and_what_it_started(tmp_path):
     file = tmp_path / "pid"
     with ThreadPoolExecutor(1) as thread:
         with start(reward("hangs_with_a_child")) as scorer:
-            call = thread.submit(scorer.score, [group(str(file))])
+            call = thread.submit(score_groups, scorer, [group(str(file))])
             eventually(lambda: file.exists() and file.read_text())
         with pytest.raises(RunError, match="closed"):
             call.result()
@@ -247,7 +248,7 @@ def test_a_busy_worker_and_what_it_started_die_with_a_killed_script_that_has_no_
         "from tests.support.rewards.scoring import *\n"
         f"score_groups(start(reward('hangs_with_a_child')), [group({str(file)!r})])\n"
     )
-    environment = os.environ | {"PYTHONPATH": str(FUNCTIONS.parents[2])}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], env=environment) as script:
         try:
             eventually(lambda: file.exists() and file.read_text())

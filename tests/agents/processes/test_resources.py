@@ -1,11 +1,11 @@
 """What an episode holds: open files, and its environment."""
 
 import resource
+import socket
 import threading
 
 import pytest
 
-from megatron_grpo.agents.processes import host
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import open_files
 from megatron_grpo.records import AGENT
@@ -69,6 +69,7 @@ def test_a_fork_that_finds_no_free_file_fails_its_episode_and_the_next_one_works
 
     with staged(tmp_path, {"environment": f"{PROGRAMS}:Counter"}, [{"prompt": "Count.", "target": 0}]) as stage:
         with monkeypatch.context() as patch:
-            patch.setattr(host, "send_handle", refuse)
-            assert stage.play("Done.")[0].failures == {AGENT: "could not be started: [Errno 24] Too many open files"}
+            patch.setattr(socket, "send_fds", refuse)
+            cause = stage.play("Done.")[0].failures[AGENT]
+        assert cause == "could not be started: its host could not be reached: [Errno 24] Too many open files"
         assert stage.play("Done.")[0].reward == 1

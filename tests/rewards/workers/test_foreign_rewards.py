@@ -130,7 +130,7 @@ def test_verl_s_fields_become_metrics_and_extras_for_single_and_batched_function
 
 def test_a_function_scores_only_its_sources_and_each_source_has_metrics():
     rows = {"math": group(answer="a"), "code": group(texts=["python", "c"]), "chat": group()}
-    rows = [(replace(prompt, source=name), *rest) for name, (prompt, *rest) in rows.items()]
+    rows = [replace(row, prompt=replace(row.prompt, source=name)) for name, row in rows.items()]
     rewards = RewardConfig(function="exact_match", sources=["math"]), habit("get_language_reward", sources=["code"])
     with start(rewards[0], rewards[1].model_copy(update={"weight": 4})) as scorer:
         assert totals(scorer, *rows) == [[1, 0], [4, 0], [None, None]]
