@@ -1,11 +1,11 @@
 """What `train` returns."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from megatron_grpo.outputs.folder import RunFolder
+from megatron_grpo.outputs.logs import METRICS, read_records
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,6 @@ class Run:
             step=status.get("step", 0),
             model_path=folder.model if finished else None,
             adapter_path=folder.adapter if finished and has_adapter else None,
-            metrics=_records(path / "metrics.jsonl"),
-            evaluations=_records(path / "eval.jsonl"),
+            metrics=list(read_records(path / METRICS)),
+            evaluations=folder.read_evaluations(),
         )
-
-
-def _records(log: Path) -> list[dict[str, Any]]:
-    """The run's own lines. A user may have written notes between them."""
-    lines = log.read_bytes().splitlines() if log.exists() else []
-    return [json.loads(line) for line in lines if line.startswith(b'{"step": ')]

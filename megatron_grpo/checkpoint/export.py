@@ -61,12 +61,8 @@ def export_checkpoint(
 
 
 def _lineage(manifest: Manifest) -> Lineage:
-    """An older checkpoint has no origin, but its identity gives it."""
     assert manifest.adapter
-    base, start = manifest.identity["weights"], manifest.identity["lora"]
-    if manifest.adapter.origin or manifest.config["lora"]["path"]:
-        return Lineage(base, manifest.adapter.origin or start)
-    return Lineage.of_new(base, start, manifest.config["seed"])
+    return Lineage(manifest.identity["weights"], manifest.adapter.origin)
 
 
 def _all_tensors(

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.migrations import upgrade_manifest
 from megatron_grpo.parallel import heartbeat
 
 FORMAT = 2
@@ -31,15 +32,15 @@ class DamagedCheckpoint(RunError):
 class AdapterSizes(BaseModel):
     sizes: dict[str, tuple[int, float]]  # the rank and the alpha of each projection
     rslora: bool
-    origin: str | None = None  # see `Lineage`
+    origin: str  # see `Lineage`
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
     step: int
     next_draw: int
-    untrained: list[int] | None = None  # draws before `next_draw`; format 1 has none, and `ahead.jsonl` tells
-    first_draw: int = 0  # of this `data.stage`
+    untrained: list[int]  # draws before `next_draw`
+    first_draw: int  # of this `data.stage`
     optimizer: str
     updates: int  # that the optimizer's state has seen
     nonfinite_in_a_row: int
@@ -48,7 +49,7 @@ class Manifest(BaseModel):
     identity: dict[str, str]  # fingerprints of what a resumed run must not change
     config: dict[str, Any]
     began: datetime | None = None  # the run's date, in local time, for chat templates that print it
-    sources: dict[str, str] = {}  # fingerprints of what makes rollouts and may change, beyond the config
+    sources: dict[str, str]  # fingerprints of what makes rollouts and may change, beyond the config
     adapter: AdapterSizes | None = None  # with it, the tensors are an adapter's
     files: dict[str, tuple[int, int]] = {}  # size and CRC-32
 
@@ -76,11 +77,11 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"checkpoint {folder} has format {version}, and this version reads up to {FORMAT}; upgrade")
     if recorded != _crc_of(values):
         raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its checksum")
-    return Manifest.model_validate(values)
+    return Manifest.model_validate(upgrade_manifest(values, folder))
 
 
 def readable_checkpoints(checkpoints: Path) -> Iterator[tuple[Path, Manifest]]:
-    """Newest first. Their other files are not checked."""
+    """Each folder with its manifest, newest first. Their other files are not checked."""
     for folder in newest_first(checkpoints):
         with suppress(RunError):
             yield folder, read_manifest(folder)

@@ -1,7 +1,6 @@
 """`exports/step-N/`, for `checkpoint.export_every`: the model or, with LoRA, the adapter alone."""
 
 import logging
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,7 +13,6 @@ from megatron_grpo.models import ModelSource
 from megatron_grpo.models.storage.lineage import Lineage
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.outputs.ledger import Ledger
-from megatron_grpo.outputs.superseded import Superseded
 from megatron_grpo.sync.adapter import write_adapter
 from megatron_grpo.sync.buckets import Bucket, on_host
 from megatron_grpo.sync.folder import write_model
@@ -51,10 +49,7 @@ class Exports:
                 write_adapter(adapter, on_host(buckets).__getitem__, *base, draft)
             else:
                 write_model(self.source, buckets, dtype, draft)
-            if os.path.lexists(path):  # someone made it while the run went on
-                superseded = Superseded(self.run.path)
-                superseded.move(path, str(path.relative_to(self.run.path)))
-                logger.warning("%s was in the way, and is now in %s", path, superseded.path)
+            self.run.make_way(path)
             self.ledger.exports.add(step)
             self.ledger.write(self.run.path)
             durable.publish_folder(draft, path)

@@ -2,26 +2,26 @@
 
 import json
 import logging
-import math
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.manifest import MANIFEST, folder_name, measure, newest_first, readable_checkpoints
-from megatron_grpo.errors import InputError, writing
+from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import date_without_ledger, is_config_of_a_run
 from megatron_grpo.outputs.ledger import LEDGER, Ledger
+from megatron_grpo.outputs.logs import EVALUATIONS, METRICS, append_record, read_records, split_after
 from megatron_grpo.outputs.superseded import Superseded
 
 logger = logging.getLogger(__name__)
 
 State = Literal["running", "stopped", "finished"]
 
-_LOGS = ("metrics.jsonl", "eval.jsonl")
+_LOGS = (METRICS, EVALUATIONS)
 _CONFIG = "config.yaml"
 _SPARE_CONFIG = "config.resolved.yaml"  # where config.yaml is the user's
 _ROLLOUTS = r"step-(\d{6,})\.jsonl"
@@ -79,14 +79,14 @@ class RunFolder:
                 raise InputError(f"{path} is not this run's, and the run would write there; move it away")
 
     def make_way(self, path: Path) -> None:
-        """For a step's file. Ours were moved at the start, so someone made this one while the run went on."""
+        """Move aside what lies where a step writes. Ours were moved at the start, so someone else has made this."""
         if os.path.lexists(path):
             superseded = Superseded(self.path)
             superseded.move(path, str(path.relative_to(self.path)))
             logger.warning("%s was in the way, and is now in %s", path, superseded.path)
 
     def read_ledger(self) -> Ledger:
-        """Where there is none, as after version 0.1 or when only a checkpoint was copied, what the other files tell."""
+        """The run's ledger. If it has none, as when only a checkpoint was copied, one is made from the other files."""
         status = self.read_status()
         newest = next(readable_checkpoints(self.checkpoints), None)
         if not status and not newest:
@@ -94,9 +94,9 @@ class RunFolder:
         ledger = Ledger.read(self.path)
         if ledger is None:
             ledger = Ledger(model_is_listed=not self.model.exists())
-            if newest:  # the best guess, if the checkpoint has no date
-                ledger.began = datetime.fromtimestamp((newest[0] / MANIFEST).stat().st_mtime)
-            if status and _is_resolved_config(self.path / _CONFIG):
+            if newest:
+                ledger.began = date_without_ledger(newest[0] / MANIFEST)
+            if status and is_config_of_a_run(self.path / _CONFIG):
                 ledger.files.add((_CONFIG, *measure(self.path / _CONFIG)))
         if status.get("state") == "finished":
             ledger.model_step = status["step"]
@@ -132,11 +132,10 @@ class RunFolder:
             Superseded(self.path).move(self.stop_file, self.stop_file.name)
 
     def has_evaluation(self, step: int) -> bool:
-        return step in map(_step_of, _lines(self.path / "eval.jsonl"))
+        return any(result["step"] == step for result in self.read_evaluations())
 
     def read_evaluations(self) -> list[dict[str, Any]]:
-        results = [json.loads(line) for line in _lines(self.path / "eval.jsonl") if math.isfinite(_step_of(line))]
-        return [result for result in results if isinstance(result["step"], int) and "set" in result]
+        return [result for result in read_records(self.path / EVALUATIONS) if "set" in result]
 
     def rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.jsonl"
@@ -155,10 +154,7 @@ class RunFolder:
         return dict(_numbered(self.path / "exports", _EXPORT))
 
     def append(self, log: Literal["metrics.jsonl", "eval.jsonl"], record: Mapping[str, Any]) -> None:
-        with writing(self.path / log):
-            with (self.path / log).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(_finite(record)) + "\n")
-            durable.sync(self.path / log)
+        append_record(self.path / log, record)
 
     def _place_for_config(self, text: bytes, ledger: Ledger) -> Path:
         config, spare = self.path / _CONFIG, self.path / _SPARE_CONFIG
@@ -171,11 +167,10 @@ class RunFolder:
 
     def _cut_logs(self, step: int, superseded: Superseded) -> None:
         for name in _LOGS:
-            lines = _lines(self.path / name)
-            kept = next((i for i, line in enumerate(lines) if not step or _step_of(line) > step), len(lines))
-            if lines[kept:]:
-                superseded.write(name, lines[kept:])
-                durable.write_bytes((self.path / name).resolve(), lines[:kept])  # a symbolic link stays a link
+            kept, rest = split_after(self.path / name, step)
+            if rest:
+                superseded.write(name, rest)
+                durable.write_bytes((self.path / name).resolve(), kept)  # a symbolic link stays a link
                 logger.info("going back to step %d; the rest of %s is now in %s", step, name, superseded.path)
 
     def _step_folders(self) -> dict[Path, str]:
@@ -259,35 +254,9 @@ def _parse_status(path: Path) -> dict[str, Any]:
     return status
 
 
-def _is_resolved_config(path: Path) -> bool:
-    """Whether it looks like one that a run wrote: from the first section to the last, with no comment."""
-    return path.is_file() and bool(re.fullmatch(rb"(?s)seed: \d+\n(?!.*(\n| )# ).*\nslurm:\n.*", path.read_bytes()))
-
-
 def _holds(path: Path, text: bytes) -> bool:
     return path.is_file() and path.read_bytes() == text
 
 
 def _is_empty_file(path: Path) -> bool:
     return path.is_file() and not path.stat().st_size
-
-
-def _lines(log: Path) -> list[bytes]:
-    return log.read_bytes().splitlines(keepends=True) if log.exists() else []
-
-
-def _step_of(line: bytes) -> float:
-    """A line that a kill cut short counts as later than any."""
-    try:
-        return float(json.loads(line)["step"]) if line.endswith((b"\n", b"\r")) else math.inf
-    except (ValueError, KeyError, TypeError):
-        return -math.inf  # someone's own note, which stays
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

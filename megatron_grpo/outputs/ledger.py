@@ -18,7 +18,7 @@ class Ledger(BaseModel):
     settings: dict[str, Any] = {}  # of the last launch that trained
     sources: dict[str, str] = {}  # likewise; see `Manifest.sources`
     model_step: int = 0  # of the weights in model/
-    model_is_listed: bool = True  # False for a model/ that is older than the ledger, as version 0.1 kept none
+    model_is_listed: bool = True  # False for a model/ that was there before the ledger
     exports: set[int] = set()  # the steps of its folders in exports/
     # Name, size and CRC-32. A file is entered before it is written, beside its earlier version, so that a kill at
     # any moment leaves no file of ours unlisted.

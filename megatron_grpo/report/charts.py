@@ -15,7 +15,7 @@ _HOVER_BANDS = 30
 
 
 @dataclass(frozen=True)
-class Line:
+class Curve:
     run: int
     points: list[tuple[float, float]]  # in pixels
     spread: list[tuple[float, float]]  # the outline of each bucket's minimum and maximum, if steps were merged
@@ -26,7 +26,7 @@ class Line:
 class Chart:
     key: str
     title: str
-    lines: list[Line]
+    lines: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     bands: list[tuple[float, float, str]]  # left, width, and what hovering there says
@@ -67,7 +67,7 @@ def build_chart(key: str, title: str, by_run: Sequence[Points], names: Sequence[
             means = [(x(fmean(at)), y(fmean(within))) for at, within in buckets]
             highs = [(x(fmean(at)), y(max(within))) for at, within in buckets]
             lows = [(x(fmean(at)), y(min(within))) for at, within in reversed(buckets)]
-            lines.append(Line(run, means, highs + lows if size > 1 else [], show(points[-1][1])))
+            lines.append(Curve(run, means, highs + lows if size > 1 else [], show(points[-1][1])))
 
     seen = sorted({step for points in by_run for step, _ in points})
     hovered = seen[:: -math.ceil(len(seen) / _HOVER_BANDS)][::-1]

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from megatron_grpo.report.runs import Episode, Record
+from megatron_grpo.outputs.logs import Record
+from megatron_grpo.report.runs import Episode
 
 
 class Passage(NamedTuple):

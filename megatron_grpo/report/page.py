@@ -9,7 +9,7 @@ from megatron_grpo.report import charts
 from megatron_grpo.report.charts import Chart, build_chart, show
 from megatron_grpo.report.conversation import passages, sampled_tokens
 from megatron_grpo.report.findings import findings
-from megatron_grpo.report.runs import Points, Run, number, read_runs, series
+from megatron_grpo.report.runs import Points, ReportedRun, number, read_runs, series
 
 # A key that ends in a slash stands for all keys under it. Metrics that are not listed go under "Other".
 _SECTIONS = {
@@ -96,7 +96,7 @@ def _clip(text: object) -> str:
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
 
 
-def _summary(runs: list[Run]) -> Iterator[tuple[str, list[str]]]:
+def _summary(runs: list[ReportedRun]) -> Iterator[tuple[str, list[str]]]:
     def change(points: Points) -> str:
         return " → ".join(show(value) for _, value in dict.fromkeys(points[:1] + points[-1:])) or "–"
 
@@ -117,11 +117,11 @@ def _summary(runs: list[Run]) -> Iterator[tuple[str, list[str]]]:
     yield "Time in steps", [f"{s // 3600}:{s // 60 % 60:02}:{s % 60:02}" for s in seconds]
 
 
-def _set_names(runs: list[Run]) -> list[str]:
+def _set_names(runs: list[ReportedRun]) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.evaluations))
 
 
-def _sections(runs: list[Run]) -> Iterator[tuple[str, list[Chart]]]:
+def _sections(runs: list[ReportedRun]) -> Iterator[tuple[str, list[Chart]]]:
     steps = [r["step"] for run in runs for records in (run.metrics, *run.evaluations.values()) for r in records] or [0]
     span, names = range(min(steps), max(steps) + 1), [run.name for run in runs]
 

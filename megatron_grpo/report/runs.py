@@ -1,13 +1,11 @@
 """Read what a run wrote, while it may still be writing."""
 
-import io
 import itertools
 import json
 import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +13,12 @@ import yaml
 
 from megatron_grpo.config.secrets import without_secrets
 from megatron_grpo.errors import InputError
+from megatron_grpo.outputs.logs import EVALUATIONS, METRICS, Record, read_records
 
-Record = dict[str, Any]
 Episode = list[Record]  # its rows
 Samples = dict[int, list[list[Episode]]]  # a few groups of a few steps
 Points = list[tuple[int, float]]
 
-MAX_LINE = 64 << 20  # characters
 _MAX_CONFIG_BYTES = 4 << 20
 _SAMPLED_STEPS = 4
 _GROUPS_READ = 64
@@ -30,7 +27,7 @@ _EVALUATED_SHOWN = 8  # of one prompt's samples
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     name: str
     settings: dict[str, str]  # by dotted key
     metrics: list[Record]  # in step order
@@ -47,27 +44,27 @@ def series(records: Sequence[Record], key: str) -> Points:
     return [(record["step"], value) for record in records if (value := number(record.get(key))) is not None]
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:
     paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     # As much of each path as tells the runs apart.
     depth = next(n for n in itertools.count(1) if len({path.parts[-n:] for path in paths}) == len(paths))
     return [_read_run(path, str(Path(*path.parts[-depth:]))) for path in paths]
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> ReportedRun:
     if not folder.is_dir():
         raise InputError(f"{folder}: not a folder; give a run's output_dir")
-    if not any((folder / file).is_file() for file in ("metrics.jsonl", "eval.jsonl")):
+    if not any((folder / file).is_file() for file in (METRICS, EVALUATIONS)):
         inner = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
         hint = f"; did you mean {' '.join(inner[:5])}?" if inner else ", so no step has finished there"
         raise InputError(f"{folder} has no metrics.jsonl{hint}")
     sets: dict[str, list[Record]] = {}
-    for record in _read_records(folder / "eval.jsonl"):
+    for record in read_records(folder / EVALUATIONS, strict=True):
         sets.setdefault(str(record.get("set", "eval")), []).append(record)
-    return Run(
+    return ReportedRun(
         name,
         _read_settings(spare if (spare := folder / "config.resolved.yaml").exists() else folder / "config.yaml"),
-        _by_step(list(_read_records(folder / "metrics.jsonl"))),
+        _by_step(list(read_records(folder / METRICS, strict=True))),
         {set_name: _by_step(records) for set_name, records in sets.items()},
         _read_samples(folder / "rollouts"),
         {path.name: _read_evaluation_samples(path) for path in sorted(folder.glob("evaluations/*/"))},
@@ -79,31 +76,8 @@ def _by_step(records: list[Record]) -> list[Record]:
     return [latest[step] for step in sorted(latest)]
 
 
-def _read_records(path: Path) -> Iterator[Record]:
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace")
-        for line_number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise InputError(f"{path}:{line_number}: a line may hold {MAX_LINE:,} characters at most")
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                if line.startswith("{") and not line.endswith("\n"):  # being written, or cut off by a kill
-                    return
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(f"{path}:{line_number}: not a JSON object; each line must be one")
-            if (step := number(record.get("step"))) is None or not step.is_integer():  # pandas may write 3.0
-                raise InputError(f"{path}:{line_number}: step must be a whole number, not {record.get('step')!r:.40}")
-            yield record | {"step": int(step)}
-
-
 def _read_settings(path: Path) -> dict[str, str]:
-    """As text and without the schema, so that a run of another version still has a report."""
+    """Read them as text and without the schema, so that a run of another version still has a report."""
 
     def flatten(value: Any, key: str) -> Iterator[tuple[str, str]]:
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
@@ -145,7 +119,7 @@ def _read_evaluation_samples(folder: Path) -> Samples:
 
 
 def _read_groups(file: Path, count: int) -> list[list[Record]]:
-    grouped = itertools.groupby(_read_records(file), lambda record: record.get("group"))
+    grouped = itertools.groupby(read_records(file, strict=True), lambda record: record.get("group"))
     return [list(group) for _, group in itertools.islice(grouped, count)]
 
 

@@ -9,7 +9,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.report import charts, render_report
 from megatron_grpo.report.conversation import sampled_tokens
 from megatron_grpo.report.findings import findings
-from megatron_grpo.report.runs import Run
+from megatron_grpo.report.runs import ReportedRun
 from tests.support.logs import HOSTILE, write_run
 
 
@@ -78,7 +78,7 @@ def test_samples_name_their_row_and_gold_answer_and_the_first_evaluation_meets_t
 )
 def test_a_warning_about_recent_steps_uses_only_those(steps, earlier, later, expected):
     metrics = [{"step": step} | (later if step > steps / 2 else earlier) for step in range(1, steps + 1)]
-    found = list(findings(Run("run", {}, metrics, {}, {}, {})))
+    found = list(findings(ReportedRun("run", {}, metrics, {}, {}, {})))
     assert [expected in text for text in found] == [True] if expected else not found
 
 

@@ -6,11 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from megatron_grpo.config import Config
-from megatron_grpo.config.secrets import without_secrets
-from megatron_grpo.config.sections.agent import AgentConfig
+from megatron_grpo.migrations import CHANGED_DEFAULTS
 from megatron_grpo.usercode.code_files import source_file, with_imported_files
 from megatron_grpo.usercode.passed_objects import code_digest, is_object
 
@@ -22,31 +19,14 @@ _IRRELEVANT = {
     "agent": {"concurrency", "preload", "tools", "environment", "function"},  # the last three, without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
 }
-# From an earlier version's to today's, which is no change of the user's.
-_NEW_DEFAULTS = [
-    ("agent.concurrency", 256, None),
-    ("checkpoint.best_mode", "max", None),
-    ("rollout.bucket_mib", 128, None),
-    ("rollout.max_sequences", 256, None),
-    ("train.micro_batch_tokens", 4096, "auto"),
-]
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key in (key for key in now if key in before and before[key] != now[key]):
         if isinstance(before[key], dict) and isinstance(now[key], dict) and not prefix:
             yield from changed_settings(before[key], now[key], f"{key}.")
-        elif (prefix + key, before[key], now[key]) not in _NEW_DEFAULTS:
+        elif (prefix + key, before[key], now[key]) not in CHANGED_DEFAULTS:
             yield f"{prefix}{key}: {json.dumps(before[key])} -> {json.dumps(now[key])}"
-
-
-def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored settings, with the keys that later versions have added, and without any secret that they hold."""
-    stored = without_secrets(stored)
-    try:
-        return Config.model_validate(stored).model_dump(mode="json")
-    except ValidationError:  # a rule has become stricter
-        return dict(stored)
 
 
 def code_sources(config: Config) -> dict[str, str]:
@@ -67,13 +47,12 @@ def _code_digest(function: str) -> str | None:
 
 def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[str, Any]:
     """Those of `settings` on which saved groups depend."""
-    settings = {"agent": AgentConfig().model_dump(mode="json"), **settings}  # version 0.1 had none
     shaping: dict[str, Any] = {
         section: {key: value for key, value in settings[section].items() if key not in irrelevant}
         for section, irrelevant in _IRRELEVANT.items()
     }
-    shaping["the sampler's routing"] = settings["algorithm"].get("router_replay") == "sampler"
-    shaping["teacher.urls"] = settings.get("teacher", {}).get("urls", [])
+    shaping["the sampler's routing"] = settings["algorithm"]["router_replay"] == "sampler"
+    shaping["teacher.urls"] = settings["teacher"]["urls"]
     shaping["seed"] = settings["seed"]
     # A reward's file may move with the run.
     shaping["rewards"] = [reward | {"function": Path(reward["function"]).name} for reward in settings["rewards"]]

@@ -27,7 +27,7 @@ from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Channel, Ranks
 from megatron_grpo.rollout.source import Position
 from megatron_grpo.session.inputs import Inputs
-from megatron_grpo.session.resume.changes import changed_settings, rollout_settings, with_defaults
+from megatron_grpo.session.resume.changes import changed_settings, rollout_settings
 from megatron_grpo.session.resume.stages import begins_stage, read_history
 from megatron_grpo.session.resume.untrained_groups import read_ahead, write_ahead
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored, write_description, write_safetensors
@@ -105,7 +105,7 @@ class Checkpoints:
         """
         self._background.wait()
         self.newest_step, adapter = step, self.inputs.source.adapter
-        origin = Lineage.of(self.inputs.source).origin if adapter and self.ranks.is_first else None
+        origin = Lineage.of(self.inputs.source).origin if adapter and self.ranks.is_first else ""
         manifest = Manifest(
             step=step,
             next_draw=position.next_draw,
@@ -199,7 +199,7 @@ class Checkpoints:
         return position
 
     def _are_stale(self, has_failures: bool, manifest: Manifest, dtype: torch.dtype) -> bool:
-        before = rollout_settings(with_defaults(manifest.config), has_failures) | manifest.sources
+        before = rollout_settings(manifest.config, has_failures) | manifest.sources
         before["dtype"] = manifest.dtype
         now = rollout_settings(self._settings(), has_failures) | self.inputs.sources | {"dtype": _name(dtype)}
         if change := next(changed_settings(before, now), None):

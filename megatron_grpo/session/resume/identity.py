@@ -1,15 +1,13 @@
 """What must stay the same for a run to go on."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_grpo.checkpoint.manifest import PROMPTS, Manifest
 from megatron_grpo.config import Config
 from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import advice_on_changed_prompts, warn_of_unrecorded_prompts
 from megatron_grpo.session.resume.stages import begins_stage, stage_of
-
-logger = logging.getLogger(__name__)
 
 _SUBJECTS = {
     "weights": "the weights at model.path",
@@ -25,11 +23,7 @@ def check_resumed_data(manifest: Manifest, config: Config) -> None:
     size = manifest.config["rollout"]["prompts_per_step"]
     if begins_stage(manifest.identity, config):
         if config.data.eval_split and PROMPTS not in manifest.files:
-            logger.warning(
-                "an earlier version saved step %d with no record of its prompts, so eval_split may hold out some that "
-                "it trained on; data.eval gives a set of your own",
-                manifest.step,
-            )
+            warn_of_unrecorded_prompts(manifest.step)
     elif config.train.epochs and config.rollout.engine != "replay" and config.rollout.prompts_per_step != size:
         raise InputError(
             f"train.epochs counted this run's steps at {size:,} prompts each. To go on with another "
@@ -37,8 +31,10 @@ def check_resumed_data(manifest: Manifest, config: Config) -> None:
         )
 
 
-def require_same(before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, is_older: bool) -> None:
-    """`is_older`: version 0.1 recorded `before`."""
+def require_same(
+    before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, sources: Mapping[str, str]
+) -> None:
+    """Refuse to go on with another identity. `sources` were recorded with `before`."""
     before, now = {"lora": "", **before}, {"lora": "", **now}
     stage, stage_now = stage_of(before), stage_of(now)
     before.pop("stage", None)
@@ -52,10 +48,5 @@ def require_same(before: Mapping[str, str], now: Mapping[str, str], output_dir: 
         advice = "Put that back, or choose another output_dir"
         if changed == ["data"]:
             advice += f". To go on with the new prompts, set data.stage={stage + 1}"
-        if is_older and changed == ["data"]:
-            advice += (
-                ". If you changed nothing, the version that began the run misread some rows, such as a second header. "
-                f"Finish it with that version, or keep its weights: `megatron-grpo export {output_dir} FOLDER`, "
-                "and start a run in another output_dir with model.path=FOLDER"
-            )
+            advice += advice_on_changed_prompts(sources, output_dir)
         raise InputError(f"cannot continue the run in {output_dir}: {subjects} changed since it began. {advice}")

@@ -7,17 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from megatron_grpo.checkpoint.manifest import Manifest, readable_checkpoints
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import settings_without_ledger, upgrade_settings
 from megatron_grpo.outputs.final_model import FinalModel
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.outputs.superseded import Superseded
 from megatron_grpo.rollout.evaluation import is_evaluated
 from megatron_grpo.session.inputs import Inputs
-from megatron_grpo.session.resume.changes import changed_settings, with_defaults
+from megatron_grpo.session.resume.changes import changed_settings
 from megatron_grpo.session.resume.identity import check_resumed_data, require_same
 from megatron_grpo.session.resume.stages import require_last_stage_finished
 from megatron_grpo.usercode.passed_objects import OBJECTS_NOTICE
@@ -44,11 +43,11 @@ class Start:
         """If the run is finished, this logs that, and names the changed settings that no longer take effect."""
         folder, step = self.folder, self._finished_at
         if step:
-            require_same(self._status["identity"], self.inputs.identity(step), folder.path, not self._ledger.sources)
+            require_same(self._status["identity"], self.inputs.identity(step), folder.path, self._ledger.sources)
         if step < self.config.train.steps or not self.final_model.is_whole():
             return False
         logger.warning("the run in %s is already finished; its model is in %s", folder.path, folder.model)
-        before = with_defaults(self._final_settings()) | self._ledger.sources
+        before = self._final_settings() | self._ledger.sources
         now = self._settings | self.inputs.sources
         del now["output_dir"]
         if changes := list(changed_settings(before, now)):
@@ -71,7 +70,7 @@ class Start:
         require_last_stage_finished(self.config, found[1] if found else None, self._status, self._ledger.settings)
         if found:
             path, manifest = found
-            require_same(manifest.identity, self.inputs.identity(manifest.step), folder.path, not manifest.sources)
+            require_same(manifest.identity, self.inputs.identity(manifest.step), folder.path, manifest.sources)
             check_resumed_data(manifest, self.config)
             if manifest.step > steps:
                 raise InputError(
@@ -82,7 +81,7 @@ class Start:
         folder.require_free(partial(self._files_to_write, found[1].step if found else 0))
         if found:
             logger.info("resuming from %s", path)
-            before = with_defaults(manifest.config) | manifest.sources | {"layout": manifest.layout}
+            before = manifest.config | manifest.sources | {"layout": manifest.layout}
             for change in changed_settings(before, self._settings | self.inputs.sources | {"layout": layout}):
                 logger.warning("changed since the checkpoint: %s", change)
 
@@ -118,13 +117,7 @@ class Start:
             )
 
     def _final_settings(self) -> dict[str, Any]:
-        """A run of version 0.1 has them in its last checkpoint, or else in a config.yaml that may have been edited."""
-        if self._ledger.settings:
-            return self._ledger.settings
-        for _, manifest in readable_checkpoints(self.folder.checkpoints):
-            if manifest.step == self._finished_at:
-                return manifest.config
-        try:
-            return dict(yaml.safe_load((self.folder.path / "config.yaml").read_bytes()))
-        except (OSError, yaml.YAMLError, TypeError, ValueError):
-            return {}
+        last = (
+            each.config for _, each in readable_checkpoints(self.folder.checkpoints) if each.step == self._finished_at
+        )
+        return upgrade_settings(self._ledger.settings or settings_without_ledger(self.folder.path, last))

@@ -23,13 +23,10 @@ def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architectu
     """The leaders share the files out, as any of them may hold any group. Collective."""
     names = sorted(name for name in manifest.files if re.fullmatch(r"ahead(-\d+)?\.jsonl", name))
     groups: dict[int, Group] = {}
-    routed = routed_by_sampler(model, manifest.config.get("algorithm", {}).get("router_replay"))
+    routed = routed_by_sampler(model, manifest.config["algorithm"]["router_replay"])
     if ranks.is_leader:
         for name in names[ranks.place.data :: ranks.layout.data]:
             with (folder / name).open("rb") as lines:
                 groups |= to_groups((parse_line(line, str(folder / name)) for line in lines), routed)
-    untrained = manifest.untrained
-    if untrained is None:  # format 1 saved only once all of its latest draws had finished
-        untrained = list(range(manifest.next_draw - ranks.from_first(len(groups)), manifest.next_draw))
-    held = {untrained[index]: group for index, group in groups.items()}
-    return Position(manifest.next_draw, untrained, held, manifest.first_draw)
+    held = {manifest.untrained[index]: group for index, group in groups.items()}
+    return Position(manifest.next_draw, manifest.untrained, held, manifest.first_draw)
