@@ -9,11 +9,11 @@ from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError, 
 from megatron_grpo.agents.endpoint.caller import Caller
 from megatron_grpo.agents.endpoint.server import Endpoint
 from megatron_grpo.agents.limits import LimitError, Unfinished
-from megatron_grpo.agents.loops import Loop
+from megatron_grpo.agents.loops import EpisodeLoop
 from megatron_grpo.agents.processes.host import AgentError
 from megatron_grpo.agents.processes.pool import Process, Processes
 from megatron_grpo.agents.processes.program import Description
-from megatron_grpo.config import Config
+from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.records import AGENT, Attempt, Prompt, Request, Sample
 from megatron_grpo.rewards.workers.calls import Outcome
 from megatron_grpo.usercode.failures import Cause
@@ -23,18 +23,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Agent:
-    config: Config
+    config: AgentConfig
+    seconds: float  # for one call of the user's code
     processes: Processes
     description: Description
     chat: Chat
     endpoint: Endpoint | None  # for `agent.function`
     wants_snapshots: bool  # a reward reads `environments`
-    speaks: bool
+    warns: bool  # on one leader, so that a warning is shown once
     _reported: set[tuple[str, str]] = field(default_factory=set)
-
-    @property
-    def seconds(self) -> float:
-        return self.config.agent.timeout or self.config.scoring.timeout
 
     async def run(self, prompt: Prompt, opening: Request, sample: Sample) -> Attempt:
         """What was sampled before a failure is kept, for the rollouts file."""
@@ -68,7 +65,7 @@ class Agent:
         codec, seconds = self.chat.codec, self.seconds
         messages = codec.template.messages(prompt.content)
         messages = await process.ask("begin", dialogue.opening.seed, prompt, messages, seconds=seconds)
-        loop = Loop(dialogue, process, seconds, bool(self.config.agent.environment), self._report_once)
+        loop = EpisodeLoop(dialogue, process, seconds, bool(self.config.environment), self._report_once)
         with suppress(LimitError):
             play = loop.exchange_texts if self.description.reads_text else loop.use_tools
             await play(messages, codec.tools_for(prompt))
@@ -95,6 +92,6 @@ class Agent:
 
     def _report_once(self, tool: str, problem: str) -> None:
         """Warn once for each kind of error, or the model's own mistakes would hide a fault in the tool."""
-        if self.speaks and (kind := (tool, problem.partition(":")[0])) not in self._reported:
+        if self.warns and (kind := (tool, problem.partition(":")[0])) not in self._reported:
             self._reported.add(kind)
             logger.warning("the tool %s failed, and the model is told so: %.300r", tool, problem)

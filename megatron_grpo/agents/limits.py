@@ -26,7 +26,7 @@ class Unfinished(enum.Enum):
 
 
 def blame_policy(error: BaseException | None) -> Unfinished | None:
-    """None unless the agent raised because of what the model did. Clients wrap our refusal, and keep its message."""
+    """How the model made the agent raise, or None if it did not. Clients wrap our refusal, and keep its message."""
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))

@@ -15,7 +15,7 @@ _NO_CALL = {"id": "000000000", "function": {"name": "unknown"}}
 
 
 @dataclass
-class Loop:
+class EpisodeLoop:
     """Either method raises `LimitError` if the episode runs out of turns or context."""
 
     dialogue: Dialogue

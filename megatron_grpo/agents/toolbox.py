@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError
 from megatron_grpo.agents.processes.program import Description
 from megatron_grpo.chat.tools import Tool, function_of, tools_of
-from megatron_grpo.config import Config
+from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.data import Data
 from megatron_grpo.data.prompt_format import fold
@@ -16,7 +16,8 @@ from megatron_grpo.records import Prompt
 
 @dataclass(frozen=True)
 class Toolbox:
-    config: Config
+    config: AgentConfig
+    tools_key: str | None
     description: Description
 
     def tools_for(self, prompt: Prompt) -> list[Tool] | None:
@@ -51,7 +52,7 @@ class Toolbox:
                         f"{prompts[0].origin}: the agent needs the column {name!r}; the data has "
                         f"{', '.join(columns) or 'only prompts'}{did_you_mean(name, columns)}"
                         + ". A function also gets base_url, api_key, model and prompt"
-                        * bool(self.config.agent.function)
+                        * bool(self.config.function)
                     )
             for row, content in enumerate(prompts.contents()):
                 if isinstance(content, list) and content[-1]["role"] == "assistant":
@@ -64,4 +65,4 @@ class Toolbox:
 
     @property
     def _column(self) -> str:
-        return fold(self.config.data.tools_key or "")
+        return fold(self.tools_key or "")

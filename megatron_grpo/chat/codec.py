@@ -15,7 +15,7 @@ from megatron_grpo.records import Prompt
 
 
 class Codec:
-    """For one thread at a time."""
+    """Only one thread at a time may use it."""
 
     def __init__(
         self,
@@ -66,11 +66,11 @@ class Codec:
         return [self._with_one_bos(ids, prompt) for ids, prompt in zip(batch["input_ids"], prompts, strict=True)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """With tags such as <think>, but without control tokens, or the ids that a model has beyond its tokenizer."""
+        """The text with tags such as <think>, but without control tokens or ids that the tokenizer lacks."""
         return self.harmony.text(ids) if self.harmony else self._plain_text(ids)
 
     def spell(self, ids: Sequence[int]) -> str:
-        """With control tokens."""
+        """The text with its control tokens."""
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def without_control_tokens(self, ids: Sequence[int]) -> list[int]:

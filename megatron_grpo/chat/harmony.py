@@ -45,7 +45,7 @@ class Harmony:
         return parts if is_body is False else [*parts, _parse_message(header, decode(since))]
 
     def text(self, ids: Sequence[int]) -> str:
-        """With the analysis in <think>, as rewards know it from other models. One that never ends stays open."""
+        """The reply with its analysis in <think>, as other models write it. An analysis that never ends stays open."""
         parts = self.parts(ids)
         text = "".join(f"<think>{part.text}</think>" if part.is_thought else said([part]) for part in parts)
         return text.removesuffix("</think>") if parts and parts[-1].is_thought else text

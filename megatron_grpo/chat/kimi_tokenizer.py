@@ -50,7 +50,7 @@ def load_kimi_tokenizer(folder: Path) -> Any:
 
 
 def _stated_pattern(code: Path) -> str:
-    """From `pat_str = "|".join([...])`."""
+    """The pattern that Kimi's code assigns as `pat_str = "|".join([...])`."""
     assignments = (node for node in ast.walk(ast.parse(code.read_bytes())) if isinstance(node, ast.Assign))
     nodes = (node for one in assignments if ast.unparse(one.targets[0]) == "pat_str" for node in ast.walk(one.value))
     return "|".join(str(node.value) for node in nodes if isinstance(node, ast.Constant) and node.value != "|")

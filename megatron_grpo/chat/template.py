@@ -36,7 +36,7 @@ class ChatTemplate:
         self.warnings: dict[str, str] = {}  # by subject
 
     def messages(self, content: str | list[Message]) -> list[Message]:
-        """With `data.system_prompt`, unless it has its own."""
+        """The prompt as messages. They get `data.system_prompt`, unless they have a system message."""
         messages: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
         messages = with_results_in_order(messages)
         if self._config.system_prompt is not None and messages[0]["role"] != "system":

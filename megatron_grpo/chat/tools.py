@@ -20,7 +20,7 @@ def tools_of(prompt: Prompt) -> list[Tool] | None:
 
 
 def tools_to_show(tools: list[Tool] | None, messages: list[Message]) -> list[Tool] | None:
-    """None if the messages describe them all: many data sets do so in the system message, and keep the column too."""
+    """The tools, or None if the messages describe them all already, as the system messages of many data sets do."""
     text = "\n".join(message.get("content", "") for message in messages) if tools else ""
     for tool in map(function_of, tools or ()):
         details = str(tool.get("description") or "parameters")
@@ -31,7 +31,7 @@ def tools_to_show(tools: list[Tool] | None, messages: list[Message]) -> list[Too
 
 
 def filled_in(tool: Any) -> Any:
-    """For gpt-oss's template, which fails on a tool with no description, and on a default that is not text."""
+    """Complete a tool for gpt-oss's template, which fails without a description and on a default that is not text."""
     if not isinstance(tool, dict):
         return tool
     function = function_of(tool) | {"description": function_of(tool).get("description") or ""}

@@ -11,6 +11,7 @@ from megatron_grpo.agents.agent import Agent
 from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError, Dialogue
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.tools import function_of
+from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, Attempt, Completion, Message, Prompt, Request, Sampling
@@ -28,9 +29,9 @@ class AgentTrial:
     warnings: list[str]
 
 
-def try_agent(agent: Agent, prompt: Prompt) -> AgentTrial:
+def try_agent(agent: Agent, prompt: Prompt, rollout: RolloutConfig) -> AgentTrial:
     """A failure before the first call is an error. A later one may be due to the useless replies."""
-    codec, rollout = agent.chat.codec, agent.config.rollout
+    codec = agent.chat.codec
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, codec.stop_ids)
     opening = Request(prompt.origin, codec.encode(prompt), sampling, 0)
     with closing(BackgroundLoop()) as loop:

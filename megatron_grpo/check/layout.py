@@ -57,7 +57,7 @@ def _suggest(plan: Plan) -> list[str]:
 
 
 def _fitting_servers(plan: Plan) -> Changes | None:
-    """None if no server fits, however wide."""
+    """The changes with which vLLM's servers fit, or None if none does, however wide."""
     for tensor in (plan.config.vllm.tensor, 2, 4, _MAX_TENSOR):
         changed = _changed(plan, {"vllm.tensor": tensor}, plan.target.layout.world_size)
         if changed and (not changed.server or changed.server.fits):

@@ -99,7 +99,7 @@ class Plan:
 
     @cached_property
     def fitted(self) -> Config:
-        """With the `micro_batch_tokens` that a run would choose there."""
+        """The config with the `micro_batch_tokens` that a run would choose on the target."""
         target = self.target
         if not (target.on_gpu and target.gpu_gib):
             return self.config

@@ -1,21 +1,33 @@
-"""Check a config as `train` would open it, and print what was found."""
+"""Check a config as `train` would open it, with its folder and this machine, and print what was found."""
 
 import heapq
 import textwrap
+
+import torch
 
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.check.agent import try_agent
 from megatron_grpo.check.description import describe_batch, describe_data, describe_models
 from megatron_grpo.check.layout import describe_layout
 from megatron_grpo.check.memory_plan import Plan, Target
-from megatron_grpo.check.readiness import check_run_folder, check_this_machine, verdict
 from megatron_grpo.check.rewards import try_rewards
+from megatron_grpo.checkpoint.manifest import readable_checkpoints
 from megatron_grpo.config import Config
+from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.data import Data
+from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.choice import choose_kernels
+from megatron_grpo.models import ModelSource
+from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.outputs.folder import RunFolder
+from megatron_grpo.parallel.device import require_usable_gpus
+from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.records import Prompt
 from megatron_grpo.rollout.replay import replayed_sizes
 from megatron_grpo.rollout.task import Task
-from megatron_grpo.session.inputs import rehearse_inputs
+from megatron_grpo.session.inputs import Inputs, rehearse_inputs
+from megatron_grpo.session.resume.start import Start
+from megatron_grpo.session.scorable import require_scorable
 
 _MEASURED_PROMPTS = 2000  # of each set, those with the most characters
 
@@ -28,7 +40,7 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
         if task := inputs.task:
             longest = _longest_prompt(task.data, task.codec)
             _show("Data", *describe_data(task.data, longest))
-            warnings, environment, first = _show_first_episode(task)
+            warnings, environment, first = _show_first_episode(task, config.rollout)
             longest = max(longest, first)  # an agent may add to it
             if config.rewards:
                 lines, more = try_rewards(config, task, environment)
@@ -55,13 +67,13 @@ def _show(title: str, *lines: str) -> None:
     print(title, textwrap.indent("\n".join(lines), "  "), "", sep="\n", flush=True)
 
 
-def _show_first_episode(task: Task) -> tuple[list[str], bytes | None, int]:
+def _show_first_episode(task: Task, rollout: RolloutConfig) -> tuple[list[str], bytes | None, int]:
     """Returns warnings, a snapshot of the agent's environment, and the prompt's tokens."""
     prompt = task.data.train[0]
     if not task.agent:
         _show_prompt(prompt, task.codec.render(prompt), tokens := len(task.codec.encode(prompt)))
         return [], None, tokens
-    trial = try_agent(task.agent, prompt)
+    trial = try_agent(task.agent, prompt, rollout)
     row = trial.attempt.rows[0]
     _show_prompt(prompt, row.prompt_text or "", len(row.prompt_ids))
     _show("Agent, tried on that prompt", *trial.lines)
@@ -75,7 +87,64 @@ def _show_prompt(prompt: Prompt, text: str, tokens: int) -> None:
 
 
 def _longest_prompt(data: Data, codec: Codec) -> int:
-    """In tokens. The bound that `train` finds for a large set is too loose to plan memory with."""
+    """The tokens of the longest prompt. The bound that `train` finds for a large set is too loose for a plan."""
     sets = (data.train, *data.eval.values())
     longest = (heapq.nlargest(_MEASURED_PROMPTS, prompts, key=lambda row: len(str(row.content))) for prompts in sets)
     return max(len(codec.encode(prompt)) for prompts in longest for prompt in prompts)
+
+
+def check_run_folder(config: Config, inputs: Inputs, layout: Layout) -> None:
+    """Refuse a run that `train` would not begin or continue. Nothing is written."""
+    if inputs.task:
+        require_scorable(config, inputs.task)
+    folder = RunFolder(config.output_dir)
+    start = Start(config, folder, inputs)
+    if not start.is_finished():
+        start.check(next(readable_checkpoints(folder.checkpoints), None), str(layout))
+
+
+def check_this_machine(config: Config, target: Target) -> None:
+    require_usable_gpus()
+    if not target.is_here:
+        return
+    device, ranks = torch.device("cuda" if target.on_gpu else "cpu"), target.layout.world_size
+    gpus = torch.cuda.device_count() if target.on_gpu else 0
+    if 0 < gpus < ranks:
+        raise InputError(f"{ranks} ranks need a GPU each, but this machine has {gpus}; --world-size plans for others")
+    choose_kernels(config.train.kernels, device.type, resolve_dtype(config.model.dtype, device))
+    if config.rollout.engine == "vllm" and not config.vllm.urls:
+        from megatron_grpo.engines.vllm.launch.command import assign_gpus, find_executable
+
+        find_executable(config.vllm)
+        assign_gpus(config.vllm, gpus, ranks)
+
+
+def verdict(plan: Plan, source: ModelSource, warnings: int) -> str:
+    """The last line of `check`, which names what could not be checked."""
+    for need in plan.needs:
+        if not need.fits:
+            raise InputError(
+                f"this does not fit. {need.holder} needs {need.gib:.1f} GiB, and {need.room} is {need.room_gib:.1f} GiB"
+                + ("; --gpu-gib plans for other hardware" if plan.target.is_here else "")
+            )
+    provisos = []
+    if plan.trainer.room_gib is None:
+        provisos.append("its hardware has the memory planned above (--gpu-gib compares)")
+    if software := _unseen_software(plan):
+        provisos.append(f"its machines can run {' and '.join(software)}")
+    if plan.config.teacher.urls and plan.config.rollout.engine != "replay":
+        provisos.append("the servers at teacher.urls have the student's vocabulary and context")
+    if not source.has_weights:
+        provisos.append(f"the weights, which are not in {source.folder} yet, match their config")
+    if warnings:
+        provisos.append(f"the {warnings} warning(s) above are as you meant")
+    return "The config is ready to train" + (f", provided that {', and that '.join(provisos)}." if provisos else ".")
+
+
+def _unseen_software(plan: Plan) -> list[str]:
+    config = plan.config
+    needed = {
+        f"vllm.executable={config.vllm.executable}": plan.starts_servers,
+        f"train.kernels={config.train.kernels}": config.train.kernels not in ("auto", "torch"),
+    }
+    return [name for name, is_needed in needed.items() if is_needed and not plan.target.is_here]

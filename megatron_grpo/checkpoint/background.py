@@ -14,7 +14,7 @@ class Background:
         self.latest.set_result(None)
 
     def start(self, work: Callable[[], None]) -> None:
-        """Waits for the work before."""
+        """Wait for the earlier work, and then begin this."""
         self.wait()
         self.follow_with(work)
 

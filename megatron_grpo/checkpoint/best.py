@@ -24,7 +24,7 @@ class Best(BaseModel):
 
     @classmethod
     def read(cls, checkpoints: Path, name: str = BEST) -> "Best | None":
-        """None if there is no such file, or if it is someone else's."""
+        """Returns None if there is no such file, or if it is someone else's."""
         try:
             return cls.model_validate_json((checkpoints / name).read_bytes())
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValidationError):

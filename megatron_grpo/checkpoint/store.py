@@ -1,17 +1,18 @@
-"""A run's `checkpoints/` folder. Every method is collective, and all ranks must see the same files."""
+"""A run's `checkpoints/` folder: find the newest whole checkpoint, save one, and remove old ones."""
 
 import logging
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_grpo.checkpoint import durable
+from megatron_grpo.checkpoint.best import marked_steps
 from megatron_grpo.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpoint,
@@ -21,15 +22,19 @@ from megatron_grpo.checkpoint.manifest import (
     measure,
     newest_first,
     read_manifest,
+    readable_checkpoints,
 )
-from megatron_grpo.checkpoint.pruning import prune
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel.ranks import Channel
 
 logger = logging.getLogger(__name__)
 
+_LARGE_BYTES = 1 << 24
+
 
 class CheckpointStore:
+    """Every method is collective, and all ranks must see the same files."""
+
     def __init__(self, folder: Path, ranks: Channel) -> None:
         self._folder, self._ranks = folder, ranks
 
@@ -122,3 +127,46 @@ def _cause(error: BaseException) -> str:
         full = re.search(r"unexpected pos|write failed", text)
         return f"{'the write was cut short; is the disk full?' if full else text} (rank {rank})"
     return str(error)
+
+
+def prune(checkpoints: Path, keep: int) -> None:
+    """Remove all checkpoints but the `keep` newest and those that are marked as best."""
+    spared = marked_steps(checkpoints)
+    ours = [(path, found) for path, found in readable_checkpoints(checkpoints) if path.name == folder_name(found.step)]
+    for folder, manifest in ours[keep:]:
+        if manifest.step in spared:
+            continue
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            _remove(folder, manifest)
+
+
+def _remove(folder: Path, manifest: Manifest) -> None:
+    entries = sorted(folder.rglob("*"), reverse=True)  # a folder's files come before it
+    own_folders = {folder / parent for name in manifest.files for parent in Path(name).parents}
+    removable = [
+        path
+        for path in entries
+        if not path.is_symlink() and (path in own_folders or _is_intact(path, folder, manifest))
+    ]
+    if len(removable) + 1 == len(entries):  # and the manifest
+        durable.remove_folder(folder)
+        return
+    for path in removable:
+        with suppress(OSError):  # a folder that is not empty
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
+    (folder / MANIFEST).unlink()  # last, so that the next save goes on after a kill
+    logger.warning("%s is pruned, except for the files that were added to it or changed in it", folder)
+
+
+def _is_intact(path: Path, folder: Path, manifest: Manifest) -> bool:
+    saved = manifest.files.get(str(path.relative_to(folder)))
+    if saved is None or not path.is_file() or path.stat().st_size != saved[0]:
+        return False
+    # Reading all tensors again would double a save's time, so they are read only if they were touched since.
+    untouched = path.stat().st_ctime_ns <= (folder / MANIFEST).stat().st_ctime_ns
+    return (saved[0] > _LARGE_BYTES and untouched) or measure(path) == saved

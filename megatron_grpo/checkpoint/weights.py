@@ -1,9 +1,11 @@
-"""Find the checkpoint that a command names, and read its weights without Megatron."""
+"""Find the checkpoint that a command names, and read its tensors without Megatron and without running code from it."""
 
+import pickle
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,12 +20,22 @@ from megatron_grpo.checkpoint.manifest import (
     newest_first,
     read_manifest,
 )
-from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.models.lora import Adapter, Size
 from megatron_grpo.sync.buckets import Bucket, Shapes, on_host, plan_buckets
 from megatron_grpo.sync.folder import SHARD_BYTES, read_constants
+
+_METADATA = "torch.distributed.checkpoint.metadata"
+_ALLOWED = {
+    *((_METADATA, name) for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
+    *((_METADATA, f"{kind}StorageMetadata") for kind in ("Bytes", "Chunk", "Tensor")),
+    (_METADATA, "_MEM_FORMAT_ENCODING"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    ("torch", "Size"),
+    ("torch", "float32"),
+}
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Path:
@@ -51,7 +63,6 @@ def read_verified(folder: Path) -> Manifest:
 
 def read_tensors(folder: Path, shapes: Shapes, dtype: torch.dtype, bucket_bytes: int) -> Iterator[Bucket]:
     reader = SafeReader(folder / TENSORS)
-    reader.read_metadata()  # a refusal raised inside torch's loader would come back as a traceback
     for bucket_shapes in plan_buckets(shapes, dtype, bucket_bytes):
         bucket = Bucket.empty(bucket_shapes, dtype, torch.device("cpu"))
         with warnings.catch_warnings(action="ignore"):  # that there is only one process
@@ -73,3 +84,28 @@ def read_for_engine(
     """The stream that a run without LoRA sent at that step. `base` is the model that it began with."""
     yield from (each.to(device) for each in read_tensors(folder, base.architecture.shapes(), dtype, bucket_bytes))
     yield from read_constants(base, device, bucket_bytes)
+
+
+class SafeReader(dcp.FileSystemReader):
+    """The index is a pickle, which may name only torch's plain records. Torch reads the tensors with `weights_only`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.read_metadata()  # a refusal raised inside torch's loader would come back as a traceback
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            index = _IndexUnpickler(file).load()
+        # Torch would unpickle an entry of any other kind without `weights_only`.
+        entries = index.state_dict_metadata.items()
+        index.state_dict_metadata = {key: entry for key, entry in entries if type(entry) is dcp.TensorStorageMetadata}
+        return index
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":  # where it was saved; the module varies
+            return PurePath
+        if (module, name) not in _ALLOWED:
+            raise InputError(f"the checkpoint's index names {module}.{name}, which no checkpoint needs; not loading it")
+        return super().find_class(module, name)

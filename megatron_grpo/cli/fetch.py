@@ -18,7 +18,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def fetch(config: Config) -> None:
-    """By opening them as a run does, so that nothing that it asks for is missing."""
+    """Open the data and the models as a run does, so that nothing that it asks for is missing."""
     from megatron_grpo.data import load_data
     from megatron_grpo.rewards.workers.calls import RunContext
     from megatron_grpo.rewards.workers.factories import make_function

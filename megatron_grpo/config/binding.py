@@ -14,14 +14,14 @@ from megatron_grpo.config.schema import Config
 from megatron_grpo.config.secrets import Key
 from megatron_grpo.config.sections.base import Location, Section, did_you_mean
 from megatron_grpo.config.sections.rewards import SETTINGS, RewardConfig
-from megatron_grpo.config.tree import Node, guess_type
+from megatron_grpo.config.tree import YamlNode, guess_type
 from megatron_grpo.errors import InputError
 from megatron_grpo.usercode.passed_objects import OBJECT_PREFIX
 
 _MAX_PROBLEMS = 60  # enough for a hint on each line of a config from TRL or verl
 
 
-def bind(root: Node) -> Config:
+def bind(root: YamlNode) -> Config:
     binder = _Binder()
     values = binder.read(root, Config, (), None)
     if not binder.problems:
@@ -64,7 +64,7 @@ def child_type(annotation: Any, part: str | int) -> Any:
 
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section]]]:
-    """Each with the section that holds it."""
+    """Each dotted key of the schema, with the section that holds it."""
     for name, field in section.model_fields.items():
         yield prefix + name, section
         for option in options(field.annotation):
@@ -79,9 +79,9 @@ def _dotted(key: Key) -> str:
 class _Binder:
     def __init__(self) -> None:
         self.problems: list[str] = []
-        self._nodes: dict[Key, Node] = {}
+        self._nodes: dict[Key, YamlNode] = {}
 
-    def read(self, node: Node, annotation: Any, key: Key, location: Location | None) -> Any:
+    def read(self, node: YamlNode, annotation: Any, key: Key, location: Location | None) -> Any:
         self._nodes[key] = node
         kinds = options(annotation)
         section = next(filter(is_section, kinds), None)
@@ -108,7 +108,7 @@ class _Binder:
             return self._report(node, key, f"expected {_shape(annotation)}, not {node.value!r}")
         return self._scalar(node, kinds, key, location)
 
-    def _section(self, node: Node, section: type[BaseModel], key: Key) -> dict[str, Any]:
+    def _section(self, node: YamlNode, section: type[BaseModel], key: Key) -> dict[str, Any]:
         values = {}
         for name, child in node.value.items():
             if field := section.model_fields.get(name):
@@ -120,7 +120,7 @@ class _Binder:
                 self._unknown(child, section, key, name)
         return values
 
-    def _unknown(self, node: Node, section: type[BaseModel], parent: Key, name: str) -> None:
+    def _unknown(self, node: YamlNode, section: type[BaseModel], parent: Key, name: str) -> None:
         if len(self.problems) > _MAX_PROBLEMS:  # it will only be counted
             self.problems.append(_dotted((*parent, name)))
             return
@@ -129,7 +129,7 @@ class _Binder:
             hints = [(key, node, hint(_dotted(parent), name, dict(all_keys()), list(section.model_fields)))]
         self.problems += [str(place.error(f"unknown key {unknown}; {text}")) for unknown, place, text in hints]
 
-    def _scalar(self, node: Node, kinds: list[Any], key: Key, location: Location | None) -> Any:
+    def _scalar(self, node: YamlNode, kinds: list[Any], key: Key, location: Location | None) -> Any:
         value = node.value
         if not isinstance(value, str):
             if isinstance(value, bool) and bool not in kinds and Any not in kinds:
@@ -154,7 +154,7 @@ class _Binder:
                 return next((choice for choice in get_args(kind) if choice == guess_type(value)), value)
         return value  # pydantic reads numbers and flags from text, in base 10
 
-    def _report(self, node: Node, key: Key, message: str) -> Any:
+    def _report(self, node: YamlNode, key: Key, message: str) -> Any:
         named = not key or node.place == f"override {_dotted(key)}"
         self.problems.append(str(node.error(message if named else f"{_dotted(key)}: {message}")))
 
@@ -165,7 +165,7 @@ class _Binder:
         known = next(key[:end] for end in range(len(key), -1, -1) if key[:end] in self._nodes)
         node, given = self._nodes[known], detail["input"]
         if not known:  # the root's line would point nowhere
-            node = Node(None, node.origin)
+            node = YamlNode(None, node.origin)
         if detail["type"] == "missing":
             self._report(node, (), f"{_dotted(key)}{'.path' if key == ('model',) else ''} is required")
         elif detail["type"] == "value_error":
@@ -193,7 +193,7 @@ def _shape(annotation: Any) -> str:
     return " or ".join(dict.fromkeys(shapes))
 
 
-def _anchor(value: str, node: Node, location: Location) -> str:
+def _anchor(value: str, node: YamlNode, location: Location) -> str:
     if not value.strip():
         raise ValueError("is empty")
     if location is Location.FUNCTION:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from megatron_grpo.config.foreign import GUESSES, OPEN_R1, TRL, VERL
 from megatron_grpo.config.sections.base import Section
-from megatron_grpo.config.tree import Node
+from megatron_grpo.config.tree import YamlNode
 
 # These describe the run as a whole, so a key in the wrong one of them is only misplaced. Each of the others is about
 # one part, such as the evaluation or the teacher, and a name means something else there.
@@ -14,8 +14,8 @@ _RUN_WIDE = ("", "model", "data", "rollout", "algorithm", "train", "optimizer", 
 _CLEAR_WORDS = ("lr", "betas", "steps", "recompute", "objective", "reduction")  # most single words are not
 
 
-def verl_hints(key: str, node: Node) -> Iterator[tuple[str, Node, str]]:
-    """For the keys in a section that was pasted from verl's config: each with its node and its hint."""
+def verl_hints(key: str, node: YamlNode) -> Iterator[tuple[str, YamlNode, str]]:
+    """Each key in a section that was pasted from verl's config, with its node and its hint."""
     inner = []
     if isinstance(node.value, dict) and any(name.startswith(f"{key}.") for name in VERL):
         inner = [hint for name, child in node.value.items() for hint in verl_hints(f"{key}.{name}", child)]
@@ -62,7 +62,7 @@ def _verl_hints_by_leaf(name: str) -> list[str]:
 
 
 def _movable_keys(known: Mapping[str, type[Section]]) -> dict[str, str]:
-    """By name."""
+    """The keys that mean the same in any run-wide section, by their last part."""
     keys = [key for key in known if key.rpartition(".")[0] in _RUN_WIDE]
     return {_leaf(key): key for key in keys if "_" in _leaf(key) or _leaf(key) in _CLEAR_WORDS}
 

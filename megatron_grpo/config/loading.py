@@ -12,7 +12,7 @@ import yaml
 from megatron_grpo.config.binding import bind, child_type, options
 from megatron_grpo.config.schema import Config
 from megatron_grpo.config.sections.base import did_you_mean
-from megatron_grpo.config.tree import MAX_DEPTH, Node, Origin, from_python, guess_type, merge, read_file, read_text
+from megatron_grpo.config.tree import MAX_DEPTH, Origin, YamlNode, from_python, guess_type, merge, read_file, read_text
 from megatron_grpo.errors import InputError
 from megatron_grpo.usercode.passed_objects import OBJECTS_NOTICE
 
@@ -27,7 +27,7 @@ def shipped_configs() -> list[str]:
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a shipped config, then apply `dotted.key=value` overrides in order."""
-    root = _load(Node(str(source), Origin("", Path.cwd())), (), [])
+    root = _load(YamlNode(str(source), Origin("", Path.cwd())), (), [])
     for override in overrides:
         root = _override(root, override)
     return bind(root)
@@ -44,7 +44,7 @@ def dump_config(config: Config) -> str:
     return f"# {OBJECTS_NOTICE}\n{text}" if config.object_names else text
 
 
-def _load(reference: Node, chain: tuple[Path, ...], opened: list[Path]) -> Node:
+def _load(reference: YamlNode, chain: tuple[Path, ...], opened: list[Path]) -> YamlNode:
     name = reference.value
     path, shipped = reference.origin.folder / os.path.expanduser(name), reference.origin.shipped
     if not os.path.exists(path) or os.path.isdir(path):  # not isfile: a shell's <(...) is a pipe
@@ -64,11 +64,11 @@ def _load(reference: Node, chain: tuple[Path, ...], opened: list[Path]) -> Node:
     return _with_parents(root, (*chain, path.resolve()), opened)
 
 
-def _with_parents(root: Node, chain: tuple[Path, ...], opened: list[Path]) -> Node:
+def _with_parents(root: YamlNode, chain: tuple[Path, ...], opened: list[Path]) -> YamlNode:
     if not isinstance(root.value, dict):
         raise root.error("the file is empty" if root.is_null else "a config is a mapping of `key: value` lines")
     settings = dict(root.value)
-    extends = settings.pop("extends", Node(None, root.origin))
+    extends = settings.pop("extends", YamlNode(None, root.origin))
     merged = replace(root, value={})
     if extends.is_null:
         return merge(merged, replace(root, value=settings))
@@ -79,7 +79,7 @@ def _with_parents(root: Node, chain: tuple[Path, ...], opened: list[Path]) -> No
     return merge(merged, replace(root, value=settings))
 
 
-def _override(root: Node, override: str) -> Node:
+def _override(root: YamlNode, override: str) -> YamlNode:
     key, equals, text = override.partition("=")
     parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:
@@ -89,13 +89,13 @@ def _override(root: Node, override: str) -> Node:
     return _assign(root, Config, parts, text, Origin(f"override {key}", Path.cwd()))
 
 
-def _assign(node: Node | None, annotation: Any, parts: list[str], text: str, origin: Origin) -> Node:
+def _assign(node: YamlNode | None, annotation: Any, parts: list[str], text: str, origin: Origin) -> YamlNode:
     if not parts:
         value = _override_value(text, annotation, origin)
         return merge(node, value) if node else value
     part, rest = parts[0], parts[1:]
     current = node.value if node else None
-    holder = node if node and isinstance(current, dict | list) else Node(None, origin)
+    holder = node if node and isinstance(current, dict | list) else YamlNode(None, origin)
     wants_list = isinstance(current, list) or (annotation is not Any and child_type(annotation, 0) is not None)
     if wants_list and re.fullmatch(r"[0-9]{1,9}", part):
         items, index = list(current) if isinstance(current, list) else [], int(part)
@@ -111,13 +111,13 @@ def _assign(node: Node | None, annotation: Any, parts: list[str], text: str, ori
     return replace(holder, value=fields)
 
 
-def _override_value(text: str, annotation: Any, origin: Origin) -> Node:
+def _override_value(text: str, annotation: Any, origin: Origin) -> YamlNode:
     # The shell has taken one layer of quotes already, so a colon, a # or a brace in text is just text.
     text_only = all(kind in (str, Path, type(None)) for kind in options(annotation))
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if quoted or (text.lstrip().startswith(("[", "{")) and not text_only):
         return read_text(text, origin)
-    return Node(text, origin, plain=True)
+    return YamlNode(text, origin, plain=True)
 
 
 class _Dumper(yaml.SafeDumper):

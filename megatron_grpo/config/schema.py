@@ -13,7 +13,7 @@ from megatron_grpo.config.sections.checkpoint import CheckpointConfig
 from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.config.sections.lora import LoraConfig
 from megatron_grpo.config.sections.reporting import EvalConfig, LoggingConfig
-from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig, reward_names
+from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig, weights_by_name
 from megatron_grpo.config.sections.slurm import SlurmConfig
 from megatron_grpo.config.sections.teacher import TeacherConfig
 from megatron_grpo.config.sections.training import (
@@ -148,14 +148,13 @@ class Config(Section):
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        """By name. What an agent's function or environment may return is the last."""
+        """Each reward's weight by its name. The last is that of an agent's function or environment, if there is one."""
         own = self.agent.function or self.agent.environment
-        rewards = (*self.rewards, RewardConfig(function=own)) if own else self.rewards
-        return dict(zip(reward_names(rewards), (reward.weight for reward in rewards), strict=True))
+        return weights_by_name((*self.rewards, RewardConfig(function=own)) if own else self.rewards)
 
     @property
     def object_names(self) -> list[str]:
-        """Of the Python objects that stand in for data or functions. A replay needs only those of its loss."""
+        """The names of the Python objects that stand in for data or functions. A replay needs only its loss's."""
         names = [self.algorithm.objective, self.algorithm.advantage]
         if self.rollout.engine != "replay":
             names += [name for _, name in self.data.named_sources()]

@@ -36,8 +36,8 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Node:
-    value: Any  # dict[str, Node], list[Node] or a scalar
+class YamlNode:
+    value: Any  # dict[str, YamlNode], list[YamlNode] or a scalar
     origin: Origin
     line: int = 0
     plain: bool = False  # unquoted text, whose type the schema decides
@@ -65,7 +65,7 @@ def guess_type(text: str) -> Any:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-def read_file(path: Path, origin: Origin) -> Node:
+def read_file(path: Path, origin: Origin) -> YamlNode:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -81,7 +81,7 @@ def read_file(path: Path, origin: Origin) -> Node:
     return read_text(text, origin)
 
 
-def read_text(text: str, origin: Origin) -> Node:
+def read_text(text: str, origin: Origin) -> YamlNode:
     try:
         return _Builder(yaml.parse(text, yaml.SafeLoader), origin).document()
     except yaml.MarkedYAMLError as error:
@@ -97,25 +97,25 @@ def read_text(text: str, origin: Origin) -> Node:
             message += "; put text with backslashes in single quotes"
         elif error.context and error.context_mark and origin.is_file:
             message += f" ({error.context} from line {error.context_mark.line + 1})"
-        raise Node(None, origin, line).error(message) from None
+        raise YamlNode(None, origin, line).error(message) from None
     except yaml.reader.ReaderError as error:
-        node = Node(None, origin, text.count("\n", 0, error.position) + 1)
+        node = YamlNode(None, origin, text.count("\n", 0, error.position) + 1)
         raise node.error(f"YAML does not allow the character U+{error.character:04X}") from None
 
 
-def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
+def from_python(value: Any, origin: Origin, depth: int = 0) -> YamlNode:
     if depth > MAX_DEPTH:
         raise InputError(f"a config may nest {MAX_DEPTH} levels at most")
     if isinstance(value, BaseModel):
         value = value.model_dump()
     if isinstance(value, Mapping):
-        return Node({str(key): from_python(item, origin, depth + 1) for key, item in value.items()}, origin)
+        return YamlNode({str(key): from_python(item, origin, depth + 1) for key, item in value.items()}, origin)
     if isinstance(value, list | tuple):
-        return Node([from_python(item, origin, depth + 1) for item in value], origin)
-    return Node(str(value) if isinstance(value, Path) else value, origin)
+        return YamlNode([from_python(item, origin, depth + 1) for item in value], origin)
+    return YamlNode(str(value) if isinstance(value, Path) else value, origin)
 
 
-def merge(base: Node, over: Node) -> Node:
+def merge(base: YamlNode, over: YamlNode) -> YamlNode:
     """Mappings merge key by key. Anything else, a list too, is replaced."""
     if not isinstance(base.value, dict):
         return over
@@ -132,11 +132,11 @@ class _Builder:
 
     def __init__(self, events: Iterator[Any], origin: Origin) -> None:
         self._events, self._origin = events, origin
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = self._characters = 0
 
-    def document(self) -> Node:
-        root = Node(None, self._origin)
+    def document(self) -> YamlNode:
+        root = YamlNode(None, self._origin)
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
                 node = self._node(next(self._events), 0)
@@ -145,8 +145,8 @@ class _Builder:
                 root = root if node.is_null else node
         return root
 
-    def _node(self, event: Any, depth: int) -> Node:
-        node = Node(None, self._origin, event.start_mark.line + 1)
+    def _node(self, event: Any, depth: int) -> YamlNode:
+        node = YamlNode(None, self._origin, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise node.error(f"*{event.anchor} names no earlier anchor; quote text that starts with *")
@@ -166,13 +166,13 @@ class _Builder:
             self._anchors[event.anchor] = node
         return node
 
-    def _children(self, depth: int) -> Iterator[Node]:
+    def _children(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
-    def _mapping(self, children: Iterator[Node]) -> dict[str, Node]:
-        written: dict[str, Node] = {}
-        inherited: dict[str, Node] = {}
+    def _mapping(self, children: Iterator[YamlNode]) -> dict[str, YamlNode]:
+        written: dict[str, YamlNode] = {}
+        inherited: dict[str, YamlNode] = {}
         for key, value in zip(children, children, strict=True):
             if not isinstance(key.value, str):
                 raise key.error("a key must be text; quote a value that has braces in it")
@@ -187,13 +187,13 @@ class _Builder:
                 written[key.value] = replace(value, line=key.line)
         return inherited | written
 
-    def _count_alias(self, target: Node, alias: Node, depth: int) -> None:
+    def _count_alias(self, target: YamlNode, alias: YamlNode, depth: int) -> None:
         self._count(alias, depth, target.value if isinstance(target.value, str) else "")
         if isinstance(target.value, dict | list):
             for child in target.value.values() if isinstance(target.value, dict) else target.value:
                 self._count_alias(child, alias, depth + 1)
 
-    def _count(self, node: Node, depth: int, text: str) -> None:
+    def _count(self, node: YamlNode, depth: int, text: str) -> None:
         self._values += 1
         self._characters += len(text)
         if depth > MAX_DEPTH:

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from megatron_grpo.config.sections.data import DataConfig, Sources
-from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.data.latex import check_latex
-from megatron_grpo.data.overlap import row_keys, shared_rows
+from megatron_grpo.data.overlap import PromptHistory, row_keys, shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.data.readers.sources import open_sources
@@ -104,7 +103,7 @@ def _read(sources: Sources, config: DataConfig, name: str | None) -> PromptSet:
 
 
 def _choose_held_out(train: PromptSet, count: int, seed: int, drawn: set[int]) -> list[int]:
-    """So many rows of each source, of those that no earlier stage has `drawn`.
+    """Choose `count` rows of each source, among those that no earlier stage has `drawn`.
 
     A source's choice does not depend on the others.
     """

@@ -71,7 +71,7 @@ def _is_embedded(value: Any) -> bool:
 
 
 def _may_be_media(value: Any) -> bool:
-    """Given that its name says so."""
+    """Whether a value under a name such as `image` could be media."""
     if isinstance(value, Mapping | list | tuple):
         return any(map(_may_be_media, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, str):

@@ -21,7 +21,7 @@ Rows = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line, or its num
 
 
 class _Header(NamedTuple):
-    """Shared by the rows of one file that have the same columns."""
+    """What the rows of one file share, if they have the same columns."""
 
     source: str
     source_name: str | None  # in a mixture
@@ -118,7 +118,7 @@ class PromptSet(Sequence[Prompt]):
         return Prompt(content, columns, origin, source=header.source_name)
 
     def contents(self) -> Iterable[str | list[Message]]:
-        """Much faster than building each `Prompt`."""
+        """Each row's text or messages. This is much faster than building each `Prompt`."""
         return (row.content for row in self._rows)
 
     def stored(self, index: int) -> dict[str, Any]:

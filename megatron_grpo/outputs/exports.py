@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Exports:
-    """On the first rank. `source` is the model that the run began with."""
+    """Writes on the first rank. `source` is the model that the run began with."""
 
     config: Config
     run: RunFolder

@@ -38,7 +38,7 @@ _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.jso
 
 
 class FinalModel:
-    """On the first rank. `source` is the model that the run began with, and `source_name` what the config calls it."""
+    """Writes on the first rank. `source` is the model that the run began with; the config calls it `source_name`."""
 
     def __init__(self, run: RunFolder, source: ModelSource, source_name: str, ledger: Ledger) -> None:
         self._run, self._source, self._source_name, self.ledger = run, source, source_name, ledger
@@ -124,7 +124,7 @@ class FinalModel:
             logger.warning("the files in %s %s are now in %s", self._run.path / folder, which, superseded.path / folder)
 
     def _names_in_the_way(self) -> list[str]:
-        """Those that a new model has too, or that would be loaded in its place. config.json is the first."""
+        """The files that a new model has too, or that would be loaded in its place. config.json is the first."""
         described = [f"model/{name}" for name in description_files(self._source.description)]
         if self._source.adapter:
             described += [f"adapter/{name}" for name in (*tokenizer_files(self._source.description), ADAPTER_LINEAGE)]

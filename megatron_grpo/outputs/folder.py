@@ -40,7 +40,7 @@ class RunFolder:
         self._status = path / "run.json"
 
     def read_status(self) -> dict[str, Any]:
-        """Empty for a new run. It writes nothing, and refuses a folder in which another program's files are at risk."""
+        """Read `run.json`, which a new run lacks. A folder in which another program's files are at risk is refused."""
         status = _parse_status(self._status) if os.path.lexists(self._status) else {}
         if status.get("state") == "finished" or newest_first(self.checkpoints):  # a copy may have left run.json behind
             return status
@@ -150,7 +150,7 @@ class RunFolder:
         return self.path / "exports" / folder_name(step)
 
     def exports(self) -> dict[int, Path]:
-        """By step, whoever wrote them."""
+        """The folders in `exports/` by their step, whoever wrote them."""
         return dict(_numbered(self.path / "exports", _EXPORT))
 
     def append(self, log: Literal["metrics.jsonl", "eval.jsonl"], record: Mapping[str, Any]) -> None:
@@ -174,14 +174,14 @@ class RunFolder:
                 logger.info("going back to step %d; the rest of %s is now in %s", step, name, superseded.path)
 
     def _step_folders(self) -> dict[Path, str]:
-        """With the pattern of the names that the run writes in each."""
+        """Each folder of steps' files, with the pattern of the names that the run writes in it."""
         return {path: name for glob, name in _STEP_FILES.items() for path in self.path.glob(glob) if path.is_dir()}
 
     def _step_files(self) -> list[tuple[int, Path]]:
         return [each for folder, name in self._step_folders().items() for each in _numbered(folder, name)]
 
     def _cut_step_files(self, step: int, sets: Iterable[str], superseded: Superseded) -> None:
-        """Only the run's own, which are in its own folders and look as it writes them."""
+        """Move later steps' files aside, if they are in the run's own folders and look as it writes them."""
         (self.path / "rollouts").mkdir(exist_ok=True)
         own_folders = {self.path / "rollouts", self.path / "profiles"}
         own_folders |= {self.evaluation_file(name, 0).parent for name in sets}
@@ -200,7 +200,7 @@ class RunFolder:
             logger.info("%d file(s) of steps that are made again are now in %s", moved, superseded.path)
 
     def _cut_exports(self, step: int, ledger: Ledger, superseded: Superseded) -> None:
-        """Only the run's own: `export` may have been given such a name too."""
+        """Move the run's own later exports aside. `export` may have been given such a name too."""
         if (self.path / "exports").is_dir():
             durable.clear_leftovers(self.path / "exports", _EXPORT)
         later = {number for number in ledger.exports if number > step}
@@ -219,7 +219,7 @@ def _numbered(folder: Path, name: str) -> Iterator[tuple[int, Path]]:
 
 
 def _is_as_we_write(path: Path, step: int) -> bool:
-    """By how it begins: as a compressed trace, or as a line of that step with all the fields that a run gives it."""
+    """Whether a file begins as ours do: as a compressed trace, or with a line of that step and a run's fields."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:

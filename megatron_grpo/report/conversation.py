@@ -31,7 +31,7 @@ def passages(rows: Episode, prompt: Any) -> Iterator[Passage]:
 
 
 def sampled_tokens(rows: Episode) -> int:
-    """In an agent's row, which has spans, context between two calls has no log-prob."""
+    """Count the tokens that the model sampled. In an agent's row, context between two calls has no log-prob."""
     lists = ((_spans(row) and row.get("logprobs")) or row.get("completion_ids") for row in rows)
     return sum(value is not None for values in lists if isinstance(values, list) for value in values)
 

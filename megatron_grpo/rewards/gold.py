@@ -21,7 +21,7 @@ def with_ground_truth(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def gold_answer(columns: Mapping[str, Any]) -> Any:
-    """None if the row has none in the usual places."""
+    """The row's gold answer, or None if it has none in the usual places."""
     golds = map(with_ground_truth(columns).get, GOLD_COLUMNS)
     return next(filter(has_value, golds), None)
 

@@ -16,10 +16,10 @@ from megatron_grpo.rewards.gold import with_ground_truth
 from megatron_grpo.rewards.workers.calls import (
     GroupInput,
     Outcome,
+    Rating,
     RewardTraits,
     RunContext,
     RunLength,
-    Verdict,
     failed,
     timed_out,
 )
@@ -124,14 +124,14 @@ class Scorer:
             if not pending or any(job.exception() for job in done):
                 return [job.result() for job in jobs if job in done]
 
-    def _submit(self, group: GroupInput) -> list[Future[list[Verdict]]]:
+    def _submit(self, group: GroupInput) -> list[Future[list[Rating]]]:
         self._check_open()
-        calls: list[Future[list[Verdict]]] = []
+        calls: list[Future[list[Rating]]] = []
         columns = with_ground_truth(group.prompt.columns)
         for function, traits in enumerate(self._traits):
             if not self._rewards[function].covers(group.prompt.source):
                 calls.append(Future())
-                calls[-1].set_result([Verdict(None)] * len(group.texts))
+                calls[-1].set_result([Rating(None)] * len(group.texts))
                 continue
             # A column that the function cannot read travels as its name alone, for the message about a missing one.
             sent = {key: value if traits.reads(key) else None for key, value in columns.items()}
@@ -145,7 +145,7 @@ class Scorer:
                 calls.append(self._threads.submit(self._run_alone, function, sent_group))
         return calls
 
-    def _run_alone(self, function: int, group: GroupInput) -> list[Verdict]:
+    def _run_alone(self, function: int, group: GroupInput) -> list[Rating]:
         worker = self._idle.get()
         try:
             worker = self._usable(worker)
@@ -155,7 +155,7 @@ class Scorer:
         finally:
             self._idle.put(worker)
 
-    def _run_shared(self, function: int, group: GroupInput) -> list[Verdict]:
+    def _run_shared(self, function: int, group: GroupInput) -> list[Rating]:
         with self._sharing:
             place = self._calls.index(min(self._calls))
             worker = self._shared[place] = self._usable(self._shared[place], only_async=True)
@@ -170,7 +170,7 @@ class Scorer:
                 self._calls[place] -= 1
         return self._run_alone(function, group)  # so that the call that ended the process costs only its own group
 
-    def _lost(self, error: ProcessLostError, group: GroupInput) -> list[Verdict]:
+    def _lost(self, error: ProcessLostError, group: GroupInput) -> list[Rating]:
         return failed(timed_out(self._timeout) if error.timed_out else str(error), group)
 
     def _usable(self, worker: RewardWorker | None, only_async: bool = False) -> RewardWorker:
@@ -192,20 +192,20 @@ class Scorer:
         self._traits = self._traits or traits
         return worker
 
-    def _scores(self, calls: list[Future[list[Verdict]]], from_agent: Sequence[Outcome]) -> list[Score]:
-        verdicts = [call.result() for call in calls]
+    def _scores(self, calls: list[Future[list[Rating]]], from_agent: Sequence[Outcome]) -> list[Score]:
+        ratings = [call.result() for call in calls]
         if self.agent_reward:
-            verdicts.append(list(map(Verdict, from_agent)))
-        if (self._is_optional or not verdicts) and all(one.outcome is None for each in verdicts for one in each):
+            ratings.append(list(map(Rating, from_agent)))
+        if (self._is_optional or not ratings) and all(one.outcome is None for each in ratings for one in each):
             return [Score(0.0)] * len(from_agent)
-        return list(map(self._combine, zip(*verdicts, strict=True)))
+        return list(map(self._combine, zip(*ratings, strict=True)))
 
-    def _combine(self, verdicts: Sequence[Verdict]) -> Score:
+    def _combine(self, ratings: Sequence[Rating]) -> Score:
         """A function of weight 0 is only a metric: whatever it does, the reward is as without it."""
-        by_name = dict(zip(self.weights, verdicts, strict=True))
+        by_name = dict(zip(self.weights, ratings, strict=True))
         metrics = {f"{name}/{key}": value for name, one in by_name.items() for key, value in one.metrics.items()}
         extras = {f"{name}/{key}": value for name, one in by_name.items() for key, value in one.extras.items()}
-        named = {name: verdict.outcome for name, verdict in by_name.items()}
+        named = {name: rating.outcome for name, rating in by_name.items()}
         failures = {name: cause for name, cause in named.items() if isinstance(cause, str)}
         parts = {name: None if isinstance(value, str) else value for name, value in named.items()}
         weights = {name: weight for name, weight in self.weights.items() if weight}

@@ -14,7 +14,7 @@ _CLOSING = r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|end_of_though
 
 
 def text_of(completion: str | list[Message], with_thinking: bool = False) -> str:
-    """Of an agent's messages, the last reply: what a tool or an environment said is never the model's answer."""
+    """A completion's text. Of an agent's messages it is the last reply, and never what a tool said."""
     if isinstance(completion, str):
         return completion
     reply = next((message for message in reversed(completion) if message.get("role") == "assistant"), completion[-1])

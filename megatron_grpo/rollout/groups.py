@@ -83,7 +83,7 @@ class GroupRunner:
         if agent:
             unfinished = [each.is_unfinished for each in attempts]
             own_name = self.task.scorer.agent_reward
-            scores = score_unfinished(scores, unfinished, own_name, agent.config.agent.unfinished_reward)
+            scores = score_unfinished(scores, unfinished, own_name, agent.config.unfinished_reward)
         episodes = [
             Episode(
                 each.rows or _unanswered(prompt, array),

@@ -18,8 +18,8 @@ from megatron_grpo.chat.tools import Tool, tools_of
 from megatron_grpo.config import Config
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.data import Data, check_lengths, load_data
-from megatron_grpo.data.history import PromptHistory
 from megatron_grpo.data.loading import check_template_is_used, warn_of_overlap
+from megatron_grpo.data.overlap import PromptHistory
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
@@ -95,12 +95,13 @@ def _with_agent(
     is_optional = bool(config.teacher.is_on and config.agent.function and not config.rewards)  # it need not give one
     own_reward = list(config.reward_weights)[-1] if description.gives_reward else None
     scorer = stack.enter_context(Scorer(config.rewards, config.scoring, own_reward, is_optional, context))
-    toolbox = Toolbox(config, description)
+    toolbox = Toolbox(config.agent, config.data.tools_key, description)
     codec, data, _ = load(toolbox.tools_for)
     chat = Chat(codec, config.agent.max_turns, context_limit(config, model))
     toolbox.check(data, chat)
     endpoint = stack.enter_context(closing(Endpoint(config.model.path, speaks))) if config.agent.function else None
-    agent = Agent(config, processes, description, chat, endpoint, scorer.reads("environments"), speaks)
+    seconds = config.agent.timeout or config.scoring.timeout
+    agent = Agent(config.agent, seconds, processes, description, chat, endpoint, scorer.reads("environments"), speaks)
     return Task(codec, data, scorer, chat.max_tokens, agent)
 
 

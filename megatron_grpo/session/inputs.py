@@ -30,7 +30,7 @@ from megatron_grpo.session.models import (
     open_policy,
 )
 from megatron_grpo.session.resume.changes import code_sources
-from megatron_grpo.session.resume.stages import read_history, stage_identity
+from megatron_grpo.session.resume.identity import read_history, stage_identity
 from megatron_grpo.telemetry.loggers import require_loggers
 from megatron_grpo.usercode.code_files import source_file
 from megatron_grpo.usercode.passed_objects import find_object
@@ -135,7 +135,7 @@ def _files(name: str) -> list[Path]:
 def _fingerprinted(inputs: Inputs) -> Inputs:
     identity = model_identity(inputs.source)
     sources = {"the files at model.path": ", ".join(sorted(identity))} | (
-        code_sources(inputs.config) if inputs.task else {}
+        code_sources(inputs.config.rewards, inputs.config.agent) if inputs.task else {}
     )
     if inputs.source.adapter:
         identity["lora"] = adapter_identity(inputs.source.adapter)

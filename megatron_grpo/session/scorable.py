@@ -15,7 +15,7 @@ from megatron_grpo.rewards.gold import GOLD_COLUMNS, has_value, with_ground_trut
 from megatron_grpo.rewards.registry import BUILT_INS
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.rollout.trial import score_text
-from megatron_grpo.session.resume.stages import begins_stage
+from megatron_grpo.session.resume.identity import begins_stage
 
 logger = logging.getLogger(__name__)
 

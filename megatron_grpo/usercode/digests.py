@@ -18,7 +18,7 @@ _SCALARS = (str, bytes, int, float, bool, complex, type(None))
 
 
 def digest(value: Any) -> str:
-    """Of all that a copy of it would hold. A pickle would not do: it names the notebook's cell, and orders sets."""
+    """Hash all that a copy of the value would hold. A pickle would name the notebook's cell, and order sets."""
     total, waiting = hashlib.sha256(), [value]
     seen: dict[int, tuple[int, Any]] = {}  # it holds each value, so that no other gets its id
     while waiting:
@@ -82,12 +82,12 @@ def _of_function(function: FunctionType) -> list[Any]:
 
 
 def _is_own(name: str, value: Any) -> bool:
-    """As against the notes that Python keeps in a class, such as the line at which it begins."""
+    """Whether the user wrote this member. Python keeps notes in a class too, such as the line at which it begins."""
     return inspect.isfunction(value) or not (name.startswith("__") and name.endswith("__"))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    """Also those of its comprehensions and inner functions."""
+    """The global names that the code uses, also in its comprehensions and inner functions."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -29,10 +29,10 @@ class Cause(str):
     traceback: str
 
     def __new__(cls, line: str, traceback: str = "") -> Self:
-        cause = super().__new__(cls, _printable(line))
+        cause = super().__new__(cls, printable(line))
         half = _MAX_TRACEBACK // 2
         is_long = len(traceback) > _MAX_TRACEBACK
-        cause.traceback = _printable(f"{traceback[:half]}\n...\n{traceback[-half:]}" if is_long else traceback)
+        cause.traceback = printable(f"{traceback[:half]}\n...\n{traceback[-half:]}" if is_long else traceback)
         return cause
 
 
@@ -80,8 +80,9 @@ def hide_secrets(text: str) -> str:
     return text
 
 
-def _printable(text: str) -> str:
-    return hide_secrets(text).encode(errors="replace").decode()  # files cannot hold half a surrogate pair
+def printable(value: Any) -> str:
+    """Text that a file may hold: without secrets, and without half a surrogate pair."""
+    return hide_secrets(str(value)).encode(errors="replace").decode()
 
 
 def describe_exit(code: int) -> str:

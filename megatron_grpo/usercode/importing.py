@@ -1,4 +1,4 @@
-"""Find a user's function from `file.py:name` or `module:name`."""
+"""Find a user's function from `file.py:name` or `module:name`, and the keywords that it takes."""
 
 import filecmp
 import importlib
@@ -31,6 +31,15 @@ class _UserFiles:
 
 
 sys.meta_path.append(_UserFiles)
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self.named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        self.required = [name for name, parameter in self.named.items() if parameter.default is parameter.empty]
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def load_function(import_path: str) -> Callable[..., Any]:

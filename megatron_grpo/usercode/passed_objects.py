@@ -43,14 +43,14 @@ def import_path(function: Any) -> str | None:
 
 
 def is_importable(module: ModuleType) -> bool:
-    """By another process: not a script, a notebook, or a module that was loaded from a path."""
+    """Whether another process can import it. A script, a notebook or a module loaded from a path is not."""
     package = module.__name__.partition(".")[0]
     return package != "__main__" and any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 @contextmanager
 def sharing(objects: Mapping[str, PassedObject]) -> Iterator[None]:
-    """Inside, this process and those that it starts can load `objects`, which are by key."""
+    """Within the block, this process and those that it starts can load each of `objects` by its key."""
     earlier = os.environ.get(_FOLDER_VARIABLE)
     with tempfile.TemporaryDirectory(prefix="megatron-grpo-objects-") as folder:  # only its owner can enter it
         with writing(Path(folder)):
@@ -71,7 +71,7 @@ def load_data_object(name: str) -> Any:
 
 
 def load_function_object(name: str) -> Any:
-    """The same copy at each call, as an import would give."""
+    """Returns the same copy at each call, as an import would."""
     return _load_once(find_object(name), name)
 
 

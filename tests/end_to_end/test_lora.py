@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import megatron_grpo
-from megatron_grpo.checkpoint.reader import SafeReader
+from megatron_grpo.checkpoint.weights import SafeReader
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from tests.support import FIXTURES, oracle

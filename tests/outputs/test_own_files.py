@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import megatron_grpo
-from megatron_grpo.checkpoint import durable, pruning
+from megatron_grpo.checkpoint import durable, store
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError, RunError
@@ -91,7 +91,7 @@ def test_an_input_that_is_one_of_the_runs_own_files_is_refused(live, tmp_path, m
 
 
 def test_a_users_files_stay_where_they_are_through_a_run_and_its_extension(replayed, folder, monkeypatch):
-    monkeypatch.setattr(pruning, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(store, "_LARGE_BYTES", 0)
     sections = {"checkpoint": {"keep": 1}}
     names = ["config.yaml", ".lock", ".old.removed/a", ".draft.partial", "checkpoints/.old.removed/a", "superseded/1/a"]
     mine = plant(folder, dict.fromkeys(names, b"mine\r\n\xff"))

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_grpo.config import load_config
-from megatron_grpo.outputs.ranking import choose_step, natural_mode
+from megatron_grpo.outputs.best import choose_step, natural_mode
 from megatron_grpo.records import AGENT, AgentCounts, EpisodeHeader, Score
 from megatron_grpo.rollout.summary import cost_keys, summarize_episodes, tally_means
 from megatron_grpo.telemetry.progress import describe_evaluation

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from megatron_grpo.agents.conversation.history import History, Item, Reply
+from megatron_grpo.agents.conversation.history import History, Item, SampledReply
 from megatron_grpo.chat.tools import Tool
 from megatron_grpo.records import Message
 
@@ -38,7 +38,7 @@ class Context:
     def encode(self, items: list[Item], tools: list[Tool] | None) -> list[int]:
         """Up to the opening of the next reply. Raises ValueError if the template refuses it, or `TooLongError`."""
         known = len(self._items)
-        goes_on = 0 < known < len(items) and isinstance(items[known], Reply) and items[:known] == self._items
+        goes_on = 0 < known < len(items) and isinstance(items[known], SampledReply) and items[:known] == self._items
         ids = None
         if goes_on and known > SHORT and tools == self._tools and self._check_at is not None:
             ids = self._extended(items[known:], tools)
@@ -60,21 +60,21 @@ class Context:
         return self._ids + self._to_ids(after[len(before) :], False) if after[: len(before)] == before else None
 
     def _remember(self, items: list[Item], start: int) -> None:
-        edges = [*(index for index in range(start, len(items)) if isinstance(items[index], Reply)), len(items)]
+        edges = [*(index for index in range(start, len(items)) if isinstance(items[index], SampledReply)), len(items)]
         if not start:
             self._beginning, self._rounds = items[: edges[0]], {}
         for first, stop in pairwise(edges):
             self._rounds.pop(shape := tuple(map(_shape, items[first:stop])), None)
             self._rounds[shape] = items[first:stop]
 
-    def _to_ids(self, pieces: list[str | Reply], is_start: bool) -> list[int]:
+    def _to_ids(self, pieces: list[str | SampledReply], is_start: bool) -> list[int]:
         ids: list[int] = []
         for index, piece in enumerate(pieces):
-            ids += piece.ids if isinstance(piece, Reply) else self._encode(piece, is_start and index == 0)
+            ids += piece.ids if isinstance(piece, SampledReply) else self._encode(piece, is_start and index == 0)
         return ids[1:] if is_start and ids[:2] == [self._history.bos] * 2 else ids
 
 
 def _shape(item: Item) -> tuple[Any, ...]:
-    if isinstance(item, Reply):
+    if isinstance(item, SampledReply):
         return item.stand_in["content"].replace(item.mark, "."), *item.stand_in, len(item.renderings)
     return item["role"], *(key for key, value in item.items() if value)

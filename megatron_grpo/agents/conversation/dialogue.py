@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megatron_grpo.agents.conversation.context import Context
 from megatron_grpo.agents.conversation.fitting import fit_reply, fit_roles, require_paired_results
-from megatron_grpo.agents.conversation.history import History, Item, Reply, TooLongError
+from megatron_grpo.agents.conversation.history import History, Item, SampledReply, TooLongError
 from megatron_grpo.agents.conversation.rows import Chain, add_call, to_rows
 from megatron_grpo.agents.conversation.transcript import Recognized, Transcript
 from megatron_grpo.agents.limits import LimitError
@@ -166,7 +166,11 @@ class Dialogue:
         raise self.refuse_length(size)
 
     def _fit(self, item: Item) -> Item:
-        return item if isinstance(item, Reply) or item["role"] != "assistant" else fit_reply(item, self.chat.history)
+        return (
+            item
+            if isinstance(item, SampledReply) or item["role"] != "assistant"
+            else fit_reply(item, self.chat.history)
+        )
 
     def _take_seeds(self, ids: list[int], samples: int) -> list[int]:
         """A call is known by its ids, and by how many equal ones came first: the order of overlapping calls varies."""

@@ -33,7 +33,7 @@ class TooLongError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Reply:
+class SampledReply:
     """An assistant message, with the ids that it stands for."""
 
     message: Message
@@ -43,7 +43,7 @@ class Reply:
     renderings: list[str]  # what the template may make of the stand-in, longest first
 
 
-Item = Message | Reply
+Item = Message | SampledReply
 
 
 class History:
@@ -56,12 +56,12 @@ class History:
 
     def render(
         self, conversation: Sequence[Item], tools: list[Tool] | None, trusted: Container[str], limit: int
-    ) -> list[str | Reply]:
+    ) -> list[str | SampledReply]:
         """Texts and unchanged replies by turns, up to the opening of the next reply. `trusted` has contents.
 
         Raises ValueError if the template refuses it.
         """
-        kept = {item.mark: item for item in conversation if isinstance(item, Reply)}
+        kept = {item.mark: item for item in conversation if isinstance(item, SampledReply)}
         while True:
             text = self._write(list(self._messages(conversation, kept, trusted)), self.escaper.tools(tools))
             if self._is_far_over(text, limit):
@@ -72,7 +72,7 @@ class History:
             kept = {mark: kept[mark] for mark in intact}
 
     def shows_role(self, role: str) -> bool:
-        """After a reply, and not in place of the first system message."""
+        """Whether the template shows such a message after a reply, and still shows the first system message."""
         if role == "tool":
             return self.shows_results
         if role not in self._roles:
@@ -127,7 +127,7 @@ class History:
         last, earlier = (self._turn_end.findall(text.partition("zza")[2])[:1] for text in texts)
         return last == earlier
 
-    def reply(self, real: Message, ids: list[int], tools: list[Tool] | None) -> Reply:
+    def reply(self, real: Message, ids: list[int], tools: list[Tool] | None) -> SampledReply:
         """`tools` are those that were shown when `ids` were sampled."""
         mark = f"q{secrets.token_hex(8)}z"  # which no text can forge
         calls = real.get("tool_calls", []) if self.shows_calls else []
@@ -141,7 +141,7 @@ class History:
             marked = [call | {"function": call["function"] | {"arguments": {"k": mark}}} for call in calls]
             message["tool_calls"] = self.escaper.tools(marked)
         renderings = set(self._renderings(message, mark, tools, ids[-1]))
-        return Reply(real, ids, message, mark, sorted(renderings, key=len, reverse=True))
+        return SampledReply(real, ids, message, mark, sorted(renderings, key=len, reverse=True))
 
     def _is_far_over(self, text: str, limit: int) -> bool:
         """Tokenizing megabytes would hold up the engine's loop, so the text's beginning is tried first."""
@@ -155,15 +155,15 @@ class History:
     ) -> Iterator[Message]:
         follows_reply = False
         for item in conversation:
-            message = item.message if isinstance(item, Reply) else item
-            if isinstance(item, Reply) and item.mark in kept:
+            message = item.message if isinstance(item, SampledReply) else item
+            if isinstance(item, SampledReply) and item.mark in kept:
                 yield item.stand_in
             else:
                 yield self.escaper.message(message, follows_reply or str(message.get("content")) not in trusted)
             follows_reply |= message["role"] == "assistant"
 
     def _renderings(self, message: Message, mark: str, tools: list[Tool] | None, last_id: int) -> Iterator[str]:
-        """As the latest message and as an earlier one, from where sampling began to where it ended."""
+        """What the template makes of a reply, as the latest message and as an earlier one, as far as it was sampled."""
         has_ended = last_id in self._codec.silent_stops
         plain = [_QUESTION, {"role": "assistant", "content": mark}, _QUESTION]
         openings = self._try([_QUESTION], tools), self._try(plain, tools).partition(mark)[0]
@@ -190,9 +190,9 @@ class History:
             return ""
 
 
-def _cut_at_replies(text: str, replies: Mapping[str, Reply]) -> tuple[list[str | Reply], set[str]]:
+def _cut_at_replies(text: str, replies: Mapping[str, SampledReply]) -> tuple[list[str | SampledReply], set[str]]:
     """The pieces, and the marks of the replies whose every mark lies in one of their renderings."""
-    pieces: list[str | Reply] = []
+    pieces: list[str | SampledReply] = []
     end, found, rewritten = 0, set(), set()
     for match in _MARK.finditer(text):
         if match.start() < end or not (reply := replies.get(mark := match[0])):

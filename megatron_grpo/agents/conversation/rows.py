@@ -28,7 +28,7 @@ class Chain:
 
 
 def add_call(chains: list[Chain], prompt_ids: list[int], completion: Completion) -> None:
-    """Its chain becomes the last."""
+    """Add a call to the longest chain that it continues, or to a new one. That chain becomes the last."""
     extended = (chain for chain in chains if chain.leads_to(prompt_ids, completion))
     if chain := max(extended, key=lambda chain: chain.calls[-1][0], default=None):
         chains.remove(chain)

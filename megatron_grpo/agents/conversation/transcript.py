@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from megatron_grpo.agents.conversation.history import Reply
+from megatron_grpo.agents.conversation.history import SampledReply
 from megatron_grpo.chat.template import REASONING_FIELDS, reasoning_of
 from megatron_grpo.records import Message
 
 
 class Recognized(NamedTuple):
     messages: list[Message]  # as they were sent
-    items: list[Message | Reply]  # with each unchanged reply in place of its message
+    items: list[Message | SampledReply]  # with each unchanged reply in place of its message
     places: list[int]
     already_added: int  # how many of them the transcript had when they came
 
@@ -21,9 +21,9 @@ class Transcript:
 
     def __init__(self) -> None:
         self.messages: list[Message] = []  # those after the prompt, each once, in the order in which they came
-        self._by_place: dict[int, Reply | None] = {}
-        self._by_content: dict[str, Reply] = {}
-        self._by_calls: dict[tuple[Any, ...], Reply] = {}
+        self._by_place: dict[int, SampledReply | None] = {}
+        self._by_content: dict[str, SampledReply] = {}
+        self._by_calls: dict[tuple[Any, ...], SampledReply] = {}
         self._latest = Recognized([], [], [], 0)
 
     def recognize(self, messages: Sequence[Message]) -> Recognized:
@@ -39,15 +39,15 @@ class Transcript:
             items.append(self._by_place.get(places[-1], self._by_content.get(content)) or message)
         return Recognized(messages, items, places, known)
 
-    def add(self, call: Recognized, replies: Sequence[Reply]) -> None:
-        """One call's messages, and what it sampled."""
+    def add(self, call: Recognized, replies: Sequence[SampledReply]) -> None:
+        """Record one call's messages, and what it sampled."""
         new: list[Message] = []
         for item, place in zip(call.items[call.already_added :], call.places[call.already_added :], strict=True):
-            if isinstance(item, Reply) or place in self._by_place:
+            if isinstance(item, SampledReply) or place in self._by_place:
                 new = []  # a history that was rewritten before this point has been told once
             else:
                 new.append(item)
-            self._by_place.setdefault(place, item if isinstance(item, Reply) else None)
+            self._by_place.setdefault(place, item if isinstance(item, SampledReply) else None)
         self.messages += (new if self.messages else []) + [reply.message for reply in replies]
         for reply in replies:
             content = _content(reply.message)

@@ -146,7 +146,7 @@ class ChatRequest(BaseModel):
 
 
 class RequestReader:
-    """For one episode, whose requests repeat the messages of the one before. Each is checked once."""
+    """Reads one episode's requests. Each repeats the messages of the one before, which are not checked again."""
 
     def __init__(self) -> None:
         self._sent: list[Any] = []

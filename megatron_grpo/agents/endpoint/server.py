@@ -24,10 +24,10 @@ MAX_BRACKETS = 500_000  # each may open a value, and millions of those would hol
 
 
 class Endpoint:
-    def __init__(self, model_path: str, speaks: bool) -> None:
+    def __init__(self, model_path: str, warns: bool) -> None:
         # Clients take what comes before a slash or a colon for a provider.
         self._model = re.sub(r"[^\w.-]", "-", PurePath(model_path).name, flags=re.ASCII) or "model"
-        self._speaks = speaks
+        self._warns = warns
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._server: asyncio.Task[None] | None = None
         self._callers: dict[str, Caller] = {}  # by key
@@ -102,7 +102,7 @@ class Endpoint:
         return web.json_response(answer)
 
     def _say_once(self, overridden: set[str]) -> None:
-        if self._speaks and (new := sorted(overridden - self._overridden)):
+        if self._warns and (new := sorted(overridden - self._overridden)):
             logger.warning(
                 "the agent's %s: overridden, as the update is unbiased only for samples drawn with the run's settings",
                 ", ".join(f"{name:.40}" for name in new),

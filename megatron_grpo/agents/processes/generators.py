@@ -10,7 +10,7 @@ import numpy.random
 
 
 class Generators:
-    """Those that the imports have made since the last `gc.freeze()`, and the global ones."""
+    """The global generators, and those that the imports have made since the last `gc.freeze()`."""
 
     def __init__(self) -> None:
         objects = gc.get_objects()

@@ -11,10 +11,14 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from megatron_grpo.agents.processes.exiting import exit_as_a_script, forget_inherited_cleanups
 from megatron_grpo.agents.processes.generators import Generators
 from megatron_grpo.agents.processes.libraries import Import, import_all
-from megatron_grpo.agents.processes.process_main import INTERRUPT, answer_questions
+from megatron_grpo.agents.processes.process_main import (
+    INTERRUPT,
+    answer_questions,
+    exit_as_a_script,
+    forget_inherited_cleanups,
+)
 from megatron_grpo.lifetime import die_with_parent
 from megatron_grpo.usercode.keeper import kill_descendants, outlast_stop_signals
 

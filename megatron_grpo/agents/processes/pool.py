@@ -46,8 +46,8 @@ class TimedOutError(AgentError):
 
 
 class Processes:
-    def __init__(self, config: AgentConfig, speaks: bool) -> None:
-        self.config, self.host, self._speaks = config, Host(), speaks
+    def __init__(self, config: AgentConfig, warns: bool) -> None:
+        self.config, self.host, self._warns = config, Host(), warns
         self._idle: list[Process] = []
         self._has_warned = False
 
@@ -93,7 +93,7 @@ class Processes:
 
     def _set_limits(self, loaded: Loaded) -> None:
         places = self.config.concurrency or max(1, min(_USUAL_CONCURRENCY, host_share() // loaded.own_bytes))
-        if self._speaks and not self.config.concurrency and places < _USUAL_CONCURRENCY:
+        if self._warns and not self.config.concurrency and places < _USUAL_CONCURRENCY:
             logger.warning(
                 "each process of the agent takes %d MiB for its import, so %d episodes run at once. Set "
                 "agent.concurrency, or name the modules that the processes may share in agent.preload",
@@ -125,7 +125,7 @@ class Processes:
             if self.config.environment and process.is_alive():
                 await process.ask("close", seconds=seconds)
         except AgentError as error:
-            if self._speaks and not self._has_warned:
+            if self._warns and not self._has_warned:
                 logger.warning("closing the environment failed: %s", error)
             self._has_warned = True
             return False
@@ -142,7 +142,7 @@ class Process:
         self._stood: Cause | None = None
 
     def is_alive(self) -> bool:
-        """Only between two questions."""
+        """Call it only while no question is open, as it reads from the socket."""
         try:
             return bool(self._child and self._child[1].fileno() >= 0 and self._child[1].recv(1))
         except BlockingIOError:

@@ -1,5 +1,11 @@
 """The program inside a process that runs episodes. It imports the user's code itself, as a script would."""
 
+import atexit
+import gc
+import io
+import logging
+import multiprocessing.process
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -7,19 +13,19 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from contextlib import suppress
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from megatron_grpo.agents.processes.exiting import exit_as_a_script
 from megatron_grpo.agents.processes.libraries import Import, recording_imports
 from megatron_grpo.agents.processes.program import Program
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.usercode.failures import MisuseError, describe_error, describe_stack
-from megatron_grpo.usercode.keeper import ending_forked_children
+from megatron_grpo.usercode.keeper import ending_forked_children, has_children, kill_descendants
 
 HEADER = struct.Struct("!Q")  # the size of a message
 INTERRUPT = signal.SIGUSR2  # the sign that a call is out of time, or that its episode is over
@@ -108,3 +114,28 @@ class _Process:
     def _send(self, message: tuple[str, Any]) -> None:
         pickled = pickle.dumps(message)
         self._channel.sendall(HEADER.pack(len(pickled)) + pickled)
+
+
+def forget_inherited_cleanups() -> None:
+    """Call it after a fork, or the first process to exit would stop a server or remove a folder that all share."""
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+    atexit._clear()
+    for function in (logging.shutdown, finalize._exitfunc, multiprocessing.util._exit_function):  # type: ignore[attr-defined]
+        atexit.register(function)
+
+
+def exit_as_a_script() -> NoReturn:
+    """The parts of Python's own exit that a script counts on. The rest would copy all the memory that is shared."""
+    for child in multiprocessing.active_children():
+        if not child.daemon:  # an exit function would wait for it. A `Pool` ends its own, and hangs if one was killed
+            child.kill()
+    atexit._run_exitfuncs()
+    for file in [each for each in gc.get_objects() if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)]:
+        with suppress(Exception):
+            file.flush()
+    if has_children():
+        kill_descendants(os.getpid())
+    os._exit(0)

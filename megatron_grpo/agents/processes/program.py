@@ -17,7 +17,7 @@ from megatron_grpo.rewards.workers.calling import to_outcome
 from megatron_grpo.rewards.workers.calls import Outcome
 from megatron_grpo.rewards.workers.snapshots import pickled_copy, take_snapshot
 from megatron_grpo.usercode.failures import FAILURES, MisuseError, hide_secrets
-from megatron_grpo.usercode.importing import load_function
+from megatron_grpo.usercode.importing import Signature, load_function
 from megatron_grpo.usercode.keeper import ending_forked_children
 
 _MAX_RESULT = 5 << 20  # characters; more than any conversation may have
@@ -135,7 +135,7 @@ class Program:
         return reward, take_snapshot(environment) if wants_snapshot and self._factory else None
 
     def close(self) -> None:
-        """However the episode ended."""
+        """Close the environment, however the episode ended."""
         environment, self._environment = self._environment, None
         if _is_closer(getattr(environment, "close", None)):
             self._call(environment.close)
@@ -158,9 +158,8 @@ class Program:
         return tools
 
     def _call_with_named(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        parameters = inspect.signature(function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        if not (signature := Signature(function)).takes_any:
+            arguments = {name: value for name, value in arguments.items() if name in signature.named}
         return self._call(function, **arguments)
 
     def _call(self, function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> Any:
@@ -193,13 +192,7 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _required(function: Callable[..., Any], *given: str) -> list[str]:
-    return [
-        name
-        for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        and name not in ("prompt", *given)
-    ]
+    return [name for name in Signature(function).required if name not in ("prompt", *given)]
 
 
 def _row(prompt: Prompt) -> dict[str, Any]:
@@ -207,7 +200,7 @@ def _row(prompt: Prompt) -> dict[str, Any]:
 
 
 def _is_closer(close: Any) -> bool:
-    """One that needs an argument, as in `close(door)`, is a tool."""
+    """Whether `close` ends the environment. One that needs an argument, as in `close(door)`, is a tool."""
     return callable(close) and not (inspect.ismethod(close) and _required(close))
 
 

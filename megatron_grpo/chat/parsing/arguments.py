@@ -23,7 +23,8 @@ def read_json_at(text: str, start: int) -> tuple[Any, int]:
         value, end = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode(text, start)
     except RecursionError:
         raise _TooDeepError(_TOO_DEEP) from None
-    _check_depth(value)
+    if is_nested_beyond(value, MAX_DEPTH):
+        raise _TooDeepError(_TOO_DEEP)
     return value, end
 
 
@@ -42,6 +43,16 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key!r:.60} is given twice")
         mapping[key] = value
     return mapping
+
+
+def is_nested_beyond(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth + 1):
+        containers = [each for each in level if isinstance(each, list | dict)]
+        if not containers:
+            return False
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def typed(text: str, name: str, parameters: Any) -> Any:
@@ -71,7 +82,7 @@ def typed(text: str, name: str, parameters: Any) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """As JSON, or as Python prints it, which is how some templates write booleans, None and lists."""
+    """Read a value as JSON, or as Python prints it, which is how some templates write booleans, None and lists."""
     try:
         return read_json(text)
     except json.JSONDecodeError:
@@ -81,16 +92,6 @@ def _literal(text: str) -> Any:
             return read_json(json.dumps(ast.literal_eval(text.strip())))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(error) from None
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, list | dict)]
-        if not containers:
-            return
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    raise _TooDeepError(_TOO_DEEP)
 
 
 def _property(parameters: Any, name: str) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def to_call(name: Any, arguments: Any) -> ToolCall:
 
 
 def calls_in(value: Any) -> Iterator[ToolCall]:
-    """From an object with a name and arguments, or a list of them."""
+    """The calls in an object with a name and arguments, or in a list of such objects."""
     for item in value if isinstance(value, list) and value else [value]:
         function = function_of(item) if isinstance(item, dict) else {}
         key = "arguments" if "arguments" in function else "parameters"

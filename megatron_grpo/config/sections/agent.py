@@ -48,7 +48,7 @@ class AgentConfig(Section):
 
     @property
     def import_paths(self) -> dict[str, str]:
-        """Of all the user's code, by key. Empty if the run has no agent."""
+        """The path of each tool, environment and function, by its key. Empty if the run has no agent."""
         named = {"agent.environment": self.environment, "agent.function": self.function}
         tools = {f"agent.tools.{index}": path for index, path in enumerate(self.tools)}
         return tools | {key: path for key, path in named.items() if path is not None}

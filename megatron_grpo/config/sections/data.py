@@ -94,12 +94,12 @@ class DataConfig(Section):
 
     @property
     def weights(self) -> dict[str, float]:
-        """Of the mixture's sources that are drawn from, in the order of their names."""
+        """The weight of each source of the mixture that is drawn from, in the order of their names."""
         return {name: source.weight for name, source in sorted(self.mixture.items()) if source.weight}
 
     @property
     def eval_sets(self) -> dict[str, Sources]:
-        """Without the one that `eval_split` makes."""
+        """The sources of each evaluation set, apart from the one that `eval_split` makes."""
         named = self.eval if isinstance(self.eval, dict) else {"eval": self.eval}
         return {name: sources for name, sources in named.items() if sources}
 

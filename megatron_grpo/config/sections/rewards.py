@@ -95,7 +95,7 @@ class JudgeSettings(Section):
 
     @property
     def columns(self) -> list[str]:
-        """Those of the data that the prompt names, in lower case."""
+        """The data's columns that the prompt names, in lower case."""
         names = dict.fromkeys(name.lower() for _, name, _, _ in string.Formatter().parse(self.prompt) if name)
         return [name for name in names if name not in ("prompt", "completion")]
 

@@ -256,7 +256,7 @@ class TrainConfig(Section):
     @field_validator("micro_batch_tokens", mode="wrap")
     @classmethod
     def _check_budget(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
-        """One message, in place of one for each type that it may have."""
+        """Give one message, in place of one for each type that the value may have."""
         with suppress(ValidationError):
             if (budget := validate(value)) == "auto" or budget >= 1:
                 return budget

@@ -76,12 +76,12 @@ class VllmConfig(Section):
 
     @property
     def started_share(self) -> float:
-        """Of each GPU, for a server that we start."""
+        """The share of each GPU that a server takes if we start it."""
         return self.memory_share or (0.5 if self.colocate else 0.85)
 
     @property
     def expected_share(self) -> float:
-        """Of each GPU, the most that a server takes. It is all of it where the config does not tell."""
+        """The largest share of each GPU that a server takes: all of it, where the config does not tell."""
         resized = any(word in argument for argument in self.extra_args for word in ("memory", "blocks", "config"))
         return 1.0 if resized or (self.urls and not self.memory_share) else self.started_share
 

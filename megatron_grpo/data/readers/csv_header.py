@@ -63,7 +63,7 @@ class Header:
 
 
 def _is_common(name: str) -> bool:
-    """Such as `problems`, `short_answer`, `goldAnswer` and `Final answer (gold)`; not `task_1` or `my answer`."""
+    """Whether a name is usual for a column: `problems`, `goldAnswer` or `Final answer (gold)`, but not `task_1`."""
     name = name.partition("(")[0].strip()
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d", name)
     are_common = [_COMMON_WORD.fullmatch(word.lower()) for word in words]
@@ -78,6 +78,6 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _key(name: str) -> str:
-    """Empty for an index."""
+    """The spelling by which two headers are compared. It is empty for an index."""
     key = fold(name).replace(" ", "").replace("_", "").replace("-", "").replace('"', "")
     return "" if _INDEX.fullmatch(name) else key

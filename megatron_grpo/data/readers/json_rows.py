@@ -3,12 +3,12 @@
 import itertools
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megatron_grpo.chat.parsing.arguments import is_nested_beyond, without_repeats
 from megatron_grpo.data.prompts import Rows
 from megatron_grpo.data.readers.json_layouts import require_no_table, rows_of
 from megatron_grpo.data.readers.text_files import MAX_FILE_BYTES, read_lines
@@ -19,17 +19,7 @@ MAX_DEPTH = 64
 _TOO_DEEP = f"a row may nest {MAX_DEPTH} levels at most"
 _BLANK = " \t\r\n\ufeff\x1a"  # joined files have a byte-order mark in the middle; DOS ends with Ctrl-Z
 _FILLED = re.compile(f"[^{_BLANK}]")
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-        raise ValueError(f"the key {twice!r} is given twice")
-    return record
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, strict=False)
 
 
 def read_json(path: Path, columns: Sequence[str]) -> Rows:
@@ -92,13 +82,8 @@ def _skip_blanks(text: str, start: int) -> int:
 def _check_row(record: Any, text: str) -> None:
     if not isinstance(record, dict):
         raise ValueError(f'a row must be an object such as {{"prompt": "..."}}, not {record!r:.60}')
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        level: list[Any] = [record]
-        for _ in range(MAX_DEPTH):
-            children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-            level = [child for child in children if isinstance(child, dict | list)]
-        if level:
-            raise ValueError(_TOO_DEEP)
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_nested_beyond(record, MAX_DEPTH):
+        raise ValueError(_TOO_DEEP)
 
 
 def _cause(error: Exception) -> str:

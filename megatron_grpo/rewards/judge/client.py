@@ -117,7 +117,7 @@ def _read_reply(text: str, answer: str, pause: float) -> str:
 
 
 def _asked_pause(headers: Mapping[str, str]) -> float:
-    """In seconds. `Retry-After` is a number of them, or a date."""
+    """The seconds that the server asks us to wait. `Retry-After` is a number of them, or a date."""
     with suppress(KeyError, ValueError):
         return float(headers["Retry-After-Ms"]) / 1000
     with suppress(KeyError, ValueError):

@@ -64,7 +64,7 @@ class ScoreReader:
         return self._checked(last.score, reply)
 
     def _own_marks(self, text: str) -> list[_Mark]:
-        """Those outside quotes. In a JSON object, only its own fields count."""
+        """The marks that stand outside quotes. In a JSON object, only its own fields count."""
         marks = []
         if not self._settings.pattern:
             for start, end, fields in list(_json_objects(text)):
@@ -83,7 +83,7 @@ class ScoreReader:
                 yield _Mark(self._score_of(match[group]) if is_whole else None, *match.span())
 
     def _scores_in(self, fields: tuple[tuple[str, Any], ...]) -> list[float | None]:
-        """Of the outermost level that names a score. `score` goes before `style_score`."""
+        """The scores at the outermost level that names one. `score` goes before `style_score`."""
         for name in (rf"(?i)(?:(?:final|overall|total)[ _])?{_NAME}", rf"(?i).*{_NAME}"):
             matches = [self._alone.fullmatch(str(value)) for key, value in fields if re.fullmatch(name, key)]
             if matches:

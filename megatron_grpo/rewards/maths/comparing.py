@@ -90,5 +90,5 @@ def _as_decimal(number: re.Match[str]) -> str:
 
 
 def _terms(sequence: str) -> list[str]:
-    """With their separators. 04:00 is 4."""
+    """The terms of a sequence, with their separators. 04:00 gives 4."""
     return re.findall(r"[1-9]\d*|0\b|[^\s\d,{}]", sequence.strip().removesuffix(":00"))

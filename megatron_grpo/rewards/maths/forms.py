@@ -49,7 +49,7 @@ def is_sequence(value: str) -> bool:
 
 
 def items_of(latex: str, separator: str = ",") -> list[str]:
-    """Split outside brackets."""
+    """Split at each separator that stands outside brackets."""
     items, depth = [""], 0
     for token in re.findall(rf"{GAP}|\d,(?=\d{{3}}\b)|.", latex):
         depth += (token in "([{") - (token in ")]}")
@@ -68,7 +68,7 @@ def _as_tuples(latex: str) -> str:
 
 
 def _ascending(latex: str) -> str:
-    """a > b > c as c < b < a."""
+    """Write a > b > c as c < b < a."""
     if len(parts := _GREATER.split(latex)) < 5 or re.search(r"[<,=]|\\le", latex):
         return latex
     return " ".join(_GREATER.sub(lambda sign: "<" if sign[0] == ">" else r"\le", part) for part in reversed(parts))

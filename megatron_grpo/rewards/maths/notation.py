@@ -61,7 +61,7 @@ _NEIGHBOURS: Rules = [
 
 
 def without_markup(text: str) -> str:
-    """On one line, with no delimiters, styles or final period, and one spelling of each symbol."""
+    """The text on one line, with no delimiters, styles or final period, and one spelling of each symbol."""
     return rewrite(" ".join(text.translate(_SYMBOLS).split()), _MARKUP)
 
 

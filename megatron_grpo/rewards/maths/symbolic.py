@@ -58,7 +58,7 @@ def _agree(gold: list[Any], given: list[Any], seconds: Any) -> bool:
 
 
 def _leading_zeros(expressions: list[Any]) -> int:
-    """After the decimal point, in the smallest number that any of them holds."""
+    """Count the zeros after the decimal point, in the smallest number that any of the expressions holds."""
     trees = [sympy.ImmutableMatrix(one) if isinstance(one, sympy.MatrixBase) else one for one in expressions]
     parts = [part for tree in trees if isinstance(tree, sympy.Basic) for part in sympy.preorder_traversal(tree)]
     sizes = [abs(part.evalf()) for part in parts if isinstance(part, sympy.Expr) and part.is_number]

@@ -42,12 +42,12 @@ _SUM = re.compile(r"(?:(?=.*(?:[-+*/x]|\\[tdc]))(?:[a-z]{2,}|(?<=[\d)] )[a-z]|(?
 
 
 def has_words(text: str) -> bool:
-    """Outside \\text{}."""
+    """Whether the text has words outside \\text{}."""
     return any(map(_is_word, _LETTERS.finditer(in_latex(_TEXT.sub(" ", text[:LONGEST])))))
 
 
 def as_text(text: str) -> str:
-    """For answers that are words, or that Math-Verify cannot read. Only a space between digits means something."""
+    """The form in which answers are compared as text. Only a space between digits means something."""
     text = re.sub(r"([_^])\{(\w)\}(?!\d)", r"\1\2", _TEXT.sub(r"\1", without_markup(text)))
     return re.sub(rf"(?<!\d){GAP}++|{GAP}++(?!\d)", "", text).removesuffix(".")
 
@@ -63,7 +63,7 @@ def claims(gold: str) -> set[str]:
 
 
 def values_of(answer: str) -> list[str]:
-    """In LaTeX and without words: all that it has, as a list, and then the one that it states, if that is clear."""
+    """The answer's values in LaTeX: first all of them as a list, then the one that it states, if that is clear."""
     latex = in_latex(answer)
     first = re.search(r"[\d=]|\\(?!text|math|mbox|approx)[a-z]", latex)
     aside = _ASIDE.search(latex, first.end()) if first else None
@@ -105,7 +105,7 @@ def _runs(latex: str) -> list[tuple[str, str]]:
 
 
 def _is_word(letters: re.Match[str]) -> bool:
-    """As against a product of variables, such as ab, xyz, qEd or at^2, or the points of an angle."""
+    """Whether the letters are a word, and not a product such as xyz, qEd or at^2, or the points of an angle."""
     word, is_in_formula = letters[0].lower(), letters.string.startswith(("^", ")", "}"), letters.end())
     if _SHORT_UNITS.fullmatch(word) or not word.isascii() or (_SHORT_WORDS.fullmatch(word) and not is_in_formula):
         return True

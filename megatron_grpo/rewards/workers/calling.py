@@ -14,11 +14,12 @@ from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.records import MAX_REWARD, Message
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
 from megatron_grpo.rewards.registry import BUILT_INS
-from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, RewardTraits, RunContext, Verdict, failed
-from megatron_grpo.rewards.workers.factories import Signature, make_function
+from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, Rating, RewardTraits, RunContext, failed
+from megatron_grpo.rewards.workers.factories import make_function
 from megatron_grpo.rewards.workers.logbook import Logbook
 from megatron_grpo.rewards.workers.snapshots import Environments, with_results
 from megatron_grpo.usercode.failures import FAILURES, MisuseError, describe_error
+from megatron_grpo.usercode.importing import Signature
 from megatron_grpo.usercode.keeper import ending_forked_children
 
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
@@ -49,21 +50,21 @@ class Reward:
         lowered = None if columns is None else frozenset(map(str.lower, columns))
         self.traits = RewardTraits(lowered, signature.is_async, requirements)
 
-    def score_now(self, group: GroupInput) -> list[Verdict]:
-        """For a plain function, which may start an event loop of its own and so must not run inside one."""
+    def score_now(self, group: GroupInput) -> list[Rating]:
+        """Call a plain function. It may start an event loop of its own, and so must not run inside one."""
         try:
             self.score(group).send(None)
         except StopIteration as end:
             return list(end.value)
         raise AssertionError("only an async function suspends")
 
-    async def score(self, group: GroupInput) -> list[Verdict]:
+    async def score(self, group: GroupInput) -> list[Rating]:
         """A function may edit its arguments, so each completion has its own. A large one is shared until it does."""
         size, values = len(group.texts), {**group.prompt.columns, "prompts": self._prompt(group)}
         packed = {key: pickle.dumps(value) for key, value in values.items()}
         shared = [key for key in packed if len(packed[key]) > _LARGE_BYTES and not self._edits_columns]
 
-        async def score() -> list[Verdict]:
+        async def score() -> list[Rating]:
             lists = {
                 key: [values[key] if key in shared else pickle.loads(packed[key]) for _ in range(size)]
                 for key in values
@@ -73,11 +74,11 @@ class Reward:
             except FAILURES as error:
                 return failed(describe_error(error), group)
 
-        verdicts = await score()
+        ratings = await score()
         if any(pickle.dumps(values[key]) != packed[key] for key in shared):
             self._edits_columns, shared = True, []
-            verdicts = await score()
-        return verdicts
+            ratings = await score()
+        return ratings
 
     def _prompt(self, group: GroupInput) -> str | list[Message]:
         content = group.prompt.content
@@ -87,7 +88,7 @@ class Reward:
             return [{"role": "user", "content": content}]
         return content
 
-    async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
+    async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Rating]:
         chat, size, logbook = not isinstance(lists["prompts"][0], str), len(group.texts), Logbook()
         replies = [[{"role": "assistant", "content": text}] if chat else text for text in group.texts]
         is_users = self._config.function not in BUILT_INS
@@ -112,26 +113,26 @@ class Reward:
             else:
                 raise
             raise MisuseError(f"{describe_error(error)}; {advice}") from error
-        return _verdicts(_one_for_each(result, size), logbook)
+        return _ratings(_one_for_each(result, size), logbook)
 
-    async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
-        verdicts = []
+    async def _call_verl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Rating]:
+        ratings = []
         for index in range(len(group.texts)):
             logbook = Logbook()
             arguments = self._named_only(_trl_objects(group, logbook)) | self._verl_row(group, lists, index)
             try:
-                verdicts += _verdicts([await self._call(arguments, group.prompt.columns)], logbook)
+                ratings += _ratings([await self._call(arguments, group.prompt.columns)], logbook)
             except FAILURES as error:
-                verdicts.append(Verdict(describe_error(error)))
-        return verdicts
+                ratings.append(Rating(describe_error(error)))
+        return ratings
 
-    async def _call_verl_batch(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Verdict]:
+    async def _call_verl_batch(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Rating]:
         rows, logbook = [self._verl_row(group, lists, index) for index in range(len(group.texts))], Logbook()
         arguments = self._named_only(_trl_objects(group, logbook) | lists)
         arguments |= {
             f"{key}s": [row[key] for row in rows] for key in ("solution_str", *_VERL_COLUMNS) if key in rows[0]
         }
-        return _verdicts(_one_for_each(await self._call(arguments, group.prompt.columns), len(rows)), logbook)
+        return _ratings(_one_for_each(await self._call(arguments, group.prompt.columns), len(rows)), logbook)
 
     def _verl_row(self, group: GroupInput, lists: dict[str, list[Any]], index: int) -> dict[str, Any]:
         row = {
@@ -188,10 +189,10 @@ def _one_for_each(result: Any, size: int) -> Sequence[Any]:
     return values
 
 
-def _verdicts(results: Sequence[Any], logbook: Logbook) -> list[Verdict]:
+def _ratings(results: Sequence[Any], logbook: Logbook) -> list[Rating]:
     records = [dict(each) if isinstance(each, Mapping) and "score" in each else {"score": each} for each in results]
     outcomes = [to_outcome(record.pop("score")) for record in records]
-    return logbook.verdicts(outcomes, records)
+    return logbook.ratings(outcomes, records)
 
 
 def to_outcome(value: Any) -> Outcome:

@@ -60,7 +60,7 @@ class GroupInput:
     state: TrainerState = field(default=TrainerState(), kw_only=True)
 
 
-class Verdict(NamedTuple):
+class Rating(NamedTuple):
     """What one function says of one completion."""
 
     outcome: Outcome
@@ -84,8 +84,8 @@ class RewardTraits(NamedTuple):
         return self.columns is None or name.lower() in self.columns
 
 
-def failed(cause: str, group: GroupInput) -> list[Verdict]:
-    return [Verdict(cause)] * len(group.texts)
+def failed(cause: str, group: GroupInput) -> list[Rating]:
+    return [Rating(cause)] * len(group.texts)
 
 
 def timed_out(seconds: float) -> str:

@@ -11,6 +11,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.registry import load_reward
 from megatron_grpo.rewards.workers.calls import Requirement, RunContext
 from megatron_grpo.usercode.failures import FAILURES, describe_error
+from megatron_grpo.usercode.importing import Signature
 from megatron_grpo.usercode.keeper import ending_forked_children
 
 # A function that names one of these is a reward itself.
@@ -18,15 +19,6 @@ _REWARD_ARGUMENTS = {
     *("prompts", "rendered_prompts", "completions", "completion_ids", "finish_reasons", "environments"),
     *("trainer_state", "log_metric", "log_extra", "solution_str", "solution_strs"),
 }
-
-
-class Signature:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        parameters = inspect.signature(function).parameters.values()
-        self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self.named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        self.required = [name for name, parameter in self.named.items() if parameter.default is parameter.empty]
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 class Made(NamedTuple):

@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from megatron_grpo.records import MAX_REWARD
-from megatron_grpo.rewards.workers.calls import Outcome, Verdict
-from megatron_grpo.usercode.failures import MisuseError
+from megatron_grpo.rewards.workers.calls import Outcome, Rating
+from megatron_grpo.usercode.failures import MisuseError, printable
 
 
 class Logbook:
-    """For one call of a function."""
+    """Holds what one call of a function reports."""
 
     def __init__(self) -> None:
         self._metrics: dict[str, list[float]] = defaultdict(list)
@@ -23,30 +23,30 @@ class Logbook:
         if not isinstance(number := _plain(value), Real):
             raise MisuseError(f"log_metric({name!r}, ...) needs a number, not {value!r:.60}")
         if _can_average(number):
-            self._metrics[_text(name)].append(float(number))
+            self._metrics[printable(name)].append(float(number))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise MisuseError(f"log_extra({column!r}, ...) needs a list, not {values!r:.60}")
-        self._extras[_text(column)].extend(map(_as_json, values))
+        self._extras[printable(column)].extend(map(_as_json, values))
 
-    def verdicts(self, outcomes: Sequence[Outcome], fields: Sequence[Mapping[Any, Any]]) -> list[Verdict]:
+    def ratings(self, outcomes: Sequence[Outcome], fields: Sequence[Mapping[Any, Any]]) -> list[Rating]:
         """`fields` are each completion's own, from a dict that the function returned for it."""
         for column, values in self._extras.items():
             if len(values) != len(outcomes):
                 raise MisuseError(f"log_extra got {len(values)} values of {column!r} for {len(outcomes)} completions")
-        verdicts = []
+        ratings = []
         for index, (outcome, completion_fields) in enumerate(zip(outcomes, fields, strict=True)):
             # As many completions carry the mean as there were calls, so the mean over episodes is that over calls.
             metrics = {name: fmean(values) for name, values in self._metrics.items() if index < len(values)}
             extras = {column: values[index] for column, values in self._extras.items()}
             for name, value in completion_fields.items():
                 if not isinstance(value := _plain(value), Real):
-                    extras[_text(name)] = _as_json(value)
+                    extras[printable(name)] = _as_json(value)
                 elif _can_average(value):
-                    metrics[_text(name)] = float(value)
-            verdicts.append(Verdict(outcome, metrics, extras))
-        return verdicts
+                    metrics[printable(name)] = float(value)
+            ratings.append(Rating(outcome, metrics, extras))
+        return ratings
 
 
 def _plain(value: Any) -> Any:
@@ -58,17 +58,13 @@ def _can_average(number: Any) -> bool:
     return bool(abs(number) <= MAX_REWARD)  # not NaN either
 
 
-def _text(value: Any) -> str:
-    return str(value).encode(errors="replace").decode()  # files cannot hold half a surrogate pair
-
-
 def _as_json(value: Any) -> Any:
     value = _plain(value)
     if isinstance(value, Mapping):
-        return {_text(key): _as_json(item) for key, item in value.items()}
+        return {printable(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     # A subclass, such as a user's enum, could not be unpickled in the trainer.
-    return value if value is None or type(value) in (bool, int) else _text(value)
+    return value if value is None or type(value) in (bool, int) else printable(value)

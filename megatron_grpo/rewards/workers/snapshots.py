@@ -34,7 +34,7 @@ def with_results(messages: list[Message], as_lists: bool) -> list[Message]:
 
 
 class Environments(Sequence[Any]):
-    """Restored at first use, which imports the agent's file. Most rewards that take `**kwargs` never look."""
+    """Restores them at first use, which imports the agent's file. Most rewards that take `**kwargs` never look."""
 
     def __init__(self, snapshots: list[bytes]) -> None:
         self._snapshots = snapshots
@@ -63,7 +63,7 @@ def _restore(snapshot: bytes) -> Any:
 
 
 def pickled_copy(value: Any) -> bytes | None:
-    """None unless it loads again. A copy of what has `__del__` would release the original's resources."""
+    """The pickle, or None unless it loads again. A copy with `__del__` would release the original's resources."""
     with suppress(Exception):  # a class may refuse in any way
         if not hasattr(type(value), "__del__"):
             pickle.loads(pickled := cloudpickle.dumps(value))  # its class may be a notebook's

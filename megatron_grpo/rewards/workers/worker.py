@@ -10,7 +10,7 @@ import psutil
 
 from megatron_grpo.config.sections.rewards import RewardConfig, reward_names
 from megatron_grpo.errors import InputError
-from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, RewardTraits, RunContext, Verdict, timed_out
+from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, Rating, RewardTraits, RunContext, timed_out
 from megatron_grpo.usercode.process import LOAD_SECONDS, ProcessLostError, UserProcess
 
 logger = logging.getLogger(__name__)
@@ -41,18 +41,18 @@ class RewardWorker(UserProcess):
         self._pid, traits = reply
         return list(traits)
 
-    def score(self, function: int, group: GroupInput, seconds: float) -> list[Verdict]:
-        verdicts: list[Verdict] = self.ask((function, group, seconds), seconds)
-        outcomes = [verdict.outcome for verdict in verdicts]
+    def score(self, function: int, group: GroupInput, seconds: float) -> list[Rating]:
+        ratings: list[Rating] = self.ask((function, group, seconds), seconds)
+        outcomes = [rating.outcome for rating in ratings]
         with self.lock, contextlib.suppress(psutil.Error):  # it has ended, which `has_ended` shows
             self._is_retiring |= timed_out(seconds) in outcomes  # a cancelled call's threads and processes live on
             if self.is_busy():  # what running calls hold is no leak, and they may finish
-                return verdicts
+                return ratings
             if leak := self._leak(function, outcomes):
                 logger.warning("replacing a reward worker, as it %s", leak)
             if leak or self._is_retiring:
                 self.end()
-        return verdicts
+        return ratings
 
     def is_usable(self) -> bool:
         return not self._is_retiring and not self.has_ended()

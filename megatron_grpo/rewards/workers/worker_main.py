@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.rewards.workers.calling import Reward
-from megatron_grpo.rewards.workers.calls import GroupInput, Verdict, failed, timed_out
+from megatron_grpo.rewards.workers.calls import GroupInput, Rating, failed, timed_out
 from megatron_grpo.usercode.process import SIGN_OF_LIFE
 
 _TICK_SECONDS = 0.02
@@ -46,7 +46,7 @@ def serve(connection: Connection) -> None:
 
 async def _overlap(connection: Connection, rewards: dict[int, Reward], first: _Call) -> None:
     """Take further calls for as long as one is running. A call that runs out of time is cancelled alone."""
-    calls: dict[asyncio.Task[list[Verdict]], _Call] = {}
+    calls: dict[asyncio.Task[list[Rating]], _Call] = {}
     new: _Call | None = first
     while new or calls:
         if new:
@@ -59,8 +59,8 @@ async def _overlap(connection: Connection, rewards: dict[int, Reward], first: _C
         for task, call in list(calls.items()):
             call.spent += 0 if rewards[call.function].has_own_time_limit else spent
             if task.done() or call.spent >= call.seconds:
-                verdicts = failed(timed_out(call.seconds), call.group) if task.cancel() else task.result()
-                connection.send((calls.pop(task).job, verdicts))
+                ratings = failed(timed_out(call.seconds), call.group) if task.cancel() else task.result()
+                connection.send((calls.pop(task).job, ratings))
         connection.send(SIGN_OF_LIFE)
         new = _receive(connection) if calls and connection.poll() else None
     await asyncio.sleep(0)  # lets a cancelled call begin to clean up

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.config import Config
+from megatron_grpo.config.sections.agent import AgentConfig
+from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.migrations import CHANGED_DEFAULTS
 from megatron_grpo.usercode.code_files import source_file, with_imported_files
 from megatron_grpo.usercode.passed_objects import code_digest, is_object
@@ -29,10 +30,10 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], prefix: 
             yield f"{prefix}{key}: {json.dumps(before[key])} -> {json.dumps(now[key])}"
 
 
-def code_sources(config: Config) -> dict[str, str]:
+def code_sources(rewards: Sequence[RewardConfig], agent: AgentConfig) -> dict[str, str]:
     """A digest of the file that defines each reward, tool or agent, with the user's files that it imports."""
-    rewards = {f"rewards[{index}]": reward.function for index, reward in enumerate(config.rewards)}
-    digests = {key: _code_digest(function) for key, function in (rewards | config.agent.import_paths).items()}
+    functions = {f"rewards[{index}]": reward.function for index, reward in enumerate(rewards)}
+    digests = {key: _code_digest(function) for key, function in (functions | agent.import_paths).items()}
     return {f"the code of {key}": digest for key, digest in digests.items() if digest}
 
 
@@ -46,7 +47,7 @@ def _code_digest(function: str) -> str | None:
 
 
 def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[str, Any]:
-    """Those of `settings` on which saved groups depend."""
+    """The part of `settings` on which saved groups depend."""
     shaping: dict[str, Any] = {
         section: {key: value for key, value in settings[section].items() if key not in irrelevant}
         for section, irrelevant in _IRRELEVANT.items()

@@ -14,12 +14,11 @@ from megatron_grpo.backend.state import State, load_state, state_to_save
 from megatron_grpo.checkpoint.background import Background
 from megatron_grpo.checkpoint.best import Best
 from megatron_grpo.checkpoint.manifest import MODEL_FILES, PROMPTS, TENSORS, UNTRAINED, AdapterSizes, Manifest
-from megatron_grpo.checkpoint.pruning import prune
-from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.checkpoint.staging import Staging
-from megatron_grpo.checkpoint.store import CheckpointStore
+from megatron_grpo.checkpoint.store import CheckpointStore, prune
+from megatron_grpo.checkpoint.weights import SafeReader
 from megatron_grpo.config import Config
-from megatron_grpo.data.history import PromptHistory
+from megatron_grpo.data.overlap import PromptHistory
 from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models.storage.lineage import Lineage
 from megatron_grpo.outputs.folder import RunFolder
@@ -28,7 +27,7 @@ from megatron_grpo.parallel.ranks import Channel, Ranks
 from megatron_grpo.rollout.source import Position
 from megatron_grpo.session.inputs import Inputs
 from megatron_grpo.session.resume.changes import changed_settings, rollout_settings
-from megatron_grpo.session.resume.stages import begins_stage, read_history
+from megatron_grpo.session.resume.identity import begins_stage, read_history
 from megatron_grpo.session.resume.untrained_groups import read_ahead, write_ahead
 from megatron_grpo.sync.folder import SHARD_BYTES, read_as_stored, write_description, write_safetensors
 
@@ -80,7 +79,6 @@ class Checkpoints:
         if self.ranks.is_first and PROMPTS in manifest.files:
             self._history, self._recorded_draws = read_history([self._found]), manifest.next_draw
         reader = SafeReader(path / TENSORS)
-        reader.read_metadata()  # a refusal raised inside torch's loader would come back as a traceback
         moments = manifest.optimizer == self.config.optimizer.name == "adamw"
         load_state(learner.policy, reader, manifest.updates if moments else None)
         learner.nonfinite_in_a_row = manifest.nonfinite_in_a_row

@@ -17,8 +17,7 @@ from megatron_grpo.outputs.superseded import Superseded
 from megatron_grpo.rollout.evaluation import is_evaluated
 from megatron_grpo.session.inputs import Inputs
 from megatron_grpo.session.resume.changes import changed_settings
-from megatron_grpo.session.resume.identity import check_resumed_data, require_same
-from megatron_grpo.session.resume.stages import require_last_stage_finished
+from megatron_grpo.session.resume.identity import check_resumed_data, require_last_stage_finished, require_same
 from megatron_grpo.usercode.passed_objects import OBJECTS_NOTICE
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Start:
-    """Made while the folder is locked."""
+    """The caller must hold the folder's lock."""
 
     config: Config
     folder: RunFolder
@@ -95,7 +94,7 @@ class Start:
         self.folder.begin(step, dump_config(self.config), self._sets, ledger, superseded)
 
     def _files_to_write(self, start: int, step: int) -> Iterator[Path]:
-        """Those of `step`, in a launch that goes on from `start`."""
+        """The files of `step` that a launch writes if it goes on from `start`."""
         config, folder = self.config, self.folder
         if start < step <= config.train.steps:
             if config.logging.rollout_groups != 0:

@@ -85,7 +85,7 @@ BROKEN = {
     "first.jsonl": ('{"prompt": "b\n' + GOOD, ":1: not valid JSON"),
     "second.jsonl": (GOOD + "oops\n" + GOOD, ":2: not valid JSON"),
     "list.jsonl": (GOOD * 2 + "[1]\n", ":3: a row must be an object"),
-    "twice.jsonl": (GOOD + '{"prompt": "a", "prompt": "b"}', ":2: the key 'prompt' is given twice"),
+    "twice.jsonl": (GOOD + '{"prompt": "a", "prompt": "b"}', ":2: 'prompt' is given twice"),
     "twins.jsonl": ('{"prompt": "a", "x": 1, "X": 2}', ":1: the columns 'x' and 'X' differ only in case"),
     "key.jsonl": (GOOD + '{"promt": "a"}', ":2: no column 'prompt' among promt .*data.prompt_key"),
     "empty.jsonl": (GOOD + '{"prompt": " "}', ":2: the prompt is empty"),
@@ -112,7 +112,7 @@ BROKEN = {
     "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", ": this is a Git LFS pointer"),
     "no_extension": (JSONL, ": its name must tell its format"),
     "spaces.csv": ("prompt,answer, notes\na,1, x\n", ":1: only some of this header's ',' have a space"),
-    "twice.json": ('[{"prompt": "a"},\n{"prompt": "a", "prompt": "b"}]', ":2: the key 'prompt' is given twice"),
+    "twice.json": ('[{"prompt": "a"},\n{"prompt": "a", "prompt": "b"}]', ":2: 'prompt' is given twice"),
     "wrapped.json": ('{"data": [{"prompt": "a"}, 5]}', ":2: a row must be an object"),
     "book.xlsx": (b"PK\x03\x04", ": this is a spreadsheet"),
 }

@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megatron_grpo.data.readers import csv_rows, json_rows, parquet_size, sources
+from megatron_grpo.data.readers import csv_rows, json_rows, sources, table_rows
 from megatron_grpo.errors import InputError
 from tests.support.prompts import contents, json_lines, message, parquet
 
@@ -196,7 +196,7 @@ def repeated(value, count):
     ids=["dictionary", "list", "struct", "numbers", "rows", "prefixes", "fixed"],
 )
 def test_a_small_parquet_file_that_stands_for_a_huge_table_is_refused(read, monkeypatch, column, options):
-    monkeypatch.setattr(parquet_size, "_SMALL_BYTES", 10 << 20)
+    monkeypatch.setattr(table_rows, "_SMALL_BYTES", 10 << 20)
     content = parquet(pyarrow.table({"prompt": column}), compression="zstd", store_schema=False, **options)
     with pytest.raises(InputError, match="may expand 10,000 times, to 4 GiB at most"):
         read("a.parquet", content)
@@ -206,7 +206,7 @@ def test_rows_of_parquet_may_share_a_long_system_prompt(tmp_path):
     table = pyarrow.table({"prompt": list(map(str, range(200_000))), "system": repeated("x" * 6000, 200_000)})
     (path := tmp_path / "a.parquet").write_bytes(parquet(table, compression="zstd", store_schema=False))
     assert path.stat().st_size < 1_000_000
-    parquet_size.check_size(path, pyarrow.parquet.ParquetFile(path))
+    table_rows.check_size(path, pyarrow.parquet.ParquetFile(path))
 
 
 @pytest.mark.parametrize("column", ["tools", "prompt"])

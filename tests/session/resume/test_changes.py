@@ -11,8 +11,9 @@ import megatron_grpo
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import upgrade_settings
 from megatron_grpo.session import inputs
-from megatron_grpo.session.resume.changes import changed_settings, code_sources, rollout_settings, with_defaults
+from megatron_grpo.session.resume.changes import changed_settings, code_sources, rollout_settings
 from megatron_grpo.session.resume.identity import require_same
 from tests.support.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.support.runs import Run
@@ -49,7 +50,7 @@ def test_which_settings_shape_the_rollouts_that_are_saved_ahead(live, change, ma
 def test_a_key_that_a_later_version_added_is_no_change(live):
     now = parse_config(live()).model_dump(mode="json")
     older = now | {"rewards": [{"function": "tests.support.custom:high_tokens"}]}
-    assert with_defaults(older) == now
+    assert upgrade_settings(older) == now
     assert not list(changed_settings(merged(now, {"rollout": {"bucket_mib": 128.0}}), now))  # the default of 0.1
 
 

@@ -12,7 +12,7 @@ from megatron_grpo.cli.main import main
 from megatron_grpo.config import load_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.session.inputs import sized_by_epochs
-from megatron_grpo.session.resume.stages import require_last_stage_finished
+from megatron_grpo.session.resume.identity import require_last_stage_finished
 from tests.support.recorded import merged, read_jsonl, write_jsonl
 from tests.support.runs import Run, train, write_config
 

@@ -21,7 +21,7 @@ import megatron_grpo
 from megatron_grpo.backend.state import State
 from megatron_grpo.checkpoint import durable, store
 from megatron_grpo.checkpoint.manifest import measure, read_manifest
-from megatron_grpo.checkpoint.reader import SafeReader
+from megatron_grpo.checkpoint.weights import SafeReader
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from tests.support import FIXTURES, oracle
