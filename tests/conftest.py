@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     if any(map(importlib.util.find_spec, ("fla", "causal_conv1d"))):  # the oracle would run their kernels
-        from megatron_grpo.verify.plain_torch import import_without_kernels
+        from megatron_grpo.verify.plain.imports import import_without_kernels
 
         for family in ("qwen3_5", "qwen3_5_moe"):
             import_without_kernels(family)

@@ -6,7 +6,7 @@ from megatron_grpo.kernels.transfers import upload
 
 
 class RoutingTape:
-    """For the tokens that this rank's routers see. Layers are numbered among those with experts.
+    """The choices for the tokens that this rank's routers see. Layers are numbered among those with experts.
 
     A layer that it does not have yet is recorded from the first pass. Between passes, the choices stay in host memory.
     """

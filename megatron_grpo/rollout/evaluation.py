@@ -62,7 +62,12 @@ def evaluate(
         if ranks.max(must_stop()):  # before the sync, as a preemption may have ended the servers
             return None
         headers, kept, groups = [], [], None
-        with serving.at(step, must_stop), ranks.monitor.phase("eval"), suppress(_Stopped), saving(name) as save:
+        with (
+            serving.sampling_at(step, must_stop),
+            ranks.monitor.phase("eval"),
+            suppress(_Stopped),
+            saving(name) as save,
+        ):
             with closing(_complete_share(config, ranks, serving, runner, name, step, must_stop)) as finished:
                 for number, group in finished:
                     save(number, group)
@@ -125,7 +130,7 @@ def metric_names(config: Config, name: str, prompts: PromptSet) -> list[str]:
 
 
 def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:
-    """Its name, if it is the whole reward. An agent need not give one of its own."""
+    """The name of the function that gives the whole reward, if one does. An agent need not give one of its own."""
     weights = config.reward_weights
     for name in list(weights)[len(config.rewards) :]:
         if all(episode.score.parts.get(name) is None for episode in episodes):

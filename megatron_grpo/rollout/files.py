@@ -30,13 +30,17 @@ from megatron_grpo.records import (
 from megatron_grpo.rollout.json_values import shortened, to_json_value
 
 _MAX_ANSWER = 4096  # characters; it is on every line, and may be megabytes of test cases
-_VALUE_TYPES = {WEIGHT_VERSIONS: np.int32, LOGPROBS: np.float32, TEACHER_LOGPROBS: np.float32}  # fields of `Line`
+_VALUE_TYPES = {
+    WEIGHT_VERSIONS: np.int32,
+    LOGPROBS: np.float32,
+    TEACHER_LOGPROBS: np.float32,
+}  # fields of `RolloutLine`
 
 # Without `fail_fast`, a long list of wrong values would cost an error object for each.
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], Field(fail_fast=True)]
 
 
-class Line(BaseModel):
+class RolloutLine(BaseModel):
     """Only the first five fields are required. Unknown ones are ignored."""
 
     model_config = ConfigDict(extra="ignore")
@@ -114,15 +118,15 @@ class Line(BaseModel):
         """Without an `origin`, a `source` is a user's own field, and must not split the metrics."""
         return DataRow(self.origin, self.answer, self.source if self.origin else None)
 
-    def choices(self, routed: Architecture | None) -> Choices | None:
+    def sampled_routing(self, routed: Architecture | None) -> Choices | None:
         if routed is None or not self.mask().any():
             return None
         return decode_choices(self.routing, routed, len(self.prompt_ids) + len(self.completion_ids))
 
 
-def parse_line(text: str | bytes, origin: str) -> Line:
+def parse_line(text: str | bytes, origin: str) -> RolloutLine:
     try:
-        return Line.model_validate_json(text)
+        return RolloutLine.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
@@ -136,12 +140,12 @@ def parse_line(text: str | bytes, origin: str) -> Line:
         raise InputError(f"{origin}: {field}: {message}" if field else f"{origin}: {message}") from None
 
 
-def to_groups(lines: Iterable[Line], routed: Architecture | None = None) -> dict[int, Group]:
+def to_groups(lines: Iterable[RolloutLine], routed: Architecture | None = None) -> dict[int, Group]:
     """The lines of one step, by group. Numbered episodes come first, and the rest in the order of their lines.
 
     With `routed`, rows get the sampler's routing of that model.
     """
-    groups: dict[int, dict[tuple[bool, int], list[Line]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[int, dict[tuple[bool, int], list[RolloutLine]]] = defaultdict(lambda: defaultdict(list))
     for position, line in enumerate(lines):
         groups[line.group][(True, position) if line.episode is None else (False, line.episode)].append(line)
     return {
@@ -192,16 +196,16 @@ def _with_nulls(values: np.ndarray) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
-def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -> Group:
+def _to_group(episodes: Sequence[Sequence[RolloutLine]], routed: Architecture | None) -> Group:
     prompts: dict[tuple[int, ...], np.ndarray] = {}  # equal prompts are one array, which is then sent once
 
-    def to_row(line: Line) -> Row:
+    def to_row(line: RolloutLine) -> Row:
         return Row(
             prompt_ids=prompts.setdefault(tuple(line.prompt_ids), np.array(line.prompt_ids, np.int32)),
             completion_ids=np.array(line.completion_ids, np.int32),
             loss_mask=line.mask(),
             values=line.values(),
-            inputs={} if (choices := line.choices(routed)) is None else {ROUTING: choices},
+            inputs={} if (choices := line.sampled_routing(routed)) is None else {ROUTING: choices},
             finish_reason=line.finish_reason,
             weight_version=line.weight_version,
             prompt_text=_text(line.prompt),
@@ -214,7 +218,7 @@ def _to_group(episodes: Sequence[Sequence[Line]], routed: Architecture | None) -
     )
 
 
-def _score(lines: Sequence[Line]) -> Score:
+def _score(lines: Sequence[RolloutLine]) -> Score:
     def of_all_lines(field: str) -> dict[str, Any]:
         return {name: value for line in lines for name, value in (getattr(line, field) or {}).items()}
 

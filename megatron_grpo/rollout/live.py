@@ -58,7 +58,7 @@ class LiveRollouts:
         self._shaped: dict[int, Group] = {}  # the same groups, as they are trained on
         self._rewound: Position | None = None
         self._version = step
-        self._watch = RewardWatch(config, speaks=ranks.is_first)
+        self._watch = RewardWatch(config, warns=ranks.is_first)
         self._metrics: dict[str, float] = {}
         self._announce(position.held)
 
@@ -69,7 +69,7 @@ class LiveRollouts:
         if self._ranks.max(self._is_stopping()):  # no sync, as a preemption may have ended the servers
             return None
         start, self._version = self.position(), step - 1
-        with self._serving.at(self._version, self._is_stopping), self._ranks.monitor.phase("generate"):
+        with self._serving.sampling_at(self._version, self._is_stopping), self._ranks.monitor.phase("generate"):
             draws, discarded = self._fill(step, 1 + min(rollout.lag, steps_left) if rollout.streaming else 1)
             if draws is None:
                 self._give_up()

@@ -20,7 +20,7 @@ class Tally(NamedTuple):
         return (self.mean * self.present + value * self.missing) / (self.present + self.missing)
 
 
-class Values(NamedTuple):
+class EpisodeValues(NamedTuple):
     """One quantity, over the episodes that it applies to."""
 
     found: Sequence[float]
@@ -29,7 +29,7 @@ class Values(NamedTuple):
     skipped: int = 0  # those that a function gave None, and another function scored
 
     @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Values":
+    def of(cls, values: Iterable[float | None]) -> "EpisodeValues":
         """Each None is a lost episode."""
         values = list(values)
         found = [float(value) for value in values if value is not None]

@@ -21,7 +21,7 @@ from megatron_grpo.models.choices import routed_by_sampler
 from megatron_grpo.models.planning.memory import Models
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import TEACHER_LOGPROBS, Group
-from megatron_grpo.rollout.files import Line, parse_line, to_groups
+from megatron_grpo.rollout.files import RolloutLine, parse_line, to_groups
 from megatron_grpo.rollout.shaping import mask_truncated
 from megatron_grpo.rollout.source import Position
 
@@ -37,7 +37,7 @@ class RecordedStep:
     digest: str = ""
     routed: Architecture | None = None  # the model whose routing its lines hold, if that is to be replayed
 
-    def add(self, line: Line, continues_episode: bool, place: tuple[Path, int, int]) -> None:
+    def add(self, line: RolloutLine, continues_episode: bool, place: tuple[Path, int, int]) -> None:
         self.places.append(place)
         self.groups.add(line.group)
         trained_on = (self.digest, line.group, line.prompt_ids, line.completion_ids, line.reward, line.loss_mask)
@@ -45,7 +45,7 @@ class RecordedStep:
         text = repr(trained_on) + (str(line.episode) if continues_episode else "")
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 
-    def read(self) -> Iterator[Line]:
+    def read(self) -> Iterator[RolloutLine]:
         for path, places in groupby(self.places, key=lambda place: place[0]):
             with open_text(path) as file:
                 for _, number, offset in places:
@@ -82,14 +82,14 @@ def index_replay(config: Config, models: Models) -> list[RecordedStep]:
     assert source
     routed = routed_by_sampler(models.policy, config.algorithm.router_replay)
     steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed))
-    agreement = _Agreement()
+    consistency = _ConsistencyCheck()
     for path in _files(source, config.output_dir):
         for number, offset, text in _lines(path):
             line = parse_line(text, origin := f"{path}:{number}")
             _check_line(line, origin, config, models)
             if line.teacher_logprobs and not config.teacher.is_on:
-                agreement.warn_once(origin, "its teacher_logprobs are used only if teacher.urls is set, to any URL")
-            steps[line.step].add(line, agreement.check(line, origin), (path, number, offset))
+                consistency.warn_once(origin, "its teacher_logprobs are used only if teacher.urls is set, to any URL")
+            steps[line.step].add(line, consistency.check(line, origin), (path, number, offset))
     used = sorted(steps)[: config.train.steps]
     if len(used) < config.train.steps:
         advice = f"; set train.steps={len(used)}" if used else ""
@@ -116,7 +116,7 @@ def replayed_sizes(steps: list[RecordedStep], config: Config) -> tuple[int, int]
     return prompt, tokens
 
 
-class _Agreement:
+class _ConsistencyCheck:
     """Lines that belong together must agree, or they are likely to be from different runs."""
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ class _Agreement:
         self._rows: set[int] = set()
         self._warnings: set[str] = set()
 
-    def check(self, line: Line, origin: str) -> bool:
+    def check(self, line: RolloutLine, origin: str) -> bool:
         """Whether an earlier line is of the same episode."""
         prompt = hash(tuple(line.prompt_ids))
         if line.episode is None:
@@ -158,7 +158,7 @@ def _read_groups(step: RecordedStep, config: Config) -> list[Group]:
     return [mask_truncated(group, config.algorithm) for group in to_groups(step.read(), step.routed).values()]
 
 
-def _check_line(line: Line, origin: str, config: Config, models: Models) -> None:
+def _check_line(line: RolloutLine, origin: str, config: Config, models: Models) -> None:
     model = models.policy
     if line.thinned:
         raise InputError(f"{origin}: logging.rollout_groups left out some of this step's groups; replay needs them all")
@@ -172,12 +172,12 @@ def _check_line(line: Line, origin: str, config: Config, models: Models) -> None
     if line.logprobs is None and config.importance_level != "none" and line.mask().any():
         raise InputError(f"{origin}: importance weights need logprobs; record them, or set algorithm.importance=none")
     try:
-        line.choices(routed_by_sampler(model, config.algorithm.router_replay))
+        line.sampled_routing(routed_by_sampler(model, config.algorithm.router_replay))
     except ValueError as error:
         raise InputError(f"{origin}: routing {error}; algorithm.router_replay=sampler needs it") from None
 
 
-def _check_teacher_logprobs(line: Line, origin: str) -> None:
+def _check_teacher_logprobs(line: RolloutLine, origin: str) -> None:
     if (values := line.values().get(TEACHER_LOGPROBS)) is None:
         raise InputError(
             f"{origin}: a replay does not ask teacher.urls, so it needs teacher_logprobs: a list of "

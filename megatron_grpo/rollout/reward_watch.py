@@ -22,10 +22,10 @@ _PLACE = re.compile(r"\([^\s()]+:\d+\)$")
 class RewardWatch:
     """The same on every rank, so all stop together."""
 
-    def __init__(self, config: Config, speaks: bool) -> None:
+    def __init__(self, config: Config, warns: bool) -> None:
         self._weighted = [name for name, weight in config.reward_weights.items() if weight]
         self._functions = set(list(config.reward_weights)[: len(config.rewards)]).intersection(self._weighted)
-        self._last_step, self._speaks = config.train.steps, speaks
+        self._last_step, self._warns = config.train.steps, warns
         self._hint = "A built-in does so for a row with no gold answer"
         if any(reward.sources for reward in config.rewards):
             self._hint += ". A function also gives None for a prompt that is not from its `sources`"
@@ -36,7 +36,7 @@ class RewardWatch:
         """`groups` are all that the step drew, discarded ones included."""
         episodes = [episode for group in groups for episode in group.episodes]
         for name, cause in first_failures(episodes).items():
-            if self._speaks and name not in self._reported:
+            if self._warns and name not in self._reported:
                 logger.warning("step %d: %s failed: %s", step, name, cause)
             self._reported.add(name)
         scores = [episode.score for episode in episodes]
@@ -64,7 +64,7 @@ class RewardWatch:
         return f"none of the {len(scores)} episodes has a reward"
 
     def _causes(self, scores: Sequence[Score]) -> str:
-        """Each kind with its count, and then a traceback of each."""
+        """The end of the error: each kind of failure with its count, and then a traceback of each."""
         kinds = defaultdict(list)
         for score in scores:
             causes = {name: score.failures[name] for name in (ENGINE, AGENT, *self._weighted) if name in score.failures}

@@ -25,10 +25,10 @@ class RolloutSource(Protocol):
         """The step's scored groups; or None, if a stop was asked for before they began, or they outlast its grace."""
 
     def wait_for_pending(self) -> None:
-        """Until every drawn group has finished. Once a stop's grace is over, it gives the rest up."""
+        """Wait until every drawn group has finished. Once a stop's grace is over, it gives the rest up."""
 
     def position(self) -> Position:
-        """For a checkpoint."""
+        """How far the run has drawn, for a checkpoint."""
 
     def gather_metrics(self) -> dict[str, float]:
-        """About the step that was collected last, beyond what its groups show."""
+        """Metrics of the step that was collected last, beyond what its groups show."""

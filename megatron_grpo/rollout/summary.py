@@ -10,7 +10,7 @@ from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.config import Config
 from megatron_grpo.credit.advantages import has_signal
 from megatron_grpo.records import AGENT, ENGINE, EpisodeHeader
-from megatron_grpo.rollout.means import Values
+from megatron_grpo.rollout.means import EpisodeValues
 
 Episodes = Sequence[EpisodeHeader]
 
@@ -64,55 +64,57 @@ def tally_means(episodes: Episodes) -> dict[str, dict[str, float]]:
     return {key: values.tally()._asdict() for key, values in sorted(by_key.items()) if values.found}
 
 
-def _reward_values(episodes: Episodes) -> dict[str, Values]:
-    by_key = {"reward": Values.of(episode.score.reward for episode in episodes)}
+def _reward_values(episodes: Episodes) -> dict[str, EpisodeValues]:
+    by_key = {"reward": EpisodeValues.of(episode.score.reward for episode in episodes)}
     for name in dict.fromkeys(name for episode in episodes for name in episode.score.parts):
         by_key[f"reward/{name}"] = _function_values(episodes, name)
     return by_key
 
 
-def _function_values(episodes: Episodes, name: str) -> Values:
-    """A source in which the function gave nothing but None is not one of its own."""
+def _function_values(episodes: Episodes, name: str) -> EpisodeValues:
+    """One function's rewards. A source in which it gave nothing but None is left out, as it is not for that."""
     asked = {episode.source for episode in episodes if name in episode.score.parts}
     answered = {e.source for e in episodes if e.score.parts.get(name) is not None or name in e.score.failures}
     scores = [e.score for e in episodes if e.source in answered or e.source not in asked]
     found = [value for score in scores if (value := score.parts.get(name)) is not None]
     lost = sum(s.parts.get(name) is None and (s.reward is None or name in s.failures) for s in scores)
-    return Values(found, len(scores), lost, len(scores) - len(found) - lost)
+    return EpisodeValues(found, len(scores), lost, len(scores) - len(found) - lost)
 
 
-def _other_values(episodes: Episodes) -> dict[str, Values]:
+def _other_values(episodes: Episodes) -> dict[str, EpisodeValues]:
     by_key = {
         "completion_length": _lengths(episodes),
-        "truncated": Values.of(
+        "truncated": EpisodeValues.of(
             episode.finish_reason == "length" if episode.finish_reason and _ran_to_its_end(episode) else None
             for episode in episodes
         ),
     }
     if any(episode.counts for episode in episodes):
         counts = [episode.counts if _ran_to_its_end(episode) else None for episode in episodes]
-        by_key["turns"] = Values.of(each.turns if each else None for each in counts)
-        by_key["tool_calls"] = Values.of(each.tool_calls if each else None for each in counts)
+        by_key["turns"] = EpisodeValues.of(each.turns if each else None for each in counts)
+        by_key["tool_calls"] = EpisodeValues.of(each.tool_calls if each else None for each in counts)
     scores = [episode.score for episode in episodes]
     # Sorted, as the order of an evaluation's episodes depends on the layout.
     for name in sorted({name for score in scores for name in score.metrics}):
         function = name.partition("/")[0]
         lost = sum(name not in s.metrics and (s.reward is None or function in s.failures) for s in scores)
-        by_key[f"logged/{name}"] = Values([s.metrics[name] for s in scores if name in s.metrics], len(scores), lost)
+        by_key[f"logged/{name}"] = EpisodeValues(
+            [s.metrics[name] for s in scores if name in s.metrics], len(scores), lost
+        )
     return by_key
 
 
-def _lengths(episodes: Episodes) -> Values:
-    return Values.of(episode.completion_tokens if _ran_to_its_end(episode) else None for episode in episodes)
+def _lengths(episodes: Episodes) -> EpisodeValues:
+    return EpisodeValues.of(episode.completion_tokens if _ran_to_its_end(episode) else None for episode in episodes)
 
 
 def _ran_to_its_end(episode: EpisodeHeader) -> bool:
-    """One that a crash cut short would pass for a short one."""
+    """False after a crash, as such an episode would pass for a short one in the lengths."""
     return episode.score.failures.keys().isdisjoint((ENGINE, AGENT))
 
 
 def _by_source(episodes: Episodes, min_sources: int) -> dict[str, Episodes]:
-    """Under the prefix of each source's metrics."""
+    """Each source's episodes, under the prefix of its metrics."""
     by_source = defaultdict(list)
     for episode in episodes:
         if episode.source is not None:

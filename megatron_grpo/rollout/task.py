@@ -62,7 +62,7 @@ def open_task(
     context = RunContext(now or datetime.now(), config.data.chat_template_kwargs, shard[1] * config.scoring.workers)
     with ExitStack() as stack:
         if config.agent.is_on:
-            task = _with_agent(config, source.architecture, load, context, stack, speaks=shard[0] == 0)
+            task = _with_agent(config, source.architecture, load, context, stack, warns=shard[0] == 0)
         else:
             if config.agent != AgentConfig() and shard[0] == 0:
                 logger.warning("the agent section has no effect without tools, environment or function")
@@ -85,9 +85,9 @@ def _with_agent(
     load: Callable[..., tuple[Codec, Data, int]],
     context: RunContext,
     stack: ExitStack,
-    speaks: bool,
+    warns: bool,
 ) -> Task:
-    processes = stack.enter_context(closing(Processes(config.agent, speaks)))
+    processes = stack.enter_context(closing(Processes(config.agent, warns)))
     with closing(BackgroundLoop()) as loop:  # the engine's loop does not exist yet
         description = loop.run(processes.prepare())
     if not description.gives_reward and not config.rewards and not config.teacher.is_on:
@@ -99,8 +99,8 @@ def _with_agent(
     codec, data, _ = load(toolbox.tools_for)
     chat = Chat(codec, config.agent.max_turns, context_limit(config, model))
     toolbox.check(data, chat)
-    endpoint = stack.enter_context(closing(Endpoint(config.model.path, speaks))) if config.agent.function else None
-    agent = Agent(config, processes, description, chat, endpoint, scorer.reads("environments"), speaks)
+    endpoint = stack.enter_context(closing(Endpoint(config.model.path, warns))) if config.agent.function else None
+    agent = Agent(config, processes, description, chat, endpoint, scorer.reads("environments"), warns)
     return Task(codec, data, scorer, chat.max_tokens, agent)
 
 

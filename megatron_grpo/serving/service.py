@@ -15,8 +15,8 @@ from megatron_grpo.serving.weights import WeightStream, WeightSync
 from megatron_grpo.sync.buckets import WholeWeights
 
 
-class Trainer(Protocol):
-    """What an engine on its device needs of it."""
+class DeviceOwner(Protocol):
+    """What an engine needs of the learner whose device it shares."""
 
     def planned_bytes(self, prompt_tokens: int) -> int: ...
 
@@ -38,7 +38,7 @@ class Serving:
         self._weight_sync = WeightSync(ranks, engine, config.rollout)
         self._version: int | None = None
         self._weights: WeightStream | None = None
-        self._trainer: Trainer | None = None
+        self._trainer: DeviceOwner | None = None
         self._embedded = engine if isinstance(engine, EmbeddedEngine) else None
         self._prober: Prober | None = None
         self._probes: list[Probe] = []  # that the trainer has yet to check
@@ -46,7 +46,7 @@ class Serving:
         if config.colocated:
             self._on_leaders(lambda engine: engine.release())
 
-    def connect(self, weights: WeightStream, trainer: Trainer | None = None, prober: Prober | None = None) -> None:
+    def connect(self, weights: WeightStream, trainer: DeviceOwner | None = None, prober: Prober | None = None) -> None:
         """The trainer is built after the engine, because a colocated server needs an empty device to start."""
         self._weights, self._trainer, self._prober = weights, trainer, prober
         if self._embedded and self._config.rollout.lag:
@@ -54,7 +54,7 @@ class Serving:
             self._embedded.run_beside_training(trainer.planned_bytes(prompt_tokens) if trainer else 0)
 
     @contextmanager
-    def at(self, version: int, is_stopping: Callable[[], bool] = _never) -> Iterator[None]:
+    def sampling_at(self, version: int, is_stopping: Callable[[], bool] = _never) -> Iterator[None]:
         """Inside, engines generate with the trainer's weights, which are those after `version` steps.
 
         Once the caller `is_stopping` on this rank, no lost server is started again.
@@ -101,7 +101,7 @@ class Serving:
                 self._prober.check(probes, version)
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Inside, this thread only waits for samples. `at` includes it."""
+        """Inside, this thread only waits for samples. `sampling_at` includes it."""
         return self._embedded.alone() if self._embedded and self._config.rollout.lag else nullcontext()
 
     def hand_over(self, version: int) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.vocabulary import ONE_TURN, Difference, check_differences, compare_served_turn
-from megatron_grpo.config import Config
+from megatron_grpo.config.sections.vllm import VllmConfig
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import RETRY_DELAYS
@@ -33,9 +33,9 @@ class _RefusedError(RunError):
 class TeacherServers:
     """One on each leader. It has a loop of its own, and so works beside any engine."""
 
-    def __init__(self, config: Config, leaders: int, warns: bool) -> None:
-        self._settings = config.vllm
-        self._fleet = Fleet([Server(url, config.vllm.timeout) for url in config.teacher.urls], warns)
+    def __init__(self, urls: Sequence[str], settings: VllmConfig, leaders: int, warns: bool) -> None:
+        self._settings = settings
+        self._fleet = Fleet([Server(url, settings.timeout) for url in urls], warns)
         self._slots = asyncio.Semaphore(max(1, _IN_FLIGHT * len(self._fleet.servers) // leaders))
         self._load = dict.fromkeys(self._fleet.servers, 0)
         self._last_id = 0  # of the teacher's vocabulary, or of the student's if that is shorter
@@ -58,7 +58,7 @@ class TeacherServers:
             compare_served_turn(turn, codec.tokenizer, codec.stop_ids, f"teacher.urls: {first}")
 
     async def annotate(self, group: Group) -> Group:
-        """On any loop. Each row with a loss token gets the teacher's log-probs among its `values`."""
+        """Add the teacher's log-probs to each row that has a loss token. It may be awaited on any loop."""
         rows = together(self._annotate(row) for episode in group for row in episode.rows)
         done = iter(await asyncio.wrap_future(self._loop.start(rows)))
         return tuple(replace(episode, rows=tuple(next(done) for _ in episode.rows)) for episode in group)

@@ -51,12 +51,12 @@ def with_adapters_tokenizer(source: ModelSource) -> ModelSource:
 
 
 def _has_inline_template(folder: Path) -> bool:
-    """As transformers 4 saved it."""
+    """Transformers 4 saved the chat template inside tokenizer_config.json."""
     return (path := folder / "tokenizer_config.json").is_file() and bool(read_json(path).get("chat_template"))
 
 
 def _declare_eos(folder: Path, vocab_size: int) -> None:
-    """In generation_config.json, by which transformers ends an exported model's replies."""
+    """Add the tokenizer's EOS to generation_config.json, by which transformers ends an exported model's replies."""
     tokenizer = load_tokenizer(folder)
     if (eos := tokenizer.eos_token_id) is None:
         return

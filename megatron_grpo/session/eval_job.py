@@ -29,9 +29,9 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.evaluation import MeasureGroups, evaluate
 from megatron_grpo.rollout.task import open_task, run_length
+from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.inputs import sized_by_epochs
 from megatron_grpo.session.models import check_contexts, open_frozen, open_policy
-from megatron_grpo.session.parts import Assembly
 from megatron_grpo.session.resume.stages import read_history
 from megatron_grpo.session.scorable import find_unscorable
 from megatron_grpo.sync.buckets import Bucket, Form

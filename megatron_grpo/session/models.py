@@ -26,7 +26,7 @@ Opened = TypeVar("Opened", ModelSource, Adapter)
 
 
 def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
-    """With its adapter. Collective, if there are `ranks`."""
+    """The model that is trained, with its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
     if config.lora.is_on:
         lora, model = config.lora, source.architecture

@@ -36,8 +36,8 @@ from megatron_grpo.rollout.live import LiveRollouts
 from megatron_grpo.rollout.replay import Replay
 from megatron_grpo.rollout.source import RolloutSource
 from megatron_grpo.serving.service import Serving
+from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.inputs import Inputs, open_inputs
-from megatron_grpo.session.parts import Assembly
 from megatron_grpo.session.resume.checkpoints import Checkpoints
 from megatron_grpo.session.resume.start import Start
 from megatron_grpo.session.scorable import require_scorable
@@ -105,7 +105,8 @@ class Session:
             measure = partial(teacher.evaluate, ranks=self.ranks) if self.config.teacher.is_on else None
             saving = partial(saving_completions, self.folder, self.ranks, self.config.logging.eval_groups, step)
             # A launch always gets past its first evaluation, and the last step is saved already.
-            must_stop = partial(self.stops.interrupts, heeds_budget=self.start < step < self.config.train.steps)
+            heeds_budget = self.start < step < self.config.train.steps
+            must_stop = partial(self.stops.must_leave_evaluation, heeds_budget)
             results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, measure, must_stop)
             if results is None:
                 if self.ranks.is_first:

@@ -49,12 +49,12 @@ class Stops:
         return agreed
 
     def grace_left(self) -> float:
-        """Seconds, as this rank sees it; infinite until a stop is asked for. From then on, all ranks agree to stop."""
+        """The seconds that running episodes have left, as this rank sees it. Infinite until a stop is asked for."""
         if self._asked_at is None and self._ranks.is_first and self._stop_file.exists():
             self.request("stop file")
         return math.inf if self._asked_at is None else self._asked_at + self._grace - time.monotonic()
 
-    def interrupts(self, heeds_budget: bool) -> bool:
+    def must_leave_evaluation(self, heeds_budget: bool) -> bool:
         """Whether this rank knows of a reason to give up an evaluation. If so, all ranks will agree to stop."""
         if self._ranks.is_first and self._stop_file.exists():
             self.request("stop file")

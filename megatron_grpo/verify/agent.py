@@ -8,14 +8,14 @@ import torch
 from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError, Dialogue
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.chat.codec import Codec
-from megatron_grpo.config import Config
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.records import LOGPROBS, ROUTING, Completion, Message, Request, Row, Sampling
 from megatron_grpo.verify.findings import Finding
-from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
-from megatron_grpo.verify.reference import completion_logprobs
+from megatron_grpo.verify.plain.model import PlainModel, Trace
+from megatron_grpo.verify.plain.update import completion_logprobs
 
 MAX_TOKENS = 1024
 _QUESTION, _MORE, _SUMMARY = ({"role": "user", "content": text} for text in ("Why?", "Go on.", "In short?"))
@@ -23,9 +23,11 @@ _QUESTION, _MORE, _SUMMARY = ({"role": "user", "content": text} for text in ("Wh
 Conversation = tuple[tuple[Row, ...], list[int]]  # its rows, and the ids that the engine sampled
 
 
-def converse(engine: Sampler, folder: Path, config: Config, vocab_size: int, sampling: Sampling) -> list[Conversation]:
+def converse(
+    engine: Sampler, folder: Path, data: DataConfig, vocab_size: int, sampling: Sampling
+) -> list[Conversation]:
     """`folder` has the real tokenizer. Its ids wrap around at `vocab_size`, for a shrunken model."""
-    codec = Codec(folder, config.data)
+    codec = Codec(folder, data)
     if not codec.tokenizer.chat_template:
         raise InputError(f"an agent needs a chat template, and the tokenizer in {folder} has none")
     chat = Chat(codec, max_turns=3, max_tokens=MAX_TOKENS)
@@ -33,13 +35,13 @@ def converse(engine: Sampler, folder: Path, config: Config, vocab_size: int, sam
 
 
 def check_conversations(
-    conversations: list[Conversation], reference: LayerwiseModel, temperature: float, limit: float
+    conversations: list[Conversation], plain: PlainModel, temperature: float, limit: float
 ) -> list[Finding]:
     rows = [row for conversation_rows, _ in conversations for row in conversation_rows]
     trained = [token for row in rows for token in row.completion_ids[row.loss_mask].tolist()]
     sampled = [token for _, ids in conversations for token in ids]
     traces = [Trace.of(row.prompt_ids, row.completion_ids, row.inputs.get(ROUTING)) for row in rows]
-    expected = completion_logprobs(reference, traces, [len(row.prompt_ids) for row in rows], temperature)
+    expected = completion_logprobs(plain, traces, [len(row.prompt_ids) for row in rows], temperature)
     mask = torch.cat([torch.from_numpy(row.loss_mask) for row in rows])
     gaps = expected - torch.cat([torch.tensor(row.values[LOGPROBS]) for row in rows])
     note = f"{len(sampled)} sampled in {len(rows)} rows"

@@ -1,4 +1,4 @@
-"""What the engine samples, beside the reference and beside the trainer."""
+"""What the engine samples, beside plain transformers and beside the trainer."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,8 +19,8 @@ from megatron_grpo.records import Completion, Group, Request, Row, Sampling
 from megatron_grpo.serving.service import Serving
 from megatron_grpo.verify import agent
 from megatron_grpo.verify.findings import Finding
-from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
-from megatron_grpo.verify.reference import completion_logprobs, routing_error
+from megatron_grpo.verify.plain.model import PlainModel, Trace
+from megatron_grpo.verify.plain.update import completion_logprobs, routing_error
 
 _SHARED_TOKENS = 300
 
@@ -29,7 +29,7 @@ _SHARED_TOKENS = 300
 def check_engine(
     serving: Serving,
     learner: Learner,
-    reference: LayerwiseModel | None,
+    plain: PlainModel | None,
     groups: Sequence[Group],
     limit: float,
 ) -> list[Finding]:
@@ -47,7 +47,7 @@ def check_engine(
         second = await engine.sample(Request(f"verify episode {seed}", context, sampling, seed + 100))
         return [(prompt, first), (context, second)]
 
-    with serving.at(version=1), ranks.monitor.phase("generate"):
+    with serving.sampling_at(version=1), ranks.monitor.phase("generate"):
         local_episodes = None
         if engine:
             try:
@@ -59,10 +59,10 @@ def check_engine(
         sampled = [turn for leader in ranks.from_leaders(local_episodes) for episode in leader for turn in episode]
     with ranks.monitor.phase("train"):
         agreement = _check_agreement(learner, sampled, limit)
-    if not reference:
+    if not plain:
         return []
     traces = [Trace.of(prompt, done.ids, done.routing) for prompt, done in sampled]
-    expected = completion_logprobs(reference, traces, [len(prompt) for prompt, _ in sampled], sampling.temperature)
+    expected = completion_logprobs(plain, traces, [len(prompt) for prompt, _ in sampled], sampling.temperature)
     gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
     findings = [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine), agreement]
     if config.algorithm.router_replay == "sampler":
@@ -73,7 +73,7 @@ def check_engine(
 @torch.no_grad()
 def check_agent(
     serving: Serving,
-    reference: LayerwiseModel | None,
+    plain: PlainModel | None,
     real_folder: Path,
     source: ModelSource,
     config: Config,
@@ -81,12 +81,14 @@ def check_agent(
     limit: float,
 ) -> list[Finding]:
     sampling, engine = Sampling(8, config.rollout.temperature, frozenset()), serving.engine
-    with serving.at(version=1), ranks.monitor.phase("generate"):
+    with serving.sampling_at(version=1), ranks.monitor.phase("generate"):
         local_conversations = (
-            agent.converse(engine, real_folder, config, source.architecture.vocab_size, sampling) if engine else None
+            agent.converse(engine, real_folder, config.data, source.architecture.vocab_size, sampling)
+            if engine
+            else None
         )
         conversations = [each for leader in ranks.from_leaders(local_conversations) for each in leader]
-    return agent.check_conversations(conversations, reference, sampling.temperature, limit) if reference else []
+    return agent.check_conversations(conversations, plain, sampling.temperature, limit) if plain else []
 
 
 def _check_agreement(learner: Learner, sampled: Sequence[tuple[list[int], Completion]], limit: float) -> Finding:

@@ -22,10 +22,10 @@ class Finding:
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, least_norm: float = 0.0) -> float:
-    return share_of((actual.to(expected) - expected).norm().item(), max(expected.norm().item(), least_norm))
+    return error_share((actual.to(expected) - expected).norm().item(), max(expected.norm().item(), least_norm))
 
 
-def share_of(difference: float, size: float) -> float:
+def error_share(difference: float, size: float) -> float:
     """NaN counts as infinite, so that it sorts as the worst."""
     error = difference / size if size else math.inf if difference else 0.0
     return math.inf if math.isnan(error) else error

@@ -9,20 +9,20 @@ from megatron_grpo.batching.tree import RowId
 from megatron_grpo.learner.update_batch import UpdateBatch
 from megatron_grpo.records import TEACHER_LOGPROBS, Group
 from megatron_grpo.verify.findings import Finding
-from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
-from megatron_grpo.verify.reference import completion_logprobs, routing_error
+from megatron_grpo.verify.plain.model import PlainModel, Trace
+from megatron_grpo.verify.plain.update import completion_logprobs, routing_error
 from megatron_grpo.verify.routing import record_routing
 from megatron_grpo.verify.subject import trained_rows
 
 
 def check_teacher(
     network: Network | None,
-    plain: LayerwiseModel | None,
+    plain: PlainModel | None,
     groups: Sequence[Group],
     update_batch: UpdateBatch,
     limit: float,
 ) -> tuple[dict[RowId, torch.Tensor], list[Finding]]:
-    """On the first rank, the log-probs that the reference is to take, and how far the trainer's are from them."""
+    """On the first rank, the log-probs that the plain update is to take, and how far the trainer's are from them."""
     if not network:
         rows = trained_rows(groups).items()
         served = {name: row.at_loss_tokens(TEACHER_LOGPROBS) for name, row in rows if TEACHER_LOGPROBS in row.values}
@@ -33,7 +33,7 @@ def check_teacher(
 
 def check_kl_reference(
     network: Network,
-    plain: LayerwiseModel | None,
+    plain: PlainModel | None,
     temperature: float,
     groups: Sequence[Group],
     update_batch: UpdateBatch,
@@ -47,7 +47,7 @@ def _check(
     role: str,
     network: Network,
     taken: list[torch.Tensor | None],  # for each micro-batch
-    plain: LayerwiseModel | None,
+    plain: PlainModel | None,
     temperature: float,
     groups: Sequence[Group],
     update_batch: UpdateBatch,
@@ -74,7 +74,7 @@ def _check(
 
 
 def _computed(
-    plain: LayerwiseModel,
+    plain: PlainModel,
     vocab_size: int,
     temperature: float,
     groups: Sequence[Group],

@@ -8,7 +8,7 @@ import torch
 from megatron_grpo.backend.policy import Policy
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config.sections.training import OptimizerConfig
-from megatron_grpo.verify.findings import share_of
+from megatron_grpo.verify.findings import error_share
 
 # Large, so that bfloat16 weights move by much more than they are rounded.
 _RATES = {"adamw": 0.1, "sgd": 100.0}
@@ -33,7 +33,7 @@ def step_errors(
         weights = weights.to(parameter.device).float()
         rounding = weights.abs() * torch.finfo(parameter.dtype).eps
         excess = ((parameter - weights).abs() - rounding).clamp(min=0).norm().item()
-        errors[f"{name} on rank {policy.ranks.rank}"] = share_of(excess, distance)
+        errors[f"{name} on rank {policy.ranks.rank}"] = error_share(excess, distance)
     return {name: error for share in policy.ranks.gather(errors) for name, error in share.items()}
 
 

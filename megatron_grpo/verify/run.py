@@ -1,4 +1,4 @@
-"""Run the checks on every rank. The first rank also runs the reference, and compares."""
+"""Run the checks on every rank. The first rank also runs plain transformers, and compares."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,16 +22,16 @@ from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Group
+from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.models import check_settings, open_frozen, open_policy
-from megatron_grpo.session.parts import Assembly
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.engine import check_agent, check_engine
-from megatron_grpo.verify.findings import Finding, format_table, relative_error, share_of, worst_of
+from megatron_grpo.verify.findings import Finding, error_share, format_table, relative_error, worst_of
 from megatron_grpo.verify.frozen import check_kl_reference, check_teacher
-from megatron_grpo.verify.layerwise import LayerwiseModel
 from megatron_grpo.verify.optimizer_step import step_errors
-from megatron_grpo.verify.reference import REFERENCE_SHIFT, ReferenceUpdate
+from megatron_grpo.verify.plain.model import PlainModel
+from megatron_grpo.verify.plain.update import REFERENCE_SHIFT, PlainUpdate
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
 from megatron_grpo.verify.shrinking import random_adapter, write_shrunken_model
 
@@ -73,18 +73,18 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
             groups = subject.with_random_teacher(groups)
         precision = torch.float32 if full else torch.float64
         sources = {"policy": source, **frozen} if ranks.is_first else {}
-        plain = {role: LayerwiseModel(each, dtype, precision, ranks.device) for role, each in sources.items()}
-        reference = plain.get("policy")
+        plain_models = {role: PlainModel(each, dtype, precision, ranks.device) for role, each in sources.items()}
+        plain = plain_models.get("policy")
 
         with world.monitor.phase("train"):
-            findings, gradient_errors = _check_update(learner, plain, groups, config, limit)
+            findings, gradient_errors = _check_update(learner, plain_models, groups, config, limit)
         with world.monitor.phase("sync"):
-            findings += _check_weights(learner, reference, source, limit)
+            findings += _check_weights(learner, plain, source, limit)
         if serving:
             serving.connect(learner.policy.weights, learner)
-            findings += check_engine(serving, learner, reference, groups, limit)
+            findings += check_engine(serving, learner, plain, groups, limit)
             if config.agent.is_on:
-                findings += check_agent(serving, reference, real_folder, source, config, ranks, limit)
+                findings += check_agent(serving, plain, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:
                 size = "full" if full else f"shrunken to {len(source.architecture.layers)} layers"
@@ -129,16 +129,21 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
 
 
 def _check_update(
-    learner: Learner, plain: Mapping[str, LayerwiseModel], groups: Sequence[Group], config: Config, limit: float
+    learner: Learner, plain_models: Mapping[str, PlainModel], groups: Sequence[Group], config: Config, limit: float
 ) -> tuple[list[Finding], dict[str, float]]:
-    """`plain` has transformers' models by their roles, on the first rank."""
-    policy, reference, kl_findings = learner.policy, plain.get("policy"), []
+    """`plain_models` has transformers' models by their roles, on the first rank."""
+    policy, plain, kl_findings = learner.policy, plain_models.get("policy"), []
     rollouts = distribute_groups(groups, config, policy.ranks)
     (update_batch,) = learner.prepare(assign_credit(rollouts, config, learner.frozen))
     refs = [tokens.ref for tokens in update_batch.tokens]
     if config.reference.path:
         kl_findings = check_kl_reference(
-            learner.frozen[REFERENCE], plain.get(REFERENCE), config.rollout.temperature, groups, update_batch, limit
+            learner.frozen[REFERENCE],
+            plain_models.get(REFERENCE),
+            config.rollout.temperature,
+            groups,
+            update_batch,
+            limit,
         )
         refs = policy.logprobs(update_batch.batches)  # between random models, the KL term would drown the others
     for tokens, ref in zip(update_batch.tokens, refs, strict=True):
@@ -146,9 +151,9 @@ def _check_update(
     routing = record_routing(policy, update_batch.batches) if policy.model.experts else {}
     update = learner.backward(update_batch)
     teacher_logprobs, teacher_findings = check_teacher(
-        learner.frozen.get(TEACHER), plain.get(TEACHER), groups, update_batch, limit
+        learner.frozen.get(TEACHER), plain_models.get(TEACHER), groups, update_batch, limit
     )
-    expected = ReferenceUpdate(reference, groups, config, routing, teacher_logprobs) if reference else None
+    expected = PlainUpdate(plain, groups, config, routing, teacher_logprobs) if plain else None
     errors = _compare(
         policy.shapes, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
     )
@@ -169,7 +174,9 @@ def _check_update(
         Finding(
             "loss", abs(update.sums["loss"] - loss) / max(abs(loss), 0.1), total_limit, f"{update.sums['loss']:.6g}"
         ),
-        Finding("gradient norm", share_of(abs(update.grad_norm - norm), norm), total_limit, f"{update.grad_norm:.6g}"),
+        Finding(
+            "gradient norm", error_share(abs(update.grad_norm - norm), norm), total_limit, f"{update.grad_norm:.6g}"
+        ),
         worst_of("gradients", errors, limit),
         *([Finding("routing", expected.routing_error(), total_limit)] if routing and replay != "sampler" else []),
         *([Finding("router replay", share_that_differs(replayed, kept), 0.0, replay)] if replayed else []),
@@ -190,23 +197,21 @@ def _reference_drift(learner: Learner, update_batch: UpdateBatch) -> float:
 
 
 @torch.no_grad()
-def _check_weights(
-    learner: Learner, reference: LayerwiseModel | None, source: ModelSource, limit: float
-) -> list[Finding]:
+def _check_weights(learner: Learner, plain: PlainModel | None, source: ModelSource, limit: float) -> list[Finding]:
     policy = learner.policy
     policy.load(source)  # undo the step
     for parameter in policy.parameters.values():
         parameter.mul_(_WEIGHT_CHANGE)
 
     def error_of(name: str, tensor: torch.Tensor) -> float:
-        assert reference
-        return relative_error(tensor, reference.weight(name).float())
+        assert plain
+        return relative_error(tensor, plain.weight(name).float())
 
-    if reference:
-        reference.scale_weights(_WEIGHT_CHANGE)
+    if plain:
+        plain.scale_weights(_WEIGHT_CHANGE)
     errors = _compare(policy.model.streamed(), policy.weights([0], _BUCKET_BYTES), error_of)
     rounding = limit / 16 if policy.adapter else 0.0  # of the merge
-    return [worst_of("weight stream", errors, rounding)] if reference else []
+    return [worst_of("weight stream", errors, rounding)] if plain else []
 
 
 def _compare(

@@ -41,7 +41,7 @@ def write_shrunken_model(
 
 
 def random_adapter(real: Adapter, model: Architecture) -> Adapter:
-    """With each kind of projection that the real one adapts. With its Bs at 0, no A would have a gradient."""
+    """An adapter on the same kinds of projections as the real one. It is random, as Bs of 0 give no A a gradient."""
     by_name = {key.split(".", 2)[2]: size for key, size in real.sizes.items()}
     sizes = {key: by_name[each.name] for key, each in all_projections(model).items() if each.name in by_name}
     adapter = Adapter(model, real.sizes if model == real.model else sizes, real.rslora)
@@ -55,7 +55,7 @@ def random_adapter(real: Adapter, model: Architecture) -> Adapter:
 
 
 def _keep_layers(config: Any, model: Architecture, stages: int) -> None:
-    """The first of each kind, and then the earliest."""
+    """Keep the first layer of each kind, and then the earliest of the others."""
     firsts, layers = [model.layers.index(kind) for kind in model.kinds], len(model.layers)
     count = max(2, len(firsts), stages + layers % stages)
     kept = sorted(list(dict.fromkeys([*firsts, *range(layers)]))[:count])
@@ -64,7 +64,7 @@ def _keep_layers(config: Any, model: Architecture, stages: int) -> None:
     for field in _BY_LAYER:
         if values := vars(config).get(field):
             setattr(config, field, [values[index] for index in kept])
-    _update(config, first_k_dense_replace=len(dense), mlp_only_layers=dense, decoder_sparse_step=1)
+    _set_known(config, first_k_dense_replace=len(dense), mlp_only_layers=dense, decoder_sparse_step=1)
     if getattr(config, "sliding_window", None):
         config.sliding_window = min(config.sliding_window, _WINDOW)
 
@@ -80,9 +80,9 @@ def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -
     if model.experts:
         groups = min(model.experts.router.groups, 2)
         count = math.lcm(parallel.expert, groups) * -(-4 * groups // math.lcm(parallel.expert, groups))
-        _update(config, num_experts=count, num_local_experts=count, n_routed_experts=count, num_experts_per_tok=2)
-        _update(config, n_group=groups, topk_group=1, experts_per_token=2)
-        _update(
+        _set_known(config, num_experts=count, num_local_experts=count, n_routed_experts=count, num_experts_per_tok=2)
+        _set_known(config, n_group=groups, topk_group=1, experts_per_token=2)
+        _set_known(
             config, moe_intermediate_size=16 * parallel.tensor, shared_expert_intermediate_size=16 * parallel.tensor
         )
     if config.model_type in ("granitemoehybrid", "phi3", "qwen2"):
@@ -92,7 +92,7 @@ def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -
         config.mamba_n_heads, config.mamba_d_head = 1, "auto"  # unused, but they must fit the hidden size
 
 
-def _update(config: Any, **values: Any) -> None:
+def _set_known(config: Any, **values: Any) -> None:
     """Set those of the fields that the family's config has."""
     for field, value in values.items():
         if hasattr(config, field):

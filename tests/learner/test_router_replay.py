@@ -11,7 +11,8 @@ import torch
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
-from megatron_grpo.rollout.files import Line, to_groups
+from megatron_grpo.models.planning.memory import Models
+from megatron_grpo.rollout.files import RolloutLine, to_groups
 from megatron_grpo.rollout.replay import index_replay
 from megatron_grpo.session.models import check_settings
 from tests.support import oracle
@@ -70,7 +71,7 @@ def _learn(build, cases):
     for config, records in cases:
         learner = build(config)
         routed = learner.policy.model if config["algorithm"]["router_replay"] == "sampler" else None
-        groups = list(to_groups(map(Line.model_validate, records), routed).values())
+        groups = list(to_groups(map(RolloutLine.model_validate, records), routed).values())
         metrics = learner.learn(1, credited(learner, groups)).metrics
         results.append((metrics, collect(learner.policy.weights([0], BUCKET_BYTES))))
     return results
@@ -171,9 +172,9 @@ def test_unusable_routing_is_refused_only_where_it_would_be_replayed(tiny_model,
     line = {"step": 1, "group": 0, "prompt_ids": [3, 4], "completion_ids": [5, 6, 7], "reward": 1, "routing": routing}
     config = replay_config(tiny_model("qwen3_moe"), write_jsonl(tmp_path / "rollouts.jsonl", [line]))
     model = open_model(tiny_model("qwen3_moe")).architecture
-    assert len(index_replay(parse_config(config), model)) == 1
+    assert len(index_replay(parse_config(config), Models(model))) == 1
     with pytest.raises(InputError, match=f"rollouts.jsonl:1: .*{message}"):
-        index_replay(parse_config(merged(config, {"algorithm": {"router_replay": "sampler"}})), model)
+        index_replay(parse_config(merged(config, {"algorithm": {"router_replay": "sampler"}})), Models(model))
 
 
 def test_a_model_without_experts_has_nothing_to_replay(tiny_model):

@@ -14,6 +14,7 @@ import megatron_grpo
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
+from megatron_grpo.models.planning.memory import Models
 from megatron_grpo.records import DataRow, Score
 from megatron_grpo.rollout import replay
 from megatron_grpo.rollout.files import format_group, parse_line, to_groups
@@ -29,7 +30,7 @@ RECORDS = skewed_records(1) + skewed_records(2)
 def read(tiny_model, tmp_path):
     def steps(path, **sections):
         config = parse_config(replay_config(tiny_model(), path, tmp_path / "run", **{"train": {"steps": 2}} | sections))
-        recorded = index_replay(config, open_model(tiny_model()).architecture)
+        recorded = index_replay(config, Models(open_model(tiny_model()).architecture))
         return [[list(format_group(0, *each)) for each in to_groups(step.read()).items()] for step in recorded]
 
     return steps

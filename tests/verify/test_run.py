@@ -107,15 +107,15 @@ def one_expert_without_gradient():
 
 
 def at_most_one_layer_loaded():
-    from megatron_grpo.verify.layerwise import LayerwiseModel
+    from megatron_grpo.verify.plain.model import PlainModel
 
-    run = LayerwiseModel._run
+    run = PlainModel._run
 
     def check_and_run(model, *args):
         assert sum(any(not p.is_meta for p in layer.parameters()) for layer in model._layers) == 1
         return run(model, *args)
 
-    LayerwiseModel._run = check_and_run
+    PlainModel._run = check_and_run
 
 
 def _verify(path, fault, flags):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from http import HTTPStatus
 
 from megatron_grpo.engines.base import SampleError
 from megatron_grpo.engines.loop import together
@@ -31,6 +32,7 @@ class Generation:
         self._fleet, self._slots, self._routed, self._adapter = fleet, slots, routed, adapter
         self._running = asyncio.Event()
         self._running.set()
+        self._pauses = 0
         self._in_flight: Counter[Server] = Counter()
         self._answered: Counter[Server] = Counter()
         self._last_progress: dict[Server, float] = {}
@@ -66,6 +68,7 @@ class Generation:
 
     async def pause(self) -> None:
         self._running.clear()
+        self._pauses += 1
 
     async def unpause(self) -> None:
         self._last_progress = dict.fromkeys(self._last_progress, time.monotonic())
@@ -89,13 +92,17 @@ class Generation:
                 await asyncio.sleep(delays.pop(0))
 
     async def _ask(self, server: Server, request: Request) -> Completion:
-        """A request that races a pause is refused, and so is asked again like any other."""
-        while not self._running.is_set():  # the next pause may have begun before this task woke
-            await self._running.wait()
-        if (weights := self.weights) is None:
-            raise RunError("vLLM cannot generate before a complete load_weights, nor between release and resume")
-        reply = await server.send("POST", ROUTE, request_body(request, self._adapter))
-        return read_completion(reply, request, weights, str(server), self._routed)
+        body = request_body(request, self._adapter)
+        while True:
+            while not self._running.is_set():  # the next pause may have begun before this task woke
+                await self._running.wait()
+            weights, pauses = self.weights, self._pauses
+            if weights is None:
+                raise RunError("vLLM cannot generate before a complete load_weights, nor between release and resume")
+            reply = await server.send("POST", ROUTE, body)
+            raced_a_pause = reply.status == HTTPStatus.SERVICE_UNAVAILABLE and self._pauses != pauses
+            if not raced_a_pause:  # such a refusal is no fault, so it uses up no retry
+                return read_completion(reply, request, weights, str(server), self._routed)
 
     async def _watch(self, server: Server) -> None:
         tokens = None

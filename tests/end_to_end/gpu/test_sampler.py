@@ -15,8 +15,8 @@ from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.records import Request, Row, Sampling
+from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.models import open_policy
-from megatron_grpo.session.parts import Assembly
 from tests.support import oracle
 from tests.support.embedded import assert_sampled_from, complete, rest
 from tests.support.gpu import DEVICE
@@ -72,7 +72,7 @@ def test_in_bfloat16_the_trainer_gives_the_samplers_bits_at_any_size_of_batch(ti
     with serving(tiny_model(family, **WIDE, num_attention_heads=4), *changes) as (learner, engine, served):
         learner.learn(1, credited_records(learner, skewed_records(groups=2)))  # so that an adapter adds something
         for requests in (groups(each, 400 if ON_GPU else 40, 12) for each in sizes):
-            with served.at(1):
+            with served.sampling_at(1):
                 completions = complete(engine, requests)
             assert not gaps(learner, requests, completions).any()
 
@@ -84,7 +84,7 @@ def test_the_engine_copies_only_what_training_changes_while_it_samples(tiny_mode
     with serving(tiny_model("glm4_moe"), sections, {"algorithm": {"importance": "none"}}) as (learner, engine, served):
         policy, requests = learner.policy, groups([2], 9, 5)
         for version in (0, 1):
-            with served.at(version):
+            with served.sampling_at(version):
                 assert all(each.nbytes() for each in learner.offloader.gradient_storages()) == bool(lag)
                 completions = complete(engine, requests)
             assert gaps(learner, requests, completions).max() < 1e-4
@@ -102,7 +102,7 @@ def test_an_engine_that_needs_the_stream_gets_only_the_adapter_again(tiny_model)
         learner.whole_weights, requests = lambda: None, groups([2], 9, 5)  # as under TP
         for version, forms in enumerate((["base", "adapter"], ["adapter"])):
             assert engine.wanted_forms() == forms
-            with served.at(version):
+            with served.sampling_at(version):
                 completions = complete(engine, requests)
             assert gaps(learner, requests, completions).max() < 1e-4
             learner.learn(version + 1, credited_records(learner, skewed_records(groups=2)))
@@ -119,7 +119,7 @@ def test_with_a_lag_no_capture_begins_while_the_trainer_may_use_the_device(tiny_
 
     monkeypatch.setattr(engine_module, "_pace", lambda device, kernels: (Graphs(device, capture), 1))
     with serving(tiny_model(), {"rollout": {"lag": 1}}) as (_, engine, served):
-        with served.at(0):
+        with served.sampling_at(0):
             pass
         complete(engine, groups([2], 9, 9))
         assert not captures
@@ -180,7 +180,7 @@ def two_layers(family):
 def test_each_family_decodes_in_graphs(tiny_model, graphs, family):
     folder = tiny_model(family, **{} if ON_GPU else two_layers(family))
     sections = {"model": {"dtype": "float32"}, "train": {"kernels": "triton"}}
-    with serving(folder, sections) as (_, engine, served), served.at(0):
+    with serving(folder, sections) as (_, engine, served), served.sampling_at(0):
         requests = groups([9, 20, 3], 100, 100) if ON_GPU else groups([3], 18, 6)
         completions = complete(engine, requests)
         requests.append(replace(requests[0], prompt_ids=[*requests[0].prompt_ids, *completions[0].ids, 8, 9]))
@@ -201,7 +201,7 @@ def test_graphs_give_the_bits_of_the_trainers_triton_kernels(tiny_model, graphs)
         for factor in learner.policy.factors.values():
             factor.data.normal_(std=0.1)
         requests = [replace(each, sampling=Sampling(8, 0.8, frozenset())) for each in groups([2], 125, 8)]
-        with served.at(0):
+        with served.sampling_at(0):
             completions = complete(engine, requests)
         assert not gaps(learner, requests, completions).any()
     assert graphs["_compute"] < graphs["launch"]

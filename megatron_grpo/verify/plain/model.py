@@ -12,8 +12,8 @@ import transformers
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import load_config
 from megatron_grpo.records import Choices
-from megatron_grpo.verify.plain_torch import import_without_kernels
-from megatron_grpo.verify.routers import Routed, following
+from megatron_grpo.verify.plain.imports import import_without_kernels
+from megatron_grpo.verify.plain.routers import RouterOutput, following_routing
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Trace:
     routing: torch.Tensor | None = None
     states: list[torch.Tensor] = field(default_factory=list)  # each layer's input, and the last one's output
     arguments: list[dict[str, Any]] = field(default_factory=list)  # of each layer, such as its mask and rope
-    routers: list[Routed] = field(default_factory=list)  # of each layer with experts
+    routers: list[RouterOutput] = field(default_factory=list)  # of each layer with experts
     state_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     router_gradients: torch.Tensor | None = None  # of the loss, directly: [layers with experts, tokens, experts]
 
@@ -34,15 +34,15 @@ class Trace:
         return cls(torch.tensor([*prompt, *completion]).long(), None if routing is None else torch.from_numpy(routing))
 
 
-class _StandIn(torch.nn.Module):
-    """In a layer's place, so that transformers' model shows what it would pass to that layer."""
+class _LayerStandIn(torch.nn.Module):
+    """Takes a layer's place, so that transformers' model shows what it would pass to that layer."""
 
     def forward(self, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
         self.hidden_states, self.arguments = hidden_states, arguments
         return hidden_states
 
 
-class LayerwiseModel:
+class PlainModel:
     """The embedding, the last norm and the head stay loaded. A layer's weights are read whenever it runs."""
 
     def __init__(
@@ -60,7 +60,7 @@ class LayerwiseModel:
         for module in self._layers.modules():
             if isinstance(module, torch.nn.Conv1d):  # in float64, a CPU would take its channels one by one
                 module.float()
-        network.model.layers = torch.nn.ModuleList(_StandIn() for _ in self._layers)
+        network.model.layers = torch.nn.ModuleList(_LayerStandIn() for _ in self._layers)
         self._ends = network.to_empty(device=device)
         self._ends.tie_weights()
         for module in self._ends.modules():
@@ -77,7 +77,7 @@ class LayerwiseModel:
         self._fill(self._ends, "")
 
     def weight(self, name: str) -> torch.Tensor:
-        """With what an adapter adds to it."""
+        """The named weight, with what an adapter adds to it."""
         if change := self._changes.get(name):
             left, right = change.factors(self._read_factor)
             return self._read(name) + change.scale * left @ right
@@ -93,7 +93,7 @@ class LayerwiseModel:
                 for trace in traces:
                     output, routers = self._run(index, trace, trace.states[index].to(self._device))
                     trace.states.append(output.cpu())
-                    trace.routers += [Routed(*(each.cpu() for each in routed)) for routed in routers]
+                    trace.routers += [RouterOutput(*(each.cpu() for each in routed)) for routed in routers]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         return self._ends.lm_head(self._ends.model.norm(states.to(self._device))) / self._logits_scaling
@@ -123,7 +123,7 @@ class LayerwiseModel:
         return self._adapter_gradients(gradients) if self._changes else gradients
 
     def _read(self, name: str) -> torch.Tensor:
-        """Rounded as the trainer's are."""
+        """The named weight, rounded as the trainer's is."""
         stored, adapter = self._source.read(name).to(self._device), self._source.adapter
         if name in self._constants:
             return stored
@@ -131,7 +131,7 @@ class LayerwiseModel:
         return (stored.to(self._weights_dtype) * factor).to(self._dtype)
 
     def _adapter_gradients(self, merged: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """By the chain rule, from those of the merged weights. The trainer never forms these."""
+        """The adapter's gradients, by the chain rule from those of the merged weights."""
         factors: dict[str, torch.Tensor] = {}
         for name, gradient in merged.items():
             if change := self._changes.get(name):
@@ -145,13 +145,13 @@ class LayerwiseModel:
         self._ends.model(ids[None].to(self._device), use_cache=False)
         return self._ends.model.layers[0].hidden_states[0]
 
-    def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[Routed]]:
+    def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[RouterOutput]]:
         """The layer's output, and what its router did if it has one."""
         layer, expert_layers = self._layers[index], self._model.expert_layers
         if index not in expert_layers:
             return layer(states[None], **trace.arguments[index])[0], []
         given = None if trace.routing is None else trace.routing[:, expert_layers.index(index)].to(self._device)
-        with following(layer.mlp, given) as routers:
+        with following_routing(layer.mlp, given) as routers:
             return layer(states[None], **trace.arguments[index])[0], routers
 
     @contextmanager
@@ -172,7 +172,7 @@ class LayerwiseModel:
         return dict(pair for name, each in parameters for pair in self._by_hub_name(prefix + name, each.grad))
 
     def _by_hub_name(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-        """Views. Transformers stacks a layer's experts, where the hub mostly stores each apart."""
+        """Views of the tensor, under the hub's names. Transformers stacks experts that the hub mostly stores apart."""
         is_head = name == "lm_head.weight"
         name = self._model.head_name if is_head else self._model.names.trunk + name.removeprefix("model.")
         if name in self._source.weights.tensors:

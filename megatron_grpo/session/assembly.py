@@ -37,22 +37,18 @@ class Assembly:
 
     def serving(self, max_tokens: int, recovers: bool = True) -> Serving:
         """With an engine on each leader. With `recovers`, whoever waits for samples must call `Serving.revive`."""
-        engine = (
-            self._stack.enter_context(closing(self._engine(max_tokens, recovers))) if self._ranks.is_leader else None
-        )
+        engine = None
+        if self._ranks.is_leader:
+            engine = self._stack.enter_context(closing(self._engine(max_tokens, recovers)))
         return self._stack.enter_context(closing(Serving(self._config, self._ranks, engine)))
 
     def sampling(self, task: Task | None) -> tuple[Serving, GroupRunner | None]:
         """Only the leaders have a `task`, and get a runner of its episodes."""
-        config, ranks, annotate = self._config, self._ranks, None
-        if task and config.teacher.urls:
-            servers = self._stack.enter_context(closing(TeacherServers(config, ranks.layout.data, ranks.is_first)))
-            servers.connect(
-                self._source.architecture.vocab_size, task.max_tokens, task.codec if ranks.is_first else None
-            )
-            annotate = servers.annotate
+        annotate = self._teacher_servers(task).annotate if task and self._config.teacher.urls else None
         serving = self.serving(task.max_tokens if task else 0)
-        return serving, GroupRunner(serving.engine, task, config.seed, annotate) if task and serving.engine else None
+        if not (task and serving.engine):
+            return serving, None
+        return serving, GroupRunner(serving.engine, task, self._config.seed, annotate)
 
     def learner(self, frozen: Mapping[str, ModelSource]) -> Learner:
         # Megatron takes seconds to import, and `eval` may need none of it.
@@ -63,12 +59,17 @@ class Assembly:
         return Learner(self._config, self._source, self._ranks, self.dtype, frozen)
 
     def prober(self, learner: Learner, task: Task | None) -> Prober:
-        prompt_ids, stop_ids = (
-            (task.codec.encode(task.data.train[0]), task.codec.stop_ids) if task else ([], frozenset())
-        )
-        return Prober(
-            self._config, self._ranks, prompt_ids, stop_ids, partial(score_tokens, learner.policy, learner.config)
-        )
+        score = partial(score_tokens, learner.policy, learner.config)
+        if not task:
+            return Prober(self._config, self._ranks, [], frozenset(), score)
+        return Prober(self._config, self._ranks, task.codec.encode(task.data.train[0]), task.codec.stop_ids, score)
+
+    def _teacher_servers(self, task: Task) -> TeacherServers:
+        config, ranks = self._config, self._ranks
+        servers = TeacherServers(config.teacher.urls, config.vllm, ranks.layout.data, warns=ranks.is_first)
+        self._stack.callback(servers.close)
+        servers.connect(self._source.architecture.vocab_size, task.max_tokens, task.codec if ranks.is_first else None)
+        return servers
 
     def _engine(self, max_tokens: int, recovers: bool) -> Engine:
         config, source, ranks = self._config, self._source, self._ranks

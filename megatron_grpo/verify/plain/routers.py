@@ -8,29 +8,29 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class Routed(NamedTuple):
+class RouterOutput(NamedTuple):
     probabilities: torch.Tensor  # [tokens, experts]
     preferred: torch.Tensor  # [tokens, per token], what the router would have chosen
 
 
 @contextmanager
-def following(mlp: Any, given: torch.Tensor | None) -> Iterator[list[Routed]]:
+def following_routing(mlp: Any, given: torch.Tensor | None) -> Iterator[list[RouterOutput]]:
     """`given` may be for only the first tokens. The list gets an entry when `mlp` runs."""
     router = mlp.router if hasattr(mlp, "router") else mlp.gate
-    seen: list[Routed] = []
+    seen: list[RouterOutput] = []
 
     def keep(module: Any, args: Any, output: Any) -> None:
         logits = torch.nn.functional.linear(
             args[0].flatten(0, -2), router.weight.to(args[0]), getattr(router, "bias", None)
         )
         scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(1)
-        seen.append(Routed(scores / scores.sum(1, keepdim=True), choice.preferred))
+        seen.append(RouterOutput(scores / scores.sum(1, keepdim=True), choice.preferred))
 
-    with _Choice(len(router.weight), given) as choice, mlp.register_forward_hook(keep):
+    with _GivenChoice(len(router.weight), given) as choice, mlp.register_forward_hook(keep):
         yield seen
 
 
-class _Choice(TorchFunctionMode):
+class _GivenChoice(TorchFunctionMode):
     """Steps in at the one `topk` that is over all experts."""
 
     def __init__(self, experts: int, given: torch.Tensor | None) -> None:

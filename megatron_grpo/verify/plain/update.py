@@ -16,14 +16,14 @@ from megatron_grpo.credit.advantages import compute_advantages, whiten
 from megatron_grpo.records import Group
 from megatron_grpo.usercode.importing import load_function
 from megatron_grpo.verify.findings import relative_error
-from megatron_grpo.verify.layerwise import LayerwiseModel, Trace
+from megatron_grpo.verify.plain.model import PlainModel, Trace
 from megatron_grpo.verify.subject import trained_rows
 
 # Policy and KL reference start equal, where the KL term has no gradient. So both sides shift the reference.
 REFERENCE_SHIFT = 0.3
 
 
-class ReferenceUpdate:
+class PlainUpdate:
     """`routing` is the trainer's, for each (episode, row) that has loss tokens. It is empty without experts.
 
     `teacher_logprobs` has the teacher's log-probs of the same rows' loss tokens, if there is a teacher.
@@ -31,7 +31,7 @@ class ReferenceUpdate:
 
     def __init__(
         self,
-        model: LayerwiseModel,
+        model: PlainModel,
         groups: Sequence[Group],
         config: Config,
         routing: Mapping[RowId, torch.Tensor],
@@ -60,7 +60,7 @@ class ReferenceUpdate:
 
     @property
     def gradient_norm(self) -> float:
-        """Over the tensors that `gradient_error` has seen."""
+        """The norm over the tensors that `gradient_error` has seen."""
         return sum(self._squares.values()) ** 0.5
 
     def routing_error(self) -> float:
@@ -115,7 +115,7 @@ class ReferenceUpdate:
         return total
 
     def _router_slopes(self) -> torch.Tensor:
-        """[layers, experts]."""
+        """The balancing loss's slope in each router probability, as [layers, experts]."""
         loads = []
         for index, trace in self._traces.items():
             assert trace.routing is not None
@@ -127,9 +127,9 @@ class ReferenceUpdate:
 
 @torch.no_grad()
 def completion_logprobs(
-    model: LayerwiseModel, traces: Sequence[Trace], prompt_lengths: Sequence[int], temperature: float
+    model: PlainModel, traces: Sequence[Trace], prompt_lengths: Sequence[int], temperature: float
 ) -> torch.Tensor:
-    """Of the tokens after each prompt, end to end."""
+    """The log-probs of the tokens after each prompt, end to end."""
     model.forward(traces)
     states = torch.cat([trace.states[-1][start - 1 : -1] for trace, start in zip(traces, prompt_lengths, strict=True)])
     targets = torch.cat([trace.ids[start:] for trace, start in zip(traces, prompt_lengths, strict=True)])
@@ -138,7 +138,7 @@ def completion_logprobs(
 
 
 def _predict(
-    model: LayerwiseModel, states: torch.Tensor, targets: torch.Tensor, temperature: float
+    model: PlainModel, states: torch.Tensor, targets: torch.Tensor, temperature: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each target's log-prob, and the entropy."""
     logprobs = (model.logits(states) / temperature).log_softmax(1)
@@ -146,7 +146,7 @@ def _predict(
 
 
 def routing_error(traces: Sequence[Trace]) -> float:
-    """In the worst layer, by what share the probability of the given experts is off that of transformers' choice."""
+    """How far the given experts' probability is from that of transformers' choice, in the worst layer."""
     shares = []
     for trace in traces:
         assert trace.routing is not None
@@ -158,7 +158,7 @@ def routing_error(traces: Sequence[Trace]) -> float:
 
 
 def _probabilities(trace: Trace) -> torch.Tensor:
-    """[layers with experts, tokens, experts]."""
+    """The routers' probabilities, as [layers with experts, tokens, experts]."""
     return torch.stack([routed.probabilities for routed in trace.routers])
 
 
@@ -179,7 +179,7 @@ def _policy_term(logprobs: torch.Tensor, advantage: torch.Tensor, objective: str
 
 
 def _token_weights(loss_tokens: Sequence[Sequence[int]], config: Config) -> list[float]:
-    """Of each episode, from its loss tokens in each group."""
+    """The weight of a token of each episode. `loss_tokens` has the episodes' counts, group by group."""
     reduction = config.algorithm.reduction
     members = [(g, count) for g, group in enumerate(loss_tokens) for count in group]
     units = [
