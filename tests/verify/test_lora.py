@@ -4,20 +4,20 @@ import re
 import sys
 from unittest import mock
 
-from megatron_grpo.algorithm.objectives import Objective
 from megatron_grpo.backend import policy
 from megatron_grpo.backend.layers import LayerModule
+from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.site import RankSite
 from megatron_grpo.cli.main import main
-from megatron_grpo.credit import teacher
-from megatron_grpo.learner import learner
+from megatron_grpo.credit.teacher import Teacher
+from megatron_grpo.learner.learner import Learner
 from tests.support.adapters import adapter_for
 from tests.support.ranks import Job, run_ranks
 from tests.support.recorded import merged
 from tests.support.verifying import SPLIT, case, verify_each
 
 LORA = {"lora": {"rank": 4, "alpha": 12}, "algorithm": {"kl_coef": 0.1}}
-network = teacher.Network
+logprobs, assign = Network.logprobs, Teacher.assign
 
 
 def summed_on_one_rank(site, x):
@@ -34,14 +34,17 @@ FAULTS = {
     "the stream lacks the adapter": ((policy, "merged", lambda buckets, *rest: buckets), "weight stream"),
     "the reference lacks the first adapter": ((LayerModule, "keep_initial_factors", lambda self: None), "KL reference"),
     "reference.path runs at temperature 1": (
-        (learner, "Network", lambda *rest: network(*rest, temperature=1.0)),
+        (Learner, "reference_logprobs", lambda self, batches: self.frozen["reference"].logprobs(batches, 1.0)),
         "KL reference log-probs",
     ),
     "the teacher has the rollouts' temperature": (
-        (teacher, "Network", lambda *rest, temperature: network(*rest)),
+        (Network, "logprobs", lambda self, batches, *temperature: logprobs(self, batches)),
         "teacher log-probs",
     ),
-    "the student has the rollouts' temperature": ((Objective, "take_student", lambda *arguments: None), "gradients"),
+    "the student has the rollouts' temperature": (
+        (Teacher, "assign", lambda self, head, tokens: assign(self, mock.Mock(at=lambda _: head), tokens)),
+        "gradients",
+    ),
 }
 
 

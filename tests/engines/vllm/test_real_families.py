@@ -13,6 +13,7 @@ from megatron_grpo.models import open_model
 from megatron_grpo.sync.folder import read_buckets
 from tests.support import hub_folders
 from tests.support.runs import train
+from tests.support.sweep import swept_after
 from tests.support.tiny import DELTA_NETS, TOWERS, YARN, save_tiny_model
 from tests.support.vllm.servers import (
     LONG_PROMPT,
@@ -85,13 +86,14 @@ def assert_follows(engine, folder, version, dtype=torch.float32):
     assert gaps[-1 if dtype == torch.float32 else -2] < LIMITS[dtype]  # rounding may send a token to another expert
 
 
-@pytest.mark.parametrize("family", ["gemma3", "phi3", "smollm3"])
+@pytest.mark.parametrize("family", swept_after(1, ["gemma3", "phi3", "smollm3"]))
 def test_two_syncs_leave_nothing_of_the_weights_before(start, draw, family):
     engine = start(draw(family, 0))
     for version in (1, 2):
         assert_follows(engine, draw(family, version), version)
 
 
+@pytest.mark.sweep
 def test_a_mistral_folder_in_both_formats_is_served_from_hugging_faces(start, draw, tmp_path):
     engine = start(in_both_formats(first := draw("mistral", 0), tmp_path / "both"))
     assert unsynced_gap(reference(first), engine.urls[0]) < LIMITS[torch.float32]
@@ -104,6 +106,7 @@ def test_gpt_oss_starts_from_mxfp4_and_its_stacked_experts_follow(start, draw, t
         assert_follows(engine, draw("gpt_oss", version), version)
 
 
+@pytest.mark.sweep
 def test_kimi_starts_from_fp8_without_its_code_and_stops_at_texts(start, draw, tmp_path):
     hub_folders.kimi_in_fp8(draw("deepseek_v3", 0), folder := tmp_path / "kimi")
     (folder / "tokenizer.json").unlink()
@@ -124,6 +127,7 @@ def test_kimi_starts_from_fp8_without_its_code_and_stops_at_texts(start, draw, t
     assert set(stopped) <= set(sampling.stop_texts)
 
 
+@pytest.mark.sweep
 def test_glms_float32_correction_follows_bfloat16_weights_by_each_transport(start, draw):
     first = draw("glm4_moe", 0)
     urls = start(first, torch.bfloat16).urls

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
+from tests.support.sweep import swept_after
 from tests.support.vllm.servers import command, real_executable, unsynced_gap, wait_for, wait_until_gone
 
 pytestmark = pytest.mark.vllm
@@ -70,8 +71,15 @@ def assert_serves_the_export(urls, config, model_folder):
         assert unsynced_gap(first, url) > 0.1
 
 
-@pytest.mark.parametrize("transport", ["broadcast", "shared", "folder"])
-@pytest.mark.parametrize("layout", ["parallel.tensor=2", "parallel.pipeline=2"])
+TP, PP = "parallel.tensor=2", "parallel.pipeline=2"
+
+
+@pytest.mark.parametrize(
+    ("layout", "transport"),
+    swept_after(
+        3, [(PP, "broadcast"), (TP, "shared"), (PP, "folder"), (TP, "broadcast"), (PP, "shared"), (TP, "folder")]
+    ),
+)
 def test_both_servers_follow_a_sharded_trainer(config, urls, model_folder, layout, transport):
     steps = train(config, attach(urls), layout, f"vllm.transport={transport}")
     assert len(steps) == STEPS

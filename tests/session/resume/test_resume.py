@@ -121,7 +121,7 @@ def test_changed_settings_are_applied_and_no_prompt_is_lost(live):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", swept_after(1, [1, 0]))
 def test_twenty_kills_change_nothing(live, lag):
     sections = {"algorithm": KL, "train": {"steps": 45}, "checkpoint": {"every": 1, "keep": 1}, "rollout": {"lag": lag}}
     config, draw = live(**sections), random.Random(lag)
