@@ -65,6 +65,12 @@ def date_without_ledger(manifest_file: Path) -> datetime:
     return datetime.fromtimestamp(manifest_file.stat().st_mtime)
 
 
+def is_merged_by_its_run(model: Path, settings: Mapping[str, Any], adapter: str) -> bool:
+    """An earlier `model/` does not say what is in it: its run's adapter, and so the one that the run started from."""
+    started_from = settings.get("lora", {}).get("path")
+    return adapter == started_from or Path(adapter).resolve() == (model.parent / "adapter").resolve()
+
+
 def advice_on_changed_prompts(sources: Mapping[str, str], run: Path) -> str:
     """The end of the refusal of a run's prompts, if version 0.1 began it. That recorded no `sources`."""
     advice = (
@@ -73,6 +79,11 @@ def advice_on_changed_prompts(sources: Mapping[str, str], run: Path) -> str:
         "and start a run in another output_dir with model.path=FOLDER"
     )
     return "" if sources else advice
+
+
+def warn_of_newer_rule(problem: object) -> None:
+    """A run that began before a rule was made may go on, as mending the problem would change its identity."""
+    logger.warning("the run goes on as it began, but a new one would be refused: %s", problem)
 
 
 def warn_of_unrecorded_prompts(step: int) -> None:

@@ -1,7 +1,6 @@
 """Everything that can be checked before weights load, and its fingerprints."""
 
 import hashlib
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from megatron_grpo.checkpoint.manifest import newest_first, readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.data.readers.sources import find_files
 from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import warn_of_newer_rule
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.planning.memory import Models
 from megatron_grpo.models.source import audit_model
@@ -34,8 +34,6 @@ from megatron_grpo.session.resume.identity import read_history, stage_identity
 from megatron_grpo.telemetry.loggers import require_loggers
 from megatron_grpo.usercode.code_files import source_file
 from megatron_grpo.usercode.passed_objects import find_object
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -151,7 +149,7 @@ def _audit(source: ModelSource, config: Config) -> None:
     except InputError as error:
         if not newest_first(config.output_dir / "checkpoints"):
             raise
-        logger.warning("the run goes on as it began, but a new one would be refused: %s", error)
+        warn_of_newer_rule(error)
 
 
 def sized_by_epochs(config: Config, prompts: int, earlier_steps: int) -> Config:

@@ -10,6 +10,7 @@ from megatron_grpo.chat.vocabulary import compare_turn_ends, require_same_vocabu
 from megatron_grpo.config import Config
 from megatron_grpo.credit.teacher import TEACHER
 from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import is_merged_by_its_run
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.lora.opening import open_adapter
@@ -88,13 +89,8 @@ def check_contexts(frozen: Mapping[str, ModelSource], max_tokens: int) -> None:
 
 
 def _require_unmerged(model: Path, adapter: Adapter, path: str) -> None:
-    """An older run's `model/` does not say what is in it: the run's adapter, and so the one that it started from."""
     ledger = Ledger.read(model.parent) if model.name == "model" else None
-    is_the_runs = ledger and (
-        path == ledger.settings.get("lora", {}).get("path")
-        or Path(path).resolve() == (model.parent / "adapter").resolve()
-    )
-    if is_the_runs or is_merged_into(model, adapter):
+    if (ledger and is_merged_by_its_run(model, ledger.settings, path)) or is_merged_into(model, adapter):
         raise InputError(
             f"model.path: {model} has the adapter at lora.path merged in already, at this or another step of its "
             "training; set lora.path=null, or give its base model"

@@ -1,6 +1,5 @@
 """Find a source or a file of prompts that the rewards cannot score, before any of it is generated."""
 
-import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from megatron_grpo.config import Config
 from megatron_grpo.config.sections.rewards import JudgeSettings, RewardConfig
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.errors import InputError
+from megatron_grpo.migrations import warn_of_newer_rule
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.records import Prompt
 from megatron_grpo.rewards.gold import GOLD_COLUMNS, has_value, with_ground_truth
@@ -16,8 +16,6 @@ from megatron_grpo.rewards.registry import BUILT_INS
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.rollout.trial import score_text
 from megatron_grpo.session.resume.identity import begins_stage
-
-logger = logging.getLogger(__name__)
 
 # A built-in needs one column of each tuple. Where it is empty, these give None, and the others fail or give 0.
 _ABSTAINING: dict[str, list[tuple[str, ...]]] = {"math_answer": [GOLD_COLUMNS], "exact_match": [("answer",)]}
@@ -35,7 +33,7 @@ def require_scorable(config: Config, task: Task) -> None:
         newest = next(readable_checkpoints(RunFolder(config.output_dir).checkpoints), None)
         if newest is None or begins_stage(newest[1].identity, config):
             raise InputError(problem)
-        logger.warning("the run goes on as it began, but a new one would be refused: %s", problem)
+        warn_of_newer_rule(problem)
 
 
 def find_unscorable(config: Config, task: Task, with_training: bool) -> Iterator[str]:

@@ -26,7 +26,7 @@ def rows_of(document: Record, columns: Sequence[str], is_a_line: bool) -> Iterab
     if is_a_line:
         may_hold_rows = any(_is_rows(value) and _prompt_values(value[0], columns) for value in values)
     else:
-        may_hold_rows = any(map(_items, values))
+        may_hold_rows = any(map(_could_be_rows, values))
     if is_table or has_many_prompts or may_hold_rows:
         sizes = ", ".join(f"{key} has {len(_items(value)) or 1}" for key, value in document.items())
         raise ValueError(
@@ -93,6 +93,12 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.values())
     return value if isinstance(value, list) and not _is_chat(value) else []
+
+
+def _could_be_rows(value: Any) -> bool:
+    """A list of numbers could not, nor could an object of single values."""
+    kinds = (str, list, dict) if isinstance(value, list) else (list, dict)
+    return any(isinstance(item, kinds) for item in _items(value))
 
 
 def _is_chat(value: Any) -> bool:

@@ -38,7 +38,7 @@ def test_every_layout_of_pandas_gives_its_rows(read, whole, settings):
 def test_a_column_of_chats_is_rows_and_one_chat_is_a_row(read):
     chat = [message("system", "a"), message("user", "b")]
     assert contents(read("a.json", json.dumps({"prompt": [chat, chat]})).train) == [chat, chat]
-    assert contents(read("a.json", json.dumps({"prompt": chat, "answer": 1})).train) == [chat]
+    assert contents(read("a.json", json.dumps({"prompt": chat, "tests": [1, 2]})).train) == [chat]
 
 
 @pytest.mark.parametrize(

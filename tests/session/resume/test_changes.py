@@ -54,10 +54,15 @@ def test_a_key_that_a_later_version_added_is_no_change(live):
     assert not list(changed_settings(merged(now, {"rollout": {"bucket_mib": 128.0}}), now))  # the default of 0.1
 
 
+def test_settings_that_a_stricter_rule_refuses_still_gain_the_new_keys(live):
+    stored = parse_config(live()).model_dump(mode="json") | {"seed": -1}
+    assert upgrade_settings({key: value for key, value in stored.items() if key != "agent"}) == stored
+
+
 @pytest.mark.parametrize("is_older", [True, False])
 def test_a_run_whose_rows_an_earlier_version_misread_is_told_how_to_go_on(is_older):
     with pytest.raises(InputError, match="the training prompts") as refusal:
-        require_same({"data": "then"}, {"data": "now"}, Path("run"), is_older)
+        require_same({"data": "then"}, {"data": "now"}, Path("run"), {} if is_older else {"the files": "config.json"})
     assert ("megatron-grpo export run FOLDER" in str(refusal.value)) == is_older
 
 
@@ -65,7 +70,8 @@ def test_a_reward_in_a_module_has_a_digest_and_a_built_in_has_none(live):
     rewards = [
         {"function": name} for name in ("math_answer", "tests.support.custom:high_tokens", "absent.module:grade")
     ]
-    assert list(code_sources(parse_config(live(rewards=rewards)))) == ["the code of rewards[1]"]
+    config = parse_config(live(rewards=rewards))
+    assert list(code_sources(config.rewards, config.agent)) == ["the code of rewards[1]"]
 
 
 def test_saved_rollouts_are_drawn_again_after_an_edit_of_the_reward_and_a_finished_run_names_changes(
