@@ -38,7 +38,7 @@ FAULTS = {
         "KL reference log-probs",
     ),
     "the teacher has the rollouts' temperature": (
-        (Network, "logprobs", lambda self, batches, *temperature: logprobs(self, batches)),
+        (Network, "logprobs", lambda self, batches, *temperature, **rest: logprobs(self, batches, **rest)),
         "teacher log-probs",
     ),
     "the student has the rollouts' temperature": (
