@@ -48,7 +48,7 @@ def balancing_loss(
 
 
 def _row_totals(network: Network, batch: MicroBatch, token_weights: torch.Tensor) -> torch.Tensor:
-    """[2, rows that this rank's routers see]: the loss tokens that each predicts, and their total weight."""
+    """Return [2, rows that this rank's routers see]: how many loss tokens each row predicts, and their weight."""
     weights = token_weights.cpu()[batch.local_indices]
     totals = torch.stack([batch.sum_at_predictors(values) for values in (torch.ones_like(weights), weights)], 1)
     return network.ranks.share_seen_by_routers(totals).T.to(network.ranks.device)

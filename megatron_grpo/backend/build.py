@@ -47,7 +47,7 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
 def build_chunks(
     model: Architecture, adapter: Adapter | None, settings: TransformerConfig, ranks: Ranks
 ) -> list[Trunk]:
-    """With weights that are not yet set."""
+    """Return this rank's pipeline chunks, whose weights are not yet set."""
     layer = ModuleSpec(LayerModule, {"model": model, "adapter": adapter, "ranks": ranks})
 
     def build(stage: int | None) -> Trunk:

@@ -14,7 +14,7 @@ from megatron_grpo.models.layers.site import RunExperts
 
 
 class Dispatch:
-    """Collective. `chosen` is [rows, per token], among `count` experts."""
+    """Runs rows through their experts, collectively. `chosen` is [rows, per token], among `count` experts."""
 
     def __init__(self, chosen: torch.Tensor, count: int, kernels: Kernels) -> None:
         self._tensor_group = parallel_state.get_expert_tensor_parallel_group()

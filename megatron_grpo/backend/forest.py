@@ -21,7 +21,7 @@ from megatron_grpo.models.rope import Rope
 
 @dataclass(kw_only=True)
 class Forest:
-    """Each part is made when the first layer asks for it."""
+    """One micro-batch on its way through the layers. Each table is made when the first layer asks for it."""
 
     batch: MicroBatch
     model: Architecture
@@ -29,7 +29,7 @@ class Forest:
     device: torch.device
     context_size: int
     recompute: str  # as `train.recompute`
-    is_initial: bool  # an adapter counts as it was before step 1
+    is_initial: bool  # use the adapter as it was before step 1
     tape: RoutingTape | None
     watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts
 
@@ -48,7 +48,7 @@ class Forest:
 
     @cached_property
     def lineage(self) -> Lineage:
-        """Of all CP ranks' tokens, end to end. Their padding forms one more sequence."""
+        """The segments of all CP ranks' tokens, end to end. Their padding forms one more sequence."""
         batch, rows = self.batch, len(self.batch.tokens) * self.context_size
         parents = np.arange(rows) - 1
         parents[batch.computed : batch.computed + 1] = -1

@@ -23,7 +23,7 @@ class Slice:
 
 
 def move_to_host(masters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The device's tensors remain, without their memory, because Megatron attaches the gradients to them."""
+    """Return copies on the host. The originals remain, emptied, because Megatron attaches the gradients to them."""
     copies = host_buffers(masters)
     for copy, master in zip(copies, masters, strict=True):
         copy.copy_(master)

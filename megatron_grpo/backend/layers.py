@@ -34,7 +34,7 @@ class Holder(torch.nn.Module):
 
 
 class LayerModule(torch.nn.Module):
-    """Megatron's block builds it, and the trunk calls it."""
+    """One layer's parameters on this rank. Megatron's block builds it, and `PipelineChunk` calls it."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class LayerModule(torch.nn.Module):
         self.layer = layer = model.layers[self.index]
         self.constants: dict[str, torch.Tensor] = {}
         self.adapter = adapter.layers[self.index] if adapter else LayerAdapter(())
-        self.initial_factors: dict[str, torch.Tensor] = {}  # for the KL reference; none if the adapter began as 0
+        self.initial_factors: dict[str, torch.Tensor] = {}  # for the KL reference; empty if the adapter began as 0
         can_fuse = config.transformer_impl == "transformer_engine" and not layer.norm.centered
         # The norms that Transformer Engine computes in the linear layer after them. An adapter needs their output.
         self.fused_norms = {
@@ -60,7 +60,7 @@ class LayerModule(torch.nn.Module):
             for name, block in layer.blocks.items()
             if can_fuse and block.sole_reader and block.sole_reader not in self.adapter.by_module
         }
-        # Without them, a projection is the embedded engine's own, and gives the same bits.
+        # Without Megatron's linear layers, a projection is the embedded engine's own, and gives the same bits.
         self.has_megatron_linears = ranks.layout.tensor > 1 or config.transformer_impl == "transformer_engine"
         self.parts = torch.nn.ModuleDict()
         for key, weight in layer.table.items():
@@ -143,7 +143,7 @@ class Trunk(GPTModel):
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
     def table_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """By the names that `shard_of` takes."""
+        """Yield the model's parameters, under the names that `shard_of` takes."""
         if self.pre_process:
             yield EMBEDDING, self.embedding.word_embeddings.weight
         for layer in self.decoder.layers:
@@ -154,7 +154,7 @@ class Trunk(GPTModel):
                 yield HEAD, self.output_layer.weight
 
     def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
-        """Between stages, and out of the last one, [rows, 1, H]."""
+        """Return [rows, 1, H]: the next stage's input or, on the last stage, the normed hidden states."""
         hidden = self.decoder.input_tensor
         if self.pre_process:
             hidden = self._model.scale_embeddings(self.embedding(tokens[None], None))

@@ -29,7 +29,7 @@ from megatron_grpo.parallel.ranks import Ranks
 
 # Runs on the last pipeline stage, for micro-batch i. In a backward pass it returns that micro-batch's loss.
 HeadFunction = Callable[[int, HeadInput], torch.Tensor]
-# From (micro-batch, layer among those with experts, routing), the routing to use. It sees a recomputed one too.
+# Maps (micro-batch, layer among those with experts, routing) to the routing to use. Recomputation calls it again.
 RouterWatch = Callable[[int, int, Routing], Routing]
 
 
@@ -45,7 +45,7 @@ class Network:
         self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
         self.layers: list[LayerModule] = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
-        self.base = dict(pair for chunk in self.chunks for pair in chunk.table_parameters())  # the model's own
+        self.base = dict(pair for chunk in self.chunks for pair in chunk.table_parameters())  # without the adapter
         self.factors = dict(pair for layer in self.layers for pair in layer.adapter_parameters())
         self.shards: dict[str, Shard] = {
             name: shard_of(name, self.model, ranks.layout, ranks.rank) for name in self.base
@@ -84,7 +84,7 @@ class Network:
         return results
 
     def run(self, batches: Sequence[MicroBatch], head_function: HeadFunction, is_initial: bool = False) -> None:
-        """Forward, and backward too unless gradients are disabled. `is_initial`: with the adapter of before step 1."""
+        """Run forward, and backward if gradients are enabled. `is_initial` uses the adapter of before step 1."""
 
         def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
             heartbeat.beat()

@@ -21,7 +21,7 @@ class Offloader:
         return storages_of(map(gradient_buffer, self._policy.parameters.values()))
 
     def state_storages(self) -> list[torch.UntypedStorage]:
-        """What training keeps on the device between steps, apart from the gradients."""
+        """Return the storages that training keeps on the device between steps, apart from the gradients'."""
         weights = [weight for network in self._networks for weight in (network.base | network.factors).values()]
         initial = [factor for layer in self._policy.layers for factor in layer.initial_factors.values()]
         return storages_of([*weights, *initial, *self._policy.optimizer.device_tensors()])

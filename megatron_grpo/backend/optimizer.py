@@ -21,7 +21,7 @@ _NORM_BLOCK = 1 << 22  # elements that are widened to float64 at a time
 
 @dataclass(frozen=True)
 class OwnedSlice:
-    """The run of a flattened parameter that this rank updates."""
+    """The consecutive elements of a flattened parameter that this rank updates."""
 
     name: str
     elements: range
@@ -29,7 +29,7 @@ class OwnedSlice:
     state: dict[str, torch.Tensor]  # the optimizer's, for `master`
 
     def slice_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Of the parameter, or of its gradient."""
+        """Return these elements of the parameter, or of its gradient."""
         return tensor.detach().view(-1)[self.elements.start : self.elements.stop]
 
 

@@ -36,7 +36,7 @@ _SUMMED_OVER = {
 
 
 class Policy(Network):
-    """Every method is collective."""
+    """A network that is trained. Every method is collective."""
 
     replays_routing = True
 
@@ -44,7 +44,7 @@ class Policy(Network):
         super().__init__(source, config, ranks, dtype)
         parallel, model = config.parallel, self.model
         self.parameters = self.factors if self.adapter else self.base  # those that are trained
-        self.shapes = self.adapter.shapes if self.adapter else self.model.shapes()  # and their tensors, on all ranks
+        self.shapes = self.adapter.shapes if self.adapter else self.model.shapes()  # of the whole trained tensors
         if self.adapter:
             is_own_reference = config.algorithm.kl_coef and not config.reference.path
             self._freeze_base(keeps_initial=bool(is_own_reference and self.adapter.stored))
@@ -100,7 +100,7 @@ class Policy(Network):
     def weights(
         self, destinations: Sequence[int], bucket_bytes: int, by_stage: bool = False, form: Form = "merged"
     ) -> Iterator[Bucket]:
-        """The weight stream. Every rank must exhaust it. `destinations` get the buckets, or only their stage's."""
+        """Stream the weights to `destinations`, or with `by_stage` only their stage's. Every rank must exhaust it."""
         if self._reduction.overlap_param_gather:  # or it would wait for the next forward pass
             self.gather_parameters()
         route = self._dtype, destinations, bucket_bytes, by_stage
@@ -114,7 +114,7 @@ class Policy(Network):
         return chain(buckets, (Bucket(each.shapes, each.data.to(self.ranks.device)) for each in self._constants))
 
     def whole_weights(self) -> WholeWeights | None:
-        """The tensors themselves, if each rank holds the whole model."""
+        """Return the parameters themselves, or None unless each rank holds the whole model."""
         if not is_whole(self.model, self.ranks.layout):
             return None
         if self._reduction.overlap_param_gather:
@@ -124,7 +124,7 @@ class Policy(Network):
         return WholeWeights(self.parameters, frozen | (self.base if self.adapter else {}))
 
     def gradients(self, destinations: Sequence[int], bucket_bytes: int) -> Iterator[Bucket]:
-        """After `backward`: the gradients that the optimizer would use, before clipping, streamed like weights."""
+        """After `backward`, stream the gradients that the optimizer would use, before clipping."""
         return self._gatherer.stream(self.complete_gradients(), torch.float32, destinations, bucket_bytes)
 
     def complete_gradients(self) -> dict[str, torch.Tensor]:
@@ -145,13 +145,13 @@ class Policy(Network):
                 module.start_param_sync(force_sync=True)
 
     def holds_first_copy(self, name: str) -> bool:
-        """False where another rank's optimizer updates the same elements of the same weights."""
+        """Return False where an earlier rank's optimizer updates the same elements of the same weights."""
         tied_copy = self.model.tied and name == HEAD
         data_copy = not self._reduction.use_distributed_optimizer and self._replicas_of(name).rank() > 0
         return not (tied_copy or self._is_tensor_copy(name) or data_copy)
 
     def _freeze_base(self, keeps_initial: bool) -> None:
-        """Megatron then gives it no gradient buffers, master weights or optimizer state."""
+        """Freeze the model's own weights, so that Megatron gives them no gradient buffers or optimizer state."""
         for parameter in self.base.values():
             parameter.requires_grad_(False)
         if keeps_initial:

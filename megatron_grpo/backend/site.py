@@ -16,7 +16,7 @@ from megatron_grpo.models.layers.site import Lookback, Norm, Routing, RunExperts
 
 class RankSite(Site):
     def __init__(self, module: Any, forest: Forest) -> None:
-        """`module` is the layer's `LayerModule`."""
+        """`module` is the layer's `LayerModule`, which cannot be imported here."""
         self._module, self._parts, self._forest = module, module.parts, forest
         self.kernels, self.table = forest.kernels, module.layer.table
         # Before step 1, an adapter that began as 0 added nothing.
@@ -104,7 +104,7 @@ class RankSite(Site):
         return self._forest.tape.replay_or_record(self._expert_layer, chosen) if self._forest.tape else chosen
 
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
-        """Selective recomputation covers all but the routing."""
+        """Run the experts. Selective recomputation covers all but the routing."""
         if self._forest.watch:
             routing = self._forest.watch(self._expert_layer, routing)
         dispatch = Dispatch(routing.chosen, routing.probabilities.shape[1], self.kernels)

@@ -37,7 +37,7 @@ class _Stretch:
     pieces: Sequence[Piece]
 
     def rectangles(self) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
-        """Views of `values`, each with its Hugging Face tensor and its offset in that."""
+        """Yield views of `values`, each after the name of its Hugging Face tensor and its offset in that tensor."""
         position = 0
         for corner, size in _boxes(self.elements, self.parameter_shape):
             block = self.values.narrow(0, position, math.prod(size)).view(size)
@@ -78,7 +78,7 @@ class State:
         return State([replace(stretch, values=copy) for stretch, copy in pairs], self.shapes)
 
     def write(self, folder: Path, group: dist.ProcessGroup, on_tensor: Callable[[], None]) -> None:
-        """Collective over `group`, which holds all ranks. It uses no other, so it may run on any thread."""
+        """Save it, collectively over `group`, which holds all ranks. It uses no other, so any thread may call it."""
         workarounds.save_sharded(self.sharded(), folder, group, on_tensor)
 
     def sharded(self) -> dict[str, ShardedTensor]:
@@ -99,14 +99,14 @@ class State:
 
 
 def state_to_save(policy: Policy, moments: bool) -> State:
-    """In the optimizer's own memory. Of elements that several ranks update, only one saves them."""
+    """Return views of the optimizer's own memory. Of elements that several ranks update, only one saves them."""
     if moments and not policy.updates:
         policy.optimizer.create_state(updates=0)
     return _state(policy, (owned for owned in policy.optimizer.owned() if policy.holds_first_copy(owned.name)), moments)
 
 
 def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int | None) -> None:
-    """With `moments_after`, also Adam's moments, which were saved after that many updates."""
+    """Load the weights and, with `moments_after`, Adam's moments, which were saved after that many updates."""
     if moments_after is not None:
         policy.optimizer.create_state(moments_after)
         policy.updates = moments_after

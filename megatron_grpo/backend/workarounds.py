@@ -39,7 +39,7 @@ class _Proxy(types.ModuleType):
 
 
 class _DeviceType(type):
-    """`torch.device` is both called and used in `isinstance`."""
+    """The metaclass of the stand-in for `torch.device`, which is both called and used in `isinstance`."""
 
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, torch.device)
@@ -53,7 +53,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _FinishedStream:
-    """CPU work is done when its call returns."""
+    """A stream with nothing to wait for, as CPU work is done when its call returns."""
 
     __init__ = wait_stream = synchronize = _nothing
 
@@ -113,7 +113,7 @@ def _patch_tensor_methods() -> None:
 
 
 class _Adapter:
-    """An import hook, because megatron imports some of its modules late."""
+    """Patches each module of megatron as it loads, because megatron imports some of them late."""
 
     def __init__(self) -> None:
         self._torch = None if torch.cuda.is_available() else _cpu_torch()
@@ -212,7 +212,7 @@ def transport_settings(interleaved: bool) -> dict[str, Any]:
 
 
 def mark_tensor_parallel(parameter: torch.Tensor, dim: int | None, is_copy: bool) -> None:
-    """0.16.1 sets these only while it draws random weights. Without them the gradient norm misses TP shards.
+    """Set what 0.16.1 sets only as it draws random weights. Without it the gradient norm misses TP shards.
 
     The norm counts an unmarked parameter on TP rank 0 alone, even an expert's, of which other TP ranks have others.
     """

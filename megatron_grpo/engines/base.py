@@ -32,7 +32,7 @@ class EngineContext:
     # Every leader calls this together, and gets all their values in leader order.
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     routed: Architecture | None = None  # if set, completions carry the experts that were chosen in this model
-    adapter: Adapter | None = None  # that the trainer trains
+    adapter: Adapter | None = None  # the one that is trained
     described_in: Path | None = None  # see `ModelSource`
     recovers: bool = False  # the caller heeds `is_down` and `needs_recovery`, so a lost server need not end the run
 
@@ -41,7 +41,7 @@ class EngineContext:
 class Probe:
     """What one copy of the weights has sampled, for the trainer to compare with its own."""
 
-    sampler: str  # names it in an error
+    sampler: str  # names the copy in error messages
     prompt_ids: list[int]
     completions: list[Completion]
     max_gap: float  # the mean difference in log-probs that its arithmetic can explain
@@ -71,7 +71,7 @@ class Sender(ABC):
 
 
 class Inlet(ABC):
-    """The way to an engine's weights from ranks that have no engine. It can be pickled."""
+    """Lets ranks that have no engine send it weights. It can be pickled."""
 
     @abstractmethod
     def admits(self, device: torch.device) -> bool:
@@ -79,7 +79,7 @@ class Inlet(ABC):
 
     @abstractmethod
     def open(self, index: int, device: torch.device) -> Sender:
-        """Each of a run's senders has an index of its own."""
+        """Return a sender on this device. Each of a run's senders has an index of its own."""
 
 
 class SampleError(Exception):
@@ -93,21 +93,21 @@ class Sampler(ABC):
 
     @abstractmethod
     async def sample(self, request: Request) -> Completion:
-        """Any number may run at once. Cancelling one frees what it holds."""
+        """Return a completion. Any number of calls may run at once, and cancelling one frees what it holds."""
 
     def rest(self) -> None:  # noqa: B027
-        """No episode is under way: drop what is cached, so that nothing sampled later depends on what came before."""
+        """Drop what is cached while no episode is under way, so that later samples do not depend on earlier ones."""
 
 
 class WeightReceiver(ABC):
-    """Its methods are called from the main thread, by all leaders together, which wait for each other afterwards."""
+    """Takes new weights. All leaders call its methods together, on the main thread, and then wait for each other."""
 
     receives_weights: bool = True  # False on a leader whose servers another leader feeds
     inlet: Inlet | None = None  # on the first leader, if several ranks can send the weights between them
 
     @abstractmethod
     def paused(self) -> AbstractContextManager[None]:
-        """Weights are loaded inside, once every leader has entered, and no leader leaves before they all are.
+        """Hold all requests while weights load. Loading starts once every leader has entered, and none leaves early.
 
         Running requests wait, and then go on with the new weights, from a context that is computed again.
         """
@@ -117,20 +117,20 @@ class WeightReceiver(ABC):
         """Consume the whole stream, on this thread. It is empty unless `receives_weights`."""
 
     def receiving(self, version: int) -> AbstractContextManager[None]:
-        """In place of `load_weights`, where the first leader has an `inlet`: its senders send everything inside."""
+        """Take the weights that senders send inside. It replaces `load_weights` if there is a `sender_factory`."""
         raise NotImplementedError
 
     def wanted_forms(self) -> Sequence[Form]:
-        """On the first leader: the streams of the next sync, in order."""
+        """On the first leader, return the forms that the next sync must send, in order."""
         return ["merged"]
 
     def load_adapter(self, buckets: Iterable[Bucket], version: int) -> None:
-        """As `load_weights`, for an engine that wants the form `adapter`."""
+        """Consume the adapter's stream, if `wanted_forms` asks for it."""
         raise NotImplementedError
 
     @property
     def is_down(self) -> bool:
-        """It has lost its last server, and requests wait for `recover` and a sync."""
+        """Whether it has lost its last server, so that requests wait for `recover` and a sync."""
         return False
 
     @property
@@ -140,23 +140,23 @@ class WeightReceiver(ABC):
 
     @property
     def needs_recovery(self) -> bool:
-        """On the first leader, while paused."""
+        """Whether `recover` must run before the next sync. Only the first leader knows, while paused."""
         return False
 
     def recover(self, is_stopping: Callable[[], bool]) -> None:
-        """While paused: start lost servers again, unless the run is stopping. `inlet` may be another afterwards."""
+        """While paused, restart lost servers unless the run is stopping. This may replace `sender_factory`."""
         raise NotImplementedError
 
 
 class Engine(Sampler, WeightReceiver):
-    """Both, with the memory and the processes behind them. The methods here are called as a receiver's are."""
+    """A sampler that takes new weights, with the memory and processes behind it. Call it as a `WeightSink`."""
 
     def probe(self, requests: Sequence[Request]) -> list[Probe]:
-        """On the first leader alone: completions of one prompt from each copy of the weights in another process."""
+        """On the first leader alone, sample one prompt from each copy of the weights that another process holds."""
         return []
 
     def resume(self) -> None:
-        """Colocated only: the trainer has offloaded, so take the memory that generation needs."""
+        """Take the memory that generation needs, once a colocated trainer has offloaded."""
 
     def release(self) -> None:
         """Give device memory back. New weights and then `resume` come before the next request."""

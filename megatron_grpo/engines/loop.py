@@ -66,7 +66,7 @@ async def together(works: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def first(works: Iterable[Awaitable[T]]) -> T:
-    """The outcome of the work that ends first, or of the earlier in a tie. The rest are cancelled."""
+    """Return the outcome of the work that ends first, or of the earlier in a tie, and cancel the rest."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -21,11 +21,13 @@ from megatron_grpo.kernels.nvidia import require_transformer_engine
 
 @dataclass(frozen=True)
 class Kernels:
+    """One implementation of each kernel. The defaults are those in plain torch."""
+
     description: str  # for the run's log
     row_statistics: Callable[..., torch.Tensor] = rows.row_statistics
     row_gradients_: Callable[..., None] = rows.row_gradients_
     token_loss: Callable[..., TokenLosses] = token_loss
-    # From (group, rows of a padded shard), a replacement for the log-probs and `row_gradients_` that is collective.
+    # Given (group, rows of a padded shard), it builds a collective replacement for the log-probs and `row_gradients_`.
     cross_entropy: Callable[..., Any] | None = None
     sample: Callable[..., torch.Tensor] = sampling.sample
     linear: Callable[..., torch.Tensor] = linear
@@ -46,7 +48,7 @@ class Kernels:
 
 
 class KernelsUnavailable(InputError):
-    """Its message says why, and what to do."""
+    """The chosen kernels do not work here. Its message says why, and what to do."""
 
 
 @cache

@@ -10,12 +10,12 @@ _ALIGNMENT = 64
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pageable memory, even a non-blocking copy may wait for the work that is queued on the device."""
+    """Copy through pinned memory. From pageable memory, even a non-blocking copy may wait for the device's queue."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def host_buffers(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A contiguous tensor of zeros on the host for each, of its shape and dtype. Keep them: pinning is slow."""
+    """Return contiguous zeros on the host like each tensor. Keep them, as pinning is slow."""
     sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     pages = mmap.mmap(-1, sum(sizes) or 1, mmap.MAP_PRIVATE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)

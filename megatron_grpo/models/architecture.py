@@ -45,12 +45,12 @@ class Architecture:
 
     @cached_property
     def kinds(self) -> list[Layer]:
-        """Each different layer once."""
+        """Each different layer, once."""
         return list(dict.fromkeys(self.layers))
 
     @property
     def experts(self) -> Experts | None:
-        """All layers that have experts have the same."""
+        """The experts of the model, if any. All layers that have experts have the same."""
         return next((layer.experts for layer in self.kinds if layer.experts), None)
 
     @cached_property
@@ -59,7 +59,7 @@ class Architecture:
 
     @property
     def routing_shape(self) -> tuple[int, int]:
-        """Of one token's choices: the layers that have experts, and the experts that it takes in each."""
+        """The shape of one token's choices: the layers that have experts, and the experts that it takes in each."""
         return len(self.expert_layers), self.experts.router.per_token if self.experts else 0
 
     @cached_property
@@ -69,18 +69,18 @@ class Architecture:
 
     @cached_property
     def cache_width(self) -> int:
-        """The numbers that the embedded engine keeps of a token."""
+        """How many numbers the embedded engine keeps of a token."""
         lookbacks = filter(None, (layer.mixer.lookback for layer in self.layers))
         return sum(2 * lookback.kv_heads * lookback.dim for lookback in lookbacks)
 
     @cached_property
     def state_bytes(self) -> int:
-        """What recurrent layers remember of one sequence."""
+        """The bytes that recurrent layers keep of one sequence."""
         return 4 * sum(layer.mixer.state_size for layer in self.layers)
 
     @property
     def row_state_bytes(self) -> int:
-        """For each row of its batch, that engine may hold a running and a finished sequence, and their prompts."""
+        """For each row, the embedded engine may hold four states: of a running and a finished sequence, and prompts."""
         return 4 * self.state_bytes
 
     @property
@@ -113,7 +113,7 @@ class Architecture:
         return {self.layer_prefix(i) + name: shape for i, layer in layers for name, shape in layer.constants.items()}
 
     def streamed(self) -> dict[str, Shape]:
-        """What an engine needs."""
+        """Return the shapes of all tensors that an engine needs."""
         return self.shapes() | self.constants()
 
     @cached_property
@@ -135,7 +135,7 @@ class Architecture:
         return sum(layer.products for layer in self.layers) / pairs if pairs else math.inf
 
     def forward_flops(self, tokens: int, squares: int, predictions: int) -> float:
-        """`squares` is twice the pairs of a token and one before it. `predictions` go through the head."""
+        """Count a forward pass. `squares` is twice the pairs that attend, and `predictions` go through the head."""
         products = float(predictions * self.vocab_size * self.hidden_size)
         for layer in self.layers:
             window = layer.mixer.lookback and layer.mixer.lookback.window

@@ -20,7 +20,7 @@ def encode_choices(choices: Choices) -> str:
 
 
 def decode_choices(text: object, model: Architecture, tokens: int) -> Choices:
-    """For a sequence of so many tokens. A `ValueError` completes a sentence that starts with the field's name."""
+    """Read those of a sequence of `tokens`. A `ValueError` completes a sentence that starts with the field's name."""
     if not isinstance(text, str):
         raise ValueError("is missing" if text is None else "is not a string")
     try:

@@ -14,7 +14,7 @@ _GATINGS = {"silu": SWIGLU, "gelu_pytorch_tanh": GEGLU}
 
 
 def assemble(config: Any, layer: Callable[[int], Layer], **features: Any) -> Architecture:
-    """`layer` describes the one with that index. `features` are the family's own fields of the architecture."""
+    """Build an architecture. `layer(index)` describes each layer, and `features` are the family's own fields."""
     if config.num_hidden_layers < 1:
         raise InputError("num_hidden_layers must be at least 1")
     distinct: dict[Layer, Layer] = {}  # equal layers are one object, so that its table is made once
@@ -42,7 +42,7 @@ def read_attention(config: Any, partial_rope: bool = False, **features: Any) -> 
 
 
 def read_window(config: Any, index: int) -> int | None:
-    """Without `layer_types`, every layer has the window."""
+    """Return that layer's sliding window, if any. Without `layer_types`, every layer has the window."""
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[index] not in ("full_attention", "sliding_attention"):
         raise InputError(f"layer_types: {kinds[index]} layers are not supported in this family")
@@ -65,6 +65,6 @@ def read_router(config: Any, count: int, **features: Any) -> Router:
 
 
 def require(config: Any, field: str, *allowed: Any) -> None:
-    """An absent field is fine."""
+    """Refuse a field whose value is not allowed. An absent field is fine."""
     if (value := getattr(config, field, allowed[0])) not in allowed:
         raise InputError(f"{field} {value!r} is not supported; only {' or '.join(map(str, allowed))} is")

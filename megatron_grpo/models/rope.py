@@ -20,7 +20,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # one for each pair of dimensions that it turns
-    attention_factor: float = 1.0  # of those dimensions
+    attention_factor: float = 1.0  # scales those dimensions
     theta: float = 10_000.0
     stretched_to: int = 0  # the context that YaRN gives
     changes_after: int = 0  # the length beyond which longrope has other frequencies
@@ -29,7 +29,7 @@ class Rope:
         return hash(self.theta)  # each layer looks its rope up in every pass
 
     def rotation(self, positions: torch.Tensor) -> Rotation:
-        """A pass takes it once, for all its layers."""
+        """Return the cosines and sines of these positions. A pass takes them once, for all its layers."""
         angles = positions[:, None].float() * _on_device(self.frequencies, positions.device)
         cos, sin, factor = angles.cos(), angles.sin(), self.attention_factor
         return Rotation(cos, sin) if factor == 1 else Rotation(cos * factor, sin * factor)

@@ -10,7 +10,7 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.weights import Role, Shape, Weight
 from megatron_grpo.parallel.layout import Layout
 
-# Parameters are named so, or `layers.N.` and a key of that layer's table.
+# Parameters have one of these names, or `layers.N.` and a key of that layer's table.
 EMBEDDING, FINAL_NORM, HEAD = "embedding.weight", "final_norm.weight", "head.weight"
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores
@@ -66,7 +66,7 @@ def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> 
 
 
 def tensor_parts(weight: Weight, layout: Layout) -> int:
-    """Into how many parts each of its runs is cut."""
+    """Return the number of parts into which TP cuts each of the weight's sections."""
     if weight.role is Role.EXPERT:
         return layout.expert_tensor
     return layout.tensor if weight.most_parts else 1

@@ -27,7 +27,7 @@ _COMPARED_ELEMENTS = 1 << 24  # at a time
 class ModelSource:
     folder: Path
     architecture: Architecture
-    adapter: Adapter | None = None  # if that is trained, and not the weights
+    adapter: Adapter | None = None  # set if an adapter is trained in place of the weights
     described_in: Path | None = None  # a folder like its own, without weights, that has its adapter's tokenizer
 
     @property
@@ -51,7 +51,7 @@ class ModelSource:
 
     @property
     def has_weights(self) -> bool:
-        """Whether all their files are on disk."""
+        """Whether all files of the weights are on disk."""
         return all(path.is_file() for path in weight_files(self.folder))
 
     @property
@@ -70,7 +70,7 @@ class ModelSource:
 
 
 def open_model(path: str, weights: bool = True, audit: bool = True, key: str = "model.path") -> ModelSource:
-    """Without `weights`, they are not downloaded and may be absent. Those that are on disk are checked either way.
+    """Open a model. Without `weights`, they are not downloaded, but those that are on disk are still checked.
 
     One rank's `audit` is enough: it reads tensors, and warns. `key` is the setting that errors name.
     """

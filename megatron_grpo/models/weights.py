@@ -16,8 +16,8 @@ class Role(Enum):
     WHOLE = auto()  # on every rank. Under SP it meets only that rank's tokens
     BY_HEAD = auto()  # values for each head, which TP splits
     EVERY_HEAD = auto()  # on every rank, where it meets only that rank's heads
-    EXPERT = auto()  # EP deals the experts out, and expert TP splits each
-    EVERY_SLICE = auto()  # EP deals the experts out. Each expert TP rank has them whole, and they meet only its slice
+    EXPERT = auto()  # EP shards the experts, and expert TP splits each
+    EVERY_SLICE = auto()  # EP shards the experts. Each expert TP rank has them whole, and they meet only its slice
 
     @property
     def is_dealt(self) -> bool:
@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """Its runs lie end to end along `dim`. A rank that holds a part of the weight holds that part of each run."""
+    """A parameter, whose sections lie end to end along `dim`. A rank that holds a part holds that part of each."""
 
     role: Role
     runs: tuple[Run, ...]
@@ -45,7 +45,7 @@ class Weight:
 
     @classmethod
     def of(cls, role: Role, shapes: Mapping[str, Shape], dim: int = 0) -> Self:
-        """Whole tensors."""
+        """Join whole tensors into one weight."""
         return cls(role, tuple(Run(name, shape, 0, shape[dim]) for name, shape in shapes.items()), dim)
 
     @cached_property
@@ -54,7 +54,7 @@ class Weight:
 
     @cached_property
     def most_parts(self) -> int:
-        """It can be split over any number of ranks that divides this. 0 if it is never split."""
+        """The most ranks that it can be split over; any divisor works too. It is 0 if it is never split."""
         is_whole = self.role in (Role.WHOLE, Role.EVERY_HEAD, Role.EVERY_SLICE)
         return 0 if is_whole else math.gcd(*(run.length for run in self.runs))
 
@@ -63,14 +63,14 @@ Table = dict[str, Weight]  # by `module.weight` or `module.bias`
 
 
 def cut(name: str, lengths: Iterable[int], *other_sizes: int) -> tuple[Run, ...]:
-    """A tensor that holds several projections, as a run for each."""
+    """Cut a tensor that holds several projections into a section for each."""
     lengths = list(lengths)
     shape = (sum(lengths), *other_sizes)
     return tuple(Run(name, shape, sum(lengths[:index]), length) for index, length in enumerate(lengths))
 
 
 def linear(module: str, role: Role, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Table:
-    """Hugging Face's linear layers of one input, as one. `outputs` has the name and the width of each."""
+    """Fuse Hugging Face's linear layers that read one input. `outputs` has the name and the width of each."""
     matrices = {f"{name}.weight": (width, inputs) for name, width in outputs.items()}
     table = {f"{module}.weight": Weight.of(role, matrices, dim=int(role is Role.ROW))}
     if bias:

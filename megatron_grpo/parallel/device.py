@@ -32,7 +32,7 @@ def claim_device() -> torch.device:
 
 
 def require_usable_gpus() -> None:
-    """A CPU build of torch, or a container that was given no GPU, may well be meant. Those only get a warning."""
+    """Refuse a GPU that torch cannot use. A CPU build, or a container given no GPU, may be meant, and only warns."""
     if problem := _gpu_problem():
         message = f'{problem}. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES=""'
         if torch.backends.cuda.is_built() and _driver_shows_gpu():
@@ -49,7 +49,7 @@ def _gpu_problem() -> str | None:
 
 
 def _has_gpu() -> bool:
-    """The bus needs no driver at all."""
+    """Ask the driver, and then the PCI bus, which needs no driver at all."""
     on_bus = (
         (card / "vendor").read_text().startswith(_NVIDIA) and (card / "class").read_text().startswith(_DISPLAY_CLASS)
         for card in _PCI_DEVICES.glob("*")

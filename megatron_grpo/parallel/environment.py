@@ -24,7 +24,7 @@ def is_rank() -> bool:
 
 
 def patience(timeout: float | None) -> timedelta:
-    """`train.timeout`, for the waits that come before there is a monitor."""
+    """Return `train.timeout` as a limit for the waits that come before there is a monitor."""
     return timedelta(seconds=timeout) if timeout and timeout < PATIENCE.total_seconds() else PATIENCE
 
 
@@ -44,5 +44,5 @@ def default_variable(name: str, value: str) -> Iterator[None]:
 
 
 def users_environment() -> dict[str, str]:
-    """For other programs, which our defaults may not suit."""
+    """Return the environment without our defaults, which may not suit other programs."""
     return {name: value for name, value in os.environ.items() if name not in _our_defaults}

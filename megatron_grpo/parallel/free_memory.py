@@ -13,20 +13,20 @@ _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_bytes(gpu: torch.device) -> int:
-    """For all that this process holds on it. Other processes, such as a reward model's, may have taken some."""
+    """Return how much this process may hold on the GPU in all. Others, such as a reward model, may have taken some."""
     free, total = torch.cuda.mem_get_info(gpu)
     return int(min(USABLE_SHARE * total, free + torch.cuda.memory_reserved(gpu) - _SPARE_SHARE * total))
 
 
 def free_bytes(gpu: torch.device) -> int:
-    """For new tensors, now. Torch gives its idle blocks back when it needs to, except the gaps between live tensors."""
+    """Return the room for new tensors now. Torch can release its idle blocks, but not the gaps between live tensors."""
     (free, total), held = torch.cuda.mem_get_info(gpu), torch.cuda.memory_stats(gpu)
     idle = held["reserved_bytes.all.current"] - held["active_bytes.all.current"]
     return int(free + idle - held["inactive_split_bytes.all.current"] - _SPARE_SHARE * total)
 
 
 def host_share() -> int:
-    """A quarter of the machine's memory or half of what is free, over its ranks.
+    """Return this rank's share of a quarter of the machine's memory, or of half of what is free if that is less.
 
     It is rounded down to a power of two, so that it is the same from one run to the next.
     """
@@ -37,7 +37,7 @@ def host_share() -> int:
 
 
 def cgroup_limits() -> list[int]:
-    """A container or a SLURM job may be allowed far less than its machine has."""
+    """Return the cgroups' memory limits: a container or a SLURM job may be allowed far less than its machine has."""
     if not _OWN_CGROUPS.exists():
         return []
     limits = []

@@ -20,6 +20,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Before a block is needed that is too large for the gaps in the heap."""
+    """Give free pages back to the system, before a block is needed that is too large for the gaps in the heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -6,7 +6,7 @@ _beats = 0
 
 
 def beat() -> None:
-    """One piece of work is done, such as a micro-batch, a token or a tensor. Cheap, and safe on any thread."""
+    """Note that some work is done, such as a micro-batch, a token or a tensor. It is cheap, and safe on any thread."""
     global _beats
     _beats += 1
 

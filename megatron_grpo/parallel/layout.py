@@ -31,7 +31,7 @@ class Layout:
 
     @classmethod
     def resolve(cls, parallel: ParallelConfig, world_size: int | None = None) -> "Layout":
-        """Without a `world_size`, the smallest layout that the config allows."""
+        """Return the layout for `world_size` ranks or, without that, the smallest that the config allows."""
         replica = parallel.replica_size
         spare = parallel.tensor // parallel.expert_tensor_size  # TP ranks that EP can use too
         least_data = parallel.expert // math.gcd(parallel.expert, spare * parallel.context)

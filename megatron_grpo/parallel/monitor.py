@@ -29,7 +29,7 @@ _LONGEST_BETWEEN_REPORTS = 10.0  # seconds; thousands of ranks may share the sto
 
 
 class _Silence:
-    """Ranks count their signs of progress together, so one that waits for a busy peer sees no hang."""
+    """Finds a hang. Ranks count their signs of progress together, so one that waits for a busy peer sees none."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store = store
@@ -119,7 +119,7 @@ class Monitor:
         store.set(f"answer/{self._rank}", json.dumps(whereabouts))
 
     def _roll_call(self, store: dist.Store) -> dict[int, Whereabouts]:
-        """Of each rank that is alive enough to answer."""
+        """Return the whereabouts of each rank that is alive enough to answer."""
         store.set("roll-call", "")
         self._answer(store)
         keys = [f"answer/{rank}" for rank in range(self._size)]

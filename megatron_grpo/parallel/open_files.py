@@ -9,7 +9,7 @@ _reserved: dict[str, int] = {}
 
 
 def reserve_open_files(setting: str, count: int) -> None:
-    """`setting` is the key that the count follows from. Reservations of different keys add up."""
+    """Raise the limit for `count` more files, which the key `setting` asks for. Different keys add up."""
     wanted = _reserved | {setting: count}
     needed = sum(wanted.values()) + _SPARE
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -17,7 +17,7 @@ class Placement:
 
 
 def place(config: Config, nodes: int, gpus: int) -> Placement:
-    """For `nodes` nodes with `gpus` GPUs each."""
+    """Share out `nodes` nodes with `gpus` GPUs each."""
     slurm = config.slurm
     if not str(config.output_dir).isprintable():
         raise InputError(f"output_dir: a SLURM job cannot use {str(config.output_dir)!r}: it has a control character")

@@ -44,11 +44,11 @@ class Ranks:
         return values
 
     def share_seen_by_routers(self, values: torch.Tensor) -> torch.Tensor:
-        """Of a value for each token of a micro-batch, those that this rank's routers see. Experts need SP with TP."""
+        """Keep the values of the micro-batch's tokens that this rank's routers see. With TP, experts always have SP."""
         return values.chunk(self.layout.tensor)[self.place.tensor]
 
     def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
-        """Over the ranks that have this place in each DP replica."""
+        """Sum over the ranks that have this place in each DP replica."""
         dist.all_reduce(values := values.to("cpu", copy=True), group=self._data)
         return values
 
@@ -64,11 +64,11 @@ class Ranks:
         return _gather(value, self._data)
 
     def from_leaders(self, value: T | None) -> list[T]:
-        """Every leader's value, on every rank. What the others pass is ignored."""
+        """Return every leader's value, on every rank. What the others pass is ignored."""
         return self.from_own_leader(self.gather_among_leaders(cast(T, value)) if self.is_leader else None)
 
     def from_own_leader(self, value: T | None) -> T:
-        """Over the ranks of a replica."""
+        """Return the leader's value. It is collective only over the ranks of a replica."""
         return cast(T, _broadcast(value, self._leader, self._replica))
 
     def exchange_among_leaders(self, outgoing: Sequence[T]) -> list[T]:
@@ -94,7 +94,7 @@ class Channel:
     """All ranks on a group of their own, for a thread whose exchanges must not cross the main thread's."""
 
     def __init__(self, ranks: Ranks) -> None:
-        """Collective, on the main thread."""
+        """All ranks build it together, on the main thread."""
         self.rank, self.size, self.is_first = ranks.rank, ranks.layout.world_size, ranks.is_first
         self.group = dist.new_group(timeout=PATIENCE, backend="gloo")
 

@@ -20,7 +20,7 @@ _GRACE_SECONDS = 10.0  # after one rank has failed, for the others to say why an
 
 
 class RanksFailed(RunError):
-    """The ranks have already printed why."""
+    """Some rank has failed, and has already printed why."""
 
     def __init__(self, code: int) -> None:
         super().__init__(f"the run failed with exit code {code}; its message is on stderr")
@@ -61,7 +61,7 @@ def run_local_ranks(arguments: Sequence[str], size: int, listener: Callable[...,
 
 
 def launchers_listener() -> Callable[..., Any] | None:
-    """On the first rank that `run_local_ranks` started: a function that calls its `listener`, if it has one."""
+    """On the first rank that `run_local_ranks` started, return a function that calls its `listener`, if any."""
     if not (handle := os.environ.pop(LISTENER_VARIABLE, None)):
         return None
     os.set_inheritable(int(handle), False)

@@ -23,7 +23,7 @@ class Whereabouts(NamedTuple):
 
 
 def blame(ranks: Mapping[int, Whereabouts]) -> str:
-    """On CUDA an exchange returns at once, and its rank waits at whichever line next reads the device.
+    """Name the rank that the others wait for. On CUDA, a rank waits not in an exchange but where it next reads.
 
     So the line alone tells only for what blocks on the host: gloo's messages, and the making of a group.
     """

@@ -17,7 +17,7 @@ from megatron_grpo.sync.rounding import block_elements, round_stochastically
 
 
 def merged(buckets: Iterable[Bucket], adapter: Adapter, read: Read) -> Iterator[Bucket]:
-    """In place. It works on whole tensors, so the result does not depend on the layout."""
+    """Add the adapter to each bucket in place. It works on whole tensors, so the layout does not matter."""
     for bucket in buckets:
         for name, tensor in bucket.tensors().items():
             if change := adapter.changes.get(name):
@@ -42,7 +42,7 @@ def _add_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
 def write_adapter(
     adapter: Adapter, read: Read, base_model: str, lineage: Lineage, description: Path, folder: Path
 ) -> None:
-    """With the tokenizer of the folder `description`."""
+    """Write a folder that PEFT loads, with the tokenizer of the folder `description`."""
     folder.mkdir(parents=True, exist_ok=True)
     copy_files(description, tokenizer_files(description), folder)
     lineage.write(folder)

@@ -27,20 +27,20 @@ class Bucket:
         return Bucket(self.shapes, self.data.to(device))
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Views into `data`."""
+        """Return each tensor as a view into `data`."""
         parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
 
 class WholeWeights(NamedTuple):
-    """In place of a stream, for an engine on a rank that holds the whole model. By the trainer's own names."""
+    """The trainer's own tensors by its own names, which an engine on a rank with the whole model takes as they are."""
 
     trained: Mapping[str, torch.Tensor]
     frozen: Mapping[str, torch.Tensor]
 
 
 def on_host(buckets: Iterable[Bucket]) -> dict[str, torch.Tensor]:
-    """A whole stream at once, which suits only an adapter's."""
+    """Collect a whole stream on the host, which suits only an adapter's."""
     return {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.tensors().items()}
 
 
@@ -74,7 +74,7 @@ def checked(buckets: Iterable[Bucket], expected: Shapes) -> Iterator[Bucket]:
 
 
 def check_complete(sent: Iterable[Shapes], expected: Shapes) -> None:
-    """The same check, of buckets that have already gone."""
+    """Raise unless the buckets that were sent held each expected tensor exactly once."""
     missing = dict(expected)
     for shapes in sent:
         _strike_off(shapes, missing, expected)

@@ -44,7 +44,7 @@ def read_constants(source: ModelSource, device: torch.device, bucket_bytes: int)
 
 
 def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator[Bucket]:
-    """For tensors that are never trained, and so keep their precision whatever the run's dtype."""
+    """Stream tensors that are never trained, and so keep their precision whatever the run's dtype."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         shapes = {name: each.shape for name, each in tensors.items() if _NARROW.get(each.dtype, torch.float32) == dtype}
         for share in plan_buckets(shapes, dtype, bucket_bytes):
@@ -55,13 +55,13 @@ def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator
 
 
 def write_model(source: ModelSource, buckets: Iterable[Bucket], dtype: torch.dtype, folder: Path) -> None:
-    """The trainer's stream, with the config, the tokenizer and the tensors that it leaves out, from `source`."""
+    """Write the trainer's stream, with the config, the tokenizer and the tensors that it leaves out from `source`."""
     write_description(source.description, folder, dtype)
     write_safetensors(chain(buckets, read_as_stored(source.weights.carried, SHARD_BYTES)), folder)
 
 
 def write_safetensors(buckets: Iterable[Bucket], folder: Path) -> None:
-    """One shard for each bucket, and their index. A single bucket becomes a plain model.safetensors."""
+    """Write a shard for each bucket, and their index. A single bucket becomes a plain model.safetensors."""
     folder.mkdir(parents=True, exist_ok=True)
     shards: list[tuple[Path, list[str]]] = []
     total_bytes = 0

@@ -19,7 +19,7 @@ _Route = dict[str, list[tuple[int, str, Piece]]]  # for each tensor: (source ran
 
 @dataclass
 class WeightGatherer:
-    """Works for any layout, from the names of the parameters that each rank holds. Collective to build."""
+    """Gathers weights at any layout, given the names of each rank's parameters. Building one is collective."""
 
     ranks: Ranks
     shapes: Shapes
@@ -38,7 +38,7 @@ class WeightGatherer:
         bucket_bytes: int,
         by_stage: bool = False,
     ) -> Iterator[Bucket]:
-        """Every rank must exhaust this, though only `destinations` get buckets. It holds one bucket at a time.
+        """Yield buckets on `destinations`, one at a time. Every other rank must exhaust it too, and gets none.
 
         With `by_stage`, a destination gets only the tensors of its own pipeline stage, and no stage waits for another.
         """

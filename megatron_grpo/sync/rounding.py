@@ -30,7 +30,7 @@ def round_stochastically(exact: torch.Tensor, seed: str, first: int = 0) -> torc
 
 
 def narrowed(bucket: Bucket) -> Bucket:
-    """From float32 to bfloat16."""
+    """Round a float32 bucket to bfloat16, stochastically."""
     narrow = Bucket.empty(bucket.shapes, torch.bfloat16, bucket.data.device)
     for (name, exact), target in zip(bucket.tensors().items(), narrow.tensors().values(), strict=True):
         for first in range(0, exact.numel(), size := block_elements(exact.device)):

@@ -13,7 +13,7 @@ Listener = Callable[[Event, dict[str, Any]], bool]  # True asks the run to stop
 
 
 class Callbacks:
-    """A listener. A callback is an object with a method for either event, or a function, which stands for `on_step`."""
+    """A `Listener` that calls objects with a method for either event, and functions, which stand for `on_step`."""
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         self._handlers: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
@@ -53,5 +53,5 @@ class Callbacks:
 
 
 def _is_true(answer: Any) -> bool:
-    """Not just truthy, as a lambda may well return what `file.write` did."""
+    """Whether it is True and not just truthy, as a lambda may well return what `file.write` did."""
     return isinstance(answer, bool | np.bool_) and bool(answer)

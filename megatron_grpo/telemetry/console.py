@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """Above the progress bar. A message may quote a model's text, as a reward's exception often does."""
+    """Print above the progress bar, escaped: a message may quote a model's text, as a reward's exception often does."""
     tqdm.write(printable(text), file=sys.stderr)
 
 

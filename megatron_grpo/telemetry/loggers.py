@@ -13,7 +13,7 @@ from megatron_grpo.errors import InputError, writing
 
 class Logger(Protocol):
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """May be called more than once for a step. Values that are not finite numbers are left out."""
+        """Record the finite numbers among the values. It may be called more than once for a step."""
 
     def close(self) -> None: ...
 
@@ -29,7 +29,7 @@ def require_loggers(config: Config) -> None:
 
 
 def open_loggers(config: Config, done: int = 0) -> list[Logger]:
-    """For a run that goes on after `done` steps."""
+    """Open the loggers that the config asks for, in a run that goes on after `done` steps."""
     require_loggers(config)
     loggers: list[Logger] = []
     if config.logging.wandb_project:
@@ -45,7 +45,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 class _TensorBoard:
-    """Not a SummaryWriter, which writes on a thread of its own, and there meets a full disk with a traceback."""
+    """Writes events itself, as a SummaryWriter's own thread would meet a full disk with a traceback."""
 
     def __init__(self, config: Config, done: int) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog

@@ -10,7 +10,7 @@ import torch
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """Of this process: allocated on a GPU, resident on a CPU."""
+    """Return this process's peak memory: allocated on a GPU, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -18,7 +18,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def peak_resident_bytes(pid: int) -> int | None:
-    """None where /proc does not tell. Unlike `ru_maxrss`, it does not start from the peak of the process's parent."""
+    """Read the peak from /proc, if it is there. Unlike `ru_maxrss`, it does not start from the parent's peak."""
     try:
         found = re.search(rb"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes())
     except OSError:

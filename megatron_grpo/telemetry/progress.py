@@ -31,7 +31,7 @@ _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
 
 class Progress:
-    """What matters is in the lines, because a bar is cut to the terminal's width."""
+    """Prints each step. What matters is in the lines, because a bar is cut to the terminal's width."""
 
     def __init__(self, done: int, steps: int) -> None:
         self._steps = steps
@@ -84,11 +84,11 @@ def _describe_rewards(metrics: Mapping[str, Any], names: Iterable[str]) -> str:
 
 
 def _unscored_by_function(record: Mapping[str, Any]) -> list[tuple[str, int]]:
-    """Where a function's mean lacks more episodes than the whole reward does."""
+    """Return the functions that left more episodes unscored than the whole reward did, with their counts."""
     counts = [(key.removeprefix("unscored/"), count) for key, count in record.items() if key.startswith("unscored/")]
     return [(name, count) for name, count in counts if count > record.get("unscored", 0)]
 
 
 def _has_rewards(record: Mapping[str, Any]) -> bool:
-    """A run with a teacher may have none. Its `reward` is then always 0."""
+    """Whether there are rewards to show. A run with a teacher may have none, and its `reward` is then always 0."""
     return "teacher_kl" not in record or bool(record["reward"]) or any(key.startswith("reward/") for key in record)

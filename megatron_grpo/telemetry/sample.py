@@ -8,7 +8,7 @@ _PROMPT, _COMPLETION, _LABEL = (600, 10), (1200, 20), (120, 1)
 
 
 def describe_sample(step: int, episode: Episode) -> str | None:
-    """Of an agent's episode, the last row. None for a replayed one that has no text."""
+    """Describe an episode's last row, or return None for a replayed one that has no text."""
     row, (origin, answer, _), reward = episode.rows[-1], episode.data_row, episode.score.reward
     if row.text is None:
         return None

@@ -1,4 +1,4 @@
-"""Time during which at least one of many overlapping jobs runs."""
+"""Measure the time during which at least one of many overlapping jobs runs, on any threads."""
 
 import threading
 import time
@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """For any thread."""
-
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._jobs, self._since, self._busy, self._idle = 0, time.monotonic(), 0.0, 0.0
@@ -26,7 +24,7 @@ class Stopwatch:
             self._add(-1)
 
     def lap(self) -> tuple[float, float]:
-        """The seconds since the last lap in which a job ran, and those in which none did."""
+        """Return the seconds since the last lap in which a job ran, and those in which none did."""
         self._add(0)
         with self._lock:
             seconds, self._busy, self._idle = (self._busy, self._idle), 0.0, 0.0

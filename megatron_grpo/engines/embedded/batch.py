@@ -26,7 +26,7 @@ from megatron_grpo.records import Completion
 logger = logging.getLogger(__name__)
 
 _FEW_ROWS = 16
-_HEADROOM = 256  # steps that every row must have room for, before another joins
+_HEADROOM = 256  # steps that every row must have slots for before another row joins
 
 
 class Batch:
@@ -75,12 +75,12 @@ class Batch:
         self._cache.lanes.reorder()
 
     def free(self) -> None:
-        """Give the cache's memory back too."""
+        """Forget all that was computed, and give the cache's memory back."""
         self.forget()
         self._start_empty()
 
     def abandon(self) -> None:
-        """Drop the drafts too, from any state."""
+        """Drop all rows and drafts, and free the cache. It works in any state, also after a failed step."""
         self._rows, self._is_full = [], False
         for queue in (self._waiting, self._launched, self._finished):
             queue.clear()
@@ -98,7 +98,7 @@ class Batch:
         return self._limits
 
     def _admit(self) -> None:
-        """In the order of arrival. A context's last token is left to the row's first step."""
+        """Let waiting drafts join in their order of arrival. A context's last token is left to the row's first step."""
         cache, wanted = self._cache, min(len(self._rows) + len(self._waiting), self.limits.rows)
         if wanted > cache.lanes.size:
             cache.grow_lanes(min(max(wanted, 2 * cache.lanes.size), self.limits.rows))
@@ -148,7 +148,7 @@ class Batch:
             )
 
     def _rows_with_room(self) -> list[ActiveRow]:
-        """Those of the next step. In a full cache the newest are set aside, so that the oldest always finishes."""
+        """Return the next step's rows. A full cache preempts the newest, so that the oldest always finishes."""
         rows = [row for row in self._rows if row.steps_left]
         while not self._make_room(len(rows)):
             if self._launched:  # its tokens may end some rows
@@ -161,7 +161,7 @@ class Batch:
         return rows
 
     def _make_room(self, count: int) -> bool:
-        """Whether so many slots are free, once the cache has grown to its limit and lost its finished sequences."""
+        """Grow the cache to its limit and evict finished sequences, until `count` slots are free. Say if they are."""
         slots = self._cache.slots
         if slots.free < count and slots.size < self.limits.slots:
             self._cache.grow_slots(
@@ -172,7 +172,7 @@ class Batch:
         return slots.free >= count
 
     def _overdraw(self, count: int) -> None:
-        """A lone row takes what it needs, whatever the limit."""
+        """Give a lone row the slots that it needs, whatever the limit."""
         slots = self._cache.slots
         if slots.free < count:
             self._cache.grow_slots(slots.size - slots.free + count + _HEADROOM)
@@ -209,7 +209,7 @@ class Batch:
         self._finished.append((row.context, last))
 
     def _evict(self, count: int = 1) -> None:
-        """The oldest finished sequences."""
+        """Drop the oldest finished sequences from the prefix cache."""
         oldest = [self._finished.popleft() for _ in range(count)]
         for _, last in oldest:
             self._prefixes.release(last)
@@ -233,14 +233,14 @@ class Batch:
         self._drop_unused_memories([row.context for row in rows])
 
     def _note_routing(self, row: ActiveRow) -> None:
-        """It waits for the device."""
+        """Copy the row's new expert choices into its draft. This waits for the device."""
         if self._cache.routing is not None and row.draft.request.sampling.keeps_routing:
             draft, slots = row.draft, np.concatenate([row.context_slots, np.array(row.slots, np.int64)])
             new = slots[len(draft.routing) : len(draft.request.prompt_ids) + len(draft.ids) - 1]
             draft.routing.extend(self._cache.routing[upload(torch.from_numpy(new), self._cache.device)].cpu().numpy())
 
     def _drop_unused_memories(self, nodes: Collection[Node]) -> None:
-        """An episode's earlier turns stay cached as its prefix, but a state for each of them would be too much."""
+        """Drop states that no sequence ends in. Earlier turns stay cached, but a state for each would be too much."""
         if self._cache.memories:
             used = {*(row.context for row in self._rows), *(node for ends in self._finished for node in ends)}
             for node in set(nodes) - used:

@@ -21,7 +21,7 @@ _LEAST_WIDTH = 2048
 
 
 class Numbers:
-    """Those from 1 to `size` that are free. The last to come back goes out first, as its memory is warm."""
+    """The free numbers from 1 to `size`. The last to come back goes out first, as its memory is warm."""
 
     def __init__(self) -> None:
         self.size, self.free, self._stack = 0, 0, np.zeros(0, np.int64)
@@ -33,7 +33,7 @@ class Numbers:
         self._stack, self.free, self.size = stack, self.free + size - self.size, size
 
     def reorder(self) -> None:
-        """When all are free: as they were at first."""
+        """Restore the first order. All numbers must be free."""
         assert self.free == self.size, "a slot or a lane was lost"
         self._stack = np.arange(self.size, 0, -1)
 
@@ -76,7 +76,7 @@ class Cache:
         self.moves += 1
 
     def grow_slots(self, size: int) -> None:
-        """A layer at a time, so that little of it ever exists twice. Nothing reads a slot before it is written."""
+        """Grow one layer at a time, so that little ever exists twice. Nothing reads a slot before it is written."""
         for layer, entries in self.entries.items():
             self.entries[layer] = _extended(entries, size + 1)
         if self.routing is not None:
@@ -92,13 +92,13 @@ class Cache:
         self.moves += 1
 
     def widen(self, positions: int) -> None:
-        """So that a lane holds so many."""
+        """Grow the table until each lane holds so many positions."""
         if positions > self.table.shape[1]:
             self.table = _extended(self.table, 1 << (positions - 1).bit_length(), dim=1)
             self.moves += 1
 
     def start(self, lanes: list[int], tokens: list[int], context: Slots, memories: Memories) -> None:
-        """Rows that go on from one context, each with its next token."""
+        """Set up the lanes of rows that continue one context, each with its next token."""
         self.widen(len(context))
         given = upload(torch.from_numpy(np.concatenate([lanes, tokens, context])), self.device)
         places, inputs, slots = given.split_with_sizes([len(lanes), len(tokens), len(context)])
@@ -115,7 +115,7 @@ class Cache:
         return {layer: one_of(memory, lane) for layer, memory in self.memories.items()}
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        """With only its first entry, for padding."""
+        """Return a tensor that has only entry 0, which padding writes to."""
         return torch.zeros(1, *shape, dtype=dtype, device=self.device)
 
 
@@ -124,7 +124,7 @@ def joined(memories: Sequence[Memory]) -> Memory:
 
 
 def one_of(memory: Memory, sequence: int) -> Memory:
-    """A copy, as a view would keep all the sequences' memory alive."""
+    """Return a copy of one sequence's state, as a view would keep those of all sequences alive."""
     return Memory(*(part[sequence, None].clone() for part in memory))
 
 

@@ -18,10 +18,10 @@ class Past(Protocol):
     """How the tokens of a forward pass meet the earlier ones of their sequences."""
 
     def attend(self, query: Tensor, entries: Tensor, lookback: Lookback, sinks: Tensor | None) -> Tensor:
-        """`entries` is a layer's whole cache, which has the pass's own tokens."""
+        """Attend to the earlier tokens. `entries` is a layer's whole cache, with the pass's own tokens in it."""
 
     def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        """As `Site.recur`."""
+        """Run the delta net of that layer, as `Site.run_delta_net` does."""
 
 
 class Decoder:
@@ -30,7 +30,7 @@ class Decoder:
         self._logits_dtype = torch.float32 if float32_logits else weights.dtype
 
     def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, past: Past) -> Stream:
-        """It fills each token's slot of the cache."""
+        """Run all layers, and fill each token's slot of the cache."""
         stream = Stream(self.model.scale_embeddings(self.weights.tensors[EMBEDDING].index_select(0, tokens)))
         site = _Site(self, positions, slots, past)
         for index, layer in enumerate(self.model.layers):
@@ -41,13 +41,13 @@ class Decoder:
         return stream
 
     def logits(self, stream: Stream) -> Tensor:
-        """Without the model's `logit_divisor`, which counts as a factor of the temperature."""
+        """Return logits that are not divided by `logit_divisor`, which counts as a factor of the temperature."""
         _, hidden = self.kernels.add_norm(*stream, self.weights.tensors[FINAL_NORM], self.model.final_norm)
         return self.kernels.linear(hidden, self.weights.head, None, self._logits_dtype)
 
 
 class _Site(Site):
-    """One serves all layers of a forward pass: `enter` says which runs next."""
+    """The site of all layers in one forward pass. `enter` says which layer runs next."""
 
     def __init__(self, decoder: Decoder, positions: Tensor, slots: Tensor, past: Past) -> None:
         self._decoder, self._tensors, self._slots, self._past = decoder, decoder.weights.tensors, slots, past

@@ -18,7 +18,7 @@ class Distribution(NamedTuple):
 
 
 class Draft:
-    """All of a request that outlasts a change of weights."""
+    """A request and its tokens so far: all of it that outlasts a change of weights."""
 
     def __init__(self, request: Request, stop_tokens: StopTokens | None) -> None:
         self.request, sampling = request, request.sampling
@@ -44,7 +44,7 @@ class Draft:
         return self._uniforms[index]
 
     def add(self, token: int, logprob: float, version: int) -> bool:
-        """Whether this token is its last."""
+        """Append a token, and return whether it ends the completion."""
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)

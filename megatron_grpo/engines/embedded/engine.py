@@ -105,7 +105,7 @@ class EmbeddedEngine(Engine):
                 self.loop.run(self._give_up_turn())
 
     def use_weights(self, whole: WholeWeights, version: int, copies: bool) -> None:
-        """In place of a stream. Without `copies`, `release` must come before the trainer changes them."""
+        """Take the trainer's tensors in place of a stream. Without `copies`, `release` before they change."""
         with self._replacing_weights(version):
             self._weights.use(whole, copies)
 
@@ -125,13 +125,13 @@ class EmbeddedEngine(Engine):
             self._weights.load(checked(buckets, self._weights.adapter.shapes))
 
     def run_beside_training(self, reserved: int) -> None:
-        """From here on it leaves training so many bytes, and captures graphs only inside `alone`."""
+        """From now on, leave `reserved` bytes to training, and capture graphs only inside `allowing_captures`."""
         self._room.reserved = reserved
         self._capturing.acquire()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """After `run_beside_training`: the caller leaves the device to the engine."""
+        """After `run_beside_training`, let the engine capture graphs. The caller leaves the device alone inside."""
         self._capturing.release()
         try:
             yield
@@ -139,7 +139,7 @@ class EmbeddedEngine(Engine):
             self._capturing.acquire()
 
     def free_cache(self) -> None:
-        """The next request measures the free memory again."""
+        """Give the cache's memory back. The next request measures the free memory again."""
         with self.paused():
             self._compute.submit(self._batch.free).result()
 
@@ -188,7 +188,7 @@ class EmbeddedEngine(Engine):
                 answer.set_result(completion)
 
     def _fail_all(self, error: Exception) -> None:
-        """A step that failed may have left the batch in any state."""
+        """Fail every request, as a step that failed may have left the batch in any state."""
         self._compute.submit(self._batch.abandon)
         for answer in self._answers.values():
             if not answer.cancelled():
@@ -197,13 +197,13 @@ class EmbeddedEngine(Engine):
 
 
 def _pace(device: torch.device, kernels: Kernels) -> tuple[Graphs, int]:
-    """A GPU runs a step ahead of the host. A CPU is the host, and would only compute a token past each stop."""
+    """Return the graph runner, and the steps to run ahead: none on a CPU, which would only compute past each stop."""
     on_gpu = device.type == "cuda"
     return Graphs(device, CudaCapture(device) if on_gpu and kernels.is_triton else None), int(on_gpu)
 
 
 def _use_device(device: torch.device, dtype: torch.dtype) -> None:
-    """Each thread has its own current device, and its own workspaces for cuBLAS.
+    """Set this thread's current device, and make its workspaces for cuBLAS now.
 
     Those are never freed. Made later, they could land in the gradients' freed block, which would then be lost.
     """

@@ -11,7 +11,7 @@ from megatron_grpo.kernels.transfers import upload
 
 Function = Callable[..., Sequence[torch.Tensor]]
 
-_CAPTURE_BYTES = 1 << 31  # of free memory. While a capture runs, torch cannot give its idle blocks back to get more
+_CAPTURE_BYTES = 1 << 31  # free bytes that a capture wants, as torch cannot release idle blocks during one
 
 
 class Download:
@@ -32,7 +32,7 @@ class _Captured(NamedTuple):
 
 
 class CudaCapture:
-    """All its graphs share one pool of memory, so each one's results are fetched before the next one runs."""
+    """Captures graphs that share one pool of memory, so each one's results are fetched before the next one runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -57,7 +57,7 @@ class CudaCapture:
 
 
 class Graphs:
-    """Without a `capture`, the function simply runs."""
+    """Captures a function on its second call with the same shapes, and then replays it. Without `capture`, it just runs."""
 
     def __init__(self, device: torch.device, capture: Callable[..., tuple[Callable[[], None], Any]] | None) -> None:
         self._device, self._capture = device, capture
@@ -71,7 +71,7 @@ class Graphs:
         return self._capture is not None
 
     def run(self, function: Function, constant: Hashable, arrays: Sequence[np.ndarray]) -> Download:
-        """`function(constant, *tensors)`. Any other tensor that it uses must keep its address until `clear`."""
+        """Call `function(constant, *tensors)`. Any other tensor that it uses must keep its address until `clear`."""
         key, given = (constant, *(array.shape for array in arrays)), list(map(torch.from_numpy, arrays))
         if captured := self._captured.get(key):
             for tensor, values in zip(captured.inputs, given, strict=True):

@@ -15,7 +15,7 @@ from megatron_grpo.kernels.delta.net import Memory, continue_delta_net
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models.layers.site import Lookback, Tensor
 
-# Of one forward pass. A piece may have more keys, and is then alone.
+# The limits of one forward pass. A chunk with more keys has a pass to itself.
 _MOST_TOKENS = {"cpu": 2048, "cuda": 8192}
 _MOST_KEYS = 65536
 
@@ -25,9 +25,9 @@ class Piece(NamedTuple):
 
     tokens: list[int]
     slots: Slots  # of the context from its start to the last of `tokens`
-    cached: int  # its first tokens, whose slots are already filled
-    memories: Memories  # from before its first token. The context's pieces share them, and each moves them on
-    ends: Node | None  # takes the memories
+    cached: int  # how many of its first tokens have their slots filled already
+    memories: Memories  # from before its first token. A context's chunks share and update them
+    ends: Node | None  # the node that keeps the states, if this chunk ends the context
 
 
 def pieces_of(context: list[int], last: Node, slots: Slots, cached: int, decoder: Decoder) -> Iterator[Piece]:
@@ -42,7 +42,7 @@ def pieces_of(context: list[int], last: Node, slots: Slots, cached: int, decoder
 
 
 def passes_of(pieces: Iterable[Piece], device: torch.device) -> Iterator[list[Piece]]:
-    """In order, because a piece may attend to the keys of any before it."""
+    """Group the chunks into forward passes. They stay in order, as a chunk may attend to any earlier one."""
     together: list[Piece] = []
     tokens = keys = 0
     for piece in pieces:

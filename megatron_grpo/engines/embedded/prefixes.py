@@ -12,18 +12,18 @@ from megatron_grpo.engines.embedded.cache import Memories, Numbers, Slots
 
 @dataclass(eq=False)
 class Node:
-    """A run of tokens. It also stands for the whole sequence that ends with them."""
+    """Consecutive tokens in the tree. It also stands for the whole sequence that ends with them."""
 
     parent: Node | None
     tokens: list[int]
     slots: Slots
     length: int  # of that sequence
-    holders: int = 0  # held sequences that include it
+    holders: int = 0  # how many held sequences include it
     children: dict[int, Node] = field(default_factory=dict)  # by first token
     memories: Memories = field(default_factory=dict)  # of recurrent layers, if a sequence has ended here
 
     def lineage(self) -> Iterator[Node]:
-        """Itself and its ancestors, without the empty root."""
+        """Yield this node and its ancestors, without the empty root."""
         node = self
         while node.parent:
             yield node
@@ -34,14 +34,14 @@ class Node:
 
 
 class PrefixTree:
-    """A token stays for as long as a sequence that includes it is held."""
+    """Keeps each token for as long as a sequence that includes it is held."""
 
     def __init__(self, slots: Numbers) -> None:
         self._slots = slots
         self._root = Node(None, [], slots.take(0), 0)
 
     def hold(self, tokens: list[int], start: Node | None = None) -> Node:
-        """The longest prefix of `tokens` that is there. `start` is one that is known to be."""
+        """Hold and return the longest cached prefix of `tokens`. The search may `start` at a known prefix."""
         node = start or self._root
         while node.length < len(tokens) and (child := node.children.get(tokens[node.length])):
             common = _common_length(child.tokens, tokens[node.length : child.length])
@@ -51,7 +51,7 @@ class PrefixTree:
         return node
 
     def extend(self, held: Node, tokens: list[int], slots: Slots) -> Node:
-        """In place of what `hold` has found, hold all of the sequence. The tree owns `slots` from here on."""
+        """Append `tokens` to what `hold` returned, and hold the whole. The tree owns `slots` from here on."""
         if not tokens:
             return held
         held.children[tokens[0]] = leaf = Node(held, tokens, slots, held.length + len(tokens), holders=1)

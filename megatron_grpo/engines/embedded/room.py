@@ -10,10 +10,10 @@ from megatron_grpo.kernels.layers.linear import USUAL_ROWS
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.free_memory import free_bytes, host_share, usable_bytes
 
-_MOST_ROWS = 1024  # by default. By then the weights are read for so many rows that more gain little
-_USUAL_TOKENS = 256  # that a row should have slots for, or it had better wait
+_MOST_ROWS = 1024  # by default. So many rows share each read of the weights that more gain little
+_USUAL_TOKENS = 256  # a row that cannot have so many slots had better wait
 _BYTES_OF_A_LOGIT = {"cuda": 4, "cpu": 12}  # a CPU also holds their softmax
-_LEAST_SHARE = 0.05  # of a GPU. The plan is for the longest row, and leaves three times as much unused
+_LEAST_SHARE = 0.05  # of a GPU. The memory plan allows for the longest row, and leaves three times this unused
 
 
 class Limits(NamedTuple):
@@ -30,7 +30,7 @@ class Room:
     reserved: int = 0  # bytes that training needs while the engine samples
 
     def measure(self, slot_bytes: int) -> Limits:
-        """While the engine holds nothing."""
+        """Return the limits that the free memory allows. Call it while the engine holds nothing."""
         if self.config.cache_gib:
             room = int(self.config.cache_gib * 2**30)
         elif self.device.type == "cuda":

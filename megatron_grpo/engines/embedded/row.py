@@ -15,15 +15,15 @@ class ActiveRow:
     lane: int
     number: int  # in the order of joining
     drawn: int  # tokens of the draft that steps have been launched for. The newest may not have arrived
-    slots: list[int] = field(default_factory=list)  # of the inputs of its own steps
+    slots: list[int] = field(default_factory=list)  # those that its own steps have filled
     has_left: bool = False
     neighbour: Node | None = None  # the context of the row before it, when that was last compared
-    common: int = 0  # tokens of the two contexts
+    common: int = 0  # the length of the prefix that those two contexts share
 
     @property
     def steps_left(self) -> int:
         return self.draft.most_tokens - self.drawn
 
     def order(self) -> bytes:
-        """Sorted by it, rows that share a prefix are neighbours."""
+        """Return a sort key that makes neighbours of the rows that share a prefix."""
         return self.context_slots.tobytes()

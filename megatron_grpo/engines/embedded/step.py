@@ -35,12 +35,12 @@ class _Lineup(NamedTuple):
     offsets: np.ndarray  # of each lane in the cache's table
     teams: Teams
     distributions: tuple[Distribution, ...]
-    choices: np.ndarray  # each row's among those
+    choices: np.ndarray  # each row's index in `distributions`
 
 
 @dataclass
 class _Decoding:
-    """The past of one new token in each row."""
+    """The `Past` of a decoding step, in which each row has one new token."""
 
     decoder: Decoder
     reading: Reading
@@ -65,7 +65,7 @@ class Steps:
         self._sharing = decoder.kernels.sharing(*shapes.pop(), decoder.weights.dtype) if shapes else _NO_SHARING
 
     def launch(self, rows: list[ActiveRow]) -> Download:
-        """It takes a slot for each row, and gives each one's token and log-prob, with those of padding after them."""
+        """Start a step, which takes a slot for each row. It gives the rows' tokens and log-probs, and then padding's."""
         slots, positions, uniforms = self._cache.slots.take(len(rows)), [], []
         for row, slot in zip(rows, slots.tolist(), strict=True):
             positions.append(row.context.length + len(row.slots))
@@ -87,12 +87,12 @@ class Steps:
         return self._graphs.run(self._compute, (self._cache.table.shape[1], lineup.distributions), [vectors, items])
 
     def clear(self) -> None:
-        """When a tensor of the cache or of the weights has moved."""
+        """Drop the graphs, as is needed when a tensor of the cache or of the weights has moved."""
         self._graphs.clear()
         self._lineup, self._moves = None, self._cache.moves
 
     def _compute(self, constants: tuple[int, Sequence[Distribution]], vectors: Tensor, items: Tensor) -> list[Tensor]:
-        """All that the device does. It depends on the host only through its arguments."""
+        """Do the device's part of a step. It depends on the host only through its arguments."""
         (width, distributions), (lanes, choices, positions, slots, uniforms) = constants, vectors
         cache, table = self._cache, self._cache.table
         table.view(-1).index_copy_(0, positions.add(lanes, alpha=width), slots.int())
@@ -132,5 +132,5 @@ class Steps:
         return _Lineup(rows, lanes, offsets, teams, distributions, choices)
 
     def _padded_items(self, count: int, rows: int) -> int:
-        """A power of two, so that few graphs serve."""
+        """Round the count up to a power of two if graphs are captured, so that few graphs serve."""
         return 1 << (max(count, rows // 8) - 1).bit_length() if count and self._graphs.captures else count

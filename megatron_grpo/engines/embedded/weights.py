@@ -13,7 +13,7 @@ from megatron_grpo.sync.buckets import Bucket, WholeWeights
 
 
 class Weights:
-    """A tensor keeps its address until `clear`, as a CUDA graph needs."""
+    """The decoder's tensors. Each keeps its address until `clear`, as a CUDA graph needs."""
 
     def __init__(self, model: Architecture, adapter: Adapter | None, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.adapter, self.dtype, self.device = model, adapter, dtype, device
@@ -35,7 +35,7 @@ class Weights:
 
     @torch.no_grad()
     def use(self, whole: WholeWeights, copies: bool) -> None:
-        """With `copies`, training may go on while the engine samples."""
+        """Share the trainer's tensors. With `copies`, the trained ones are copied, so that training may go on."""
         shared = whole.frozen if copies else {**whole.frozen, **whole.trained}
         self.tensors |= {name: tensor.detach() for name, tensor in shared.items()}
         if copies:

@@ -20,7 +20,7 @@ NAME = "megatron-grpo"  # always the same, so that running requests go on with t
 _LOAD_ROUTE = "/v1/load_lora_adapter"
 _OWN_NAMES = re.compile(r"adapter-[0-9a-f]{8}-\d+")
 _TRIAL_TOKENS = 24
-_LEAST_EFFECT = 1e-3  # of a trial adapter on the mean log-prob
+_LEAST_EFFECT = 1e-3  # by which a trial adapter must move the mean log-prob
 
 
 class AdapterFolders:
@@ -30,7 +30,7 @@ class AdapterFolders:
         self._adapter, self._parent, self._run, self._numbers = adapter, parent.absolute(), run, count()
 
     def write(self, read: Read) -> Path:
-        """The scales go into the Bs, so that it does not matter whether a server reads PEFT's patterns."""
+        """Write a new folder. The scales go into the Bs, so that a server need not read PEFT's patterns."""
         adapter, rank = self._adapter, max(size.rank for size in self._adapter.sizes.values())
         scales = adapter.scales
         tensors = peft_tensors(
@@ -51,19 +51,19 @@ class AdapterFolders:
 
 
 async def load(server: Server, folder: Path) -> None:
-    """Raises `UnusableError` if the server will not."""
+    """Have the server load the adapter, or raise `UnusableError`."""
     reply = await server.ask("POST", _LOAD_ROUTE, {"lora_name": NAME, "lora_path": str(folder), "load_inplace": True})
     if not reply.is_success:
         raise UnusableError(f"it answered {_LOAD_ROUTE} with {reply}")
 
 
 async def unload(server: Server) -> None:
-    """A server that is asked for an adapter whose folder is gone dies of it. One that has none answers 404."""
+    """Unload any adapter, as a server dies if asked for one whose folder is gone. One that has none answers 404."""
     await server.ask("POST", "/v1/unload_lora_adapter", {"lora_name": NAME})
 
 
 async def why_unfit(server: Server, adapter: Adapter, folders: AdapterFolders, max_tokens: int) -> str | None:
-    """vLLM skips, with no error, the projections whose names it does not expect.
+    """Return why the server cannot use the adapter, if it cannot. vLLM silently skips names that it does not expect.
 
     A young adapter is too weak to show that. So each kind of projection in turn gets a strong B, which must move the
     server's log-probs away from those without it, and from those of the turn before.
@@ -89,7 +89,7 @@ async def why_unfit(server: Server, adapter: Adapter, folders: AdapterFolders, m
 
 
 def _trial(adapter: Adapter, kind: str | None) -> Read:
-    """Its change to a projection of that kind is about as large as a weight that keeps its input's size."""
+    """Return random factors for one kind of projection, which change it by about the size of a usual weight."""
     generator = torch.Generator().manual_seed(0)
 
     def read(name: str) -> torch.Tensor:

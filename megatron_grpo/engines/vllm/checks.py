@@ -70,12 +70,12 @@ _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
 @dataclass(frozen=True)
 class Traits:
     has_plugin: bool
-    max_gap: float  # from the trainer's log-probs, with the same weights
+    max_gap: float  # how far its log-probs may be from the trainer's, with the same weights
     has_lora: bool
 
 
 async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> Traits:
-    """Raise if the server does not fit."""
+    """Return what the server offers, or raise if it does not fit the run."""
     version = (await _get(server, "/version", "it does not look like vLLM")).get("version", "")
     if ".".join(version.split(".")[:2]) not in _SUPPORTED_RELEASES:
         logger.warning("%s is vLLM %s; supported are %s", server, version, ", ".join(_SUPPORTED_RELEASES))
@@ -153,7 +153,7 @@ async def _model_problems(
 
 
 def _has_quantized_checkpoint(served: dict[str, Any], checkpoint: dict[str, Any]) -> bool:
-    """`checkpoint` is its config.json, or empty if that cannot be read."""
+    """`checkpoint` is the served model's config.json, or empty if that cannot be read."""
     method = served.get("quantization") or ""
     if checkpoint:
         return bool(checkpoint.get("quantization_config")) or method.startswith("modelopt")  # it has a file of its own
@@ -168,7 +168,7 @@ def _read_config(model: str) -> dict[str, Any]:
 
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:
-    """With the text model's fields at the top, and without what vLLM changes as it loads."""
+    """Return the config with the text model's fields at the top, and without what vLLM changes as it loads."""
     fields = (config.get("text_config") or {}) | config
     fields["model_type"] = BORROWED.get(fields["model_type"], fields["model_type"])
     if rope := fields.get("rope_parameters"):
@@ -203,7 +203,7 @@ def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: Eng
 
 
 def _max_gap(config: dict[str, Any]) -> float:
-    """Well above what the server's arithmetic gives in a healthy run, and well below the gap of a corrupted model."""
+    """Return a limit well above the server's healthy gap in log-probs, and well below a corrupted model's."""
     served = config["model_config"]
     if served.get("quantization") or config.get("cache_config", {}).get("cache_dtype", "auto") not in _PLAIN_CACHES:
         return 1.5

@@ -235,7 +235,8 @@ class VllmEngine(Engine):
         traits = self.loop.run(together(check_server(server, settings, context) for server in self._servers))
         self._traits = dict(zip(self._servers, traits, strict=True))
         self._fleet = Fleet(self._servers, warns=True, recovers=self._starts_again)
-        if context.recovers and not (settings.urls and settings.colocate):  # that one would wake into a full device
+        # such a server would return to a full device
+        if context.recovers and not (settings.urls and settings.colocate):
             self._restarts = Restarts(self.loop, self._fleet, self._processes, self._get_ready_again)
         if settings.urls:  # an earlier run may have left them asleep
             for part in ("weights",) if settings.colocate else ("weights", "kv_cache"):
@@ -284,7 +285,7 @@ class VllmEngine(Engine):
         self.loop.run(together(adapters.unload(server) for server, traits in self._traits.items() if traits.has_lora))
 
     async def _try_adapters(self, adapter: Adapter, folders: adapters.AdapterFolders) -> str | None:
-        """The reason why the servers cannot take adapters, if there is one."""
+        """Return why the servers cannot take adapters, or None if they can."""
         for server in self._servers:
             if not self._traits[server].has_lora:
                 return (
@@ -350,5 +351,5 @@ class VllmEngine(Engine):
             self.loop.run(self._fleet.serve())
 
     def _share_losses(self) -> None:
-        """Collective among the leaders."""
+        """Give up the servers that any leader has lost. All leaders call it together."""
         self.loop.run(self._fleet.adopt(self._context.gather(self._fleet.losses)))

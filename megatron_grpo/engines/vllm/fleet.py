@@ -18,7 +18,7 @@ class Fleet:
     def __init__(self, servers: Sequence[Server], warns: bool, recovers: bool = False) -> None:
         """Every leader has the servers in the same order, and one of them `warns` of losses."""
         self.servers, self._warns = list(servers), warns
-        self.recovers = recovers  # the loss of the last server is for `Restarts` to deal with
+        self.recovers = recovers  # if so, losing the last server is no error: `Restarts` deals with it
         self.last_loss = ""
         self.is_serving = asyncio.Event()  # clear from the loss of the last server until one has weights again
         self.is_serving.set()
@@ -53,7 +53,7 @@ class Fleet:
             self.servers[index].take_back()
 
     async def serve(self) -> None:
-        """The servers that are alive have weights, and are awake."""
+        """Let requests go on, once the live servers have weights and are awake."""
         if self.alive:
             self.is_serving.set()
 
@@ -67,7 +67,7 @@ class Fleet:
     async def on_each(
         self, work: Callable[[Server], Awaitable[T]], among: Sequence[Server] | None = None
     ) -> dict[Server, T]:
-        """The results of the servers that are still alive afterwards. Any failure but a loss is raised."""
+        """Run `work` on each live server, and return the survivors' results. Any failure but a lost server is raised."""
         results = {}
 
         async def run(server: Server) -> None:

@@ -24,7 +24,7 @@ class _RefusedError(ServerLostError):
 
 
 class Generation:
-    """All but `weights` is used on the engine's loop."""
+    """Samples from a fleet. Apart from `weights`, it is used only on the engine's loop."""
 
     def __init__(self, fleet: Fleet, slots: Slots, routed: Architecture | None, adapter: str | None) -> None:
         self.weights: Weights | None = None  # None while the servers hold nothing to sample from
@@ -52,7 +52,7 @@ class Generation:
         raise SampleError(f"{request.label} was on {_SERVERS_TRIED} servers that were lost: {cause.splitlines()[0]}")
 
     async def complete(self, server: Server, request: Request) -> Completion:
-        """On this server, without a slot."""
+        """Sample from this server, without waiting for a slot."""
         if not self._in_flight[server]:
             self._last_progress[server] = time.monotonic()
         self._in_flight[server] += 1
@@ -89,7 +89,7 @@ class Generation:
                 await asyncio.sleep(delays.pop(0))
 
     async def _ask(self, server: Server, request: Request) -> Completion:
-        """A request that races a pause is refused, and so is asked again like any other."""
+        """Try once. A request that races a pause is refused, and so is asked again like any other."""
         while not self._running.is_set():  # the next pause may have begun before this task woke
             await self._running.wait()
         if (weights := self.weights) is None:

@@ -64,7 +64,7 @@ def request_body(request: Request, adapter: str | None = None) -> dict[str, Any]
 
 
 def scoring_body(ids: list[int], adapter: str | None = None) -> dict[str, Any]:
-    """vLLM takes a prompt's log-probs at temperature 1, and past its prefix cache."""
+    """Ask for the log-probs of a prompt, which vLLM takes at temperature 1 and without its prefix cache."""
     body = {"prompt": ids, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0.0}
     return body | ({"model": adapter} if adapter else {})
 
@@ -90,7 +90,7 @@ def read_scores(reply: Reply, ids: list[int]) -> list[float]:
 def read_completion(
     reply: Reply, request: Request, oldest: Weights, server: str, routed: Architecture | None = None
 ) -> Completion:
-    """`oldest` were current when the request was sent. Raise `RunError` where asking again cannot help."""
+    """Parse a reply to a request sent under the weights `oldest`. Raise `RunError` where a retry cannot help."""
     if reply.is_server_error or reply.status == HTTPStatus.TOO_MANY_REQUESTS:
         raise UnusableError(str(reply))
     if not reply.is_success:
@@ -132,7 +132,7 @@ def _read_choice(choice: dict[str, Any], sampling: Sampling, oldest: Weights, so
 
 
 def _read_versions(spans: list[dict[str, Any]], oldest: Weights) -> list[int]:
-    """Any newer version will do: the first leader may resume the servers before this one has heard of the sync."""
+    """Return each token's version. A newer one is fine: the first leader may resume before this one hears of a sync."""
     versions: list[int] = []
     for span in spans:
         version, _, run = span["version"].partition("-")

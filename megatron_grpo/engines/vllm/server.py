@@ -69,7 +69,7 @@ class Server:
         return f"the vLLM server at {self.url}"
 
     async def send(self, method: str, path: str, body: Any = None) -> Reply:
-        """One try, with no time limit. Cancelling it drops the connection, on which vLLM aborts the request."""
+        """Try once, with no time limit. Cancelling it drops the connection, on which vLLM aborts the request."""
         self._session = self._session or _open_session()
         try:
             async with self._session.request(method, self.url + path, json=body, allow_redirects=False) as response:
@@ -78,7 +78,7 @@ class Server:
             raise NoReplyError(f"{type(error).__name__}: {error}".removesuffix(": ")) from None
 
     async def ask(self, method: str, path: str, body: Any = None, progress: Progress = lambda: 0) -> Reply:
-        """One try. The timeout starts anew whenever `progress` changes. A healthy server's reply has any status."""
+        """Try once, and return a healthy server's reply of any status. The timeout restarts when `progress` changes."""
         try:
             async with asyncio.timeout(self.timeout) as limit:
                 watchers = (self._wait_until_down(), self._extend(limit, progress))
@@ -94,7 +94,7 @@ class Server:
         raise await self.failure(what, ServerLostError)
 
     async def call(self, path: str, body: Any = None, progress: Progress = lambda: 0) -> Any:
-        """A POST that must succeed."""
+        """Send a POST that must succeed, and return its JSON."""
         reply = await self.ask("POST", path, body, progress)
         if reply.is_success:
             with suppress(ValueError):
@@ -192,7 +192,7 @@ class Server:
 
 
 def _open_session() -> aiohttp.ClientSession:
-    """On the loop that will use it."""
+    """Call it on the loop that will use the session."""
     key = os.environ.get("VLLM_API_KEY")
     return aiohttp.ClientSession(
         # The slots limit the requests. An idle connection ends well before vLLM closes it, at 5 s.

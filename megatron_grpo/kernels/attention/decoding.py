@@ -17,7 +17,7 @@ _CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 1 << 27}  # copied out at a time; on a C
 
 
 def sharing(group: int, dim: int, dtype: torch.dtype) -> Sharing:
-    """For heads of width `dim`, of which `group` have the same keys."""
+    """Return how the torch kernels share reads, which does not depend on the heads' shape."""
     return Sharing(block=1, stretch=1 << 30, most_rows=64, least_keys=16)
 
 
@@ -43,7 +43,7 @@ def attend_rows(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """query [rows, heads, dim]; cache [slots, the key heads and then the value heads, dim], with the newest keys."""
+    """Attend `query` [rows, heads, dim] to `cache` [slots, key and then value heads, dim], which has the new keys."""
     (rows, heads, dim), kv_heads, dtype = query.shape, cache.shape[1] // 2, attention_dtype(query)
     if window not in reading.derived:
         reading.derived[window] = _plan(reading, window, dtype, _CHUNK_BYTES[cache.device.type] // cache[0].nbytes)
@@ -87,7 +87,7 @@ def _plan(reading: Reading, window: int | None, dtype: torch.dtype, chunk_keys: 
 
 
 def _similar(items: np.ndarray, chunk_keys: int) -> Iterator[np.ndarray]:
-    """Longest first, so that a chunk needs little padding."""
+    """Cut the items into chunks of similar lengths, the longest first, so that a chunk needs little padding."""
     items = items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]
     while len(items):
         count = max(1, chunk_keys // (items[0, 4] - items[0, 3]))

@@ -20,7 +20,7 @@ def attend(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """query [T, heads, dim]; entries [S, the key heads and then the value heads, dim].
+    """Attend `query` [T, heads, dim] to `entries` [S, the key heads and then the value heads, dim].
 
     A query sees the last `window` tokens of its row, itself included. `sinks` [heads] are logits without a value.
     """
@@ -35,14 +35,14 @@ def attend(
 
 
 def attention_dtype(query: torch.Tensor) -> torch.dtype:
-    """That of a forward pass. Rounded from float64, a bfloat16 result does not show how its keys were cut up."""
+    """Return the forward pass's dtype. Rounded from float64, a bfloat16 result does not show how its keys were cut."""
     return torch.float64 if _is_fused(query) and query.dtype == torch.bfloat16 else query.dtype
 
 
 def attend_block(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, causal: bool, mask: torch.Tensor | None, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """[batch, heads, tokens, dim] each, to the output and its log-sum-exp. Only a CPU takes `causal`."""
+    """Return the output and its log-sum-exp, from inputs [batch, heads, tokens, dim]. Only a CPU takes `causal`."""
     if _is_fused(query):
         fused = torch._scaled_dot_product_flash_attention_for_cpu
         return fused(query, key, value, is_causal=causal, attn_mask=mask, scale=scale)
@@ -69,7 +69,7 @@ def _block_gradients(*tensors: torch.Tensor, block: "_Block", scale: float) -> S
 
 
 def _scores(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
-    """[batch, kv_heads, group, queries, keys]. A key bias adds thousands to each, which bfloat16 could not hold."""
+    """Return float32 [batch, kv_heads, group, queries, keys]. A key bias adds thousands, too much for bfloat16."""
     scores = query.float().unflatten(1, (key.shape[1], -1)) @ key.float()[:, :, None].mT * scale
     return scores if mask is None else scores + mask.unsqueeze(-3)
 
@@ -81,7 +81,7 @@ class _Block(NamedTuple):
     mask: torch.Tensor | None = None
 
     def is_first(self) -> bool:
-        """Each query is in one block with a mask of either kind, which comes before its others."""
+        """Whether it is its queries' first block. Each query has one block with a mask of either kind, the first."""
         return self.causal or self.mask is not None
 
 
@@ -156,7 +156,7 @@ def _whole_rows(spans: Sequence[Span]) -> Iterator[_Block]:
 
 
 def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_Block]:
-    """A few queries at a time, with all the keys that they see. Each sees itself, so no row is wholly masked."""
+    """Yield a few queries at a time, with all the keys that they see. Each sees itself, so no row is wholly masked."""
     hidden = like.new_full((_TILE, _TILE + window - 1), -torch.inf)
     band = hidden.tril(-1) + hidden.triu(window)
     for span in spans:

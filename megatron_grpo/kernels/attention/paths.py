@@ -17,14 +17,14 @@ _MOST_READERS = 2048  # in one item: a prompt's keys have so many that their pro
 
 
 class Readers(NamedTuple):
-    """Tokens lie in depth-first order, so the queries that see a key are consecutive."""
+    """The queries that see each key. Tokens lie in depth-first order, so those queries are consecutive."""
 
     ranges: torch.Tensor  # [keys, 3]: the first query, the stop query, and the key's position in its row
     items: torch.Tensor  # [items, 3]: the first key of a block, a first query and a stop query
 
 
 class Paths:
-    """Each table is built on the host when a layer first asks for it, and then serves the other layers."""
+    """A forest's tables. Each is built on the host when a layer first asks for it, and serves the other layers too."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, slots: np.ndarray | None = None) -> None:
         """`spans` cover the queries in order. With `slots`, key i lies at `slots[i]` of a cache."""
@@ -46,11 +46,11 @@ class Paths:
 
     @cached_property
     def positions(self) -> torch.Tensor:
-        """Of each query in its row."""
+        """The position of each query in its row."""
         return self._upload(self._positions)
 
     def query_items(self, height: int) -> torch.Tensor:
-        """Of at most `height` queries each. The costliest come first, so that the cheap ones fill the gaps."""
+        """Return items of at most `height` queries. The costliest come first, so that the cheap ones fill the gaps."""
         if height not in self._query_items:
             items, offset = [], 0
             for span in self.spans:
@@ -61,7 +61,7 @@ class Paths:
         return self._query_items[height]
 
     def readers(self, keys: int, block: int, window: int | None) -> Readers:
-        """With a window, a key's range may also hold queries that are too far from it."""
+        """Return the queries that see each key. With a window, a range may also hold some that are too far from it."""
         if (keys, block, window) not in self._readers:
             ranges, blocks = self._reader_ranges(keys, window), np.arange(0, keys, block)
             firsts, stops = np.minimum.reduceat(ranges[:, 0], blocks), np.maximum.reduceat(ranges[:, 1], blocks)

@@ -15,7 +15,7 @@ from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS
 
 
 class Sharing(NamedTuple):
-    """What a set of kernels can do ahead."""
+    """The limits within which a set of kernels can read keys ahead."""
 
     block: int  # a shared prefix ends at a multiple of this
     stretch: int  # no item crosses a multiple of this
@@ -25,12 +25,12 @@ class Sharing(NamedTuple):
 
 class Teams(NamedTuple):
     shared: np.ndarray  # [rows], the first keys of each that it reads with its neighbours
-    items: np.ndarray  # of those keys
+    items: np.ndarray  # the items that read those keys
 
 
 @dataclass(frozen=True)
 class Reading:
-    """On the device. Items are as in `paths.py`, and one with no queries is padding."""
+    """The device's tables of a step's reads. Items are as in `paths.py`, and one with no queries is padding."""
 
     table: torch.Tensor  # [lanes, width]: the slot of each position, for the row that has the lane
     positions: torch.Tensor  # [rows]
@@ -40,7 +40,7 @@ class Reading:
 
 
 def form_teams(common: Sequence[int], offsets: np.ndarray, sharing: Sharing) -> Teams:
-    """`common[i]` counts the keys that row i shares with the one before, and `offsets` has each row's in the table."""
+    """Find the prefixes to read once. Row i has `common[i]` keys of the row before, and starts at `offsets[i]`."""
     shared, items, rows = np.zeros(len(common), np.int32), [], len(common)
     common = [*(length - length % sharing.block for length in common), 0]
     first = 0
@@ -61,7 +61,7 @@ def form_teams(common: Sequence[int], offsets: np.ndarray, sharing: Sharing) -> 
 
 
 def list_items(teams: Teams, offsets: np.ndarray, positions: np.ndarray, stretch: int) -> tuple[np.ndarray, np.ndarray]:
-    """`Reading.own` and `Reading.ahead`. A stretch in which a shared prefix ends is finished by the row itself."""
+    """Return `Reading.own` and `Reading.ahead`. A row itself finishes the stretch in which its shared prefix ends."""
     rows = np.arange(len(offsets))
     own = np.stack([rows, np.ones_like(rows), offsets, teams.shared, positions + 1], 1)
     firsts = -(-teams.shared // stretch)

@@ -14,7 +14,7 @@ class Span(NamedTuple):
     context: tuple[range, ...] = ()  # the prefix, in the pieces that earlier sequences hold
 
     def row_length(self) -> int:
-        """The tokens of the row, up to the last query."""
+        """Return the number of tokens in the row, up to the last query."""
         return sum(map(len, self.context)) + len(self.causal_keys)
 
     def keys(self, window: int | None) -> list[range]:

@@ -33,12 +33,12 @@ def attend(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As `attention.attend`."""
+    """Compute `forest.attend`."""
     return _Attend.apply(query.contiguous(), entries.contiguous(), sinks, paths, scale, window)
 
 
 def _key_tiles(query: torch.Tensor) -> Tiles:
-    """Those for heads of 128 were the fastest of seven on an H100."""
+    """Return the tiles of the keys' kernel. Those for heads of 128 were the fastest of seven on an H100."""
     if query.dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
     if query.shape[2] > 128:

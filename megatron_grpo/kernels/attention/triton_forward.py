@@ -37,7 +37,7 @@ class Tiles(NamedTuple):
         return {"M": self.rows, "N": self.keys, "num_warps": self.warps, "num_stages": self.stages}
 
     def holding(self, group: int) -> "Tiles":
-        """With room for at least one token."""
+        """Return tiles with room for at least one token of `group` heads."""
         return self._replace(rows=max(self.rows, triton.next_power_of_2(group)))
 
 
@@ -46,7 +46,7 @@ def key_block(dim: int, dtype: torch.dtype) -> int:
 
 
 def query_tiles(query: torch.Tensor) -> Tiles:
-    """For many queries of one row. Those for heads of 128 were the fastest of seven on an H100."""
+    """Return the tiles for many queries of one row. Those for heads of 128 were the fastest of seven on an H100."""
     dim, keys = query.shape[2], key_block(query.shape[2], query.dtype)
     if query.dtype == torch.float32:
         return Tiles(16, keys, 8, 1)
@@ -60,7 +60,7 @@ def sharing(group: int, dim: int, dtype: torch.dtype) -> Sharing:
 
 
 def _team_tiles(group: int, dim: int, dtype: torch.dtype, is_large: bool) -> Tiles:
-    """For about eight rows of the batch."""
+    """Return the tiles for a prefix that about eight rows of the batch share."""
     most = 16 if dtype == torch.float32 else 64 if dim <= 128 else 32
     rows = min(max(16, triton.next_power_of_2(8 * group)), most)
     return Tiles(rows, key_block(dim, dtype), 4, 4 if is_large else 2).holding(group)
@@ -106,7 +106,7 @@ def attend_rows(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As `decoding.attend_rows`. Under a window, nothing is done ahead."""
+    """Compute `decoding.attend_rows`. Under a window, nothing is done ahead."""
     (rows, heads, dim), kv_heads = query.shape, cache.shape[1] // 2
     group, stretches = heads // kv_heads, triton.cdiv(reading.table.shape[1], STRETCH)
     output, sums, statistics = torch.empty_like(query), None, None
@@ -130,7 +130,7 @@ def attend_rows(
 
 @triton.jit
 def load_heads(base: tl.tensor, places: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Of a contiguous [places, DIM], with zeros up to WIDTH."""
+    """Load rows of a contiguous [places, DIM], with zeros up to WIDTH."""
     columns = tl.arange(0, WIDTH)[None, :]
     at = base + places.to(tl.int64)[:, None] * DIM + columns
     return tl.load(at) if DIM == WIDTH else tl.load(at, columns < DIM, 0.0)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 
 def convolve(inputs: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-    """[rows, ...] to [tokens, ...]. `taps` is [..., width], and `sources` [width, tokens] has the row for each tap.
+    """Map [rows, ...] to [tokens, ...]. `taps` is [..., width], and `sources` [width, tokens] has each tap's row.
 
     Row `rows` stands for zeros. Sums are in float32, and backward keeps only the arguments.
     """

@@ -58,7 +58,7 @@ class Lineage:
         return cls(levels, *(_upload(table, device) for table in (rows, _inverse(rows), previous)))
 
     def recent(self, width: int) -> torch.Tensor:
-        """[width, tokens]: for each of `rows`, the tensor rows of its last `width` tokens, itself last."""
+        """Return [width, tokens]: for each of `rows`, the tensor rows of its last `width` tokens, itself last."""
         recent = [self.rows]
         for _ in range(width - 1):
             recent.append(self.previous.index_select(0, recent[-1]))

@@ -36,7 +36,7 @@ def forest_delta_net(
     lineage: Lineage,
     kernels: Kernels,
 ) -> torch.Tensor:
-    """Each token is computed once. A branch starts from the last state and inputs of the segment that it leaves."""
+    """Compute each token once. A branch starts from the last state and inputs of the segment that it leaves."""
     if len(inputs) != len(lineage.rows):
         raise ValueError(f"the lineage has {len(lineage.rows)} tokens, and the inputs have {len(inputs)} rows")
     mixed = kernels.convolve(inputs, taps, lineage.recent(taps.shape[2]))
@@ -63,7 +63,7 @@ def continue_delta_net(
     before: Memory,
     kernels: Kernels,
 ) -> tuple[torch.Tensor, Memory]:
-    """Sequences that lie end to end, each going on from its memory. `before` stays as it is."""
+    """Continue sequences that lie end to end. Return the outputs and the new states; `before` stays as it is."""
     if (len(lengths), sum(lengths)) != (len(before.state), len(inputs)):
         raise ValueError(f"lengths {list(lengths)} do not fit {len(before.state)} memories and {len(inputs)} rows")
     segments, sources, latest = _packed(tuple(lengths), taps.shape[2], inputs.device)
@@ -84,7 +84,7 @@ def step_delta_net_(
     lanes: torch.Tensor,
     kernels: Kernels,
 ) -> torch.Tensor:
-    """One token for each of the sequences `lanes`, whose memories move on in place."""
+    """Compute one token for each of the sequences `lanes`, and update their states in place."""
     recent = torch.cat([memory.inputs.index_select(0, lanes), inputs[:, None]], 1)
     memory.inputs.index_copy_(0, lanes, recent[:, 1:])
     sources = torch.arange(len(recent) * taps.shape[2], device=inputs.device).view(len(recent), -1).T
@@ -104,7 +104,7 @@ def _tokens(key_dim: int, mixed: torch.Tensor, log_decay: torch.Tensor, strength
 
 @lru_cache(maxsize=4)  # every layer asks again
 def _packed(lengths: tuple[int, ...], width: int, device: torch.device) -> tuple[Segments, torch.Tensor, torch.Tensor]:
-    """In a table of all the remembered inputs and then the new ones: each token's sources, and what to remember."""
+    """Return the segments, each token's sources and the inputs to keep, as rows of the kept and then the new inputs."""
     counts, kept = np.array(lengths), width - 1
     starts, sequences = counts.cumsum() - counts, np.arange(len(counts))
 

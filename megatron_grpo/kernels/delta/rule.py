@@ -34,7 +34,7 @@ def scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tupl
 
 
 def step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> torch.Tensor:
-    """Token i moves `states[lanes[i]]` on."""
+    """Update `states[lanes[i]]` with token i, and return the outputs."""
     state = states.index_select(0, lanes)
     query, key, value, log_decay, strength = (tensor.to(state.dtype) for tensor in tokens)
     probes = torch.stack(_normalized(query, key), 2).repeat_interleave(value.shape[1] // key.shape[1], 1)

@@ -26,7 +26,7 @@ def takes(tokens: Tokens) -> bool:
 
 
 def scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `delta_rule.scan`."""
+    """Compute `rule.scan`."""
     kernel = _kernel(tokens.key.device)
     assert kernel is not None
     output, state = kernel(
@@ -72,7 +72,7 @@ def _problem(device: torch.device) -> str | None:
 
 
 def _has_tilelang() -> bool:
-    """Without a compiler, fla passes over it."""
+    """Whether tilelang is there with a compiler. Without one, fla does not use it."""
     finds_compiler = getattr(importlib.import_module("fla.utils"), "has_usable_nvcc", lambda: True)
     return importlib.util.find_spec("tilelang") is not None and finds_compiler()
 

@@ -23,7 +23,7 @@ class Steps(NamedTuple):
 
 
 class Segments:
-    """Each table is built on the host when a scan first asks for it, and then serves every layer."""
+    """Sequences that lie end to end. Each table is built when a scan first asks for it, and serves every layer."""
 
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         self._lengths, self._device = lengths, device
@@ -35,12 +35,12 @@ class Segments:
 
     @cached_property
     def bounds(self) -> torch.Tensor:
-        """[segments + 1], where each starts."""
+        """Where each segment starts, and where the last one ends."""
         return self._upload(self._bounds)
 
     @cached_property
     def chunks(self) -> torch.Tensor:
-        """[chunks, 2]: a segment, and the chunk's number in it. Segment by segment."""
+        """Each chunk's segment and its number in that segment, as [chunks, 2], segment by segment."""
         return self._upload(np.stack(_members(-(-self._lengths // CHUNK)), 1))
 
     @cached_property

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from megatron_grpo.kernels.delta.rule import EPSILON, Tokens
 
 _TILE = {"TOKENS": 16, "BLOCK": 128}
-_PROGRAMS = 64  # of backward, for each block of channels. Each sums the taps' gradients over its tokens
+_PROGRAMS = 64  # in backward, for each block of channels. Each sums the taps' gradients over its tokens
 _VALUES = 32  # columns of a state for each program
 
 
@@ -35,7 +35,7 @@ def delta_step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> to
 
 
 class _Convolve(torch.autograd.Function):
-    """`taps` is [width, ...]."""
+    """Takes `taps` as [width, ...]."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:

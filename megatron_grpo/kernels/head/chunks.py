@@ -48,13 +48,13 @@ class HeadPass:
         )
 
     def want_gradients(self, hidden: bool, weight: bool, weight_grad: torch.Tensor | None = None) -> None:
-        """The weight's gradient is added to `weight_grad`, if that is given."""
+        """Say which gradients `backward` computes. The weight's is added to `weight_grad`, if that is given."""
         self._grad_hidden = torch.empty_like(self._hidden, dtype=self.logprobs.dtype) if hidden else None
         if weight:
             self._grad_weight = self.logprobs.new_zeros(self._padded_shape) if weight_grad is None else weight_grad
 
     def chunks(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Each chunk's tokens and logits. Those are freed before the next are made."""
+        """Yield each chunk's tokens and logits. The logits are freed before the next are made."""
         for start in range(0, len(self._hidden), self._chunk_tokens):
             tokens = slice(start, start + self._chunk_tokens)
             logits = self.kernels.linear(self._hidden[tokens], self._weight, None, self._logits_dtype)
@@ -87,14 +87,14 @@ class HeadPass:
             add_product_(self._grad_weight[: len(self._weight)], grad_logits.T, self._hidden[tokens])
 
     def gradients(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """For the hidden states, summed over the shards, and for this shard of the weight."""
+        """Return the gradients of the hidden states, summed over the shards, and of this shard of the weight."""
         if self._group and self._grad_hidden is not None and len(self._grad_hidden):
             dist.all_reduce(self._grad_hidden, group=self._group)
         return self._grad_hidden, self._grad_weight
 
 
 def logprobs_of(statistics: torch.Tensor) -> torch.Tensor:
-    """From the `row_statistics` of a whole vocabulary. The sampler takes its own from here too."""
+    """Return the log-probs, given the `row_statistics` of a whole vocabulary. The sampler uses it too."""
     peak, total, _, chosen = statistics
     return chosen - peak - total.log()
 

@@ -23,7 +23,7 @@ class _Logits(ctypes.Structure):
 
 
 class CppRows:
-    """Raises OSError where the library cannot be used."""
+    """The compiled library. Building one raises OSError where it cannot be used."""
 
     def __init__(self, allow_avx2: bool = True) -> None:
         spec = find_spec("megatron_grpo.kernels._rows")

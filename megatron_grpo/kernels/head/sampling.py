@@ -15,7 +15,7 @@ def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor) -> torch.
 def sample_likeliest(
     logits: torch.Tensor, scale: float, uniforms: torch.Tensor, top_k: int | None, top_p: float
 ) -> torch.Tensor:
-    """As `sample`, among the `top_k` likeliest tokens, and the fewest of those that make up `top_p` of them."""
+    """Sample among the `top_k` likeliest tokens, and of those among the fewest that make up `top_p` of them."""
     tokens = []
     for rows, fractions in zip(logits.split(_SORTED_ROWS), uniforms.split(_SORTED_ROWS), strict=True):
         shares, candidates = _probabilities(rows, scale).topk(min(top_k or rows.shape[1], rows.shape[1]), 1)

@@ -18,7 +18,7 @@ _OPTIONS = () if "overwrite_input" in inspect.signature(parallel_cross_entropy).
 
 
 class CrossEntropy:
-    """Its methods are collective, and take `targets` that index this shard's columns, as the row kernels do."""
+    """Replaces the row kernels, collectively. As for them, `targets` index this shard's columns."""
 
     def __init__(self, row_gradients_: Callable[..., None], group: dist.ProcessGroup | None, shard_rows: int) -> None:
         self._row_gradients, self._group, self._shard_rows = row_gradients_, group, shard_rows

@@ -20,14 +20,14 @@ Unstack = Callable[[torch.Tensor], torch.Tensor]
 def linear(
     rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, kernels: Kernels
 ) -> torch.Tensor:
-    """As `Kernels.linear`."""
+    """Compute `Kernels.linear`, with gradients."""
     if not torch.is_grad_enabled():  # decoding feels the overhead of a Function
         return kernels.linear(rows, weight, bias, dtype)
     return _Linear.apply(rows, weight, bias, dtype, kernels)
 
 
 def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, grouping: Grouping) -> torch.Tensor:
-    """Each row through its group's linear layer."""
+    """Pass each row through its group's linear layer."""
     return _GroupedLinear.apply(rows, weight, unstack, grouping)
 
 
@@ -38,7 +38,7 @@ def add_to_columns(
     firsts: Sequence[int],
     kernels: Kernels,
 ) -> torch.Tensor:
-    """`output`, with each input @ weight.T added from its column `first` on."""
+    """Return `output` with each input @ weight.T added, from that input's column in `firsts` on."""
     return _AddToColumns.apply(output, firsts, kernels, *inputs, *weights)
 
 
@@ -52,7 +52,7 @@ def gradient_buffer(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _already_added(weight: torch.Tensor) -> torch.Tensor:
-    """Megatron's hook wants a gradient from autograd, and with this mark ignores its values."""
+    """Return a dummy gradient, as Megatron's hook wants one from autograd, and mark it to be ignored."""
     vars(weight)["grad_added_to_main_grad"] = True
     return torch.empty_like(weight)
 

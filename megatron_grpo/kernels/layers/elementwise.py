@@ -40,7 +40,7 @@ def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction:
 
 
 def swiglu(projected: torch.Tensor, scales: torch.Tensor | None, gating: Gating = SWIGLU) -> torch.Tensor:
-    """[rows, gate and up] to what `gating` makes of them, times each row's scale."""
+    """Apply `gating` to [rows, gate and up], and multiply by each row's scale."""
     # A CPU's exp has other last bits in the remainder of a vector. From float64, those do not reach bfloat16.
     wide = projected.double() if projected.is_cpu and projected.dtype == torch.bfloat16 else projected.float()
     gate, up = _bounded(*_gate_and_up(wide, gating), gating)

@@ -12,7 +12,7 @@ from megatron_grpo.kernels.layers.elementwise import SWIGLU, Gating
 def swiglu(
     projected: torch.Tensor, scales: torch.Tensor | None, kernels: Kernels, gating: Gating = SWIGLU
 ) -> torch.Tensor:
-    """[rows, gate and up] through `gating`, times each row's float32 scale. Backward keeps only the inputs."""
+    """Apply `gating` to [rows, gate and up], times each row's float32 scale. Backward keeps only the inputs."""
     if not torch.is_grad_enabled():  # decoding feels the overhead of a Function
         return kernels.swiglu(projected, scales, gating)
     return _SwiGlu.apply(projected, scales, kernels, gating)
@@ -44,7 +44,7 @@ class Grouping:
 
     @classmethod
     def of(cls, chosen: torch.Tensor, groups: int, kernels: Kernels) -> "Grouping":
-        """`chosen` is [tokens, choices of each]. Nothing here waits for the device, as `bincount` would."""
+        """Sort `chosen` [tokens, choices of each]. Nothing here waits for the device, as `bincount` would."""
         in_order, choices = chosen.flatten().int().sort(stable=True)
         each_group = torch.arange(groups, dtype=torch.int32, device=chosen.device)
         ends = torch.searchsorted(in_order, each_group, right=True, out_int32=True)
@@ -52,15 +52,15 @@ class Grouping:
         return cls(choices, choices // chosen.shape[1], places.view(chosen.shape), ends, kernels)
 
     def permute(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[tokens, H] to [rows, H]."""
+        """Copy each token of [tokens, H] to its rows, as [rows, H]."""
         return _Permute.apply(hidden, self)
 
     def permute_gates(self, gates: torch.Tensor) -> torch.Tensor:
-        """A number for each choice, to [rows]."""
+        """Put a number for each choice into the order of the rows."""
         return gates.flatten().gather(0, self.choices)
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
-        """[rows, H] to [tokens, H], each the sum of its rows."""
+        """Sum each token's rows of [rows, H], as [tokens, H]."""
         return _Combine.apply(rows, self)
 
 

@@ -16,7 +16,7 @@ def sum_rows(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
 
 
 def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """[rows, K], each times its group's matrix of [groups, K, N]."""
+    """Multiply each of [rows, K] by its group's matrix in [groups, K, N]."""
     return F.grouped_mm(_aligned(rows), _aligned(matrices), offs=ends)
 
 
@@ -27,7 +27,7 @@ def add_grouped_product_(totals: torch.Tensor, left: torch.Tensor, right: torch.
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, for sizes that no real model has."""
+    """Return the tensor, or a copy with strides that `grouped_mm` takes. No real model's sizes need the copy."""
     width, multiple = tensor.shape[-1], _STRIDE_BYTES // tensor.itemsize
     inner, *outer = sorted(tensor.stride())
     if inner == 1 and not any(stride % multiple for stride in outer):

@@ -4,14 +4,14 @@ import torch
 
 
 def product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """`out` may be float32 where the factors are narrower."""
+    """Write left @ right to `out`, which may be float32 where the factors are narrower."""
     if _widens(left, out.dtype) and out.numel():
         return torch.mm(left, right, out_dtype=out.dtype, out=out)
     return torch.mm(left.to(out.dtype), right.to(out.dtype), out=out)
 
 
 def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """`total` may be float32 where the factors are narrower."""
+    """Add left @ right to `total`, which may be float32 where the factors are narrower."""
     if _widens(left, total.dtype) and total.numel():
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:

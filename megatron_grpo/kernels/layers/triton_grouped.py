@@ -91,12 +91,12 @@ def add_with_tiles_(
 
 
 def _time_tiles(launch: Callable[..., None], choices: tuple[tuple[Any, ...], ...]) -> tuple[Any, ...]:
-    """A factor of 0 leaves the totals as they are. Triton's autotuner would keep a copy of them."""
+    """Return the fastest tiles. A factor of 0 leaves the totals alone, which Triton's autotuner would copy."""
     return min(choices, key=lambda tiles: do_bench(partial(launch, tiles, 0.0), warmup=2, rep=20))
 
 
 def _torch_has_a_kernel(rows: torch.Tensor, groups: int) -> bool:
-    """Elsewhere, `grouped_mm` reads the sizes on the host and loops over the groups."""
+    """Whether `grouped_mm` is one kernel here. Elsewhere it reads the sizes on the host and loops over the groups."""
     if not (rows.is_cuda and rows.dtype == torch.bfloat16 and groups < 1024):
         return False
     return torch.cuda.get_device_capability(rows.device)[0] in (9, 10)

@@ -14,7 +14,7 @@ from megatron_grpo.kernels.layers.norms import Destination, HeadNorms, Norm, Rot
 from megatron_grpo.kernels.layers.triton_norms import load_scales
 
 _TILE = 1024  # numbers in the widest piece of a program's heads
-_PROGRAMS = 256  # of backward, for each block of heads. Each sums the weights' gradients over its rows
+_PROGRAMS = 256  # in backward, for each block of heads. Each sums the weights' gradients over its rows
 
 
 def turn_heads(

@@ -15,16 +15,18 @@ import triton.language as tl
 from megatron_grpo.kernels.layers import linear as library
 from megatron_grpo.kernels.triton_tiles import dot, is_large, widens
 
-_TRIED_OUTPUTS = 1 << 26  # at most. So many fill any card, and give cuBLAS no reason to split
+_TRIED_OUTPUTS = 1 << 26  # outputs that a trial has at most. So many fill any card, so cuBLAS does not split
 _LEAST_WIDTH = 128  # cuBLAS may split a narrower product, such as an adapter's, at any number of rows
 _ROW_GROUP = 8  # tiles of rows that run side by side, and so find the weight in the L2 cache
 
 
 class Verdict(NamedTuple):
+    """Where cuBLAS gave the bits of our kernel."""
+
     agrees: dict[int, bool]  # by the numbers of rows that were tried
 
     def trusts(self, rows: int) -> bool:
-        """Between those numbers, only above the last that differed, and with one that agreed below."""
+        """Whether to use cuBLAS. An untried count needs the nearest tried one below it, and all above that, to agree."""
         if rows in self.agrees:
             return self.agrees[rows]
         below = max((tried for tried in self.agrees if tried < rows), default=None)
@@ -58,7 +60,7 @@ def unsplit_linear(
 
 @cache
 def try_library(shape: tuple[int, int], has_bias: bool, dtype: torch.dtype, device: torch.device) -> Verdict:
-    """Every other row's terms cancel, so that its result is nothing but rounding, which shows any other order."""
+    """Compare cuBLAS with our kernel. Every other row's terms cancel to mere rounding, which shows another order."""
     generator, (width, depth) = torch.Generator(device).manual_seed(0), shape
 
     def draw(*size: int) -> torch.Tensor:
@@ -73,7 +75,7 @@ def try_library(shape: tuple[int, int], has_bias: bool, dtype: torch.dtype, devi
 
 
 def _tiles(rows: int, width: int, device: torch.device) -> dict[str, Any]:
-    """The first two were measured on an H100."""
+    """Return the launch settings. The first two sets were measured on an H100."""
     stages = 5 if is_large(device) else 3
     if rows <= 32:
         return {"M": 16, "N": 16 if width <= 2048 else 32, "K": 256, "num_warps": 4, "num_stages": stages}

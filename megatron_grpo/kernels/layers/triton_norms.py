@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from megatron_grpo.kernels.layers.norms import Norm
 
-_TILE = 2048  # numbers at least, so that a program takes several narrow rows
-_PROGRAMS = 512  # of backward. Each sums the weight's gradient over its rows
+_TILE = 2048  # the least numbers in a tile, so that a program takes several narrow rows
+_PROGRAMS = 512  # in backward. Each sums the weight's gradient over its rows
 
 
 def add_norm(
@@ -23,7 +23,7 @@ def add_norm(
 
 
 def _options(width: int, norm: Norm) -> dict[str, Any]:
-    """They depend on the width alone, and so does the order of a row's sum."""
+    """Return the launch settings. They depend on the width alone, and so does the order of a row's sum."""
     block = triton.next_power_of_2(width)
     height = max(1, _TILE // block)
     sizes = {"WIDTH": width, "BLOCK": block, "ROWS": height, "num_warps": min(height * block // 512, 16)}

@@ -31,7 +31,7 @@ def describe(config: Any) -> Architecture:
 
 
 def with_attention(config: Any, attention: Mixer) -> Architecture:
-    """Layers beyond `num_hidden_layers` predict further tokens, and are exported as they are."""
+    """Describe the model around this attention. Layers past `num_hidden_layers` predict ahead, and are only exported."""
     require(config, "scoring_func", "sigmoid")
     require(config, "topk_method", "noaux_tc")
     require(config, "moe_layer_freq", 1)
@@ -55,7 +55,7 @@ def with_attention(config: Any, attention: Mixer) -> Architecture:
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:
-    """Of whole queries and keys. The rope's own factor scales only the part that it turns."""
+    """Return YaRN's factor on whole queries and keys. The rope's own factor scales only the part that it rotates."""
     if rope.get("rope_type", "default") == "default" or rope["factor"] <= 1:
         return 1.0
     return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])

@@ -54,7 +54,7 @@ class Attention(Mixer):
         return site.linear("output", (attended * torch.sigmoid(*gate) if self.gated else attended).flatten(1))
 
     def _local_entries(self, entries: Tensor, site: Site) -> Tensor:
-        """The key heads that this rank's queries need, and then the value heads."""
+        """Return the key heads that this rank's queries need, and then the value heads."""
         if site.tensor_size <= self.kv_heads:
             return entries.unflatten(1, (-1, self.head_dim))
         # Each rank has computed only a part of a head.

@@ -25,18 +25,18 @@ class Kept(NamedTuple):
 class Block(ABC):
     @abstractmethod
     def table(self, hidden: int) -> Table:
-        """Hugging Face names are those within a layer."""
+        """Return its weights. Their Hugging Face names are those within a layer."""
 
     @abstractmethod
     def forward(self, hidden: Tensor, site: Site) -> Tensor:
-        """[rows, hidden] to the same."""
+        """Map [rows, hidden] to the same shape."""
 
     @abstractmethod
     def kept(self, sizing: Sizing) -> Kept: ...
 
     @abstractmethod
     def sizes(self) -> list[str]:
-        """In words, those that decide which TP sizes fit."""
+        """Describe the sizes that decide which TP sizes fit, for error messages."""
 
     def fits(self, tensor: int, context: int) -> bool:
         """Whether these TP and CP sizes work, given that TP splits its weights evenly."""

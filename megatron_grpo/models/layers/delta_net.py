@@ -39,7 +39,7 @@ class DeltaNet(Mixer):
         widths = [heads * self.key_dim, heads * self.key_dim, value_heads * self.value_dim]
 
         def by_head(channels: Tensor) -> Tensor:
-            """Each key head with its query and its values."""
+            """Group the channels by key head: its query, its key and its values."""
             return torch.cat([part.unflatten(1, (heads, -1)) for part in channels.split(widths, 1)], 2)
 
         inputs, gate, strength, step = site.linear("inputs", hidden).split(
@@ -53,7 +53,7 @@ class DeltaNet(Mixer):
         return site.linear("output", site.norm("head_norm", read, self.norm).flatten(1) * F.silu(gate.contiguous()))
 
     def blank_memory(self, dtype: torch.dtype, device: torch.device) -> Memory:
-        """Of one sequence, before its first token."""
+        """Return the state of one sequence before its first token."""
         inputs = torch.zeros(1, self.taps - 1, self.heads, self._channels // self.heads, dtype=dtype, device=device)
         return Memory(inputs, inputs.new_zeros(1, self.value_heads, self.key_dim, self.value_dim, dtype=torch.float32))
 

@@ -38,7 +38,7 @@ class Experts(Block):
         return mixed + (shared * site.linear("shared_gate", hidden).sigmoid() if self.shared_gate else shared)
 
     def _routed_table(self, hidden: int) -> Table:
-        """A rank's experts lie side by side, as in one wide MLP."""
+        """Return the routed experts' weights. A rank's experts lie side by side, as in one wide MLP."""
 
         def runs(shape: Shape, *projections: str) -> tuple[Run, ...]:
             return tuple(
@@ -53,7 +53,7 @@ class Experts(Block):
         }
 
     def _run(self, site: Site, rows: Tensor, gates: Tensor, grouping: Grouping) -> Tensor:
-        """The gates scale the activations and not the outputs, which backward then need not keep."""
+        """Run the experts. Gates scale the activations and not the outputs, which backward then need not keep."""
         held = (len(grouping.ends), -1)
         projected = site.grouped_linear("experts_gate_up", rows, lambda wide: wide.unflatten(0, held), grouping)
         rows = swiglu(projected, gates, site.kernels)

@@ -36,7 +36,7 @@ class Layer:
 
     @cached_property
     def table(self) -> Table:
-        """In the order of use, which an overlapped gather of the weights follows."""
+        """Its weights in the order of use, which an overlapped gather of the weights follows."""
         norms = _SANDWICH_NORMS if self.sandwich else _NORMS
 
         def norm(module: str) -> Table:

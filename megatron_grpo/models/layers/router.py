@@ -40,7 +40,7 @@ class Router:
         return Routing(_shares(scores) if self.sigmoid else scores, chosen, gates * self.gate_scale)
 
     def _within_best_groups(self, merits: Tensor) -> Tensor:
-        """A group is as good as its two best experts."""
+        """Mask the experts outside each token's best groups. A group is as good as its two best experts."""
         if self.groups_per_token == self.groups:
             return merits
         grouped = merits.unflatten(1, (self.groups, -1))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from megatron_grpo.models.lora.adapter import Pair
 
 Tensor = torch.Tensor
-# From rows that are sorted by this rank's experts, and the gate of each, to their outputs.
+# Maps rows that are sorted by this rank's experts, and the gate of each, to their outputs.
 RunExperts = Callable[[Tensor, Tensor, Grouping], Tensor]
 
 
@@ -57,58 +57,58 @@ class Site(ABC):
     """One layer in one forward pass. Tensors have a row for each token. The defaults are those of a lone rank."""
 
     kernels: Kernels
-    table: Table  # the layer's
-    pairs: Mapping[str, Sequence["Pair"]]  # of its adapter, by module
+    table: Table  # the layer's weights
+    pairs: Mapping[str, Sequence["Pair"]]  # the adapter's pairs in this layer, by module
     tensor_rank, tensor_size = 0, 1
     expert_tensor_rank = 0
 
     @abstractmethod
     def weight(self, module: str) -> Tensor:
-        """This rank's part."""
+        """Return this rank's part of the module's weight."""
 
     @abstractmethod
     def bias(self, module: str) -> Tensor: ...
 
     @abstractmethod
     def factor(self, module: str) -> Tensor:
-        """This rank's part of a weight in the adapter's table."""
+        """Return this rank's part of a weight in the adapter's table."""
 
     @abstractmethod
     def constant(self, name: str) -> Tensor:
-        """One of the layer's `constants`, in float32."""
+        """Return one of the layer's `constants`, in float32."""
 
     @abstractmethod
     def attend(
         self, lookback: Lookback, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
     ) -> Tensor:
-        """`heads` is [rows, queries and keys and values, dim], not yet normed or rotated."""
+        """Attend to earlier tokens. `heads` is [rows, queries and keys and values, dim], not yet normed or rotated."""
 
     @abstractmethod
     def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        """As `kernels.delta_net.forest_delta_net`."""
+        """Run the gated delta net, on arguments that `kernels/delta/net.py` describes."""
 
     @abstractmethod
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
-        """For each row, the sum of its experts' outputs."""
+        """Return the sum of each row's experts' outputs."""
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        """With its bias and its adapter, and with the exchanges that its role needs."""
+        """Apply a linear layer, with its bias, its adapter and the exchanges that its role needs."""
         if self.table[f"{module}.weight"].role is Role.WHOLE:
             return self.float32_linear(module, x).to(x.dtype)
         return self._adapt(module, x, self.project(module, x))
 
     def project(self, module: str, x: Tensor) -> Tensor:
-        """A column or row layer, without its adapter."""
+        """Apply a column or row layer, without its adapter."""
         bias = self.bias(module) if f"{module}.bias" in self.table else None
         return accumulation.linear(x, self.weight(module), bias, x.dtype, self.kernels)
 
     def float32_linear(self, module: str, x: Tensor) -> Tensor:
-        """As `linear`, of a whole weight. The result is not rounded."""
+        """Apply a linear layer that every rank holds whole, and leave the result in float32."""
         output = accumulation.linear(x, self.weight(module), None, torch.float32, self.kernels)
         return self._adapt(module, x, output + self.bias(module) if f"{module}.bias" in self.table else output)
 
     def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
-        """Each row through its expert's matrix."""
+        """Pass each row through its expert's matrix."""
         output = accumulation.grouped_linear(rows, self.weight(module), unstack, grouping)
         if module not in self.pairs:
             return output
@@ -117,34 +117,34 @@ class Site(ABC):
         return output + accumulation.grouped_linear(narrow, self.factor(f"{module}_b0"), _as_it_is, grouping)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:
-        """The experts to use, given those that the router has chosen."""
+        """Return the experts to use, given those that the router has chosen."""
         return chosen
 
     def norm(self, module: str, x: Tensor, norm: Norm) -> Tensor:
         return self.add_norm(module, Stream(x), norm)[1]
 
     def add_norm(self, module: str, stream: Stream, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The stream's total, and the norm of that."""
+        """Return the stream's total, and the norm of that."""
         return self.kernels.add_norm(*stream, self.weight(module), norm)
 
     def summed_over_heads(self, x: Tensor) -> Tensor:
-        """From what a row layer's part gives, to the tokens that a whole weight meets."""
+        """Sum a row layer's partial results over the TP ranks. Under SP, each rank keeps only its own tokens."""
         return x
 
     def for_all_heads(self, x: Tensor) -> Tensor:
-        """From the tokens that a whole weight meets, to those that a column layer gives."""
+        """Prepare an input that each TP rank's heads read. Under SP, this gathers the other ranks' tokens."""
         return x
 
     def join_columns(self, x: Tensor) -> Tensor:
-        """The last dimensions of all TP ranks, end to end."""
+        """Concatenate the last dimension over the TP ranks."""
         return x
 
     def recomputable(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Selective recomputation keeps only the inputs."""
+        """Call the function. Under selective recomputation, only its inputs are kept for backward."""
         return function(*inputs)
 
     def _adapt(self, module: str, x: Tensor, output: Tensor) -> Tensor:
-        """Of the input's product with A, only `rank` columns cross between TP ranks."""
+        """Add the adapter's product to `output`. Only the `rank` columns of the product with A cross TP ranks."""
         if not (pairs := self.pairs.get(module)):
             return output
         narrow = accumulation.linear(x, self.factor(f"{module}_a"), None, torch.float32, self.kernels)

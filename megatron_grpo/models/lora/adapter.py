@@ -82,11 +82,11 @@ class Change(NamedTuple):
     a_name: str
     b_name: str
     scale: float
-    expert: int | None = None  # whose tensor it is
+    expert: int | None = None  # the expert that the tensor belongs to
     rows: slice = slice(None)  # of that expert's B
 
     def factors(self, read: Read) -> tuple[torch.Tensor, torch.Tensor]:
-        """Their product, times `scale`, has the tensor's shape."""
+        """Return two matrices whose product, times `scale`, is the change."""
         a, b = read(self.a_name), read(self.b_name)
         if self.expert is not None:
             return b[self.expert, self.rows], a[self.expert]
@@ -101,7 +101,7 @@ class Adapter:
     stored: Read | None = None  # what it starts from. Without it, each A is drawn and each B is 0
     seed: int = 0
     folder: Path | None = None  # of the PEFT adapter that it was read from
-    warnings: tuple[str, ...] = ()  # about that folder
+    warnings: tuple[str, ...] = ()  # to be logged about that folder
 
     def __str__(self) -> str:
         kinds = dict.fromkeys(key.rpartition(".")[2] for key in self.sizes)
@@ -132,12 +132,12 @@ class Adapter:
 
     @cached_property
     def scales(self) -> dict[str, float]:
-        """By the name of each B."""
+        """The scale of each pair, by the name of its B."""
         return {self.model.layer_prefix(index) + pair.b_name: pair.scale for index, pair in self.pairs()}
 
     @cached_property
     def changes(self) -> dict[str, Change]:
-        """By the names of the model's tensors."""
+        """What the adapter adds to each of the model's tensors, by that tensor's name."""
         changes = {}
         for index, pair in self.pairs():
             prefix, projection = self.model.layer_prefix(index), pair.projection
@@ -152,7 +152,7 @@ class Adapter:
         return changes
 
     def initial(self, name: str) -> torch.Tensor:
-        """The same on every rank. A new A is drawn as PEFT draws it."""
+        """Return the tensor's starting value, which is the same on every rank. A new A is drawn as PEFT draws it."""
         if self.stored:
             return self.stored(name)
         tensor = torch.zeros(self.shapes[name])
@@ -167,7 +167,7 @@ class Adapter:
 
 
 def _joined_as(pairs: list[Pair]) -> Weight:
-    """TP splits an A where it splits the projection's inputs."""
+    """Join a module's As into one weight. TP splits an A where it splits the projection's inputs."""
     projection, shapes = pairs[0].projection, {pair.a_name: pair.shapes[pair.a_name] for pair in pairs}
     is_split = projection.role is Role.ROW
     if projection.experts:
@@ -177,7 +177,7 @@ def _joined_as(pairs: list[Pair]) -> Weight:
 
 
 def _b(pair: Pair) -> Weight:
-    """TP splits a B where it splits the projection's outputs."""
+    """Describe a B as a weight. TP splits it where it splits the projection's outputs."""
     projection, shape = pair.projection, pair.shapes[pair.b_name]
     sections, is_split = projection.sections, projection.role is Role.COLUMN
     runs = tuple(Run(pair.b_name, shape, sum(sections[:index]), length) for index, length in enumerate(sections))

@@ -119,7 +119,7 @@ def describe(adapter: Adapter, base_model: str) -> dict[str, Any]:
 
 
 def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, Size]]:
-    """One name covers all layers, where they are alike. Experts and routers are no modules to PEFT, but parameters."""
+    """Yield what PEFT must adapt. One name covers layers that are alike. Experts and routers are parameters to it."""
     projections = all_projections(adapter.model)
     keys = defaultdict(list)
     for key, projection in projections.items():
@@ -133,7 +133,7 @@ def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, Size]]:
 
 
 def _first(patterns: Mapping[re.Pattern[str], T] | None, name: str, default: T) -> T:
-    """A pattern matches the end of a name, from a dot on."""
+    """Return the value of the first pattern that matches the end of the name, from a dot on."""
     ends = [name, *(name[dot.end() :] for dot in re.finditer(r"\.", name))]
     return next((value for pattern, value in (patterns or {}).items() if any(map(pattern.fullmatch, ends))), default)
 

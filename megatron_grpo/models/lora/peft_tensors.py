@@ -32,7 +32,7 @@ _ONE_EXPERT = re.compile(rf"{EXPERTS}\.(\d+)\.(gate|up|down)_proj")
 class _Module:
     """One pair in the file."""
 
-    name: str  # that PEFT matches its patterns with
+    name: str  # the name that PEFT matches its patterns against
     factors: Mapping[str, Stored]  # "A" and "B"
 
     def require_shapes(self, rank: int, inputs: int, outputs: int) -> None:
@@ -51,7 +51,7 @@ class _Module:
 
 
 def peft_tensors(adapter: Adapter, read: Read, trunk: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """`trunk` is one of the model's `Names.modules`; by default, the first."""
+    """Yield the tensors as PEFT stores them. `trunk` is one of the model's `Names.modules`, by default the first."""
     for index, pair in adapter.pairs():
         prefix, name = adapter.model.layer_prefix(index), pair.projection.name
         a, b = read(prefix + pair.a_name), read(prefix + pair.b_name)
@@ -112,7 +112,7 @@ def _list_modules(path: Path) -> dict[str, dict[str, Stored]]:
 
 
 def _projection_name(module: str, wraps_gate_up: bool) -> tuple[str, tuple[int, str] | None]:
-    """The name and, if the pair is for one expert, which expert and which of its matrices."""
+    """Return the projection's name and, if the pair is for one expert, which expert and which of its matrices."""
     if match := _ONE_EXPERT.fullmatch(module):
         return DOWN if match[2] == "down" else GATE_UP, (int(match[1]), match[2])
     if module == EXPERTS:
@@ -153,7 +153,7 @@ def _single_pair(projection: Projection, parts: _Parts, config: PeftConfig, is_t
 
 
 def _by_expert(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
-    """As PEFT reads them: an expert's gate and up become one pair of twice the rank, with a block-diagonal B."""
+    """Join the experts' pairs as PEFT does: gate and up become one pair of twice the rank, with a block-diagonal B."""
     matrices = ["gate", "up"] if projection.name == GATE_UP else ["down"]
     sizes, example = {config.size_of(module.name) for module in parts.values()}, next(iter(parts.values()))
     wanted = {(expert, matrix) for expert in range(projection.experts) for matrix in matrices}

@@ -22,8 +22,8 @@ class Projection:
     module: str  # of the layer's table
     role: Role  # how TP treats it. Expert TP treats an expert's two as a column and a row layer
     inputs: int
-    sections: tuple[int, ...]  # of its outputs. A rank that has a part of them has that part of each section
-    first_output: int = 0  # among its module's
+    sections: tuple[int, ...]  # the widths of its outputs' sections. TP splits each section alike
+    first_output: int = 0  # where its outputs start among its module's
     experts: int = 0
     is_stored_inputs_first: bool = False  # transformers holds the experts as [experts, inputs, outputs]
 
@@ -38,13 +38,13 @@ class Projection:
 
 @cache
 def projections_of(layer: Layer) -> dict[str, Projection]:
-    """By name, in the order of use."""
+    """Return the layer's projections by name, in the order of use."""
     modules = ((key.removesuffix(".weight"), weight) for key, weight in layer.table.items() if key.endswith(".weight"))
     return {each.name: each for module, weight in modules for each in _projections(layer, module, weight)}
 
 
 def all_projections(model: Architecture) -> dict[str, Projection]:
-    """By `layers.N.` and the name."""
+    """Return the projections of all layers, by `layers.N.` and the name."""
     layers = enumerate(map(projections_of, model.layers))
     return {f"layers.{index}.{name}": each for index, layer in layers for name, each in layer.items()}
 

@@ -15,7 +15,7 @@ _BATCHES_PER_STAGE = 4  # keep a pipeline's bubble under a fifth of its time
 
 
 def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> Config:
-    """With the largest budget whose plan fits in `room` bytes on each rank, or with the least if none does.
+    """Return the config with the largest budget whose plan fits in `room` bytes on a rank, or with the least.
 
     A row that is longer than the budget trains alone, and needs what it needs at any budget.
     """
@@ -38,7 +38,7 @@ def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> C
 
 
 def _most_for_a_pipeline(config: Config, layout: Layout) -> float:
-    """It reckons with replies of half the limit."""
+    """Return the largest budget that gives each stage enough micro-batches, if replies are half their limit."""
     if layout.pipeline == 1:
         return math.inf
     episodes = config.rollout.prompts_per_step * config.rollout.group_size / config.algorithm.updates_per_step

@@ -13,7 +13,7 @@ _MOST_CONTEXT = 128  # that an error message lists
 
 
 def tensor_sizes(model: Architecture) -> list[int]:
-    """Experts do not count here: they have a TP size of their own."""
+    """Return the TP sizes that fit the model. Experts do not count here: they have a TP size of their own."""
     return [size for size in _divisors(_most_parts(model, experts=False)) if _blocks_fit(model, size, 1)]
 
 
@@ -22,7 +22,7 @@ def expert_sizes(model: Architecture) -> list[int]:
 
 
 def check_fit(model: Architecture, parallel: ParallelConfig, frozen: Mapping[str, Architecture] = {}) -> None:
-    """`frozen` has the other models that share the layout, by their roles."""
+    """Refuse a layout that does not fit. `frozen` has the other models that share it, by their roles."""
     _check_one(model, without_idle_experts(parallel, model) if any(f.experts for f in frozen.values()) else parallel)
     for role, each in frozen.items():
         try:
@@ -70,12 +70,12 @@ def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
 
 
 def without_idle_experts(parallel: ParallelConfig, model: Architecture) -> ParallelConfig:
-    """A model without experts leaves their sizes to another of the run that has some."""
+    """Drop the experts' sizes for a model that has none, as they may be meant for another model of the run."""
     return parallel if model.experts else parallel.model_copy(update={"expert": 1, "expert_tensor": None})
 
 
 def layers_per_stage(layers: int, stages: int) -> list[int]:
-    """Spare layers go to the middle stages first, and never to the last, which also runs the head."""
+    """Count each stage's layers. Spare ones go to the middle first, and never to the last, which runs the head."""
     counts = [layers // stages] * stages
     for stage in [*range(1, stages - 1), 0][: layers % stages]:
         counts[stage] += 1

@@ -54,7 +54,7 @@ class Models(NamedTuple):
 def estimate_memory(
     models: Models, config: Config, layout: Layout, on_gpu: bool, prompt_tokens: int | None
 ) -> list[StageMemory]:
-    """Without `prompt_tokens`, no row is longer than the budget."""
+    """Return what a rank of each stage holds. Without `prompt_tokens`, no row is longer than the budget."""
     model, adapter = models.policy, models.adapter
     size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
     sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
@@ -114,7 +114,7 @@ def estimate_memory(
 
 
 def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tuple[int, int]:
-    """On each GPU of a vLLM server: the weights, and the least KV cache with which it starts."""
+    """Return the bytes on each GPU of a vLLM server: the weights, and the least KV cache with which it starts."""
     size, tensor = _element_size(config, on_gpu=True), config.vllm.tensor
     per_token = sum(layer.mixer.served_cache(tensor) for layer in model.layers)
     tokens = prompt_tokens + config.longest_completion
@@ -124,7 +124,7 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
 
 
 def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -> int:
-    """On each GPU of a vLLM server: all of a layer's experts from each sender, and its share of a new layer."""
+    """Return the bytes on each GPU of a vLLM server: a layer's experts from each sender, and its share of a new layer."""
     held = max((3 * layer.experts.count * layer.experts.width for layer in model.kinds if layer.experts), default=0)
     held *= model.hidden_size * _element_size(config, on_gpu=True)
     return min(senders, len(model.expert_layers)) * held + held // config.vllm.tensor
@@ -142,7 +142,7 @@ def _element_size(config: Config, on_gpu: bool) -> int:
 
 
 class _Share(NamedTuple):
-    """Parameters on one rank."""
+    """How many parameters one rank holds."""
 
     dense: int  # that every DP rank has
     experts: int  # of its own experts
@@ -192,7 +192,7 @@ def _activations(layer: Layer, config: Config, sizing: Sizing) -> tuple[float, f
 
 
 def _engine_weights(model: Architecture, config: Config, layout: Layout, adapter: Adapter | None) -> int:
-    """The parameters that it does not share with the trainer."""
+    """Count the embedded engine's parameters that it does not share with the trainer."""
     factors = adapter.parameter_count if adapter else 0
     if not is_whole(model, layout):
         return model.parameter_count + factors

@@ -65,7 +65,7 @@ def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would load, in its order. They may be missing."""
+    """Return the weights' files that transformers would load, in its order. They may be missing."""
     name = read_json(folder / "config.json").get("transformers_weights")
     name = name or (_INDEX if (folder / _INDEX).is_file() and not (folder / _SINGLE).is_file() else _SINGLE)
     if not str(name).endswith(".json"):
@@ -77,7 +77,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def locate(path: str, weights: bool, key: str) -> Path:
-    """`key` is the setting that errors name."""
+    """Return the model's folder, which is downloaded if need be. `key` is the setting that errors name."""
     if folder := _local(path, key):
         return folder
     patterns = [*_DESCRIPTION_PATTERNS, "*.safetensors.index.json", ADAPTER_CONFIG]
@@ -110,7 +110,7 @@ def read_json(path: Path) -> dict:
 
 
 def _local(path: str, key: str) -> Path | None:
-    """None for a name on the hub."""
+    """Return the folder, or None for a name on the hub."""
     if Path(path).is_dir():
         return Path(path)
     if Path(path).is_absolute() or Path(path).exists():
@@ -119,7 +119,7 @@ def _local(path: str, key: str) -> Path | None:
 
 
 def _download(name: str, key: str, patterns: list[str], commit: str | None = None) -> Path:
-    """The first pattern is the name of a config. The folder's name is the commit."""
+    """Download into a folder that is named for the commit. The first pattern must be the name of a config."""
     try:
         commit = commit or _commit_of(name, patterns[0])
         return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=_LateBar))
@@ -129,7 +129,7 @@ def _download(name: str, key: str, patterns: list[str], commit: str | None = Non
 
 
 def _commit_of(name: str, file: str) -> str | None:
-    """A mirror may name a newer commit for `main` than the one whose files it has."""
+    """Return the commit that has this file. A mirror may name a newer one for `main` than it has files of."""
     try:
         return Path(hf_hub_download(name, file, tqdm_class=_LateBar)).parent.name
     except EntryNotFoundError:  # its other files then show what it is, such as an adapter
@@ -137,7 +137,7 @@ def _commit_of(name: str, file: str) -> str | None:
 
 
 class _LateBar(tqdm):
-    """Shows only for a download that takes a while, and not for files that are cached."""
+    """A progress bar that shows only for a download that takes a while, and not for files that are cached."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"delay": 2.0})

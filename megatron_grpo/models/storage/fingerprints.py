@@ -29,7 +29,7 @@ def tokenizer_identity(folder: Path) -> str:
 
 
 def adapter_identity(adapter: Adapter) -> str:
-    """Of its sizes, and of the file that it starts from."""
+    """Return a digest of the adapter's sizes, and of the file that it starts from."""
     start = adapter.folder and digest_files([adapter.folder / ADAPTER_WEIGHTS])
     return hashlib.sha256(json.dumps([adapter.sizes, adapter.rslora, start]).encode()).hexdigest()[:32]
 

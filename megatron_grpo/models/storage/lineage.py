@@ -25,7 +25,7 @@ class Lineage(NamedTuple):
 
     @classmethod
     def of(cls, source: ModelSource) -> "Lineage":
-        """Of the adapter that a run trains on `source`."""
+        """Return the lineage of the adapter that a run trains on `source`."""
         assert source.adapter
         base, adapter = weights_identity(source), source.adapter
         if adapter.folder:
@@ -41,14 +41,14 @@ class Lineage(NamedTuple):
 
 
 def mark_merged(model_folder: Path, origin: str, adapter: Adapter, read: Read) -> None:
-    """The digest of its values finds a copy that another tool has saved."""
+    """Note the adapter in config.json. The digest of its values finds a copy that another tool has saved."""
     config = read_json(path := model_folder / "config.json")
     config[MERGED_KEY] = [*config.get(MERGED_KEY, ()), origin, _digest_values(adapter, read)]
     path.write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
 def is_merged_into(model_folder: Path, adapter: Adapter) -> bool:
-    """Also if that has the adapter at an earlier or a later step. `adapter` is from a folder."""
+    """Whether the model has this adapter, which is from a folder, merged in at any step of its training."""
     marks = read_json(model_folder / "config.json").get(MERGED_KEY)
     return bool(marks and (_origin(adapter) in marks or _digest_values(adapter, adapter.initial) in marks))
 
@@ -73,7 +73,7 @@ def other_base(source: ModelSource, name: str) -> str | None:
 
 
 def _are_one_model(*names: str) -> bool:
-    """A folder counts as the hub's model that it is named for."""
+    """Whether two names mean one model. A folder counts as the hub's model that it is named for."""
     one, other = (re.sub(r".*/models--(.+?)--([^/]+)/snapshots/.*", r"\1/\2", name).rstrip("/") for name in names)
     return one == other or (Path(one).is_absolute() != Path(other).is_absolute() and Path(one).name == Path(other).name)
 
@@ -88,7 +88,7 @@ def _recorded(adapter: Adapter) -> dict[str, str]:
 
 
 def _digest_values(adapter: Adapter, read: Read) -> str:
-    """In bfloat16, so that it is the same for an adapter's master weights."""
+    """Hash the values in bfloat16, so that the digest is the same for an adapter's master weights."""
     digest = hashlib.sha256()
     for name in adapter.shapes:
         digest.update(read(name).bfloat16().contiguous().view(torch.uint8).numpy().data)

@@ -16,7 +16,7 @@ _EXPONENT_BIAS = 127
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8Blocks(Stored):
-    """Each block of a matrix has a scale. The last blocks may be smaller."""
+    """An FP8 matrix with a scale for each block. The last blocks may be smaller."""
 
     scales: Stored
     block: tuple[int, int]
@@ -64,7 +64,7 @@ def check_quantization(settings: dict[str, Any] | None) -> None:
 
 
 def with_scales(entries: dict[str, Stored], settings: dict[str, Any] | None) -> dict[str, Stored]:
-    """A quantized tensor and its scales become one entry, which counts as bfloat16."""
+    """Join each quantized tensor and its scales into one entry, which counts as bfloat16."""
     if not settings:
         return entries
     joined = dict(entries)

@@ -28,7 +28,7 @@ class StoredWeights:
 
 
 def find_weights(folder: Path, model: Architecture) -> StoredWeights:
-    """Raises unless the tensors are those that the config describes."""
+    """Find each tensor in the files, and raise unless they are those that the config describes."""
     needed, head = model.streamed(), model.names.head
     expected = needed | {head: (model.vocab_size, model.hidden_size)}
     entries = {entry.key: entry for entry in _entries(folder)}  # of two with one name, transformers takes the later
@@ -74,7 +74,7 @@ def _our_name(key: str, model: Architecture) -> str:
 
 
 def _unfused(name: str, entry: Stored, model: Architecture, expected: dict) -> Iterator[tuple[str, Stored]]:
-    """transformers keeps a layer's experts in two tensors, and may save them so."""
+    """Yield the tensor or, where transformers has saved a layer's experts in two tensors, each expert's part."""
     match = _FUSED_EXPERTS.fullmatch(name)
     if not (model.experts and match and f"{match[1]}.0.down_proj.weight" in expected):
         yield name, entry

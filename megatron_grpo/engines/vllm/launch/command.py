@@ -30,7 +30,7 @@ _PLUGIN_FOLDER = Path(__file__).parents[1] / "plugin"
 # Beside Hugging Face's files, a Mistral folder may have params.json, tekken.json and consolidated.safetensors.
 HUB_FORMAT = ("--config-format=hf", "--tokenizer-mode=hf", "--load-format=hf")
 _CPU_CACHE_BYTES = 2**30
-_SERVED_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+_SERVED_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 _TIKTOKEN = "tiktoken.model"  # Kimi's, whose class is in the folder's code
 # With torchrun's variables, a server would try to join the trainer's process group.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -50,13 +50,13 @@ _LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 
 @dataclass(frozen=True)
 class ServerSpec:
-    """One server, apart from its port."""
+    """All that is needed to start one server, apart from its port."""
 
     settings: VllmConfig
     model: str
     dtype: torch.dtype
     max_tokens: int | None  # None: as many as the model and the memory allow
-    gpus: tuple[int, ...]  # none: on CPU
+    gpus: tuple[int, ...]  # empty on a CPU
     float32_logits: bool = False
     source: ModelSource | None = None  # what `model` is, or was made from
     returns_routing: bool = False
@@ -67,7 +67,7 @@ class ServerSpec:
 
     @property
     def lora_rank(self) -> int | None:
-        """If it is to take adapters. On random weights, log-probs could not show that it does."""
+        """The `--max-lora-rank` of a server that takes adapters. One on random weights could not show that it does."""
         adapter = self.source.adapter if self.source else None
         if not adapter or self.starts_empty or reason_to_merge(adapter, self.settings):
             return None
@@ -167,7 +167,7 @@ class ServerSpec:
 
 @contextmanager
 def servable(source: ModelSource, dtype: torch.dtype) -> Iterator[str]:
-    """The folder to start a server from: the source's or, where that will not do, one with just what the trainer reads.
+    """Yield a folder to start a server from: the source's or, if that will not do, one with what the trainer reads.
 
     vLLM would load every safetensors file of a folder that has no index, and it needs an adapter's tokenizer too.
     """
@@ -191,7 +191,7 @@ def _loads_as_stored(source: ModelSource) -> bool:
 
 
 def _replace_own_code(folder: Path) -> None:
-    """With classes of transformers. The server needs the tokenizer for stop texts."""
+    """Make the folder use transformers' classes in place of its own code. Stop texts need the tokenizer."""
     load_tokenizer(folder).save_pretrained(folder)
     (folder / _TIKTOKEN).unlink()
     for path in (folder / "config.json", folder / "tokenizer_config.json"):
@@ -263,7 +263,7 @@ def _with_float32_head(arguments: Sequence[str]) -> list[str]:
 
 
 def _runs_our_python(program: Path) -> bool:
-    """By its folder, or by its first line. Links to interpreters are not followed: environments share their targets."""
+    """Tell by the program's first line, or else its folder. Links are not followed, as environments share targets."""
     ours = Path(sys.executable).parent.resolve()
     first_line = ""
     with suppress(OSError), program.open("rb") as file:
@@ -275,7 +275,7 @@ def _runs_our_python(program: Path) -> bool:
 
 
 def _without_our_python(environment: dict[str, str]) -> dict[str, str]:
-    """Libraries of the system stay, such as a cluster's CUDA. Those among our packages, such as torch's, go."""
+    """Remove our Python's variables, and our packages' libraries such as torch's. The system's, such as CUDA, stay."""
     packages = Path(sysconfig.get_path("platlib")).resolve()
     kept = {name: value for name, value in environment.items() if name not in _PYTHON_VARIABLES}
     for name in kept.keys() & _LIBRARY_VARIABLES:

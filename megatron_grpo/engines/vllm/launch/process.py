@@ -23,14 +23,14 @@ _EXCEPTION = re.compile(r"(?:^|\] |\) )([\w.]+(?:Error|Exception): .*)")
 
 
 class ServerProcess:
-    """Ends with this process at the latest. Without a `log`, it writes to our own output."""
+    """A server that ends with this process at the latest. Without a `log`, it writes to our own output."""
 
     def __init__(self, spec: ServerSpec, log: Path | None, port: int = 0) -> None:
         self._spec, self._log, self._port = spec, log, port
         self._start()
 
     def restart(self) -> None:
-        """At the same URL."""
+        """Stop the server, and start it again at the same URL."""
         self.stop()
         self._start()
 

@@ -18,7 +18,7 @@ def can_reload_directly(settings: VllmConfig) -> bool:
 
 
 def installed_release(settings: VllmConfig) -> tuple[int, ...] | None:
-    """That of `vllm.executable`, if it is on this machine and in an environment of the usual form."""
+    """Return the release of `vllm.executable`, if it is on this machine and in an environment of the usual form."""
     if program := shutil.which(settings.executable):
         for path in Path(program).resolve().parent.parent.glob("lib*/python*/*-packages/vllm-*.dist-info"):
             return tuple(map(int, re.findall(r"\d+", path.name)[:2]))

@@ -13,7 +13,7 @@ from megatron_grpo.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)
 
-MAX_IN_A_ROW = 3  # of one server, unless it lasts from one sync to the next in between
+MAX_IN_A_ROW = 3  # restarts of one server. The count starts anew once it lasts from one sync to the next
 _POLL_SECONDS = 0.1
 _HEALTH_SECONDS = 1.0
 
@@ -33,12 +33,12 @@ class Restarts:
 
     @property
     def due(self) -> list[Server]:
-        """An attached server is waited for only if no other is left."""
+        """The lost servers to get back now. An attached one that is silent is waited for only if no other is left."""
         lost = [server for server in self._fleet.servers if server.loss and self._in_a_row[server] < MAX_IN_A_ROW]
         return lost if self._processes or not self._fleet.alive else [each for each in lost if each in self._returned]
 
     async def take_stock(self) -> None:
-        """Before a sync. A server may have ended, or returned, while nothing was asked of it."""
+        """Before a sync, find the servers that ended or returned while nothing was asked of them."""
 
         async def look(server: Server) -> None:
             process = self._processes.get(server)

@@ -9,11 +9,11 @@ from megatron_grpo.engines.base import Inlet
 class Transport(ABC):
     name: str
     inlet: Inlet
-    is_broken = False  # by a server that was lost in a sync. The others have only a part of that sync's weights
+    is_broken = False  # a server was lost in a sync, so the others have only a part of its weights
 
     @abstractmethod
     def receiving(self, version: int) -> AbstractContextManager[None]:
-        """Senders send inside. Leaving checks that each tensor came once, and waits until the servers have loaded."""
+        """Let senders send inside. Leaving checks that each tensor came once, and waits until the servers have loaded."""
 
     async def leave(self) -> None:  # noqa: B027
         """Have servers that outlive the run free what they hold for it, if they still answer."""

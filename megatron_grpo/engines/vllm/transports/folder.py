@@ -70,7 +70,7 @@ class FolderTransport(Transport):
         return sorted(path for path in self._folder.glob("*") if _OWN_NAMES.fullmatch(path.name))
 
     def _read_shapes(self, version: int) -> Iterator[Shapes]:
-        """Of each file that this sync wrote. An earlier sync's are removed."""
+        """Yield the shapes in each file that this sync wrote, and remove the files of earlier syncs."""
         for path in (path for path in self._own_files() if path.suffix == ".safetensors"):
             with path.open("rb") as file:
                 header = json.loads(file.read(*_HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))))

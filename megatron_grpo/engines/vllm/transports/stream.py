@@ -108,7 +108,7 @@ class StreamTransport(Transport):
         vars(self).pop("_board", None)  # the store stops listening when its last reference goes
 
     async def _update_all(self, servers: Sequence[Server], start: int) -> None:
-        """A failure goes on the board, where it ends the sync for the senders and for the other servers."""
+        """Have each server receive the sync. A failure goes on the board, where it ends the sync for all."""
         inlet, board = self.inlet, self._board
         common = {"run": self._run, "host": inlet.host, "port": inlet.port, "timeout": inlet.timeout, "start": start}
 

@@ -29,7 +29,7 @@ _DIAGNOSIS_SECONDS = 10.0  # for the first rank to find out which server went do
 class Worker:
     server: str
     device_type: str
-    device: str | None  # its identity
+    device: str | None  # as `channels.device_identity` gives it
     nccl_settings: dict[str, str]
 
 
@@ -40,7 +40,7 @@ class StreamInlet(Inlet):
     timeout: float
     mode: str  # vllm.transport
     workers: tuple[Worker, ...]
-    network: str  # the identity of the first rank's
+    network: str  # the first rank's `channels.network_identity`
 
     def admits(self, device: torch.device) -> bool:
         reaches_board = not is_loopback(self.host) or channels.network_identity() == self.network
@@ -71,7 +71,7 @@ class StreamInlet(Inlet):
         return None
 
     def group_device(self, device: torch.device) -> torch.device:
-        """NCCL needs GPUs all round, and equal settings. Otherwise the broadcast goes through the hosts, by gloo."""
+        """Return the device to broadcast from. NCCL needs GPUs all round and equal settings; otherwise gloo is used."""
         members = [worker for worker, shared in zip(self.workers, self.shares(device), strict=True) if not shared]
         if device.type != "cuda" or any(worker.device_type != "cuda" for worker in members):
             return torch.device("cpu")

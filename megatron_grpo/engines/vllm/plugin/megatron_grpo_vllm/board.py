@@ -44,7 +44,7 @@ class Board:
         return self._store.check([f"message/{number}"])
 
     def read(self, number: int) -> dict[str, Any]:
-        """Wait until it is there."""
+        """Wait for that message, and return it."""
         self.wait(lambda: self.has(number))
         return json.loads(self._store.get(f"message/{number}"))
 
@@ -55,14 +55,14 @@ class Board:
         return self._store.add("messages", 0)
 
     def mark_read(self, sender: int) -> None:
-        """A worker is done with a bucket in this sender's shared buffer."""
+        """Note that a worker is done with a bucket in this sender's shared buffer."""
         self._store.add(f"reads/{sender}", 1)
 
     def count_reads(self, sender: int) -> int:
         return self._store.add(f"reads/{sender}", 0)
 
     def set_absent(self, workers: list[int]) -> None:
-        """Before a sync: the workers of lost servers, which senders must not wait for."""
+        """Before a sync, name the workers of lost servers, which senders must not wait for."""
         self._store.set("absent", json.dumps(workers))
 
     def read_absent(self) -> set[int]:
@@ -107,7 +107,7 @@ class Board:
             time.sleep(min(max((now - start) / 20, least), most))
 
     def wait_for_failure(self, timeout: float) -> str | None:
-        """The reason, if someone gives one in time."""
+        """Return the reason for a failure, if someone reports one in time."""
         try:
             self.wait(lambda: False, timeout)
         except SyncFailed as failure:

@@ -60,7 +60,7 @@ def nccl_settings() -> dict[str, str]:
 
 
 def network_identity() -> str:
-    """Equal in two processes that have the same loopback interface."""
+    """Return a text that is equal in two processes that have the same loopback interface."""
     try:
         return f"{_BOOT_ID.read_text().strip()} {os.readlink('/proc/self/ns/net')}"
     except OSError:
@@ -68,7 +68,7 @@ def network_identity() -> str:
 
 
 def device_identity(device: torch.device) -> str | None:
-    """Equal in two processes exactly when one can open the other's `SharedBuffer` on this device."""
+    """Return a text that is equal in two processes exactly when one can open the other's `SharedBuffer` here."""
     try:
         machine = _BOOT_ID.read_text().strip()
         if device.type == "cuda":
@@ -143,7 +143,7 @@ def open_shared(handle: dict[str, Any], device: torch.device) -> torch.Tensor:
 
 
 def _create_memory_file() -> int:
-    """Through libc, because conda's builds of Python lack `os.memfd_create`."""
+    """Call memfd_create through libc, because conda's builds of Python lack `os.memfd_create`."""
     close_on_exec = 1
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(_MEMORY_NAME.encode(), close_on_exec)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -34,7 +34,7 @@ class Update:
             self._missing &= _plain(dict(model.named_parameters(remove_duplicate=False)))
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
-        """The tensors' memory is free for reuse when this returns."""
+        """Load some tensors, whose memory is free for reuse when this returns."""
         # The layerwise reload holds on to a tensor until the rest of its layer has come.
         weights = ((name, tensor if self._in_place else tensor.clone()) for name, tensor in _by_expert(tensors))
         loaded = self._model.load_weights(weights)  # type: ignore[operator]
@@ -55,12 +55,12 @@ class Update:
 
 
 def _plain(names: Iterable[str]) -> set[str]:
-    """With --enable-lora, vLLM wraps each layer that an adapter could change."""
+    """Return the names without the wrapper that --enable-lora puts around each layer that an adapter could change."""
     return {name.replace(".base_layer.", ".") for name in names}
 
 
 def _by_expert(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """vLLM copies gpt-oss's whole stacks past its weight loaders, so a layerwise reload would silently drop them."""
+    """Split gpt-oss's stacks. vLLM copies whole ones past its loaders, so a layerwise reload would drop them."""
     for name, tensor in tensors.items():
         layer, _, field = name.rpartition(".")
         if layer.endswith(".mlp.experts"):

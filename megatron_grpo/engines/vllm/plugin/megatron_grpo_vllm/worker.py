@@ -26,7 +26,7 @@ _unpinned_nccl = getattr(nccl, "unpinned_nccl_env", nullcontext)
 
 
 class WeightReceiver:
-    """For `--worker-extension-cls`. vLLM mixes it into its worker class, and calls no constructor."""
+    """The class for `--worker-extension-cls`. vLLM mixes it into its worker class, and calls no constructor."""
 
     def megatron_grpo(self: Any, call: str, arguments: str) -> dict[str, Any]:
         # An exception would leave the other workers' replies in vLLM's queues, to be taken for later ones.
@@ -65,7 +65,7 @@ class _Calls:
     def update(
         self, run: str, host: str, port: int, timeout: float, server: str, first_worker: int, start: int
     ) -> None:
-        """One whole sync, from message `start` on. Workers count from `first_worker`, over all the run's servers."""
+        """Receive one sync, from message `start` on. Workers count from `first_worker`, over all the run's servers."""
         if self._receiver is None or run != self._run:
             self.reset()
             board, number = Board.connect(host, port, timeout), first_worker + self._worker.rank
@@ -85,7 +85,7 @@ class _Calls:
         self._finish(update)
 
     def load_folder(self, folder: str) -> None:
-        """Faster than vLLM's own reload, which builds every layer anew."""
+        """Load safetensors files. This is faster than vLLM's own reload, which builds every layer anew."""
         if not (files := sorted(map(str, Path(folder).glob("*.safetensors")))):
             raise FileNotFoundError(f"there are no weights in {folder}, which the server must see at that path")
         update = Update(self._worker.get_model(), self._worker.model_config, self._device)
