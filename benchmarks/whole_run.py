@@ -25,7 +25,7 @@ from benchmarks import workload
 from benchmarks.random_models import shaped_like
 from benchmarks.workload import GROUP_SIZE, MODEL, Workload
 from megatron_grpo.models import open_model
-from megatron_grpo.telemetry.memory import peak_resident_bytes
+from megatron_grpo.telemetry.utilization import peak_resident_bytes
 from tests.support import tiny
 from tests.support.recorded import merged
 

@@ -10,7 +10,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.layers import LayerModule, Trunk
-from megatron_grpo.config import Config
+from megatron_grpo.config.sections.training import ModelConfig, ParallelConfig
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
@@ -19,14 +19,16 @@ from megatron_grpo.models.sharding import padded_vocab_size
 from megatron_grpo.parallel.ranks import Ranks
 
 
-def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> TransformerConfig:
-    if config.model.layers == "transformer_engine":
+def megatron_config(
+    model: Architecture, config: ModelConfig, parallel: ParallelConfig, dtype: torch.dtype
+) -> TransformerConfig:
+    if config.layers == "transformer_engine":
         require_transformer_engine("model.layers")
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden_size,
         num_moe_experts=model.experts and model.experts.count,
-        num_attention_heads=config.parallel.tensor,  # it must fit TP, but only Megatron's own attention reads it
+        num_attention_heads=parallel.tensor,  # it must fit TP, but only Megatron's own attention reads it
         normalization="RMSNorm",
         layernorm_epsilon=model.final_norm.eps,
         add_bias_linear=False,
@@ -37,10 +39,10 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
         bf16=dtype == torch.bfloat16,
         perform_initialization=False,
         gradient_accumulation_fusion=True,
-        transformer_impl=config.model.layers,
+        transformer_impl=config.layers,
         # In this mode neither the schedule nor DDP divides anything: gradients are plain sums.
         calculate_per_token_loss=True,
-        **_layout_settings(model, config),
+        **_layout_settings(model, without_idle_experts(parallel, model)),
     )
 
 
@@ -69,8 +71,7 @@ def build_chunks(
     return [build(stage) for stage in range(stages)] if stages else [build(None)]
 
 
-def _layout_settings(model: Architecture, config: Config) -> dict[str, Any]:
-    parallel = without_idle_experts(config.parallel, model)
+def _layout_settings(model: Architecture, parallel: ParallelConfig) -> dict[str, Any]:
     interleaved = parallel.virtual_pipeline > 1
     stages = [
         ["decoder"] * n for n in layers_per_stage(len(model.layers), parallel.pipeline * parallel.virtual_pipeline)

@@ -11,7 +11,7 @@ from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.delta.lineage import Lineage
+from megatron_grpo.kernels.delta.segments import Lineage
 from megatron_grpo.kernels.layers.norms import Rotation
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture

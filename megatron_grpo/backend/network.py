@@ -38,7 +38,7 @@ class Network:
 
     def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
         self.model, self.adapter, self.ranks = source.architecture, source.adapter, ranks
-        self.settings = megatron_config(self.model, config, dtype)
+        self.settings = megatron_config(self.model, config.model, config.parallel, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
         self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
         self._recompute = config.train.recompute

@@ -7,9 +7,8 @@ import torch
 
 from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.policy import Policy
-from megatron_grpo.backend.storages import freed, storages_of
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer
-from megatron_grpo.kernels.transfers import host_buffers
+from megatron_grpo.kernels.transfers import freed, host_buffers, storages_of
 
 
 class Offloader:

@@ -12,9 +12,9 @@ from megatron.core.optimizer import get_megatron_optimizer
 
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.host_adam import HostAdam, Slice, move_to_host
-from megatron_grpo.backend.storages import freed, storages_of
 from megatron_grpo.config.sections.training import OptimizerConfig
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer
+from megatron_grpo.kernels.transfers import freed, storages_of
 
 _NORM_BLOCK = 1 << 22  # elements that are widened to float64 at a time
 

@@ -111,7 +111,7 @@ class Policy(Network):
             buckets = merged(buckets, self.adapter, on_host(self._gatherer.stream(self.factors, *route)).__getitem__)
         if self.ranks.rank not in destinations or (by_stage and self.ranks.place.pipeline > 0):
             return buckets
-        return chain(buckets, (Bucket(each.shapes, each.data.to(self.ranks.device)) for each in self._constants))
+        return chain(buckets, (each.to(self.ranks.device) for each in self._constants))
 
     def whole_weights(self) -> WholeWeights | None:
         """Return the parameters themselves, or None unless each rank holds the whole model."""

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.kernels import nvidia
-from megatron_grpo.kernels.layers.products import add_product_
+from megatron_grpo.kernels.layers.linear import add_product_
 
 # Running without CUDA.
 #
@@ -112,7 +112,7 @@ def _patch_tensor_methods() -> None:
     setattr(torch.Tensor, "type", type_)  # noqa: B010
 
 
-class _Adapter:
+class _ImportHook:
     """Patches each module of megatron as it loads, because megatron imports some of them late."""
 
     def __init__(self) -> None:
@@ -157,11 +157,11 @@ def _hide_unusable_packages() -> None:
 
 def _install() -> None:
     _hide_unusable_packages()
-    adapter = _Adapter()
-    sys.meta_path.insert(0, adapter)
+    hook = _ImportHook()
+    sys.meta_path.insert(0, hook)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core"):  # the user's program got there first
-            adapter.adapt(module)
+            hook.adapt(module)
     if not torch.cuda.is_available():
         _patch_tensor_methods()
     # On every rank, megatron warns of each optional package that it lacks and of its own deprecated calls.
@@ -274,12 +274,12 @@ def save_sharded(sharded_state: dict[str, Any], folder: Path, group: Any, on_ten
     0.16.1 also forks writers, and a manager that runs the user's script again and outlives a killed rank.
     """
 
-    class Planner(torch_strategy.MCoreSavePlanner):
+    class SavePlanner(torch_strategy.MCoreSavePlanner):
         def resolve_data(self, item: Any) -> Any:
             on_tensor()
             return super().resolve_data(item)
 
-    planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner = SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     writer = _SmallFilesWriter(folder, per_thread_copy_ahead=0)  # to copy ahead, a new thread would open GPU 0
     dcp.save(_as_torch_state(sharded_state, False), storage_writer=writer, planner=planner, process_group=group)
     if group.rank() == 0:  # Megatron's tools look for these two
@@ -291,12 +291,12 @@ def save_sharded(sharded_state: dict[str, Any], folder: Path, group: Any, on_ten
 def load_sharded(sharded_state: dict[str, Any], reader: dcp.FileSystemReader, on_tensor: Callable[[], None]) -> None:
     """Megatron's own `load` unpickles files of the folder, and neither version reads the other's common state."""
 
-    class Planner(torch_strategy.MCoreLoadPlanner):
+    class LoadPlanner(torch_strategy.MCoreLoadPlanner):
         def commit_tensor(self, item: Any, tensor: torch.Tensor) -> None:
             on_tensor()
             super().commit_tensor(item, tensor)
 
-    planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner = LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     dcp.load(_as_torch_state(sharded_state, True), storage_reader=reader, planner=planner)
 
 

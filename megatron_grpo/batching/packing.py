@@ -10,7 +10,7 @@ import torch
 
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.batching.tree import RowId, sort_by_prefix
-from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.attention.paths import Span
 from megatron_grpo.records import Row
 
 TreePath = tuple[range, ...]  # where a row's tokens lie in the packed tree

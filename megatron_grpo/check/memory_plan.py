@@ -11,16 +11,16 @@ import torch
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.sections.slurm import SlurmConfig
-from megatron_grpo.engines.vllm.launch.reloading import FIRST_DIRECT_RELEASE, can_reload_directly, installed_release
+from megatron_grpo.engines.vllm.launch.command import FIRST_DIRECT_RELEASE, can_reload_directly, installed_release
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
-from megatron_grpo.models.planning.budget import fit_budget
 from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.planning.memory import (
     Models,
     StageMemory,
     estimate_memory,
+    fit_budget,
     layerwise_reload_memory,
     server_memory,
 )

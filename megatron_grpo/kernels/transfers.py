@@ -1,16 +1,19 @@
-"""Copies between the host and the device that keep neither waiting."""
+"""Move tensors between the host and the device without waiting, and give their memory back for a while."""
 
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 _ALIGNMENT = 64
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy through pinned memory. From pageable memory, even a non-blocking copy may wait for the device's queue."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
@@ -28,3 +31,18 @@ def host_buffers(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         weakref.finalize(memory.untyped_storage(), lambda _: runtime.cudaHostUnregister(address), pages)
     parts = memory[: sum(sizes)].split(sizes) if sizes else ()
     return [part[: like.nbytes].view(like.dtype).view(like.shape) for part, like in zip(parts, tensors, strict=True)]
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
+    return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors))
+
+
+@contextmanager
+def freed(storages: list[torch.UntypedStorage]) -> Iterator[None]:
+    """Free the storages inside the block, in place, so that Megatron's views survive. Their contents are lost."""
+    sizes = [storage.nbytes() for storage in storages]
+    for storage in storages:
+        storage.resize_(0)
+    yield  # after a failure there may be no room for them, and the run is over anyway
+    for storage, size in zip(storages, sizes, strict=True):
+        storage.resize_(size)

@@ -20,8 +20,7 @@ from megatron_grpo.errors import RunError
 from megatron_grpo.learner.diagnostics import StepResult, UpdateResult, micro_batch_sums, sum_names, summarize
 from megatron_grpo.learner.update_batch import CreditedRollouts, UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.planning.budget import fit_budget
-from megatron_grpo.models.planning.memory import REFERENCE, Models, estimate_memory
+from megatron_grpo.models.planning.memory import REFERENCE, Models, estimate_memory, fit_budget
 from megatron_grpo.parallel.free_memory import usable_bytes
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import WholeWeights

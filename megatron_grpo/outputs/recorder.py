@@ -14,10 +14,8 @@ from megatron_grpo.rollout.evaluation import named_metrics
 from megatron_grpo.rollout.summary import summarize_step
 from megatron_grpo.telemetry.console import say
 from megatron_grpo.telemetry.loggers import open_loggers
-from megatron_grpo.telemetry.memory import peak_memory_bytes
-from megatron_grpo.telemetry.peak_flops import peak_flops
-from megatron_grpo.telemetry.progress import Progress, describe_evaluation
-from megatron_grpo.telemetry.sample import describe_sample
+from megatron_grpo.telemetry.progress import Progress, describe_evaluation, describe_sample
+from megatron_grpo.telemetry.utilization import peak_flops, peak_memory_bytes
 
 
 class Recorder:

@@ -1,5 +1,6 @@
 """What a launcher and a rank tell each other through the environment. Importing this does not import torch."""
 
+import ipaddress
 import os
 import sys
 from collections.abc import Iterator
@@ -46,3 +47,10 @@ def default_variable(name: str, value: str) -> Iterator[None]:
 def users_environment() -> dict[str, str]:
     """Return the environment without our defaults, which may not suit other programs."""
     return {name: value for name, value in os.environ.items() if name not in _our_defaults}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

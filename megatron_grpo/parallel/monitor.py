@@ -11,21 +11,68 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from types import TracebackType
-from typing import NoReturn
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch.profiler import record_function
 
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
-from megatron_grpo.parallel.whereabouts import Whereabouts, blame, is_distributed_code
 
+_DISTRIBUTED_CODE = (f"torch{os.sep}distributed", "p2p_communication", f"pipeline_parallel{os.sep}schedules")
 _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 5.0
 _LONGEST_BETWEEN_REPORTS = 10.0  # seconds; thousands of ranks may share the store
+
+
+class Whereabouts(NamedTuple):
+    phase: str
+    file: str
+    line: int
+    awaits_peers: bool  # it has entered an exchange that has not completed
+
+    @classmethod
+    def of(cls, phase: str, frame: FrameType) -> "Whereabouts":
+        return cls(phase, frame.f_code.co_filename, frame.f_lineno, _has_unfinished_exchange())
+
+
+def blame(ranks: Mapping[int, Whereabouts]) -> str:
+    """Name the rank that keeps the others waiting, and where it is.
+
+    On CUDA an exchange returns at once, and its rank waits at whichever line next reads the device.
+    So the line alone tells only for what blocks on the host: gloo's messages, and the making of a group.
+    """
+    outside = [rank for rank, at in ranks.items() if not is_distributed_code(at.file)]
+    stuck = [rank for rank in outside if not ranks[rank].awaits_peers]
+    rank = (stuck or outside or list(ranks))[0]
+    where = f"in {ranks[rank].phase}, at {ranks[rank].file}:{ranks[rank].line}"
+    if not stuck:
+        return f"every rank waits for another or for its device; rank {rank} is {where}"
+    more = f"; ranks that wait for no other: {', '.join(map(str, stuck))}" if len(stuck) > 1 else ""
+    return f"rank {rank} is stuck {where}{more}"
+
+
+def is_distributed_code(filename: str) -> bool:
+    return any(part in filename for part in _DISTRIBUTED_CODE)
+
+
+def _has_unfinished_exchange() -> bool:
+    """Torch records exchanges on the host, so asking does not wait for the device."""
+    # Gloo's threads may report out of order, which leaves its counters wrong. So there we read each exchange's entry.
+    gloo = _flight_record("_dump_fr_trace_json", entries=True).get("entries", ())
+    nccl = _flight_record("_dump_nccl_trace_json", entries=False).get("pg_status", {}).values()
+    return any(not entry["retired"] for entry in gloo) or any(
+        int(group["last_enqueued_collective"]) > int(group["last_completed_collective"]) for group in nccl
+    )
+
+
+def _flight_record(name: str, entries: bool) -> dict[str, Any]:
+    dump = getattr(torch._C._distributed_c10d, name, None)
+    return json.loads(dump(includeCollectives=entries, onlyActive=False)) if dump else {}
 
 
 class _Silence:

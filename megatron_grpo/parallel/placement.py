@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.sections.vllm import VllmConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.parallel.environment import is_loopback
 from megatron_grpo.parallel.layout import Layout
 
 
@@ -35,7 +37,7 @@ def place(config: Config, nodes: int, gpus: int) -> Placement:
     if slurm.vllm_nodes:
         _check_server_nodes(config, gpus)
     elif config.rollout.engine == "vllm" and not config.vllm.urls:
-        _check_servers_beside_trainer(config, nodes, spare_gpus=gpus - ranks if gpus else None)
+        _check_servers_beside_trainer(config.vllm, nodes, spare_gpus=gpus - ranks if gpus else None)
     tensor = config.vllm.tensor
     return Placement(trainer_nodes, ranks, layout, gpus // tensor or 1, tensor if gpus else 0)
 
@@ -55,15 +57,15 @@ def _check_server_nodes(config: Config, gpus: int) -> None:
         raise InputError(f"vllm.tensor={config.vllm.tensor} needs that many GPUs on one node, but a node has {gpus}")
 
 
-def _check_servers_beside_trainer(config: Config, nodes: int, spare_gpus: int | None) -> None:
-    needed = config.vllm.tensor * (config.vllm.servers or 1)
-    if spare_gpus is not None and spare_gpus < needed and not config.vllm.colocate:
+def _check_servers_beside_trainer(vllm: VllmConfig, nodes: int, spare_gpus: int | None) -> None:
+    needed = vllm.tensor * (vllm.servers or 1)
+    if spare_gpus is not None and spare_gpus < needed and not vllm.colocate:
         raise InputError(
             f"vLLM needs {needed} GPU(s), and the trainer leaves {spare_gpus}; "
             "set slurm.vllm_nodes, a lower slurm.ranks_per_node, or vllm.colocate=true"
         )
-    if nodes > 1 and config.vllm.host in ("127.0.0.1", "localhost", "::1"):
+    if nodes > 1 and is_loopback(vllm.host):
         raise InputError(
-            f"other nodes cannot reach servers on vllm.host={config.vllm.host}; "
+            f"other nodes cannot reach servers on vllm.host={vllm.host}; "
             "set slurm.vllm_nodes, or on a network that you trust, vllm.host=0.0.0.0"
         )

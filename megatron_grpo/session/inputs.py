@@ -95,7 +95,7 @@ def _check_inputs(config: Config, ranks: Ranks | None, stack: ExitStack, began: 
     check_settings(config, source, frozen)
     if is_first:
         _require_untouched_inputs(config, source)
-    require_loggers(config)
+    require_loggers(config.logging)
     task, recorded, replays = None, [], config.rollout.engine == "replay"
     if replays and is_first:
         recorded = index_replay(config, Models.of(source, frozen))

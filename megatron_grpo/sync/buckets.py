@@ -1,7 +1,7 @@
 """The form in which weights leave the trainer: flat buckets of whole tensors with Hugging Face names."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -62,6 +62,17 @@ def plan_buckets(shapes: Shapes, dtype: torch.dtype, bucket_bytes: int) -> list[
         buckets[-1][name] = shape
         room -= size
     return list(buckets)
+
+
+def fill_buckets(
+    shapes: Shapes, read: Callable[[str], torch.Tensor], dtype: torch.dtype, device: torch.device, bucket_bytes: int
+) -> Iterator[Bucket]:
+    """Stream the tensors that `read` gives by name."""
+    for share in plan_buckets(shapes, dtype, bucket_bytes):
+        bucket = Bucket.empty(share, dtype, device)
+        for name, tensor in bucket.tensors().items():
+            tensor.copy_(read(name))
+        yield bucket
 
 
 def checked(buckets: Iterable[Bucket], expected: Shapes) -> Iterator[Bucket]:

@@ -12,7 +12,7 @@ from megatron_grpo.models import ModelSource
 from megatron_grpo.models.storage.files import copy_files, description_files
 from megatron_grpo.models.storage.tensor_files import Stored, save_tensors
 from megatron_grpo.sync.adapter import merged
-from megatron_grpo.sync.buckets import Bucket, Form, Shapes, plan_buckets
+from megatron_grpo.sync.buckets import Bucket, Form, fill_buckets
 
 SHARD_BYTES = 1 << 30
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -23,17 +23,10 @@ def read_buckets(
 ) -> Iterator[Bucket]:
     """The stream that a trainer of this model would send."""
     adapter = source.adapter
-
-    def read(shapes: Shapes) -> Bucket:
-        bucket = Bucket.empty(shapes, dtype, device)
-        for name, tensor in bucket.tensors().items():
-            tensor.copy_(source.read(name))
-        return bucket
-
     if adapter and form == "adapter":
-        yield from map(read, plan_buckets(adapter.shapes, dtype, bucket_bytes))
+        yield from fill_buckets(adapter.shapes, source.read, dtype, device, bucket_bytes)
         return
-    buckets = map(read, plan_buckets(source.architecture.shapes(), dtype, bucket_bytes))
+    buckets = fill_buckets(source.architecture.shapes(), source.read, dtype, device, bucket_bytes)
     factor = lru_cache(4)(source.read)  # the tensors of a layer's experts ask for the same stacks
     yield from merged(buckets, adapter, factor) if adapter and form == "merged" else buckets
     yield from read_constants(source, device, bucket_bytes)
@@ -47,11 +40,7 @@ def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator
     """Stream tensors that are never trained, and so keep their precision whatever the run's dtype."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         shapes = {name: each.shape for name, each in tensors.items() if _NARROW.get(each.dtype, torch.float32) == dtype}
-        for share in plan_buckets(shapes, dtype, bucket_bytes):
-            bucket = Bucket.empty(share, dtype, torch.device("cpu"))
-            for name, tensor in bucket.tensors().items():
-                tensor.copy_(tensors[name].read())
-            yield bucket
+        yield from fill_buckets(shapes, lambda name: tensors[name].read(), dtype, torch.device("cpu"), bucket_bytes)
 
 
 def write_model(source: ModelSource, buckets: Iterable[Bucket], dtype: torch.dtype, folder: Path) -> None:
@@ -67,7 +56,7 @@ def write_safetensors(buckets: Iterable[Bucket], folder: Path) -> None:
     total_bytes = 0
     for bucket in buckets:
         path = folder / f"model-{len(shards) + 1:05d}.safetensors"
-        save_tensors(Bucket(bucket.shapes, bucket.data.cpu()).tensors(), path)
+        save_tensors(bucket.to(torch.device("cpu")).tensors(), path)
         shards.append((path, list(bucket.shapes)))
         total_bytes += bucket.data.nbytes
     if len(shards) == 1:

@@ -5,9 +5,11 @@ import math
 import time
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from megatron_grpo.config import Config
+from megatron_grpo.config.sections.reporting import LoggingConfig
 from megatron_grpo.errors import InputError, writing
 
 
@@ -18,10 +20,10 @@ class Logger(Protocol):
     def close(self) -> None: ...
 
 
-def require_loggers(config: Config) -> None:
+def require_loggers(config: LoggingConfig) -> None:
     """Refuse a config that asks for a logger which is not installed."""
     for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
-        if not getattr(config.logging, key):
+        if not getattr(config, key):
             continue
         spec = importlib.util.find_spec(package)
         if spec is None or spec.origin is None:  # with no origin, it is only a folder of logs by that name
@@ -30,12 +32,12 @@ def require_loggers(config: Config) -> None:
 
 def open_loggers(config: Config, done: int = 0) -> list[Logger]:
     """Open the loggers that the config asks for, in a run that goes on after `done` steps."""
-    require_loggers(config)
+    require_loggers(config.logging)
     loggers: list[Logger] = []
     if config.logging.wandb_project:
         loggers.append(_WeightsAndBiases(config))
     if config.logging.tensorboard:
-        loggers.append(_TensorBoard(config, done))
+        loggers.append(_TensorBoard(config.output_dir, done))
     return loggers
 
 
@@ -47,10 +49,10 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
 class _TensorBoard:
     """Writes events itself, as a SummaryWriter's own thread would meet a full disk with a traceback."""
 
-    def __init__(self, config: Config, done: int) -> None:
+    def __init__(self, output_dir: Path, done: int) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
-        self._path = config.output_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._path = output_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._write(file_version="brain.Event:2")
         # Hide what an earlier attempt logged for the steps that come again.
         self._write(step=done + 1 if done else 0, session_log={"status": SessionLog.START})

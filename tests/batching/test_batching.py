@@ -15,8 +15,7 @@ from megatron_grpo.batching.planner import Planner
 from megatron_grpo.batching.tree import RowId
 from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.attention.forest import attend
-from megatron_grpo.kernels.attention.paths import Paths
-from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.attention.paths import Paths, Span
 from megatron_grpo.records import Episode, Score
 from tests.support.head import Watch
 from tests.support.plans import (

@@ -18,7 +18,7 @@ from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import Graphs
-from megatron_grpo.engines.embedded.room import Limits, Room
+from megatron_grpo.engines.embedded.memory_budget import Limits, Room
 from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError

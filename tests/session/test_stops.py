@@ -15,7 +15,7 @@ from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.errors import InputError
 from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models import ModelSource
-from megatron_grpo.parallel.whereabouts import Whereabouts, blame
+from megatron_grpo.parallel.monitor import Whereabouts, blame
 from tests.support.runs import Run, start, train, wait_for
 from tests.support.sweep import swept_after
 

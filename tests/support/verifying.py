@@ -14,7 +14,7 @@ from megatron_grpo.backend.forest import Lineage
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.cli.main import main
 from megatron_grpo.engines.embedded import cache, decoder
-from megatron_grpo.models.layers import LatentAttention, Router, stacked_experts
+from megatron_grpo.models.layers import LatentAttention, Router, experts
 from megatron_grpo.parallel.world import join_world
 from tests.support.recorded import merged
 
@@ -70,9 +70,9 @@ FAULTS = {
     "an expert's activation lacks its shift": (
         "gpt_oss",
         (
-            stacked_experts,
+            experts,
             "swiglu",
-            lambda *rest, real=stacked_experts.swiglu: real(*rest[:-1], rest[-1]._replace(shift=0.0)),
+            lambda *rest, real=experts.swiglu: real(*rest[:-1], rest[-1]._replace(shift=0.0)),
         ),
         GRADIENTS,
     ),

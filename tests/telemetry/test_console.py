@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_grpo.records import DataRow, Episode, Row, Score
 from megatron_grpo.telemetry.console import log_to_stderr
-from megatron_grpo.telemetry.progress import Progress
-from megatron_grpo.telemetry.sample import describe_sample
+from megatron_grpo.telemetry.progress import Progress, describe_sample
 
 METRICS = {"reward": 0.75, "reward/right": 0.25, "reward/format": None, "completion_length": 1234.4, "truncated": 0.125}
 

@@ -8,8 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from megatron_grpo.models import open_model
-from megatron_grpo.telemetry.memory import peak_memory_bytes, peak_resident_bytes
-from megatron_grpo.telemetry.peak_flops import peak_flops
+from megatron_grpo.telemetry.utilization import peak_flops, peak_memory_bytes, peak_resident_bytes
 
 
 @pytest.mark.parametrize("family", ["qwen3", "granitemoehybrid", "deepseek_v3", "smollm3"])

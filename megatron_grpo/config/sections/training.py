@@ -245,7 +245,7 @@ class TrainConfig(Section):
 
     @property
     def token_budget(self) -> int:
-        """`models.budget.fit_budget` replaces `auto` where there is a GPU to fill."""
+        """`fit_budget` replaces `auto` where there is a GPU to fill."""
         return USUAL_BUDGET if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
 
     @model_validator(mode="before")

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from megatron_grpo.engines.embedded.decoder import Decoder
-from megatron_grpo.engines.embedded.draft import Draft
+from megatron_grpo.engines.embedded.draft import ActiveRow, Draft
 from megatron_grpo.engines.embedded.graphs import Download
+from megatron_grpo.engines.embedded.memory_budget import Limits, Room
 from megatron_grpo.engines.embedded.prefill import Piece, Prefill, passes_of, pieces_of
 from megatron_grpo.engines.embedded.prefixes import Node, PrefixTree
-from megatron_grpo.engines.embedded.room import Limits, Room
-from megatron_grpo.engines.embedded.row import ActiveRow
 from megatron_grpo.engines.embedded.step import Steps
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.transfers import upload
@@ -237,7 +236,7 @@ class Batch:
         if self._cache.routing is not None and row.draft.request.sampling.keeps_routing:
             draft, slots = row.draft, np.concatenate([row.context_slots, np.array(row.slots, np.int64)])
             new = slots[len(draft.routing) : len(draft.request.prompt_ids) + len(draft.ids) - 1]
-            draft.routing.extend(self._cache.routing[upload(torch.from_numpy(new), self._cache.device)].cpu().numpy())
+            draft.routing.extend(self._cache.routing[upload(new, self._cache.device)].cpu().numpy())
 
     def _drop_unused_memories(self, nodes: Collection[Node]) -> None:
         """Drop states that no sequence ends in. Earlier turns stay cached, but a state for each would be too much."""

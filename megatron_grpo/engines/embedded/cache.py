@@ -100,7 +100,7 @@ class Cache:
     def start(self, lanes: list[int], tokens: list[int], context: Slots, memories: Memories) -> None:
         """Set up the lanes of rows that continue one context, each with its next token."""
         self.widen(len(context))
-        given = upload(torch.from_numpy(np.concatenate([lanes, tokens, context])), self.device)
+        given = upload(np.concatenate([lanes, tokens, context]), self.device)
         places, inputs, slots = given.split_with_sizes([len(lanes), len(tokens), len(context)])
         self.tokens.index_copy_(0, places, inputs)
         self.table[:, : len(slots)].index_copy_(0, places, slots.int().expand(len(places), -1))

@@ -5,6 +5,7 @@ join together, however the threads are timed.
 """
 
 import asyncio
+import ctypes
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +22,7 @@ from megatron_grpo.engines.embedded.cache import Cache
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import CudaCapture, Graphs
-from megatron_grpo.engines.embedded.openmp import dismiss_workers
-from megatron_grpo.engines.embedded.room import Room
+from megatron_grpo.engines.embedded.memory_budget import Room
 from megatron_grpo.engines.embedded.step import Steps
 from megatron_grpo.engines.embedded.stop_texts import StopTokens
 from megatron_grpo.engines.embedded.weights import Weights
@@ -32,6 +32,8 @@ from megatron_grpo.kernels.choice import Kernels, choose_kernels
 from megatron_grpo.models import Architecture
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket, Form, WholeWeights, checked
+
+_SOFT = 1
 
 
 class EmbeddedEngine(Engine):
@@ -212,3 +214,13 @@ def _use_device(device: torch.device, dtype: torch.dtype) -> None:
         square = torch.zeros(16, 16, dtype=dtype, device=device)
         for bias in (None, square[0]):
             torch.nn.functional.linear(square, square, bias)
+
+
+def dismiss_workers() -> None:
+    """End the calling thread's OpenMP workers. Its next parallel operation starts new ones.
+
+    Each thread that runs torch gets workers of its own. Once all of them together outnumber the cores, they sleep
+    between operations, even if only one thread has work. Waking them doubles the time of a small operation.
+    """
+    if torch.backends.openmp.is_available() and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_SOFT)

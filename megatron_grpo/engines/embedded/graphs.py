@@ -57,7 +57,7 @@ class CudaCapture:
 
 
 class Graphs:
-    """Captures a function on its second call with the same shapes, and then replays it. Without `capture`, it just runs."""
+    """Captures a function's second call with the same shapes, and replays that. Without `capture`, it just runs."""
 
     def __init__(self, device: torch.device, capture: Callable[..., tuple[Callable[[], None], Any]] | None) -> None:
         self._device, self._capture = device, capture

@@ -9,8 +9,7 @@ import torch
 from megatron_grpo.engines.embedded.cache import Memories, Slots, joined, one_of
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.prefixes import Node
-from megatron_grpo.kernels.attention.paths import Paths
-from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.attention.paths import Paths, Span
 from megatron_grpo.kernels.delta.net import Memory, continue_delta_net
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models.layers.site import Lookback, Tensor
@@ -71,7 +70,7 @@ class Prefill:
             # A token that is computed again, for a recurrence, leaves its slot as other rows know it.
             targets = np.where(np.arange(len(places)) < piece.cached, 0, piece.slots[places])
             columns.append(np.stack([piece.tokens, places, targets]))
-        tokens, positions, slots = upload(torch.from_numpy(np.hstack(columns)), self._decoder.cache.device)
+        tokens, positions, slots = upload(np.hstack(columns), self._decoder.cache.device)
         self._decoder.forward(tokens, positions, slots, self)
         for piece in self._pieces:
             if piece.ends:

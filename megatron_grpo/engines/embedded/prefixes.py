@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from megatron_grpo.batching.tree import common_length
 from megatron_grpo.engines.embedded.cache import Memories, Numbers, Slots
 
 
@@ -44,8 +45,10 @@ class PrefixTree:
         """Hold and return the longest cached prefix of `tokens`. The search may `start` at a known prefix."""
         node = start or self._root
         while node.length < len(tokens) and (child := node.children.get(tokens[node.length])):
-            common = _common_length(child.tokens, tokens[node.length : child.length])
-            node = child if common == len(child.tokens) else _split(child, common)
+            wanted = tokens[node.length : child.length]
+            if wanted != child.tokens:
+                child = _split(child, common_length(np.array(child.tokens), np.array(wanted)))
+            node = child
         for held in node.lineage():
             held.holders += 1
         return node
@@ -88,10 +91,3 @@ def _split(node: Node, length: int) -> Node:
     node.parent.children[node.tokens[0]] = head
     node.parent, node.tokens, node.slots = head, node.tokens[length:], node.slots[length:]
     return head
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    if first == second:
-        return len(first)
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -13,9 +13,8 @@ import torch
 
 from megatron_grpo.batching.tree import common_length
 from megatron_grpo.engines.embedded.decoder import Decoder
-from megatron_grpo.engines.embedded.draft import Distribution
+from megatron_grpo.engines.embedded.draft import ActiveRow, Distribution
 from megatron_grpo.engines.embedded.graphs import Download, Graphs
-from megatron_grpo.engines.embedded.row import ActiveRow
 from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS
 from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing, Teams, form_teams, list_items
 from megatron_grpo.kernels.delta.net import step_delta_net_
@@ -65,7 +64,7 @@ class Steps:
         self._sharing = decoder.kernels.sharing(*shapes.pop(), decoder.weights.dtype) if shapes else _NO_SHARING
 
     def launch(self, rows: list[ActiveRow]) -> Download:
-        """Start a step, which takes a slot for each row. It gives the rows' tokens and log-probs, and then padding's."""
+        """Start a step, which takes a slot for each row. It gives their tokens and log-probs, and then padding's."""
         slots, positions, uniforms = self._cache.slots.take(len(rows)), [], []
         for row, slot in zip(rows, slots.tolist(), strict=True):
             positions.append(row.context.length + len(row.slots))

@@ -19,15 +19,18 @@ from megatron_grpo.engines.vllm.checks import Traits, check_server
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import Generation
 from megatron_grpo.engines.vllm.launch.command import ServerSpec, assign_gpus, reason_to_merge, servable
-from megatron_grpo.engines.vllm.launch.process import ServerProcess, is_loopback
+from megatron_grpo.engines.vllm.launch.process import ServerProcess
 from megatron_grpo.engines.vllm.launch.restarts import Restarts
 from megatron_grpo.engines.vllm.protocol import UnusableError, Weights, check_temperature
 from megatron_grpo.engines.vllm.server import Server
 from megatron_grpo.engines.vllm.slots import Slots
-from megatron_grpo.engines.vllm.transports import FolderTransport, StreamTransport, Transport
+from megatron_grpo.engines.vllm.transports.base import Transport
+from megatron_grpo.engines.vllm.transports.folder import FolderTransport
+from megatron_grpo.engines.vllm.transports.stream import StreamTransport
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.models import open_model
 from megatron_grpo.models.lora import Adapter
+from megatron_grpo.parallel.environment import is_loopback
 from megatron_grpo.parallel.open_files import reserve_open_files
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket, Form, checked, on_host

@@ -67,7 +67,7 @@ class Fleet:
     async def on_each(
         self, work: Callable[[Server], Awaitable[T]], among: Sequence[Server] | None = None
     ) -> dict[Server, T]:
-        """Run `work` on each live server, and return the survivors' results. Any failure but a lost server is raised."""
+        """Run `work` on each live server, and return the survivors' results. Other failures are raised."""
         results = {}
 
         async def run(server: Server) -> None:

@@ -8,16 +8,19 @@
 """
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from megatron_grpo.engines.vllm.prefixes import RecentPrompts, hash_prefixes
+import numpy as np
+
 from megatron_grpo.engines.vllm.server import Server
 
 # With so many more requests than the idlest server, one attracts no more: a prefix is then cheaper to compute again.
 MAX_LEAD = 128
+_CAPACITY = 1 << 16
+_BASE = 0x9E3779B97F4A7C15
 
 
 @dataclass(eq=False)
@@ -30,7 +33,7 @@ class _Ticket:
 class _Lane:
     server: Server
     in_flight: int = 0
-    queue: deque[_Ticket] = field(default_factory=deque)  # they follow a prefix here, and wait for room
+    queue: deque[_Ticket] = field(default_factory=deque)  # requests that follow a prefix here, and wait for room
 
     @property
     def load(self) -> int:
@@ -41,7 +44,7 @@ class Slots:
     def __init__(self, servers: Sequence[Server], limit: int, leader_index: int, leader_count: int) -> None:
         self._limit, self._leader_index, self._leader_count = limit, leader_index, leader_count
         self._waiting: deque[_Ticket] = deque()
-        self._recent = RecentPrompts[_Lane]()
+        self._recent = RecentPrompts()
         self._all_lanes = [_Lane(server) for server in servers]
         self._arrange(self._all_lanes)
 
@@ -103,3 +106,32 @@ class Slots:
             lane = idlest
         self._recent.add(hashes, lane)
         return lane
+
+
+def hash_prefixes(ids: Sequence[int]) -> list[int]:
+    """A hash of each prefix, the shortest first. A collision costs only a worse choice of server."""
+    powers = np.cumprod(np.full(len(ids), _BASE, np.uint64))
+    return np.cumsum((np.array(ids, np.uint64) + np.uint64(1)) * powers).tolist()
+
+
+class RecentPrompts:
+    """Finds where the longest earlier prompt went that a new one equals or extends.
+
+    Only whole prompts are kept, so two that merely begin alike, as under one system prompt, are unrelated.
+    """
+
+    def __init__(self) -> None:
+        self._places: OrderedDict[int, _Lane] = OrderedDict()
+
+    def find(self, hashes: list[int]) -> _Lane | None:
+        return next((self._places[each] for each in reversed(hashes) if each in self._places), None)
+
+    def add(self, hashes: list[int], place: _Lane) -> None:
+        if hashes:
+            self._places[hashes[-1]] = place
+            self._places.move_to_end(hashes[-1])
+        if len(self._places) > _CAPACITY:
+            self._places.popitem(last=False)
+
+    def clear(self) -> None:
+        self._places.clear()

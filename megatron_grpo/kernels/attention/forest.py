@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_grpo.kernels.attention.paths import Paths
-from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.attention.paths import Paths, Span
 
 _TILE = 64  # queries that share a call under a window; each pays for as many keys that it does not see
 

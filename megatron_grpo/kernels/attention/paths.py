@@ -1,4 +1,4 @@
-"""A forest as the tables that attention reads: the keys of each query, and the queries of each key."""
+"""A forest as attention reads it: its spans, the keys of each query, and the queries of each key."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,13 +7,37 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from megatron_grpo.kernels.attention.spans import Span
 from megatron_grpo.kernels.transfers import upload
 
 # An item is the work of one program: consecutive queries, and the table of their row's keys. Its five columns are
 # the first query, the number of queries, where that row starts in the table, and a first and a stop position in it.
 ITEM_COLUMNS = 5
 _MOST_READERS = 2048  # in one item: a prompt's keys have so many that their programs would finish long after the rest
+
+
+class Span(NamedTuple):
+    """Consecutive queries that see all the `context` keys, and `causal_keys` up to their own place.
+
+    The queries are the last tokens of `causal_keys`, which start earlier when another rank holds that part.
+    """
+
+    queries: range
+    causal_keys: range
+    context: tuple[range, ...] = ()  # the prefix, in the pieces that earlier sequences hold
+
+    def row_length(self) -> int:
+        """Return the number of tokens in the row, up to the last query."""
+        return sum(map(len, self.context)) + len(self.causal_keys)
+
+    def keys(self, window: int | None) -> list[range]:
+        """The keys that any query sees, in the row's order, if each sees only its row's last `window` tokens."""
+        hidden = 0 if window is None else self.row_length() - len(self.queries) - (window - 1)
+        pieces = []
+        for piece in (*self.context, self.causal_keys):
+            if seen := piece[max(hidden, 0) :]:
+                pieces.append(seen)
+            hidden -= len(piece)
+        return pieces
 
 
 class Readers(NamedTuple):
@@ -90,4 +114,4 @@ class Paths:
         return np.stack([firsts, stops, positions], 1)
 
     def _upload(self, table: np.ndarray) -> torch.Tensor:
-        return upload(torch.from_numpy(table.astype(np.int32)), self._device)
+        return upload(table.astype(np.int32), self._device)

@@ -14,9 +14,8 @@ import torch
 
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.delta import rule, rule_fla
-from megatron_grpo.kernels.delta.lineage import Lineage
 from megatron_grpo.kernels.delta.rule import Tokens
-from megatron_grpo.kernels.delta.segments import Segments
+from megatron_grpo.kernels.delta.segments import Lineage, Segments
 from megatron_grpo.kernels.transfers import upload
 
 
@@ -110,7 +109,7 @@ def _packed(lengths: tuple[int, ...], width: int, device: torch.device) -> tuple
 
     def rows(owners: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         origins = np.where(positions < 0, (owners + 1) * kept, len(counts) * kept + starts[owners])
-        return upload(torch.from_numpy(origins + positions), device)
+        return upload(origins + positions, device)
 
     owners = np.repeat(sequences, counts)
     sources = rows(owners, np.arange(len(owners)) - starts[owners] + np.arange(-kept, 1)[:, None])

@@ -1,5 +1,6 @@
-"""Sequences that lie end to end, and the chunks in which a scan takes them."""
+"""How a recurrent layer reads a forest: as segments between forks, which a scan takes in chunks."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,18 +31,15 @@ class Segments:
         self._bounds = np.concatenate([[0], lengths.cumsum()])
         self.tokens = int(self._bounds[-1])
 
-    def __len__(self) -> int:
-        return len(self._lengths)
-
     @cached_property
     def bounds(self) -> torch.Tensor:
         """Where each segment starts, and where the last one ends."""
-        return self._upload(self._bounds)
+        return upload(self._bounds, self._device)
 
     @cached_property
     def chunks(self) -> torch.Tensor:
         """Each chunk's segment and its number in that segment, as [chunks, 2], segment by segment."""
-        return self._upload(np.stack(_members(-(-self._lengths // CHUNK)), 1))
+        return upload(np.stack(_members(-(-self._lengths // CHUNK)), 1), self._device)
 
     @cached_property
     def steps(self) -> Steps:
@@ -56,13 +54,79 @@ class Segments:
         slots = np.empty(self.tokens, np.int64)
         slots[tokens[~padding]] = np.flatnonzero(~padding)
         tables = by_length, by_length.argsort(), np.minimum(tokens, last), padding, slots
-        return Steps(np.bincount(numbers).tolist(), *map(self._upload, tables))
-
-    def _upload(self, table: np.ndarray) -> torch.Tensor:
-        return upload(torch.from_numpy(table), self._device)
+        return Steps(np.bincount(numbers).tolist(), *(upload(table, self._device) for table in tables))
 
 
 def _members(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For groups of these sizes, each member's group and its number there."""
     groups = np.repeat(np.arange(len(counts)), counts)
     return groups, np.arange(len(groups)) - (counts.cumsum() - counts)[groups]
+
+
+class Level(NamedTuple):
+    """The segments that have the same number of forks before them."""
+
+    segments: Segments
+    parents: torch.Tensor | None  # [segments], what each continues in the level before; None for the roots
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A forest, cut at its forks into segments. A scan takes the tokens level by level, and segment by segment."""
+
+    levels: tuple[Level, ...]
+    rows: torch.Tensor  # [tokens], the tensor rows in that order
+    turns: torch.Tensor  # [tokens], each tensor row's place in that order
+    previous: torch.Tensor  # [tokens + 1], the tensor row of each one's parent; row `tokens` stands for none
+
+    @classmethod
+    def of(cls, parents: np.ndarray, device: torch.device | str, places: np.ndarray | None = None) -> "Lineage":
+        """`parents[t]` is the token before t, or −1 for a root. `places[t]` is the tensor row that holds t."""
+        device, count = torch.device(device), len(parents)
+        parents, tokens = parents.astype(np.int64), np.arange(count)
+        places = tokens if places is None else places.astype(np.int64)
+        if not count or (parents < -1).any() or (parents >= tokens).any():
+            raise ValueError("a forest needs tokens, and each one's parent must be an earlier token or −1")
+        if not np.array_equal(np.sort(places), tokens):
+            raise ValueError(f"the places must be a permutation of the {count} tokens")
+
+        children = np.bincount(parents + 1, minlength=count + 1)
+        starts = (parents < 0) | (children[parents + 1] > 1)
+        first_tokens, _ = _climb(np.where(starts, -1, parents))
+        owners = (starts.cumsum() - 1)[first_tokens]  # each token's segment
+        above = np.where(parents[starts] < 0, -1, owners[parents[starts]])  # each segment's parent
+        _, depths = _climb(above)
+
+        by_depth, sizes = np.argsort(depths, kind="stable"), np.bincount(depths)
+        ranks = _inverse(by_depth)
+        numbers = ranks - (sizes.cumsum() - sizes)[depths]  # each segment's place in its level
+        lengths = np.bincount(owners)
+        levels = tuple(
+            Level(Segments(lengths[members], device), upload(numbers[above[members]], device) if depth else None)
+            for depth, members in enumerate(np.split(by_depth, sizes.cumsum()[:-1]))
+        )
+        rows = places[np.argsort(ranks[owners], kind="stable")]
+        previous = np.full(count + 1, count)
+        previous[places] = np.where(parents < 0, count, places[parents])
+        return cls(levels, *(upload(table, device) for table in (rows, _inverse(rows), previous)))
+
+    def recent(self, width: int) -> torch.Tensor:
+        """Return [width, tokens]: for each of `rows`, the tensor rows of its last `width` tokens, itself last."""
+        recent = [self.rows]
+        for _ in range(width - 1):
+            recent.append(self.previous.index_select(0, recent[-1]))
+        return torch.stack(recent[::-1])
+
+
+def _climb(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each node's root, and its distance from that. Each round doubles the stride."""
+    reached, distances = np.where(parents < 0, np.arange(len(parents)), parents), (parents >= 0).astype(np.int64)
+    while (further := distances[reached]).any():
+        reached, distances = reached[reached], distances + further
+    return reached, distances
+
+
+def _inverse(permutation: np.ndarray) -> np.ndarray:
+    inverse = np.empty_like(permutation)
+    inverse[permutation] = np.arange(len(permutation))
+    return inverse

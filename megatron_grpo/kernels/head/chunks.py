@@ -10,9 +10,9 @@ import torch.distributed as dist
 from megatron_grpo.config.sections.training import KernelName
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.head.rows import working_dtype
-from megatron_grpo.kernels.layers.products import add_product_
+from megatron_grpo.kernels.layers.linear import add_product_
 
-_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}  # enough for efficient GEMMs
+CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}  # enough for efficient GEMMs
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class HeadPass:
         self._cross_entropy = self.kernels.cross_entropy and self.kernels.cross_entropy(self._group, len(weight))
         self._targets = targets - first_row
         self._scale = 1.0 / softmax.temperature
-        self._chunk_tokens = softmax.chunk_tokens or _CHUNK_TOKENS.get(hidden.device.type, 2048)
+        self._chunk_tokens = softmax.chunk_tokens or CHUNK_TOKENS.get(hidden.device.type, 2048)
         self._logits_dtype = working_dtype(hidden) if softmax.float32_logits else hidden.dtype
         self._grad_hidden: torch.Tensor | None = None
         self._grad_weight: torch.Tensor | None = None

@@ -25,7 +25,7 @@ class _Logits(ctypes.Structure):
 class CppRows:
     """The compiled library. Building one raises OSError where it cannot be used."""
 
-    def __init__(self, allow_avx2: bool = True) -> None:
+    def __init__(self) -> None:
         spec = find_spec("megatron_grpo.kernels._rows")
         if spec is None:
             raise OSError("they were not built")
@@ -36,7 +36,7 @@ class CppRows:
         for function, pointers in ((library.row_statistics, 1), (library.row_gradients, 4)):
             function.argtypes = (ctypes.POINTER(_Logits), *[c_void_p] * pointers, c_int, c_bool)
             function.restype = None
-        self.avx2 = allow_avx2 and library.has_avx2()
+        self.avx2 = library.has_avx2()
 
     def row_statistics(self, logits: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
         targets, statistics = _per_row(targets, logits, torch.int64), logits.new_empty(4, len(logits), dtype=DTYPES[0])

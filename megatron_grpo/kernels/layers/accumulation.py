@@ -11,7 +11,7 @@ import torch
 
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.layers.functions import Grouping
-from megatron_grpo.kernels.layers.products import add_product_
+from megatron_grpo.kernels.layers.linear import add_product_
 
 # From a parameter, or its gradient buffer, to a view of it as [experts, outputs, inputs].
 Unstack = Callable[[torch.Tensor], torch.Tensor]

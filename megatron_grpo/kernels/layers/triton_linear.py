@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
     agrees: dict[int, bool]  # by the numbers of rows that were tried
 
     def trusts(self, rows: int) -> bool:
-        """Whether to use cuBLAS. An untried count needs the nearest tried one below it, and all above that, to agree."""
+        """Whether to use cuBLAS. An untried count needs the tried one below it, and all above that, to agree."""
         if rows in self.agrees:
             return self.agrees[rows]
         below = max((tried for tried in self.agrees if tried < rows), default=None)

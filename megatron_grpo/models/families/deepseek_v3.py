@@ -31,7 +31,7 @@ def describe(config: Any) -> Architecture:
 
 
 def with_attention(config: Any, attention: Mixer) -> Architecture:
-    """Describe the model around this attention. Layers past `num_hidden_layers` predict ahead, and are only exported."""
+    """Describe the model. Layers beyond `num_hidden_layers` predict further tokens, and are exported as they are."""
     require(config, "scoring_func", "sigmoid")
     require(config, "topk_method", "noaux_tc")
     require(config, "moe_layer_freq", 1)

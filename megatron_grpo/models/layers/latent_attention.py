@@ -61,7 +61,7 @@ class LatentAttention(Mixer):
         return site.linear("output", attended[..., : self.value_dim].flatten(1))
 
     def _head(self, plain: Tensor, turning: Tensor) -> Tensor:
-        """Join a head's parts in the order that rope expects. Scores do not depend on it, as queries and keys share it."""
+        """Join a head's parts in rope's order. Scores do not depend on the order, as queries and keys share it."""
         halves = [turning[..., 0::2], turning[..., 1::2]] if self.interleaved else [turning]
         return torch.cat([*halves, plain], 2)
 

@@ -1,12 +1,15 @@
-"""Estimate what each pipeline stage's ranks hold, from the config alone."""
+"""Estimate what each pipeline stage's ranks hold, from the config alone, and choose a token budget that fits."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 from megatron_grpo.config import Config
-from megatron_grpo.config.sections.training import capacity
+from megatron_grpo.config.sections.training import USUAL_BUDGET, ModelConfig, capacity
+from megatron_grpo.kernels.head.chunks import CHUNK_TOKENS
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.layers import Layer
 from megatron_grpo.models.layers.block import Sizing
@@ -19,6 +22,10 @@ from megatron_grpo.parallel.layout import Layout
 
 REFERENCE = "reference"  # the role of the frozen model that the KL term compares with
 _USUAL_LENGTH = 0.25  # of a completion, as a share of its limit
+_BUDGETS = range(1024, 32_768 + 1, 512)
+_EXPERT_SLACK = 0.5  # of the activations under EP, for a rank whose experts are popular
+_CACHE_SHARE = 0.5  # of the room beside the model's state, for an embedded engine that samples while training runs
+_BATCHES_PER_STAGE = 4  # keep a pipeline's bubble under a fifth of its time
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ def estimate_memory(
 ) -> list[StageMemory]:
     """Return what a rank of each stage holds. Without `prompt_tokens`, no row is longer than the budget."""
     model, adapter = models.policy, models.adapter
-    size, chunks = _element_size(config, on_gpu), config.parallel.virtual_pipeline
+    size, chunks = _element_size(config.model, on_gpu), config.parallel.virtual_pipeline
     sizing = Sizing(model.hidden_size, layout, size, size if on_gpu else 8)  # on CPU a norm keeps two float32 steps
     needs = {layer: _activations(layer, config, sizing) for layer in model.kinds}
     # A frozen model runs forward before the policy does, and holds one layer's activations at a time.
@@ -85,7 +92,8 @@ def estimate_memory(
         later = layout.pipeline - stage
         in_flight = later if chunks == 1 else (2 * later - 1 + (chunks - 1) * layout.pipeline) / chunks
         logit_size = 4 + size if config.model.float32_logits and size == 2 else size
-        head = min(tokens, 2048 if on_gpu else 256) * vocabulary * logit_size + tokens * model.hidden_size * 4
+        head_tokens = min(tokens, CHUNK_TOKENS["cuda" if on_gpu else "cpu"])
+        head = head_tokens * vocabulary * logit_size + tokens * model.hidden_size * 4
         embedding_gradient = vocabulary * model.hidden_size * size if not adapter and (first or last) else 0
         keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
         others = {role: _model_share(each, layout, chunks, stage).total for role, each in models.frozen.items()}
@@ -94,7 +102,7 @@ def estimate_memory(
         head = (head if last else 0) + embedding_gradient
         engine = 0
         if first and config.rollout.engine == "torch":
-            engine = _engine_weights(model, config, layout, adapter) * size
+            engine = _engine_weights(model, config.rollout.lag, layout, adapter) * size
             cache = longest * model.cache_width * size + model.row_state_bytes
             # At lag 0, the weights arrive in the activations' room, and the cache takes the gradients' too.
             engine += cache if config.rollout.lag else max(cache - trained.total * 4, 0) - activations - head
@@ -115,7 +123,7 @@ def estimate_memory(
 
 def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tuple[int, int]:
     """Return the bytes on each GPU of a vLLM server: the weights, and the least KV cache with which it starts."""
-    size, tensor = _element_size(config, on_gpu=True), config.vllm.tensor
+    size, tensor = _element_size(config.model, on_gpu=True), config.vllm.tensor
     per_token = sum(layer.mixer.served_cache(tensor) for layer in model.layers)
     tokens = prompt_tokens + config.longest_completion
     if config.agent.is_on:
@@ -124,9 +132,9 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
 
 
 def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -> int:
-    """Return the bytes on each GPU of a vLLM server: a layer's experts from each sender, and its share of a new layer."""
+    """Return the bytes on a server's GPU: a layer's experts from each sender, and its share of a new layer."""
     held = max((3 * layer.experts.count * layer.experts.width for layer in model.kinds if layer.experts), default=0)
-    held *= model.hidden_size * _element_size(config, on_gpu=True)
+    held *= model.hidden_size * _element_size(config.model, on_gpu=True)
     return min(senders, len(model.expert_layers)) * held + held // config.vllm.tensor
 
 
@@ -137,8 +145,8 @@ def _row_growth(config: Config, prompt_tokens: int) -> int:
     return config.episode_tokens
 
 
-def _element_size(config: Config, on_gpu: bool) -> int:
-    return 2 if config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu) else 4
+def _element_size(config: ModelConfig, on_gpu: bool) -> int:
+    return 2 if config.dtype == "bfloat16" or (config.dtype == "auto" and on_gpu) else 4
 
 
 class _Share(NamedTuple):
@@ -191,9 +199,41 @@ def _activations(layer: Layer, config: Config, sizing: Sizing) -> tuple[float, f
     return kept, everything - kept
 
 
-def _engine_weights(model: Architecture, config: Config, layout: Layout, adapter: Adapter | None) -> int:
+def _engine_weights(model: Architecture, lag: int, layout: Layout, adapter: Adapter | None) -> int:
     """Count the embedded engine's parameters that it does not share with the trainer."""
     factors = adapter.parameter_count if adapter else 0
     if not is_whole(model, layout):
         return model.parameter_count + factors
-    return (factors or model.parameter_count) if config.rollout.lag else 0
+    return (factors or model.parameter_count) if lag else 0
+
+
+def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> Config:
+    """Return the config with the largest budget whose plan fits in `room` bytes on a rank, or with the least.
+
+    A row that is longer than the budget trains alone, and needs what it needs at any budget.
+    """
+    if config.train.micro_batch_tokens != "auto":
+        return config
+    scratch = max(layer.mixer.scratch for layer in models.policy.kinds) / (layout.tensor * layout.context)
+
+    def with_budget(tokens: int) -> Config:
+        return config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_tokens": tokens})})
+
+    def peak(tokens: int) -> float:
+        slack = _EXPERT_SLACK if layout.expert > 1 else 0
+        stages = estimate_memory(models, with_budget(tokens), layout, True, None)
+        return max(stage.total + slack * stage.activations for stage in stages) + scratch * tokens
+
+    if config.rollout.engine == "torch" and config.rollout.lag:
+        room -= (config.rollout.cache_gib or 0) * 2**30 or _CACHE_SHARE * max(room - peak(1), 0)
+    budgets = [tokens for tokens in _BUDGETS if tokens <= _most_for_a_pipeline(config, layout)]
+    return with_budget(budgets[max(bisect_right(budgets, room, key=peak) - 1, 0)])
+
+
+def _most_for_a_pipeline(config: Config, layout: Layout) -> float:
+    """Return the largest budget that gives each stage enough micro-batches, if replies are half their limit."""
+    if layout.pipeline == 1:
+        return math.inf
+    episodes = config.rollout.prompts_per_step * config.rollout.group_size / config.algorithm.updates_per_step
+    tokens = episodes / layout.data * config.rollout.max_new_tokens / 2
+    return max(tokens / (_BATCHES_PER_STAGE * layout.pipeline), USUAL_BUDGET)

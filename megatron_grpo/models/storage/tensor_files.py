@@ -38,7 +38,7 @@ class Stored:
             raise InputError(f"{self.path}: {self.key} has shape {self.shape}, but config.json implies {shape}")
 
     def _read_box(self, box: Region) -> torch.Tensor:
-        """The file is closed again, so that its pages do not pile up in this process."""
+        """Read a box, and close the file again, so that its pages do not pile up in this process."""
         with safe_open(self.path, "pt") as file:
             return file.get_slice(self.key)[box] if box else file.get_tensor(self.key)
 

@@ -10,7 +10,7 @@ import torch
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.engines.embedded import engine as engine_module
-from megatron_grpo.engines.embedded import room, step
+from megatron_grpo.engines.embedded import memory_budget, step
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner.scoring import score_tokens
@@ -141,9 +141,9 @@ def test_with_a_lag_the_cache_leaves_training_room_for_its_longest_prompt(tiny_m
         assert engine._room.reserved == learner.planned_bytes(500) > 1.5 * learner.planned_bytes(0)
     gib = 2**30
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * gib))
-    monkeypatch.setattr(room, "usable_bytes", lambda device: 68 * gib)
+    monkeypatch.setattr(memory_budget, "usable_bytes", lambda device: 68 * gib)
     for free, reserved, expected in ((50, 0, 50), (50, 60, 8), (50, 70, 4), (2, 70, 2)):
-        monkeypatch.setattr(room, "free_bytes", lambda device, free=free: free * gib)
+        monkeypatch.setattr(memory_budget, "free_bytes", lambda device, free=free: free * gib)
         limits = replace(engine._room, device=torch.device("cuda"), reserved=reserved * gib).measure(2**10)
         assert limits == (1024, pytest.approx(expected * 2**20, rel=0.02))
 

@@ -12,8 +12,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from megatron_grpo.kernels.delta import rule
 from megatron_grpo.kernels.delta.convolution import convolve
-from megatron_grpo.kernels.delta.lineage import Lineage
 from megatron_grpo.kernels.delta.net import forest_delta_net
+from megatron_grpo.kernels.delta.segments import Lineage
 from tests.support.gpu import DEVICE
 from tests.support.gpu.delta_net import (
     DTYPES,

@@ -13,7 +13,9 @@ from megatron_grpo.kernels.head.cpp_rows import CppRows
 
 @pytest.fixture(params=[True, False], ids=["best", "portable"])
 def kernels(request):
-    return CppRows(allow_avx2=request.param)
+    kernels = CppRows()
+    kernels.avx2 &= request.param
+    return kernels
 
 
 def assert_rows_match(kernels, logits, targets, scale=1.0, with_entropy=True):

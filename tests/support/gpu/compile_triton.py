@@ -14,9 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megatron_grpo.kernels.attention import triton_backward, triton_forward
-from megatron_grpo.kernels.attention.paths import Paths
+from megatron_grpo.kernels.attention.paths import Paths, Span
 from megatron_grpo.kernels.attention.shared_reads import Reading
-from megatron_grpo.kernels.attention.spans import Span
 from megatron_grpo.kernels.choice import KernelsUnavailable, choose_kernels
 from megatron_grpo.kernels.delta import triton_delta
 from megatron_grpo.kernels.delta.rule import Tokens

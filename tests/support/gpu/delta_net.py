@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from megatron_grpo.kernels.choice import choose_kernels
-from megatron_grpo.kernels.delta.lineage import Lineage
 from megatron_grpo.kernels.delta.net import Memory, continue_delta_net, forest_delta_net, step_delta_net_
+from megatron_grpo.kernels.delta.segments import Lineage
 from tests.support.gpu import DEVICE
 from tests.support.gpu.host_reads import no_host_reads
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -15,7 +16,6 @@ import torch
 
 from megatron_grpo.chat.tokenizer import load_tokenizer
 from megatron_grpo.config.sections.vllm import VllmConfig
-from megatron_grpo.engines.vllm.launch.reloading import MODE, can_reload_directly
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
@@ -46,6 +46,10 @@ _PYTHON_VARIABLES = (
     "CONDA_PREFIX",
 )
 _LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
+MODE = "VLLM_RELOAD_MODE"
+FIRST_DIRECT_RELEASE = (0, 34)
+# With these a server refuses to start in the direct mode. A file of settings may hold any of them.
+_RULED_OUT_BY = re.compile(r"-q(=.*)?|--(config(=.*)?|[\w.-]*(quantization|offload|speculative|lora).*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -286,3 +290,15 @@ def _without_our_python(environment: dict[str, str]) -> dict[str, str]:
 
 def _prepend(folder: Path, search_path: str | None) -> str:
     return os.pathsep.join(filter(None, [str(folder), search_path]))
+
+
+def can_reload_directly(settings: VllmConfig) -> bool:
+    return os.environ.get(MODE) != "layerwise" and not any(map(_RULED_OUT_BY.fullmatch, settings.extra_args))
+
+
+def installed_release(settings: VllmConfig) -> tuple[int, ...] | None:
+    """Return the release of `vllm.executable`, if it is on this machine and in an environment of the usual form."""
+    if program := shutil.which(settings.executable):
+        for path in Path(program).resolve().parent.parent.glob("lib*/python*/*-packages/vllm-*.dist-info"):
+            return tuple(map(int, re.findall(r"\d+", path.name)[:2]))
+    return None

@@ -1,6 +1,5 @@
 """A server that this process started, and its log."""
 
-import ipaddress
 import logging
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 from megatron_grpo.engines.vllm.launch import supervisor
 from megatron_grpo.engines.vllm.launch.command import ServerSpec
 from megatron_grpo.errors import InputError, writing
+from megatron_grpo.parallel.environment import is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -88,13 +88,6 @@ def server_url(host: str, port: int, wildcard: str) -> str:
     """`wildcard` stands in for a host that means every address."""
     name = wildcard if host in ("0.0.0.0", "::") else host
     return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def log_tail(log: Path) -> str:

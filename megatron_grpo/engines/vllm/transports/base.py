@@ -13,7 +13,7 @@ class Transport(ABC):
 
     @abstractmethod
     def receiving(self, version: int) -> AbstractContextManager[None]:
-        """Let senders send inside. Leaving checks that each tensor came once, and waits until the servers have loaded."""
+        """Let senders send inside. Leaving checks that each tensor came once, and waits for the servers to load."""
 
     async def leave(self) -> None:  # noqa: B027
         """Have servers that outlive the run free what they hold for it, if they still answer."""

@@ -16,13 +16,13 @@ import torch.distributed as dist
 from megatron_grpo.engines.base import EngineContext
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm.fleet import Fleet
-from megatron_grpo.engines.vllm.launch.process import is_loopback
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board
 from megatron_grpo.engines.vllm.server import Server, ServerLostError
 from megatron_grpo.engines.vllm.transports.base import Transport
 from megatron_grpo.engines.vllm.transports.stream_sender import StreamInlet, Worker
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.parallel.environment import is_loopback
 from megatron_grpo.sync.buckets import check_complete
 
 logger = logging.getLogger(__name__)

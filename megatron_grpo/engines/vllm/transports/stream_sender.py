@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_grpo.engines.base import Inlet, Sender, SyncInterruptedError
-from megatron_grpo.engines.vllm.launch.process import is_loopback
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board, SyncFailed
 from megatron_grpo.parallel import heartbeat
+from megatron_grpo.parallel.environment import is_loopback
 from megatron_grpo.sync.buckets import Bucket
 
 logger = logging.getLogger(__name__)
