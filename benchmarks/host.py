@@ -19,7 +19,7 @@ from megatron_grpo.credit.assignment import assign_credit
 from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.graphs import Graphs
-from megatron_grpo.engines.embedded.step import Steps
+from megatron_grpo.engines.embedded.step import StepLauncher
 from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.learner.learner import Learner
@@ -54,7 +54,7 @@ def _decoding(case: str, groups: int, prompt: int, sampling: Sampling, rounds: i
     """From the requests to their answers, over the number of steps. A graph's replay only supplies random tokens."""
     supply = itertools.cycle(torch.randint(*_ASCII, (997, 1024), generator=torch.Generator().manual_seed(0)))
 
-    def compute(steps: Steps, constants: Any, vectors: torch.Tensor, items: torch.Tensor) -> list[torch.Tensor]:
+    def compute(steps: StepLauncher, constants: Any, vectors: torch.Tensor, items: torch.Tensor) -> list[torch.Tensor]:
         return [next(supply)[: vectors.shape[1]].clone(), torch.zeros(vectors.shape[1])]
 
     def capture(work: Any) -> tuple[Any, Any]:
@@ -64,7 +64,7 @@ def _decoding(case: str, groups: int, prompt: int, sampling: Sampling, rounds: i
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(engine_module, "_pace", return_value=(Graphs(_CPU, capture), 1)),
-        mock.patch.object(Steps, "_compute", compute),
+        mock.patch.object(StepLauncher, "_compute", compute),
         mock.patch.object(Decoder, "forward"),
         closing(random_engine(_narrow(1), _CPU, prompt + _STEPS, Path(folder))) as engine,
     ):

@@ -14,8 +14,8 @@ from megatron_grpo.kernels import PolicyLossOutput, fused_linear_policy_loss
 from megatron_grpo.kernels.head.chunks import Softmax, fused_linear_logprobs
 from megatron_grpo.kernels.head.token_loss import (
     LossSettings,
-    corrected,
     policy_term,
+    with_importance_and_kl,
 )
 from megatron_grpo.records import LOGPROBS
 from megatron_grpo.usercode.importing import load_function
@@ -131,7 +131,7 @@ class Objective:
         gap = None if self._importance == "none" else old - tokens.value(LOGPROBS)
         if gap is not None and self._importance == "sequence":
             gap = _over_each_episode(torch.sum, gap, tokens.lengths)
-        weighted = corrected(losses, logprobs, gap, tokens.ref, self._settings) * tokens.weights
+        weighted = with_importance_and_kl(losses, logprobs, gap, tokens.ref, self._settings) * tokens.weights
         # The value counts only local tokens. The gradient counts all, as an episode's other tokens depend on these.
         loss = weighted[head.local_indices].sum().detach() + (weighted - weighted.detach()).sum()
         if self._settings.entropy_coef:

@@ -9,7 +9,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.layers import LayerModule, Trunk
+from megatron_grpo.backend.layers import LayerModule, PipelineChunk
 from megatron_grpo.config.sections.training import ModelConfig, ParallelConfig
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.models import Architecture
@@ -48,12 +48,12 @@ def megatron_config(
 
 def build_chunks(
     model: Architecture, adapter: Adapter | None, settings: TransformerConfig, ranks: Ranks
-) -> list[Trunk]:
+) -> list[PipelineChunk]:
     """Return this rank's pipeline chunks, whose weights are not yet set."""
     layer = ModuleSpec(LayerModule, {"model": model, "adapter": adapter, "ranks": ranks})
 
-    def build(stage: int | None) -> Trunk:
-        chunk = Trunk(
+    def build(stage: int | None) -> PipelineChunk:
+        chunk = PipelineChunk(
             settings,
             TransformerBlockSubmodules(layer_specs=[layer] * get_num_layers_to_build(settings, stage)),
             vocab_size=padded_vocab_size(model.vocab_size, settings.tensor_model_parallel_size),

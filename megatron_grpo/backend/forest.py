@@ -11,7 +11,7 @@ from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.kernels.choice import Kernels
-from megatron_grpo.kernels.delta.segments import Lineage
+from megatron_grpo.kernels.delta.segments import SegmentedForest
 from megatron_grpo.kernels.layers.norms import Rotation
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
@@ -47,7 +47,7 @@ class Forest:
         return {rope: rope.rotation(positions) for rope in self.model.ropes}
 
     @cached_property
-    def lineage(self) -> Lineage:
+    def segmented(self) -> SegmentedForest:
         """The segments of all CP ranks' tokens, end to end. Their padding forms one more sequence."""
         batch, rows = self.batch, len(self.batch.tokens) * self.context_size
         parents = np.arange(rows) - 1
@@ -55,6 +55,6 @@ class Forest:
         for path in batch.paths.values():
             parents[[piece.start for piece in path]] = [-1, *(piece.stop - 1 for piece in path[:-1])]
         if batch.key_order is None:
-            return Lineage.of(parents, self.device)
+            return SegmentedForest.of(parents, self.device)
         places = batch.key_order[: batch.computed].numpy()
-        return Lineage.of(parents, self.device, np.concatenate([places, np.setdiff1d(np.arange(rows), places)]))
+        return SegmentedForest.of(parents, self.device, np.concatenate([places, np.setdiff1d(np.arange(rows), places)]))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.kernels import nvidia
-from megatron_grpo.parallel.environment import PATIENCE
+from megatron_grpo.parallel.environment import COLLECTIVE_TIMEOUT
 from megatron_grpo.parallel.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def megatron_groups(ranks: Ranks, virtual_pipeline: int) -> Iterator[None]:
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=layout.expert_tensor,
-        distributed_timeout_minutes=int(PATIENCE.total_seconds() // 60),
+        distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
         create_gloo_process_groups=False,
     )
     created = [group for group in dist.distributed_c10d._world.pg_map if group not in earlier]

@@ -13,7 +13,7 @@ _BLOCK = 1 << 24  # elements, so a step borrows 192 MiB of the device
 
 
 @dataclass(frozen=True)
-class Slice:
+class HostSlice:
     """The elements of one parameter that this rank updates. All tensors are flat."""
 
     weights: torch.Tensor  # the model's own
@@ -32,7 +32,7 @@ def move_to_host(masters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class HostAdam:
-    def __init__(self, slices: Sequence[Slice]) -> None:
+    def __init__(self, slices: Sequence[HostSlice]) -> None:
         self._slices = slices
         self.updates = 0
         self.masters = [each.master for each in slices]

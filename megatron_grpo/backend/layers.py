@@ -11,24 +11,24 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.backend.site import RankSite
 from megatron_grpo.models import Architecture
-from megatron_grpo.models.layers.site import Stream
+from megatron_grpo.models.layers.site import ResidualStream
 from megatron_grpo.models.lora import Adapter, LayerAdapter
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, shard_of
 from megatron_grpo.models.weights import Role, Shape
 from megatron_grpo.parallel.ranks import Ranks
 
 
-class Holder(torch.nn.Module):
+class WeightHolder(torch.nn.Module):
     """A weight, and perhaps a bias, that our own code computes with."""
 
     def hold(self, name: str, shape: Shape, role: Role, config: Any) -> None:
         parameter = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
         # These tell Megatron over which ranks to sum the gradient: the experts' replicas, and under SP all TP ranks.
-        vars(parameter)["allreduce"] = not role.is_dealt
+        vars(parameter)["allreduce"] = not role.is_expert_sharded
         vars(parameter)["sequence_parallel"] = role is Role.WHOLE and config.sequence_parallel
         self.register_parameter(name, parameter)
 
-    def forward(self) -> "Holder":
+    def forward(self) -> "WeightHolder":
         """Call it before each use, as an overlapped gather of the weights waits in a module's hook."""
         return self
 
@@ -71,13 +71,13 @@ class LayerModule(torch.nn.Module):
                     self.parts[module] = self._linear(module, shape, weight.role)
             elif module not in self.fused_norms:
                 if module not in self.parts:
-                    self.parts[module] = Holder()
-                if isinstance(holder := self.parts[module], Holder):  # a row layer has made its own bias
+                    self.parts[module] = WeightHolder()
+                if isinstance(holder := self.parts[module], WeightHolder):  # a row layer has made its own bias
                     holder.hold(attribute, shape, weight.role, config)
         self.factors = torch.nn.ModuleDict()
         if adapter:
             for key, weight in self.adapter.table.items():
-                self.factors[key.removesuffix(".weight")] = holder = Holder()
+                self.factors[key.removesuffix(".weight")] = holder = WeightHolder()
                 shard = adapter.shard_of(f"layers.{self.index}.{key}", ranks.layout, ranks.rank)
                 holder.hold("weight", shard.shape, weight.role, config)
 
@@ -95,14 +95,14 @@ class LayerModule(torch.nn.Module):
                 module, attribute = self.fused_norms[module], "layer_norm_weight"
             yield f"layers.{self.index}.{key}", getattr(self.parts[module], attribute)
 
-    def forward(self, stream: Stream, forest: Forest) -> Stream:
+    def forward(self, stream: ResidualStream, forest: Forest) -> ResidualStream:
         if forest.recompute != "full" or not torch.is_grad_enabled():
             return self.layer.forward(stream, RankSite(self, forest))
 
         def run(hidden: torch.Tensor) -> torch.Tensor:
-            return self.layer.forward(Stream(hidden), RankSite(self, forest)).total()
+            return self.layer.forward(ResidualStream(hidden), RankSite(self, forest)).total()
 
-        return Stream(tensor_parallel.checkpoint(run, False, stream.total()))
+        return ResidualStream(tensor_parallel.checkpoint(run, False, stream.total()))
 
     def _linear(self, module: str, shape: Shape, role: Role) -> torch.nn.Module:
         (outputs, inputs), config = shape, self.config
@@ -123,14 +123,14 @@ class LayerModule(torch.nn.Module):
         return row(inputs * group.size(), outputs, input_is_parallel=True, **options)
 
 
-class Trunk(GPTModel):
+class PipelineChunk(GPTModel):
     """A pipeline chunk that leaves positions to its layers, and stops short of the logits."""
 
     def __init__(self, *args: Any, model: Architecture, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._model = model
         if self.post_process:
-            self.final_norm = Holder()
+            self.final_norm = WeightHolder()
             self.final_norm.hold("weight", (model.hidden_size,), Role.WHOLE, self.config)
             # Registered last, as an overlapped gather expects modules in the order of their use.
             self.output_layer = self._modules.pop("output_layer")
@@ -160,7 +160,7 @@ class Trunk(GPTModel):
             hidden = self._model.scale_embeddings(self.embedding(tokens[None], None))
             if torch.is_grad_enabled() and not hidden.requires_grad:
                 hidden = hidden.detach().requires_grad_()  # after a frozen embedding, recomputation would skip backward
-        stream = Stream(hidden.squeeze(1))
+        stream = ResidualStream(hidden.squeeze(1))
         for layer in self.decoder.layers:  # Megatron's own loop passes only one tensor on
             stream = layer(stream, forest)
         if not self.post_process:

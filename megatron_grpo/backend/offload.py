@@ -35,11 +35,11 @@ class Offloader:
             if not enough():
                 room.enter_context(self.without_gradients())
                 if not enough():
-                    room.enter_context(self._parked(self.state_storages()))
+                    room.enter_context(self._moved_to_host(self.state_storages()))
             yield
 
     @contextmanager
-    def _parked(self, storages: list[torch.UntypedStorage]) -> Iterator[None]:
+    def _moved_to_host(self, storages: list[torch.UntypedStorage]) -> Iterator[None]:
         tensors = [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in storages]
         if list(map(len, self._buffers)) != list(map(len, tensors)):  # Adam's moments appear with the first update
             self._buffers.clear()

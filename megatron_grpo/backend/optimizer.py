@@ -11,7 +11,7 @@ from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
 
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.host_adam import HostAdam, Slice, move_to_host
+from megatron_grpo.backend.host_adam import HostAdam, HostSlice, move_to_host
 from megatron_grpo.config.sections.training import OptimizerConfig
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer
 from megatron_grpo.kernels.transfers import freed, storages_of
@@ -138,13 +138,13 @@ class Optimizer:
                 if found:
                     yield OwnedSlice(name, *found, part.optimizer.state[found[1]])
 
-    def _slices(self, masters: list[torch.Tensor]) -> Iterator[Slice]:
+    def _slices(self, masters: list[torch.Tensor]) -> Iterator[HostSlice]:
         groups = (group for part in self._active for group in part.optimizer.param_groups)
         group_of = {master: group for group in groups for master in group["params"]}
         for owned, master in zip(self._owned_on_device(), masters, strict=True):
             parameter = self._parameters[owned.name]
             weights, gradient = owned.slice_of(parameter), owned.slice_of(gradient_buffer(parameter))
-            yield Slice(weights, gradient, master, group_of[owned.master])
+            yield HostSlice(weights, gradient, master, group_of[owned.master])
 
     def create_state(self, updates: int) -> None:
         """Allocate Adam's moments, for a checkpoint to fill, as they are after `updates` optimizer steps."""

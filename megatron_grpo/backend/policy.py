@@ -18,7 +18,7 @@ from megatron_grpo.backend.network import HeadFunction, Network
 from megatron_grpo.backend.optimizer import Optimizer, shards_state
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
-from megatron_grpo.kernels.layers.accumulation import gradient_buffer, report_in_backward
+from megatron_grpo.kernels.layers.accumulation import gradient_buffer, mark_gradient_ready
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.sharding import HEAD, is_whole, shard_of
 from megatron_grpo.models.weights import Role
@@ -160,7 +160,7 @@ class Policy(Network):
 
     def _is_tensor_copy(self, name: str) -> bool:
         shard, layout = self.shards[name], self.ranks.layout
-        copies = layout.expert_tensor if shard.role.is_dealt else layout.tensor
+        copies = layout.expert_tensor if shard.role.is_expert_sharded else layout.tensor
         return shard.dim is None and self.ranks.rank % copies > 0
 
     def _head_input(self, batch: MicroBatch, hidden: torch.Tensor) -> HeadInput:
@@ -168,7 +168,7 @@ class Policy(Network):
             return super()._head_input(batch, hidden)
         weight = self.chunks[-1].head_weight
         if self._reduction.overlap_grad_reduce:
-            hidden = report_in_backward(hidden, weight)
+            hidden = mark_gradient_ready(hidden, weight)
         return replace(super()._head_input(batch, hidden), weight_grad=gradient_buffer(weight))
 
     def _replicas_of(self, name: str) -> dist.ProcessGroup:

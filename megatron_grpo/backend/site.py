@@ -9,9 +9,9 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.backend.experts import Dispatch
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.kernels.delta.net import forest_delta_net
+from megatron_grpo.kernels.delta.net import DeltaInputs, forest_delta_net
 from megatron_grpo.kernels.layers.norms import HeadNorms
-from megatron_grpo.models.layers.site import Lookback, Norm, Routing, RunExperts, Site, Stream, Tensor
+from megatron_grpo.models.layers.site import AttentionSpec, Norm, ResidualStream, Routing, RunExperts, Site, Tensor
 
 
 class RankSite(Site):
@@ -45,7 +45,7 @@ class RankSite(Site):
             return super().project(module, x)
         return self._parts[module](x.unsqueeze(1))[0].squeeze(1)
 
-    def add_norm(self, module: str, stream: Stream, norm: Norm) -> tuple[Tensor, Tensor]:
+    def add_norm(self, module: str, stream: ResidualStream, norm: Norm) -> tuple[Tensor, Tensor]:
         if module not in self._module.fused_norms:
             return super().add_norm(module, stream, norm)
         hidden = stream.total()
@@ -71,33 +71,34 @@ class RankSite(Site):
         return function(*inputs)
 
     def attend(
-        self, lookback: Lookback, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
+        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
     ) -> Tensor:
         forest = self._forest
-        inputs = self.kernels.turn_heads(heads, kv_heads, forest.rotations.get(lookback.rope), norms)
+        inputs = self.kernels.rotate_heads(heads, kv_heads, forest.rotations.get(attention.rope), norms)
 
         def attend(query: Tensor, entries: Tensor) -> Tensor:
             if forest.key_order is not None:
                 # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
                 entries = tensor_parallel.gather_from_sequence_parallel_region(entries, group=self._context_group)
                 entries = entries.index_select(0, forest.key_order)
-            return self.kernels.attend(query, entries, forest.paths, lookback.scale, lookback.window, sinks)
+            return self.kernels.attend(query, entries, forest.paths, attention.scale, attention.window, sinks)
 
         # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
         return attend(*inputs) if forest.key_order is None else self.recomputable(attend, *inputs)
 
-    def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
+    def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
         """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
         group, size = self._context_group, self._context_group.size()
-        scan = partial(forest_delta_net, key_dim=key_dim, lineage=self._forest.lineage, kernels=self.kernels)
+        scan = partial(forest_delta_net, forest=self._forest.segmented, kernels=self.kernels)
         if size == 1:
-            return scan(inputs, taps, log_decay, strength)
+            return scan(inputs)
+        channels, taps, log_decay, strength, key_dim = inputs
 
         def to_local_heads(x: Tensor) -> Tensor:
             return tensor_parallel.all_to_all(group, x.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1))
 
-        rates = to_local_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
-        read = scan(to_local_heads(inputs), taps.chunk(size)[group.rank()], *rates)
+        log_decay, strength = to_local_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
+        read = scan(DeltaInputs(to_local_heads(channels), taps.chunk(size)[group.rank()], log_decay, strength, key_dim))
         return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _FlatPart:
     """The weights, or a moment, of some consecutive elements of a flattened parameter."""
 
     kind: str
@@ -66,16 +66,16 @@ def _boxes(elements: range, shape: Sequence[int]) -> Iterator[tuple[list[int], l
 class State:
     """A rank's share of a checkpoint's tensors. It refers to nothing else that training changes."""
 
-    stretches: list[_Stretch]
+    parts: list[_FlatPart]
     shapes: Shapes
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [stretch.values for stretch in self.stretches]
+        return [part.values for part in self.parts]
 
     def held_in(self, copies: Sequence[torch.Tensor]) -> "State":
-        pairs = zip(self.stretches, copies, strict=True)
-        return State([replace(stretch, values=copy) for stretch, copy in pairs], self.shapes)
+        pairs = zip(self.parts, copies, strict=True)
+        return State([replace(part, values=copy) for part, copy in pairs], self.shapes)
 
     def write(self, folder: Path, group: dist.ProcessGroup, on_tensor: Callable[[], None]) -> None:
         """Save it, collectively over `group`, which holds all ranks. It uses no other, so any thread may call it."""
@@ -84,7 +84,7 @@ class State:
     def sharded(self) -> dict[str, ShardedTensor]:
         tensors = (
             ShardedTensor(
-                key=f"{stretch.kind}.{name}",
+                key=f"{part.kind}.{name}",
                 data=data,
                 dtype=data.dtype,
                 local_shape=tuple(data.shape),
@@ -92,8 +92,8 @@ class State:
                 global_offset=offset,
                 axis_fragmentations=None,
             )
-            for stretch in self.stretches
-            for name, offset, data in stretch.rectangles()
+            for part in self.parts
+            for name, offset, data in part.rectangles()
         )
         return {str(index): tensor for index, tensor in enumerate(tensors)}
 
@@ -116,11 +116,11 @@ def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int 
     policy.gather_parameters()
 
 
-def _state(policy: Policy, parts: Iterable[OwnedSlice], moments: bool) -> State:
-    stretches = []
-    for owned in parts:
+def _state(policy: Policy, slices: Iterable[OwnedSlice], moments: bool) -> State:
+    parts = []
+    for owned in slices:
         shape, pieces = policy.parameters[owned.name].shape, policy.shards[owned.name].pieces
         tensors = {"weights": owned.master} | {kind: owned.state[kind] for kind in MOMENTS if moments}
         for kind, tensor in tensors.items():
-            stretches.append(_Stretch(kind, tensor.detach().view(-1), owned.elements, shape, pieces))
-    return State(stretches, policy.shapes)
+            parts.append(_FlatPart(kind, tensor.detach().view(-1), owned.elements, shape, pieces))
+    return State(parts, policy.shapes)

@@ -21,7 +21,7 @@ from megatron_grpo.checkpoint.manifest import (
 from megatron_grpo.checkpoint.reader import SafeReader
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
-from megatron_grpo.models.lora import Adapter, Size
+from megatron_grpo.models.lora import Adapter, LoraSize
 from megatron_grpo.sync.buckets import Bucket, Shapes, on_host, plan_buckets
 from megatron_grpo.sync.folder import SHARD_BYTES, read_constants
 
@@ -62,7 +62,7 @@ def read_tensors(folder: Path, shapes: Shapes, dtype: torch.dtype, bucket_bytes:
 def read_adapter(folder: Path, manifest: Manifest, model: Architecture, dtype: torch.dtype) -> Adapter | None:
     if not manifest.adapter:
         return None
-    sizes = {key: Size(*size) for key, size in manifest.adapter.sizes.items()}
+    sizes = {key: LoraSize(*size) for key, size in manifest.adapter.sizes.items()}
     adapter = Adapter(model, sizes, manifest.adapter.rslora)
     return replace(adapter, stored=on_host(read_tensors(folder, adapter.shapes, dtype, SHARD_BYTES)).__getitem__)
 

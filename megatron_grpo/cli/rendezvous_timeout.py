@@ -8,11 +8,11 @@ import sys
 
 from megatron_grpo.config import Config, load_config
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.environment import patience
+from megatron_grpo.parallel.environment import startup_timeout
 
 
 def rendezvous_seconds(config: Config) -> int:
-    return math.ceil(patience(config.train.timeout).total_seconds())
+    return math.ceil(startup_timeout(config.train.timeout).total_seconds())
 
 
 if __name__ == "__main__":

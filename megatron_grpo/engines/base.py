@@ -70,11 +70,11 @@ class Sender(ABC):
         """Free what it holds in this process."""
 
 
-class Inlet(ABC):
+class SenderFactory(ABC):
     """Lets ranks that have no engine send it weights. It can be pickled."""
 
     @abstractmethod
-    def admits(self, device: torch.device) -> bool:
+    def can_send_from(self, device: torch.device) -> bool:
         """Whether this process can send from the device."""
 
     @abstractmethod
@@ -95,15 +95,15 @@ class Sampler(ABC):
     async def sample(self, request: Request) -> Completion:
         """Return a completion. Any number of calls may run at once, and cancelling one frees what it holds."""
 
-    def rest(self) -> None:  # noqa: B027
+    def forget_prefixes(self) -> None:  # noqa: B027
         """Drop what is cached while no episode is under way, so that later samples do not depend on earlier ones."""
 
 
-class WeightReceiver(ABC):
+class WeightSink(ABC):
     """Takes new weights. All leaders call its methods together, on the main thread, and then wait for each other."""
 
     receives_weights: bool = True  # False on a leader whose servers another leader feeds
-    inlet: Inlet | None = None  # on the first leader, if several ranks can send the weights between them
+    sender_factory: SenderFactory | None = None  # on the first leader, if several ranks can share the sending
 
     @abstractmethod
     def paused(self) -> AbstractContextManager[None]:
@@ -148,7 +148,7 @@ class WeightReceiver(ABC):
         raise NotImplementedError
 
 
-class Engine(Sampler, WeightReceiver):
+class Engine(Sampler, WeightSink):
     """A sampler that takes new weights, with the memory and processes behind it. Call it as a `WeightSink`."""
 
     def probe(self, requests: Sequence[Request]) -> list[Probe]:

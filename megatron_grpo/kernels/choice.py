@@ -10,7 +10,7 @@ import torch
 from megatron_grpo.config.sections.training import KernelName
 from megatron_grpo.errors import InputError
 from megatron_grpo.kernels.attention import decoding, forest
-from megatron_grpo.kernels.attention.shared_reads import Sharing
+from megatron_grpo.kernels.attention.shared_reads import SharingLimits
 from megatron_grpo.kernels.delta import convolution, rule
 from megatron_grpo.kernels.head import cpp_rows, rows, sampling
 from megatron_grpo.kernels.head.token_loss import TokenLosses, token_loss
@@ -33,11 +33,11 @@ class Kernels:
     linear: Callable[..., torch.Tensor] = linear
     # These four have gradients of their own.
     add_norm: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.add_norm
-    turn_heads: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.turn_heads
+    rotate_heads: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.rotate_heads
     attend: Callable[..., torch.Tensor] = forest.attend
     convolve: Callable[..., torch.Tensor] = convolution.convolve
     attend_rows: Callable[..., torch.Tensor] = decoding.attend_rows
-    sharing: Callable[..., Sharing] = decoding.sharing
+    sharing: Callable[..., SharingLimits] = decoding.sharing
     delta_step_: Callable[..., torch.Tensor] = rule.step_
     swiglu: Callable[..., torch.Tensor] = elementwise.swiglu
     swiglu_gradients: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = elementwise.swiglu_gradients

@@ -13,13 +13,13 @@ from megatron_grpo.kernels.head.triton_rows import row_gradients_, row_statistic
 from megatron_grpo.kernels.head.triton_sampling import sample
 from megatron_grpo.kernels.layers.triton_elementwise import swiglu, swiglu_gradients
 from megatron_grpo.kernels.layers.triton_grouped import add_grouped_product_, grouped_product, sum_rows
-from megatron_grpo.kernels.layers.triton_heads import turn_heads
+from megatron_grpo.kernels.layers.triton_heads import rotate_heads
 from megatron_grpo.kernels.layers.triton_linear import linear
 from megatron_grpo.kernels.layers.triton_norms import add_norm
 from megatron_grpo.kernels.triton_tiles import INTERPRETED
 
 _HEAD = row_statistics, row_gradients_, token_loss, sample
-_LAYERS = linear, add_norm, turn_heads, attend, attend_rows, sharing, convolve, delta_step_, swiglu, swiglu_gradients
+_LAYERS = linear, add_norm, rotate_heads, attend, attend_rows, sharing, convolve, delta_step_, swiglu, swiglu_gradients
 _EXPERTS = sum_rows, grouped_product, add_grouped_product_
 FUNCTIONS: dict[str, Any] = {function.__name__: function for function in (*_HEAD, *_LAYERS, *_EXPERTS)}
 

@@ -15,7 +15,7 @@ _WIDE = 2048  # with a narrower window, attention costs about the same for every
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     """How a family's folder names its tensors."""
 
     trunk: str = "model."  # the start of all but the head
@@ -31,7 +31,7 @@ class Architecture:
     layers: tuple[Layer, ...]
     max_positions: int
     tied: bool
-    names: Names = Names()
+    names: TensorNames = TensorNames()
     embedding_multiplier: float = 1.0
     logit_divisor: float = 1.0  # the trainer's head takes it as a factor of the temperature
 
@@ -64,14 +64,14 @@ class Architecture:
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        lookbacks = (layer.mixer.lookback for layer in self.kinds)
-        return list(dict.fromkeys(lookback.rope for lookback in lookbacks if lookback and lookback.rope))
+        attentions = (layer.mixer.attention for layer in self.kinds)
+        return list(dict.fromkeys(attention.rope for attention in attentions if attention and attention.rope))
 
     @cached_property
     def cache_width(self) -> int:
         """How many numbers the embedded engine keeps of a token."""
-        lookbacks = filter(None, (layer.mixer.lookback for layer in self.layers))
-        return sum(2 * lookback.kv_heads * lookback.dim for lookback in lookbacks)
+        attentions = filter(None, (layer.mixer.attention for layer in self.layers))
+        return sum(2 * attention.kv_heads * attention.dim for attention in attentions)
 
     @cached_property
     def state_bytes(self) -> int:
@@ -130,7 +130,7 @@ class Architecture:
         """The context length at which a token's attention costs as much as its matrix products."""
         mixers = (layer.mixer for layer in self.layers)
         pairs = sum(
-            mixer.pair_products for mixer in mixers if mixer.lookback and (mixer.lookback.window or _WIDE) >= _WIDE
+            mixer.pair_products for mixer in mixers if mixer.attention and (mixer.attention.window or _WIDE) >= _WIDE
         )
         return sum(layer.products for layer in self.layers) / pairs if pairs else math.inf
 
@@ -138,7 +138,7 @@ class Architecture:
         """Count a forward pass. `squares` is twice the pairs that attend, and `predictions` go through the head."""
         products = float(predictions * self.vocab_size * self.hidden_size)
         for layer in self.layers:
-            window = layer.mixer.lookback and layer.mixer.lookback.window
+            window = layer.mixer.attention and layer.mixer.attention.window
             products += tokens * layer.products
             products += min(squares / 2, tokens * window if window else math.inf) * layer.mixer.pair_products
         return 2 * products

@@ -19,7 +19,7 @@ def assemble(config: Any, layer: Callable[[int], Layer], **features: Any) -> Arc
         raise InputError("num_hidden_layers must be at least 1")
     distinct: dict[Layer, Layer] = {}  # equal layers are one object, so that its table is made once
     layers = tuple(distinct.setdefault(each, each) for each in map(layer, range(config.num_hidden_layers)))
-    ropes = [each.mixer.lookback.rope for each in distinct if each.mixer.lookback and each.mixer.lookback.rope]
+    ropes = [each.mixer.attention.rope for each in distinct if each.mixer.attention and each.mixer.attention.rope]
     longest = max([config.max_position_embeddings, *(rope.stretched_to for rope in ropes)])
     longest = min([longest, *(rope.changes_after for rope in ropes if rope.changes_after)])
     return Architecture(config.vocab_size, layers, longest, **{"tied": config.tie_word_embeddings} | features)

@@ -19,7 +19,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # one for each pair of dimensions that it turns
+    frequencies: tuple[float, ...]  # one for each pair of dimensions that it rotates
     attention_factor: float = 1.0  # scales those dimensions
     theta: float = 10_000.0
     stretched_to: int = 0  # the context that YaRN gives

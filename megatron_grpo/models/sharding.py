@@ -76,14 +76,14 @@ def layer_shard(weight: Weight, model: Architecture, layer: int, layout: Layout,
     dim, parts, prefix = weight.dim, tensor_parts(weight, layout), model.layer_prefix(layer)
     held_experts = layout.experts_of(rank, model.experts.count) if model.experts else range(0)
     pieces, filled = [], 0
-    for run in weight.runs:
-        if run.expert is None or run.expert in held_experts:
-            start, offset, shape = [0] * len(run.shape), [0] * len(run.shape), list(run.shape)
-            shape[dim] = run.length // parts
-            start[dim], offset[dim] = run.start + rank % parts * shape[dim], filled
+    for section in weight.sections:
+        if section.expert is None or section.expert in held_experts:
+            start, offset, shape = [0] * len(section.shape), [0] * len(section.shape), list(section.shape)
+            shape[dim] = section.length // parts
+            start[dim], offset[dim] = section.start + rank % parts * shape[dim], filled
             if weight.stacked:
                 start[0], shape[0] = held_experts.start, len(held_experts)
-            pieces.append(Piece(prefix + run.name, tuple(start), tuple(offset), tuple(shape)))
+            pieces.append(Piece(prefix + section.name, tuple(start), tuple(offset), tuple(shape)))
             filled += shape[dim]
     shape[dim] = filled
     return Shard(weight.role, tuple(shape), tuple(pieces), dim if weight.most_parts else None)

@@ -15,7 +15,7 @@ from megatron_grpo.models.rope import check_rope_fields
 from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate, read_json, weight_files
 from megatron_grpo.models.storage.quantized import check_quantization
 from megatron_grpo.models.storage.stored import StoredWeights, find_weights
-from megatron_grpo.models.storage.tensor_files import Region, Stored
+from megatron_grpo.models.storage.tensor_files import Region, StoredTensor
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class ModelSource:
         return all(path.is_file() for path in weight_files(self.folder))
 
     @property
-    def constants(self) -> dict[str, Stored]:
+    def constants(self) -> dict[str, StoredTensor]:
         return {name: self.weights.tensors[name] for name in self.architecture.constants()}
 
     @property

@@ -20,11 +20,11 @@ class Role(Enum):
     EVERY_SLICE = auto()  # EP shards the experts. Each expert TP rank has them whole, and they meet only its slice
 
     @property
-    def is_dealt(self) -> bool:
+    def is_expert_sharded(self) -> bool:
         return self in (Role.EXPERT, Role.EVERY_SLICE)
 
 
-class Run(NamedTuple):
+class TensorSection(NamedTuple):
     """`length` consecutive entries of the tensor `name`, along the weight's `dim`."""
 
     name: str
@@ -39,34 +39,34 @@ class Weight:
     """A parameter, whose sections lie end to end along `dim`. A rank that holds a part holds that part of each."""
 
     role: Role
-    runs: tuple[Run, ...]
+    sections: tuple[TensorSection, ...]
     dim: int = 0
     stacked: bool = False  # the tensors' first dimension counts experts
 
     @classmethod
     def of(cls, role: Role, shapes: Mapping[str, Shape], dim: int = 0) -> Self:
         """Join whole tensors into one weight."""
-        return cls(role, tuple(Run(name, shape, 0, shape[dim]) for name, shape in shapes.items()), dim)
+        return cls(role, tuple(TensorSection(name, shape, 0, shape[dim]) for name, shape in shapes.items()), dim)
 
     @cached_property
     def size(self) -> int:
-        return sum(math.prod(run.shape) // run.shape[self.dim] * run.length for run in self.runs)
+        return sum(math.prod(section.shape) // section.shape[self.dim] * section.length for section in self.sections)
 
     @cached_property
     def most_parts(self) -> int:
         """The most ranks that it can be split over; any divisor works too. It is 0 if it is never split."""
         is_whole = self.role in (Role.WHOLE, Role.EVERY_HEAD, Role.EVERY_SLICE)
-        return 0 if is_whole else math.gcd(*(run.length for run in self.runs))
+        return 0 if is_whole else math.gcd(*(section.length for section in self.sections))
 
 
 Table = dict[str, Weight]  # by `module.weight` or `module.bias`
 
 
-def cut(name: str, lengths: Iterable[int], *other_sizes: int) -> tuple[Run, ...]:
+def cut(name: str, lengths: Iterable[int], *other_sizes: int) -> tuple[TensorSection, ...]:
     """Cut a tensor that holds several projections into a section for each."""
     lengths = list(lengths)
     shape = (sum(lengths), *other_sizes)
-    return tuple(Run(name, shape, sum(lengths[:index]), length) for index, length in enumerate(lengths))
+    return tuple(TensorSection(name, shape, sum(lengths[:index]), length) for index, length in enumerate(lengths))
 
 
 def linear(module: str, role: Role, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Table:

@@ -13,7 +13,7 @@ PARENT_VARIABLE = "MEGATRON_GRPO_PARENT"
 LISTENER_VARIABLE = "MEGATRON_GRPO_LISTENER"  # the first rank's handle on a connection to it, for callbacks
 
 # The monitor ends a job that hangs, and says where. No store or collective should give up before it does.
-PATIENCE = timedelta(days=7)
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 _our_defaults: set[str] = set()
 
@@ -24,9 +24,9 @@ def is_rank() -> bool:
     return bool(distributed and distributed.is_initialized()) or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
 
 
-def patience(timeout: float | None) -> timedelta:
+def startup_timeout(timeout: float | None) -> timedelta:
     """Return `train.timeout` as a limit for the waits that come before there is a monitor."""
-    return timedelta(seconds=timeout) if timeout and timeout < PATIENCE.total_seconds() else PATIENCE
+    return timedelta(seconds=min(timeout, COLLECTIVE_TIMEOUT.total_seconds())) if timeout else COLLECTIVE_TIMEOUT
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class Layout:
     def leaders(self) -> list[int]:
         return [data * self.tensor * self.context for data in range(self.data)]
 
-    def model_copy(self, rank: int) -> list[int]:
+    def ranks_holding_model(self, rank: int) -> list[int]:
         """The nearest ranks that together hold every weight, `rank` first."""
         stage_size, width = self.world_size // self.pipeline, math.lcm(self.tensor, self.expert_tensor * self.expert)
         first = rank % stage_size // width * width

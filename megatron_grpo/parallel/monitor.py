@@ -40,7 +40,7 @@ class Whereabouts(NamedTuple):
         return cls(phase, frame.f_code.co_filename, frame.f_lineno, _has_unfinished_exchange())
 
 
-def blame(ranks: Mapping[int, Whereabouts]) -> str:
+def find_stuck_rank(ranks: Mapping[int, Whereabouts]) -> str:
     """Name the rank that keeps the others waiting, and where it is.
 
     On CUDA an exchange returns at once, and its rank waits at whichever line next reads the device.
@@ -75,7 +75,7 @@ def _flight_record(name: str, entries: bool) -> dict[str, Any]:
     return json.loads(dump(includeCollectives=entries, onlyActive=False)) if dump else {}
 
 
-class _Silence:
+class _HangDetector:
     """Finds a hang. Ranks count their signs of progress together, so one that waits for a busy peer sees none."""
 
     def __init__(self, store: dist.Store) -> None:
@@ -145,7 +145,7 @@ class Monitor:
         self._store.set(f"phase/{self._rank}", name)
 
     def _watch(self, store: dist.Store) -> None:
-        silence = _Silence(store)
+        silence = _HangDetector(store)
         try:
             while not self._done.wait(_POLL_SECONDS):
                 if store.check(["failed"]):
@@ -186,7 +186,7 @@ class Monitor:
 
     def _describe_hang(self, store: dist.Store) -> str:
         answers = self._roll_call(store)
-        cause = self._describe_silent(store, answers) or blame(answers)
+        cause = self._describe_silent(store, answers) or find_stuck_rank(answers)
         return f"no progress for {self.timeout:g} s (train.timeout): {cause}"
 
     def _claim(self, store: dist.Store) -> bool:

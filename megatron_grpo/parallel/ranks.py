@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.parallel.environment import PATIENCE
+from megatron_grpo.parallel.environment import COLLECTIVE_TIMEOUT
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.world import World
 
@@ -87,7 +87,7 @@ class Ranks:
         return cast(T, _broadcast(value, 0, self._all))
 
     def _own_group(self, partition: list[list[int]]) -> dist.ProcessGroup:
-        return dist.new_subgroups_by_enumeration(partition, timeout=PATIENCE, backend="gloo")[0]
+        return dist.new_subgroups_by_enumeration(partition, timeout=COLLECTIVE_TIMEOUT, backend="gloo")[0]
 
 
 class Channel:
@@ -96,7 +96,7 @@ class Channel:
     def __init__(self, ranks: Ranks) -> None:
         """All ranks build it together, on the main thread."""
         self.rank, self.size, self.is_first = ranks.rank, ranks.layout.world_size, ranks.is_first
-        self.group = dist.new_group(timeout=PATIENCE, backend="gloo")
+        self.group = dist.new_group(timeout=COLLECTIVE_TIMEOUT, backend="gloo")
 
     def close(self) -> None:
         dist.destroy_process_group(self.group)

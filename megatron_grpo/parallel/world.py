@@ -13,12 +13,12 @@ from megatron_grpo.errors import RunError
 from megatron_grpo.lifetime import die_with_parent
 from megatron_grpo.parallel.device import claim_device
 from megatron_grpo.parallel.environment import (
+    COLLECTIVE_TIMEOUT,
     PARENT_VARIABLE,
-    PATIENCE,
     STORE_VARIABLE,
     default_variable,
     is_rank,
-    patience,
+    startup_timeout,
 )
 from megatron_grpo.parallel.monitor import Monitor
 
@@ -39,7 +39,7 @@ def join_world(timeout: float | None = None) -> Iterator[World]:
     with (
         default_variable("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
         _loopback_if_local(),
-        _meet(timeout) as (store, rank, size),
+        _rendezvous(timeout) as (store, rank, size),
     ):
         # One process may run several jobs in turn, and torchrun keeps its store over restarts.
         prefix = f"megatron_grpo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -49,7 +49,7 @@ def join_world(timeout: float | None = None) -> Iterator[World]:
             if not borrowed:
                 backend = "nccl" if device.type == "cuda" else "gloo"
                 groups = dist.PrefixStore(f"{prefix}/groups", store)
-                dist.init_process_group(backend, store=groups, rank=rank, world_size=size, timeout=PATIENCE)
+                dist.init_process_group(backend, store=groups, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
             try:
                 yield World(rank, size, device, monitor)
             except BaseException:
@@ -61,11 +61,11 @@ def join_world(timeout: float | None = None) -> Iterator[World]:
 
 
 @contextmanager
-def _meet(timeout: float | None) -> Iterator[tuple[dist.Store, int, int]]:
+def _rendezvous(timeout: float | None) -> Iterator[tuple[dist.Store, int, int]]:
     store, rank, size = _find_store(timeout)
     # NCCL makes a communicator at its first use, and ranks then wait in the store for one that may still be loading.
     earlier = store.timeout  # type: ignore[attr-defined]
-    store.set_timeout(PATIENCE)
+    store.set_timeout(COLLECTIVE_TIMEOUT)
     try:
         yield store, rank, size
     finally:
@@ -81,7 +81,7 @@ def _find_store(timeout: float | None) -> tuple[dist.Store, int, int]:
     if STORE_VARIABLE in os.environ:
         return dist.FileStore(os.environ[STORE_VARIABLE], -1), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
-        return next(dist.rendezvous("env://", timeout=patience(timeout)))
+        return next(dist.rendezvous("env://", timeout=startup_timeout(timeout)))
     except dist.DistError as error:
         address, cause = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", str(error).partition("\n")[0]
         raise RunError(f"the ranks did not meet at {address}, where they wait for train.timeout: {cause}") from error

@@ -76,7 +76,7 @@ class GroupRunner:
                 attempts = await together(map(attempt, range(size)))
         finally:
             if not self.sampling_time.is_running:
-                self._engine.rest()
+                self._engine.forget_prefixes()
         with self.reward_time.running():
             given = iter(await self._score(prompt, [each for each in attempts if not each.failures], trained_steps))
         scores = [Score(None, failures=each.failures) if each.failures else next(given) for each in attempts]

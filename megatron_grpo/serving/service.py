@@ -102,7 +102,7 @@ class Serving:
 
     def waiting(self) -> AbstractContextManager[None]:
         """Inside, this thread only waits for samples. `at` includes it."""
-        return self._embedded.alone() if self._embedded and self._config.rollout.lag else nullcontext()
+        return self._embedded.allowing_captures() if self._embedded and self._config.rollout.lag else nullcontext()
 
     def hand_over(self, version: int) -> None:
         """Leave the engines awake with the trainer's weights. A colocated trainer cannot be used afterwards."""

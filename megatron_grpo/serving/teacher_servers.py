@@ -16,7 +16,7 @@ from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import RETRY_DELAYS
 from megatron_grpo.engines.vllm.protocol import SCORING_ROUTE, UnusableError, read_scores, scoring_body
-from megatron_grpo.engines.vllm.server import Reply, Server, ServerLostError
+from megatron_grpo.engines.vllm.server import HttpReply, Server, ServerLostError
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import TEACHER_LOGPROBS, Group, Row
@@ -156,14 +156,14 @@ async def _spell(server: Server, ids: list[int]) -> str:
         return ""
 
 
-def _read_text(reply: Reply) -> str:
+def _read_text(reply: HttpReply) -> str:
     try:
         return str(json.loads(reply.content)["prompt"])
     except (ValueError, LookupError, TypeError):
         raise UnusableError(f"the answer holds no text ({reply})") from None
 
 
-async def _ask(server: Server, path: str, body: Any, read: Callable[[Reply], T]) -> T:
+async def _ask(server: Server, path: str, body: Any, read: Callable[[HttpReply], T]) -> T:
     """It asks again after any fault but a refusal."""
     delays = list(RETRY_DELAYS)
     while True:

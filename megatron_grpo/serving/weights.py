@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from megatron_grpo.config.sections.training import RolloutConfig
-from megatron_grpo.engines.base import Sender, WeightReceiver
+from megatron_grpo.engines.base import Sender, WeightSink
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import Bucket, Form, send_shards
 
@@ -24,7 +24,7 @@ _BUCKETS_IN_A_GPU = 64  # 1.25 GiB of 80. A sync holds up to four on the trainer
 class WeightSync:
     """On every rank, and collective. Each pipeline stage sends its own weights, if they all can reach the engine."""
 
-    def __init__(self, ranks: Ranks, engine: WeightReceiver | None, config: RolloutConfig) -> None:
+    def __init__(self, ranks: Ranks, engine: WeightSink | None, config: RolloutConfig) -> None:
         self._ranks, self._engine = ranks, engine
         self._bucket_bytes = ranks.from_first(_bucket_bytes(config, ranks.device))
         self._sender: Sender | None = None
@@ -71,16 +71,18 @@ class WeightSync:
         self.close()
         ranks, engine, layout = self._ranks, self._engine, self._ranks.layout
         stage_firsts = range(0, layout.world_size, layout.world_size // layout.pipeline)
-        inlet = ranks.from_first(engine.inlet if engine else None) if layout.pipeline > 1 else None
-        self._by_stage = bool(inlet and all(ranks.gather(ranks.rank not in stage_firsts or inlet.admits(ranks.device))))
-        if inlet and ranks.is_first:
+        factory = ranks.from_first(engine.sender_factory if engine else None) if layout.pipeline > 1 else None
+        self._by_stage = bool(
+            factory and all(ranks.gather(ranks.rank not in stage_firsts or factory.can_send_from(ranks.device)))
+        )
+        if factory and ranks.is_first:
             logger.info("weights are sent by %s", "each pipeline stage" if self._by_stage else "the first rank alone")
         wanted = ranks.gather(engine is not None and engine.receives_weights)
         self._receivers = self._destinations = [rank for rank, wants in enumerate(wanted) if wants]
-        if inlet and self._by_stage:
+        if factory and self._by_stage:
             self._destinations = list(stage_firsts)
             if ranks.rank in stage_firsts:
-                self._sender = inlet.open(ranks.place.pipeline, ranks.device)
+                self._sender = factory.open(ranks.place.pipeline, ranks.device)
 
     def _send_adapter(self, buckets: Iterator[Bucket], version: int) -> None:
         if self._ranks.rank not in self._receivers:

@@ -10,7 +10,7 @@ import torch
 
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.storage.files import copy_files, description_files
-from megatron_grpo.models.storage.tensor_files import Stored, save_tensors
+from megatron_grpo.models.storage.tensor_files import StoredTensor, save_tensors
 from megatron_grpo.sync.adapter import merged
 from megatron_grpo.sync.buckets import Bucket, Form, fill_buckets
 
@@ -36,7 +36,7 @@ def read_constants(source: ModelSource, device: torch.device, bucket_bytes: int)
     return (bucket.to(device) for bucket in read_as_stored(source.constants, bucket_bytes))
 
 
-def read_as_stored(tensors: Mapping[str, Stored], bucket_bytes: int) -> Iterator[Bucket]:
+def read_as_stored(tensors: Mapping[str, StoredTensor], bucket_bytes: int) -> Iterator[Bucket]:
     """Stream tensors that are never trained, and so keep their precision whatever the run's dtype."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         shapes = {name: each.shape for name, each in tensors.items() if _NARROW.get(each.dtype, torch.float32) == dtype}

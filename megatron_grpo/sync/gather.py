@@ -43,7 +43,7 @@ class WeightGatherer:
         With `by_stage`, a destination gets only the tensors of its own pipeline stage, and no stage waits for another.
         """
         rank, layout, wanted = self.ranks.rank, self.ranks.layout, self.shapes
-        served = [destination for destination in destinations if rank in layout.model_copy(destination)]
+        served = [destination for destination in destinations if rank in layout.ranks_holding_model(destination)]
         if by_stage:
             stage = self.ranks.place.pipeline
             served = [destination for destination in served if layout.place(destination).pipeline == stage]
@@ -104,7 +104,7 @@ class WeightGatherer:
         layout = self.ranks.layout
         route: _Route = defaultdict(list)
         seen: set[Piece] = set()
-        for source in layout.model_copy(destination):
+        for source in layout.ranks_holding_model(destination):
             for parameter in self._names_by_rank[source]:
                 for piece in self.shard_of(parameter, layout, source).pieces:
                     if piece not in seen:

@@ -18,14 +18,14 @@ from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import Graphs
-from megatron_grpo.engines.embedded.memory_budget import Limits, Room
+from megatron_grpo.engines.embedded.memory_budget import CacheLimits, MemoryBudget
 from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.attention import decoding
 from megatron_grpo.kernels.head import sampling
 from megatron_grpo.models import open_model
-from megatron_grpo.models.layers.site import Stream
+from megatron_grpo.models.layers.site import ResidualStream
 from megatron_grpo.records import Request, Sampling
 from megatron_grpo.sync.buckets import Bucket
 from tests.support import oracle
@@ -92,8 +92,8 @@ def lead(request, monkeypatch):
 
 
 def limit_slots(monkeypatch, slots):
-    measure = Room.measure
-    monkeypatch.setattr(Room, "measure", lambda room, size: Limits(measure(room, size).rows, slots))
+    measure = MemoryBudget.measure
+    monkeypatch.setattr(MemoryBudget, "measure", lambda room, size: CacheLimits(measure(room, size).rows, slots))
 
 
 def settle(engine):
@@ -200,7 +200,7 @@ def test_by_default_all_that_fit_decode_at_once_in_one_allocation(tiny_model, en
 
 def test_the_room_is_shared_between_rows_and_their_tokens(tiny_model):
     model = open_model(tiny_model("qwen3_5_text")).architecture
-    small, large = (Room(model, RolloutConfig(cache_gib=gib), CPU, 200).measure(256) for gib in (0.001, 1))
+    small, large = (MemoryBudget(model, RolloutConfig(cache_gib=gib), CPU, 200).measure(256) for gib in (0.001, 1))
     assert 1 < small.rows < large.rows == 1024
     assert 200 * small.rows <= small.slots < (2**20 - small.rows * model.row_state_bytes) / 256
     assert 2**29 < large.slots * 256 + large.rows * model.row_state_bytes < 2**30
@@ -230,8 +230,8 @@ def test_recurrent_states_do_not_pile_up_over_an_episodes_turns(tiny_model, engi
         completions = complete(engine, requests)
         prompts = [[*prompt, *done.ids, 8] for prompt, done in zip(prompts, completions, strict=True)]
     assert_sampled_from({3: oracle.load(tiny_model("qwen3_5_text"))}, requests, completions)
-    cached = {node for _, last in engine._batch._finished for node in last.lineage()}
-    assert sum(bool(node.memories) for node in cached) == 4 < len(cached)
+    cached = {node for _, last in engine._batch._finished for node in last.path_to_root()}
+    assert sum(bool(node.states) for node in cached) == 4 < len(cached)
 
 
 def test_routing_is_that_of_transformers_from_the_cache_too(tiny_model, lead):
@@ -251,7 +251,7 @@ def test_float32_logits_are_not_rounded(tiny_model):
     with closing(EmbeddedEngine(source.architecture, context, RolloutConfig(), float32_logits=True)) as engine:
         decoder, hidden, head = engine._batch._decoder, torch.ones(3, 32).bfloat16(), torch.randn(261, 32).bfloat16()
         decoder.weights.tensors |= {"final_norm.weight": hidden[0], "embedding.weight": head}
-        logits = decoder.logits(Stream(hidden))
+        logits = decoder.logits(ResidualStream(hidden))
     torch.testing.assert_close(logits.double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
 
 

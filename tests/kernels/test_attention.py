@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_grpo.batching.packing import TokenSplit, pack
 from megatron_grpo.kernels.attention import forest, paths
 from megatron_grpo.kernels.attention.paths import Paths
-from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing, form_teams, list_items
+from megatron_grpo.kernels.attention.shared_reads import KeyReads, SharingLimits, find_shared_prefixes, list_items
 from megatron_grpo.kernels.choice import choose_kernels
 from tests.support.gpu import DEVICE
 from tests.support.gpu.host_reads import no_host_reads
@@ -156,9 +156,9 @@ def decode(kernels, query, entries, spans, window, sinks, sharing):
         0,
         *((table[1:, :-1] == table[:-1, :-1]) & (table[1:, 1:] < len(cache)) & (table[:-1, 1:] < len(cache))).sum(1),
     ]
-    own, ahead = list_items(form_teams(common, offsets, sharing), offsets, positions, sharing.stretch)
+    own, ahead = list_items(find_shared_prefixes(common, offsets, sharing), offsets, positions, sharing.stretch)
     arrays = table, positions, own, np.pad(ahead, ((0, bool(len(ahead))), (0, 0)))
-    reading = Reading(*(torch.from_numpy(each).to(DEVICE, torch.int32) for each in arrays))
+    reading = KeyReads(*(torch.from_numpy(each).to(DEVICE, torch.int32) for each in arrays))
     last = [span.queries[-1] for span in spans]
     return kernels.attend_rows(query[last], cache, reading, 0.3, window, sinks), last, ahead
 
@@ -196,11 +196,11 @@ def test_decoding_gives_what_a_whole_pass_does(kernels, heads, kv_heads, dim, wi
 
 @pytest.mark.parametrize("seed", range(30))
 def test_what_is_done_ahead_is_shared_and_never_overlaps(seed):
-    draw, sharing = np.random.default_rng(seed), Sharing(block=4, stretch=16, most_rows=5, least_keys=8)
+    draw, sharing = np.random.default_rng(seed), SharingLimits(block=4, stretch=16, most_rows=5, least_keys=8)
     common = [0, *draw.choice([0, 9, 9, 9, 33, 33, 33, 33, 48], draw.integers(30))]
     positions = np.maximum(common, [*common[1:], 0]) + draw.integers(40, size=len(common))
     offsets = np.arange(len(common)) * 100
-    own, ahead = list_items(form_teams(common, offsets, sharing), offsets, positions, 16)
+    own, ahead = list_items(find_shared_prefixes(common, offsets, sharing), offsets, positions, 16)
     done = np.zeros((len(common), 100), int)
     for first, count, offset, start, stop in ahead:
         assert (offset, start % 16, stop % 4) == (offsets[first], 0, 0)
@@ -214,7 +214,7 @@ def test_what_is_done_ahead_is_shared_and_never_overlaps(seed):
 
 def test_groups_under_one_system_prompt_each_read_their_whole_prompt_together():
     common = [300, *[1500] * 7] * 3 + [300] + [300, *[1500] * 3]
-    teams = form_teams([0, *common[1:]], np.arange(len(common)), Sharing(64, 2048, 10, 256))
+    teams = find_shared_prefixes([0, *common[1:]], np.arange(len(common)), SharingLimits(64, 2048, 10, 256))
     assert teams.items[:, [0, 1, 4]].tolist() == [[0, 8, 1472], [8, 8, 1472], [16, 8, 1472], [25, 4, 1472]]
 
 

@@ -12,7 +12,7 @@ from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.delta.rule import Tokens
 from megatron_grpo.kernels.layers.elementwise import GEGLU, Gating
 from megatron_grpo.kernels.layers.functions import Grouping, swiglu
-from megatron_grpo.kernels.layers.norms import Destination, HeadNorms, Norm, Rotation
+from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Norm, Rotation
 from tests.support.gpu import DEVICE
 
 MANY = 1100 if DEVICE == "cuda" else 5  # rows; more than a backward pass has programs
@@ -92,7 +92,7 @@ def test_heads_are_normed_and_turned_as_by_transformers(kernels, dtype, rows, he
     rotation = Rotation(1.3 * angles.cos(), 1.3 * angles.sin()) if turned else None
 
     def ours(joined, *weights, destination=None):
-        return kernels.turn_heads(joined, kv_heads, rotation, norm and HeadNorms(norm, *weights), destination)
+        return kernels.rotate_heads(joined, kv_heads, rotation, norm and HeadNorms(norm, *weights), destination)
 
     def exact(joined, *weights):
         *turning, value = joined.split([heads, kv_heads, kv_heads], 1)
@@ -112,7 +112,7 @@ def test_heads_are_normed_and_turned_as_by_transformers(kernels, dtype, rows, he
     assert_close_functions(ours, exact, *inputs)
     cache, slots = inputs[0].new_zeros(2 * rows, 2 * kv_heads, dim), torch.randperm(2 * rows, device=DEVICE)[:rows]
     with torch.no_grad():
-        (query, entries), (same_query, _) = ours(*inputs), ours(*inputs, destination=Destination(cache, slots))
+        (query, entries), (same_query, _) = ours(*inputs), ours(*inputs, destination=CacheDestination(cache, slots))
     assert torch.equal(query, same_query)
     assert torch.equal(cache, torch.zeros_like(cache).index_copy_(0, slots, entries))
 

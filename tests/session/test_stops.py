@@ -15,7 +15,7 @@ from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.errors import InputError
 from megatron_grpo.learner.learner import Learner
 from megatron_grpo.models import ModelSource
-from megatron_grpo.parallel.monitor import Whereabouts, blame
+from megatron_grpo.parallel.monitor import Whereabouts, find_stuck_rank
 from tests.support.runs import Run, start, train, wait_for
 from tests.support.sweep import swept_after
 
@@ -112,7 +112,7 @@ def test_a_hung_rank_is_named_with_its_phase(live, fault, message):
 
 
 def test_no_rank_is_blamed_when_all_wait():
-    report = blame({rank: Whereabouts("train", "optimizer.py", 7, awaits_peers=True) for rank in range(2)})
+    report = find_stuck_rank({rank: Whereabouts("train", "optimizer.py", 7, awaits_peers=True) for rank in range(2)})
     assert report == "every rank waits for another or for its device; rank 0 is in train, at optimizer.py:7"
 
 

@@ -63,4 +63,4 @@ def assert_logprobs_match_transformers(folder):
 
 
 async def rest(engine):
-    engine.rest()
+    engine.forget_prefixes()

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from megatron_grpo.backend import site
-from megatron_grpo.backend.forest import Lineage
+from megatron_grpo.backend.forest import SegmentedForest
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.cli.main import main
 from megatron_grpo.engines.embedded import cache, decoder
@@ -18,7 +18,7 @@ from megatron_grpo.models.layers import LatentAttention, Router, experts
 from megatron_grpo.parallel.world import join_world
 from tests.support.recorded import merged
 
-RankSite, attend, lineage_of, head_of = site.RankSite, site.RankSite.attend, Lineage.of, LatentAttention._head
+RankSite, attend, forest_of, head_of = site.RankSite, site.RankSite.attend, SegmentedForest.of, LatentAttention._head
 
 
 def verify_each(cases):
@@ -47,11 +47,11 @@ SPLIT = {"parallel": {"tensor": 2, "sequence": True}}
 
 
 def branches_start_afresh(parents, *rest):
-    return lineage_of(np.where(parents == np.arange(len(parents)) - 1, parents, -1), *rest)
+    return forest_of(np.where(parents == np.arange(len(parents)) - 1, parents, -1), *rest)
 
 
 def attending(change):
-    return RankSite, "attend", lambda self, lookback, *rest: attend(self, *change(lookback, *rest))
+    return RankSite, "attend", lambda self, attention, *rest: attend(self, *change(attention, *rest))
 
 
 def never_replayed(tape, layer, chosen):
@@ -63,7 +63,7 @@ GRADIENTS = r"gradients .*MISMATCH"
 FAULTS = {
     "a window is one token too wide": (
         "mistral",
-        attending(lambda lookback, *rest: (replace(lookback, window=lookback.window + 1), *rest)),
+        attending(lambda attention, *rest: (replace(attention, window=attention.window + 1), *rest)),
         GRADIENTS,
     ),
     "a sink counts twice": ("gpt_oss", attending(lambda *rest: (*rest[:-1], rest[-1] + np.log(2))), GRADIENTS),
@@ -100,10 +100,10 @@ FAULTS = {
         (RankSite, "constant", lambda self, name: torch.zeros(())),
         r"routing .*MISMATCH",
     ),
-    "a branch loses its parent's state": ("qwen3_5_text", (Lineage, "of", branches_start_afresh), GRADIENTS),
+    "a branch loses its parent's state": ("qwen3_5_text", (SegmentedForest, "of", branches_start_afresh), GRADIENTS),
     "the engine keeps a wrong state for the next turn": (
         "qwen3_5_text",
-        (cache.Cache, "memories_of", lambda self, lane, real=cache.Cache.memories_of: real(self, 1)),
+        (cache.Cache, "states_of", lambda self, lane, real=cache.Cache.states_of: real(self, 1)),
         r"engine log-probs .*MISMATCH",
     ),
     "the trainer's routing is not replayed": (

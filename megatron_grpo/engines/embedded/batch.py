@@ -13,10 +13,10 @@ import torch
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import ActiveRow, Draft
 from megatron_grpo.engines.embedded.graphs import Download
-from megatron_grpo.engines.embedded.memory_budget import Limits, Room
-from megatron_grpo.engines.embedded.prefill import Piece, Prefill, passes_of, pieces_of
-from megatron_grpo.engines.embedded.prefixes import Node, PrefixTree
-from megatron_grpo.engines.embedded.step import Steps
+from megatron_grpo.engines.embedded.memory_budget import CacheLimits, MemoryBudget
+from megatron_grpo.engines.embedded.prefill import Prefill, PrefillChunk, group_into_passes, split_context
+from megatron_grpo.engines.embedded.prefixes import PrefixNode, PrefixTree
+from megatron_grpo.engines.embedded.step import StepLauncher
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.parallel import heartbeat
@@ -31,18 +31,20 @@ _HEADROOM = 256  # steps that every row must have slots for before another row j
 class Batch:
     """The prefix cache holds the contexts of the rows and, in the slots that those leave, finished sequences.
 
-    The device runs `lead` steps ahead of the tokens that the host has seen, so a row may run so many past its stop.
+    The device is `steps_ahead` of the tokens that the host has seen, so a row may run so many steps past its stop.
     """
 
-    def __init__(self, decoder: Decoder, steps: Steps, room: Room, lead: int, closed: threading.Event) -> None:
-        self._decoder, self._cache, self._steps, self._room = decoder, decoder.cache, steps, room
-        self._lead, self._closed = lead, closed
-        self._limits: Limits | None = None
+    def __init__(
+        self, decoder: Decoder, steps: StepLauncher, budget: MemoryBudget, steps_ahead: int, closed: threading.Event
+    ) -> None:
+        self._decoder, self._cache, self._steps, self._budget = decoder, decoder.cache, steps, budget
+        self._steps_ahead, self._closed = steps_ahead, closed
+        self._limits: CacheLimits | None = None
         self._waiting: deque[Draft] = deque()
         self._rows: list[ActiveRow] = []  # in `ActiveRow.order`
         self._launched: deque[tuple[list[ActiveRow], Download]] = deque()
         self._prefixes = PrefixTree(self._cache.slots)
-        self._finished: deque[tuple[Node, Node]] = deque()  # where each one's context ends, and where it ends
+        self._finished: deque[tuple[PrefixNode, PrefixNode]] = deque()  # each one's context, and its whole sequence
         self._is_full = False  # nothing more can join until a row leaves
         self._numbers = count()
         self._has_warned = False
@@ -59,7 +61,7 @@ class Batch:
         if rows := self._rows_with_room():
             self._launched.append((rows, self._steps.launch(rows)))
         ended: dict[Draft, Completion] = {}
-        while len(self._launched) > (self._lead if rows else 0):
+        while len(self._launched) > (self._steps_ahead if rows else 0):
             ended |= self._collect(*self._launched.popleft(), version)
         heartbeat.beat()
         return ended
@@ -68,7 +70,7 @@ class Batch:
     def forget(self) -> None:
         """Drop all that was computed from the weights. The rows go back to the front of the queue."""
         self._launched.clear()
-        self._set_aside(self._rows)
+        self._preempt(self._rows)
         self._evict(len(self._finished))
         self._cache.slots.reorder()  # their numbers order the rows, which must not depend on what came before
         self._cache.lanes.reorder()
@@ -92,8 +94,8 @@ class Batch:
         self._prefixes, self._limits = PrefixTree(self._cache.slots), None
 
     @property
-    def limits(self) -> Limits:
-        self._limits = self._limits or self._room.measure(self._cache.slot_bytes)
+    def limits(self) -> CacheLimits:
+        self._limits = self._limits or self._budget.measure(self._cache.slot_bytes)
         return self._limits
 
     def _admit(self) -> None:
@@ -102,8 +104,8 @@ class Batch:
         if wanted > cache.lanes.size:
             cache.grow_lanes(min(max(wanted, 2 * cache.lanes.size), self.limits.rows))
         headroom = sum(min(row.steps_left, _HEADROOM) for row in self._rows)
-        joined: dict[Node, list[ActiveRow]] = defaultdict(list)
-        pieces: list[Piece] = []
+        joined: dict[PrefixNode, list[ActiveRow]] = defaultdict(list)
+        chunks: list[PrefillChunk] = []
         while self._waiting and cache.lanes.free:
             draft = self._waiting[0]
             context, headroom = draft.all_ids()[:-1], headroom + min(draft.most_tokens - len(draft.ids), _HEADROOM)
@@ -113,31 +115,31 @@ class Batch:
                 if self._rows:
                     self._prefixes.release(known)
                     break
-                self._overdraw(needed)
+                self._grow_past_limit(needed)
             last = self._prefixes.extend(known, context[known.length :], cache.slots.take(needed))
             if last in joined:
                 slots = joined[last][0].context_slots
             else:
                 slots = last.all_slots()
-                pieces += pieces_of(context, last, slots, known.length, self._decoder)
+                chunks += split_context(context, last, slots, known.length, self._decoder)
             row = ActiveRow(
                 self._waiting.popleft(), last, slots, int(cache.lanes.take(1)[0]), next(self._numbers), len(draft.ids)
             )
             joined[last].append(row)
             insort(self._rows, row, key=ActiveRow.order)
         self._is_full = bool(self._waiting)
-        self._warn_if_cramped()
-        for together in passes_of(pieces, cache.device):
+        self._warn_if_cache_is_small()
+        for together in group_into_passes(chunks, cache.device):
             if self._closed.is_set():
                 raise RunError("the engine was closed")
             Prefill(self._decoder, together).run()
             heartbeat.beat()
         for last, rows in joined.items():
             tokens = [(row.draft.ids or row.draft.request.prompt_ids)[-1] for row in rows]
-            cache.start([row.lane for row in rows], tokens, rows[0].context_slots, last.memories)
+            cache.start([row.lane for row in rows], tokens, rows[0].context_slots, last.states)
 
-    def _warn_if_cramped(self) -> None:
-        enough = min(_FEW_ROWS, self._room.config.max_sequences or _FEW_ROWS)
+    def _warn_if_cache_is_small(self) -> None:
+        enough = min(_FEW_ROWS, self._budget.config.max_sequences or _FEW_ROWS)
         if self._waiting and len(self._rows) < enough and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -153,10 +155,10 @@ class Batch:
             if self._launched:  # its tokens may end some rows
                 return []
             if len(rows) == 1:
-                self._overdraw(1)
+                self._grow_past_limit(1)
                 break
             rows.remove(newest := max(rows, key=lambda row: row.number))
-            self._set_aside([newest])
+            self._preempt([newest])
         return rows
 
     def _make_room(self, count: int) -> bool:
@@ -164,19 +166,19 @@ class Batch:
         slots = self._cache.slots
         if slots.free < count and slots.size < self.limits.slots:
             self._cache.grow_slots(
-                min(max(slots.size - slots.free + self._demand(), 2 * slots.size), self.limits.slots)
+                min(max(slots.size - slots.free + self._most_slots_needed(), 2 * slots.size), self.limits.slots)
             )
         while slots.free < count and self._finished:
             self._evict()
         return slots.free >= count
 
-    def _overdraw(self, count: int) -> None:
+    def _grow_past_limit(self, count: int) -> None:
         """Give a lone row the slots that it needs, whatever the limit."""
         slots = self._cache.slots
         if slots.free < count:
             self._cache.grow_slots(slots.size - slots.free + count + _HEADROOM)
 
-    def _demand(self) -> int:
+    def _most_slots_needed(self) -> int:
         """The most slots that the rows and the next drafts can come to need. A group's requests share their list."""
         drafts = list(islice(self._waiting, self.limits.rows))
         prompts = {id(draft.request.prompt_ids): len(draft.request.prompt_ids) for draft in drafts}
@@ -191,11 +193,11 @@ class Batch:
         ]
         for row in ended:
             self._note_routing(row)
-            self._keep(row)
+            self._cache_finished(row)
         self._remove(ended)
         return {row.draft: row.draft.completion() for row in ended}
 
-    def _keep(self, row: ActiveRow) -> None:
+    def _cache_finished(self, row: ActiveRow) -> None:
         """Move a finished row's slots into the prefix cache, where an agent's next turn will find them."""
         if len(self._finished) == self.limits.rows:
             self._evict()
@@ -204,7 +206,7 @@ class Batch:
         repeated = known.length - row.context.length
         last = self._prefixes.extend(known, inputs[known.length :], np.array(row.slots[repeated:], np.int64))
         del row.slots[repeated:]
-        last.memories = last.memories or self._cache.memories_of(row.lane)
+        last.states = last.states or self._cache.states_of(row.lane)
         self._finished.append((row.context, last))
 
     def _evict(self, count: int = 1) -> None:
@@ -212,9 +214,9 @@ class Batch:
         oldest = [self._finished.popleft() for _ in range(count)]
         for _, last in oldest:
             self._prefixes.release(last)
-        self._drop_unused_memories([node for ends in oldest for node in ends])
+        self._drop_unused_states([node for ends in oldest for node in ends])
 
-    def _set_aside(self, rows: list[ActiveRow]) -> None:
+    def _preempt(self, rows: list[ActiveRow]) -> None:
         for row in sorted(rows, key=lambda row: -row.number):
             self._note_routing(row)
             self._waiting.appendleft(row.draft)
@@ -229,7 +231,7 @@ class Batch:
             self._cache.slots.give_back(row.slots)
             self._cache.lanes.give_back([row.lane])
         self._rows, self._is_full = [row for row in self._rows if not row.has_left], False
-        self._drop_unused_memories([row.context for row in rows])
+        self._drop_unused_states([row.context for row in rows])
 
     def _note_routing(self, row: ActiveRow) -> None:
         """Copy the row's new expert choices into its draft. This waits for the device."""
@@ -238,9 +240,9 @@ class Batch:
             new = slots[len(draft.routing) : len(draft.request.prompt_ids) + len(draft.ids) - 1]
             draft.routing.extend(self._cache.routing[upload(new, self._cache.device)].cpu().numpy())
 
-    def _drop_unused_memories(self, nodes: Collection[Node]) -> None:
+    def _drop_unused_states(self, nodes: Collection[PrefixNode]) -> None:
         """Drop states that no sequence ends in. Earlier turns stay cached, but a state for each would be too much."""
-        if self._cache.memories:
+        if self._cache.states:
             used = {*(row.context for row in self._rows), *(node for ends in self._finished for node in ends)}
             for node in set(nodes) - used:
-                node.memories = {}
+                node.states = {}

@@ -1,6 +1,6 @@
 """What the engine keeps on the device: a slot for each token, and a lane for each row of the batch.
 
-Slot 0 and lane 0 take what padding writes. Tensors keep their addresses until `moves` changes.
+Slot 0 and lane 0 take what padding writes. Tensors keep their addresses until `reallocations` changes.
 """
 
 from collections.abc import Sequence
@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megatron_grpo.kernels.delta.net import Memory
+from megatron_grpo.kernels.delta.net import DeltaState
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers import DeltaNet
 
 Slots = NDArray[np.int64]
-Memories = dict[int, Memory]  # of one sequence, by recurrent layer
+DeltaStates = dict[int, DeltaState]  # of one sequence, by recurrent layer
 
 _LEAST_WIDTH = 2048
 
 
-class Numbers:
+class FreeList:
     """The free numbers from 1 to `size`. The last to come back goes out first, as its memory is warm."""
 
     def __init__(self) -> None:
@@ -52,28 +52,28 @@ class Cache:
         self._model, self._dtype, self.device, self._keeps_routing = model, dtype, device, keeps_routing
         routing_bytes = 2 * int(np.prod(model.routing_shape)) if keeps_routing else 0
         self.slot_bytes = max(model.cache_width * dtype.itemsize + routing_bytes, 1)
-        self.moves = 0
+        self.reallocations = 0
         self.free()
 
     def free(self) -> None:
         mixers = dict(enumerate(layer.mixer for layer in self._model.layers))
         # By attention layer: [slots, the key heads and then the value heads, dim]
         self.entries = {
-            index: self._empty(self._dtype, 2 * mixer.lookback.kv_heads, mixer.lookback.dim)
+            index: self._empty(self._dtype, 2 * mixer.attention.kv_heads, mixer.attention.dim)
             for index, mixer in mixers.items()
-            if mixer.lookback
+            if mixer.attention
         }
         self.routing = self._empty(torch.int16, *self._model.routing_shape) if self._keeps_routing else None
         # These three are by lane.
         self.table = self._empty(torch.int32, _LEAST_WIDTH)  # the slot of each position
         self.tokens = self._empty(torch.int64)  # the next input
-        self.memories = {
-            index: mixer.blank_memory(self._dtype, self.device)
+        self.states = {
+            index: mixer.empty_state(self._dtype, self.device)
             for index, mixer in mixers.items()
             if isinstance(mixer, DeltaNet)
         }
-        self.slots, self.lanes = Numbers(), Numbers()
-        self.moves += 1
+        self.slots, self.lanes = FreeList(), FreeList()
+        self.reallocations += 1
 
     def grow_slots(self, size: int) -> None:
         """Grow one layer at a time, so that little ever exists twice. Nothing reads a slot before it is written."""
@@ -82,50 +82,50 @@ class Cache:
         if self.routing is not None:
             self.routing = _extended(self.routing, size + 1)
         self.slots.grow(size)
-        self.moves += 1
+        self.reallocations += 1
 
     def grow_lanes(self, size: int) -> None:
         self.table, self.tokens = _extended(self.table, size + 1), _extended(self.tokens, size + 1)
-        for layer, memory in self.memories.items():
-            self.memories[layer] = Memory(*(_extended(part, size + 1) for part in memory))
+        for layer, state in self.states.items():
+            self.states[layer] = DeltaState(*(_extended(part, size + 1) for part in state))
         self.lanes.grow(size)
-        self.moves += 1
+        self.reallocations += 1
 
     def widen(self, positions: int) -> None:
         """Grow the table until each lane holds so many positions."""
         if positions > self.table.shape[1]:
             self.table = _extended(self.table, 1 << (positions - 1).bit_length(), dim=1)
-            self.moves += 1
+            self.reallocations += 1
 
-    def start(self, lanes: list[int], tokens: list[int], context: Slots, memories: Memories) -> None:
+    def start(self, lanes: list[int], tokens: list[int], context: Slots, states: DeltaStates) -> None:
         """Set up the lanes of rows that continue one context, each with its next token."""
         self.widen(len(context))
         given = upload(np.concatenate([lanes, tokens, context]), self.device)
         places, inputs, slots = given.split_with_sizes([len(lanes), len(tokens), len(context)])
         self.tokens.index_copy_(0, places, inputs)
         self.table[:, : len(slots)].index_copy_(0, places, slots.int().expand(len(places), -1))
-        for layer, memory in self.memories.items():
-            for index, part in enumerate(memory):
-                if memories:
-                    part.index_copy_(0, places, memories[layer][index].expand(len(places), *part.shape[1:]))
+        for layer, state in self.states.items():
+            for index, part in enumerate(state):
+                if states:
+                    part.index_copy_(0, places, states[layer][index].expand(len(places), *part.shape[1:]))
                 else:
                     part.index_fill_(0, places, 0)
 
-    def memories_of(self, lane: int) -> Memories:
-        return {layer: one_of(memory, lane) for layer, memory in self.memories.items()}
+    def states_of(self, lane: int) -> DeltaStates:
+        return {layer: state_of(state, lane) for layer, state in self.states.items()}
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         """Return a tensor that has only entry 0, which padding writes to."""
         return torch.zeros(1, *shape, dtype=dtype, device=self.device)
 
 
-def joined(memories: Sequence[Memory]) -> Memory:
-    return Memory(*map(torch.cat, zip(*memories, strict=True)))
+def joined(states: Sequence[DeltaState]) -> DeltaState:
+    return DeltaState(*map(torch.cat, zip(*states, strict=True)))
 
 
-def one_of(memory: Memory, sequence: int) -> Memory:
+def state_of(state: DeltaState, sequence: int) -> DeltaState:
     """Return a copy of one sequence's state, as a view would keep those of all sequences alive."""
-    return Memory(*(part[sequence, None].clone() for part in memory))
+    return DeltaState(*(part[sequence, None].clone() for part in state))
 
 
 def _extended(tensor: torch.Tensor, size: int, dim: int = 0) -> torch.Tensor:

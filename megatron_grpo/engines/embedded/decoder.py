@@ -5,11 +5,12 @@ from typing import Protocol
 import torch
 
 from megatron_grpo.engines.embedded.cache import Cache
-from megatron_grpo.engines.embedded.weights import Weights
+from megatron_grpo.engines.embedded.weights import EngineWeights
 from megatron_grpo.kernels.choice import Kernels
+from megatron_grpo.kernels.delta.net import DeltaInputs
 from megatron_grpo.kernels.layers.functions import Grouping
-from megatron_grpo.kernels.layers.norms import Destination, HeadNorms, Rotation
-from megatron_grpo.models.layers.site import Lookback, Routing, RunExperts, Site, Stream, Tensor
+from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Rotation
+from megatron_grpo.models.layers.site import AttentionSpec, ResidualStream, Routing, RunExperts, Site, Tensor
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM
 
@@ -17,22 +18,22 @@ from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM
 class Past(Protocol):
     """How the tokens of a forward pass meet the earlier ones of their sequences."""
 
-    def attend(self, query: Tensor, entries: Tensor, lookback: Lookback, sinks: Tensor | None) -> Tensor:
+    def attend(self, query: Tensor, entries: Tensor, attention: AttentionSpec, sinks: Tensor | None) -> Tensor:
         """Attend to the earlier tokens. `entries` is a layer's whole cache, with the pass's own tokens in it."""
 
-    def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
+    def run_delta_net(self, layer: int, inputs: DeltaInputs) -> Tensor:
         """Run the delta net of that layer, as `Site.run_delta_net` does."""
 
 
 class Decoder:
-    def __init__(self, weights: Weights, cache: Cache, kernels: Kernels, float32_logits: bool) -> None:
+    def __init__(self, weights: EngineWeights, cache: Cache, kernels: Kernels, float32_logits: bool) -> None:
         self.weights, self.cache, self.kernels, self.model = weights, cache, kernels, weights.model
         self._logits_dtype = torch.float32 if float32_logits else weights.dtype
 
-    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, past: Past) -> Stream:
+    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, past: Past) -> ResidualStream:
         """Run all layers, and fill each token's slot of the cache."""
-        stream = Stream(self.model.scale_embeddings(self.weights.tensors[EMBEDDING].index_select(0, tokens)))
-        site = _Site(self, positions, slots, past)
+        stream = ResidualStream(self.model.scale_embeddings(self.weights.tensors[EMBEDDING].index_select(0, tokens)))
+        site = _DecoderSite(self, positions, slots, past)
         for index, layer in enumerate(self.model.layers):
             site.enter(index)
             stream = layer.forward(stream, site)
@@ -40,13 +41,13 @@ class Decoder:
             self.cache.routing.index_copy_(0, slots, as_routing(site.chosen))
         return stream
 
-    def logits(self, stream: Stream) -> Tensor:
+    def logits(self, stream: ResidualStream) -> Tensor:
         """Return logits that are not divided by `logit_divisor`, which counts as a factor of the temperature."""
         _, hidden = self.kernels.add_norm(*stream, self.weights.tensors[FINAL_NORM], self.model.final_norm)
         return self.kernels.linear(hidden, self.weights.head, None, self._logits_dtype)
 
 
-class _Site(Site):
+class _DecoderSite(Site):
     """The site of all layers in one forward pass. `enter` says which layer runs next."""
 
     def __init__(self, decoder: Decoder, positions: Tensor, slots: Tensor, past: Past) -> None:
@@ -73,16 +74,16 @@ class _Site(Site):
         return self._tensors[self._decoder.model.layer_prefix(self._index) + name]
 
     def attend(
-        self, lookback: Lookback, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
+        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
     ) -> Tensor:
-        destination = Destination(self._decoder.cache.entries[self._index], self._slots)
-        query, entries = self.kernels.turn_heads(
-            heads, kv_heads, self._rotations.get(lookback.rope), norms, destination
+        destination = CacheDestination(self._decoder.cache.entries[self._index], self._slots)
+        query, entries = self.kernels.rotate_heads(
+            heads, kv_heads, self._rotations.get(attention.rope), norms, destination
         )
-        return self._past.attend(query, entries, lookback, sinks)
+        return self._past.attend(query, entries, attention, sinks)
 
-    def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        return self._past.recur(self._index, inputs, taps, log_decay, strength, key_dim)
+    def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
+        return self._past.run_delta_net(self._index, inputs)
 
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
         self.chosen.append(routing.chosen)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_grpo.engines.embedded.cache import Slots
-from megatron_grpo.engines.embedded.prefixes import Node
+from megatron_grpo.engines.embedded.prefixes import PrefixNode
 from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from megatron_grpo.records import Completion, FinishReason, Request
 
@@ -64,14 +64,14 @@ class Draft:
 @dataclass(eq=False, slots=True)
 class ActiveRow:
     draft: Draft
-    context: Node  # all but the last of the tokens that the draft had when it joined
+    context: PrefixNode  # all but the last of the tokens that the draft had when it joined
     context_slots: Slots
     lane: int
     number: int  # in the order of joining
     drawn: int  # tokens of the draft that steps have been launched for. The newest may not have arrived
     slots: list[int] = field(default_factory=list)  # those that its own steps have filled
     has_left: bool = False
-    neighbour: Node | None = None  # the context of the row before it, when that was last compared
+    neighbour: PrefixNode | None = None  # the context of the row before it, when that was last compared
     common: int = 0  # the length of the prefix that those two contexts share
 
     @property

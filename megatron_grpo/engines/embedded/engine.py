@@ -22,10 +22,10 @@ from megatron_grpo.engines.embedded.cache import Cache
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import CudaCapture, Graphs
-from megatron_grpo.engines.embedded.memory_budget import Room
-from megatron_grpo.engines.embedded.step import Steps
+from megatron_grpo.engines.embedded.memory_budget import MemoryBudget
+from megatron_grpo.engines.embedded.step import StepLauncher
 from megatron_grpo.engines.embedded.stop_texts import StopTokens
-from megatron_grpo.engines.embedded.weights import Weights
+from megatron_grpo.engines.embedded.weights import EngineWeights
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.choice import Kernels, choose_kernels
@@ -33,7 +33,7 @@ from megatron_grpo.models import Architecture
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket, Form, WholeWeights, checked
 
-_SOFT = 1
+_OMP_PAUSE_SOFT = 1
 
 
 class EmbeddedEngine(Engine):
@@ -46,9 +46,9 @@ class EmbeddedEngine(Engine):
         float32_logits: bool = False,
     ) -> None:
         device = torch.empty(0, device=context.device).device  # with its index, for other threads
-        self._weights, self._shapes = Weights(model, context.adapter, context.dtype, device), context.shapes
+        self._weights, self._shapes = EngineWeights(model, context.adapter, context.dtype, device), context.shapes
         self.max_tokens = context.max_tokens
-        self._room = Room(model, config, device, context.max_tokens)
+        self._budget = MemoryBudget(model, config, device, context.max_tokens)
         self._stop_tokens = cache(
             partial(StopTokens, cache(partial(load_tokenizer, context.described_in or context.model_folder)))
         )
@@ -59,9 +59,9 @@ class EmbeddedEngine(Engine):
         # Only the compute thread touches the batch.
         storage = Cache(model, context.dtype, device, keeps_routing=context.routed is not None)
         decoder = Decoder(self._weights, storage, choose_kernels(kernels, device.type, context.dtype), float32_logits)
-        graphs, lead = _pace(device, decoder.kernels)
+        graphs, steps_ahead = _pace(device, decoder.kernels)
         self._capturing = graphs.capturing
-        self._batch = Batch(decoder, Steps(decoder, graphs), self._room, lead, self._closed)
+        self._batch = Batch(decoder, StepLauncher(decoder, graphs), self._budget, steps_ahead, self._closed)
         self._compute = ThreadPoolExecutor(1, "decoding")
         self._compute.submit(_use_device, device, context.dtype).result()
         # Only the event loop uses the attributes below.
@@ -69,7 +69,7 @@ class EmbeddedEngine(Engine):
         self._answers: dict[Draft, asyncio.Future[Completion]] = {}  # until the batch is rid of the draft
         self._arrived: list[Draft] = []
         self._cancelled: set[Draft] = set()
-        self._turn = asyncio.Lock()  # held for a step, or for a pause
+        self._batch_lock = asyncio.Lock()  # held for a step, or for a pause
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Completion:
@@ -87,24 +87,24 @@ class EmbeddedEngine(Engine):
             self._cancelled.add(draft)
             raise
 
-    def rest(self) -> None:
+    def forget_prefixes(self) -> None:
         if not self._closed.is_set():
             self._compute.submit(self._batch.forget)  # the cache's memory stays, and so its graphs
-            self._compute.submit(dismiss_workers)
+            self._compute.submit(end_openmp_workers)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         if self._is_paused:
             yield
             return
-        self.loop.run(self._turn.acquire())
+        self.loop.run(self._batch_lock.acquire())
         self._is_paused = True
         try:
             yield
         finally:
             self._is_paused = False
             if not self._closed.is_set():
-                self.loop.run(self._give_up_turn())
+                self.loop.run(self._unlock_batch())
 
     def use_weights(self, whole: WholeWeights, version: int, copies: bool) -> None:
         """Take the trainer's tensors in place of a stream. Without `copies`, `release` before they change."""
@@ -128,11 +128,11 @@ class EmbeddedEngine(Engine):
 
     def run_beside_training(self, reserved: int) -> None:
         """From now on, leave `reserved` bytes to training, and capture graphs only inside `allowing_captures`."""
-        self._room.reserved = reserved
+        self._budget.reserved = reserved
         self._capturing.acquire()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def allowing_captures(self) -> Iterator[None]:
         """After `run_beside_training`, let the engine capture graphs. The caller leaves the device alone inside."""
         self._capturing.release()
         try:
@@ -164,14 +164,14 @@ class EmbeddedEngine(Engine):
             self._compute.submit(self._batch.forget).result()
             yield
             self._version = version
-            dismiss_workers()
+            end_openmp_workers()
 
-    async def _give_up_turn(self) -> None:
-        self._turn.release()
+    async def _unlock_batch(self) -> None:
+        self._batch_lock.release()
 
     async def _drive(self) -> None:
         while self._answers:
-            async with self._turn:
+            async with self._batch_lock:
                 try:
                     await self._step()
                 except Exception as error:
@@ -216,11 +216,11 @@ def _use_device(device: torch.device, dtype: torch.dtype) -> None:
             torch.nn.functional.linear(square, square, bias)
 
 
-def dismiss_workers() -> None:
+def end_openmp_workers() -> None:
     """End the calling thread's OpenMP workers. Its next parallel operation starts new ones.
 
     Each thread that runs torch gets workers of its own. Once all of them together outnumber the cores, they sleep
     between operations, even if only one thread has work. Waking them doubles the time of a small operation.
     """
     if torch.backends.openmp.is_available() and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
-        pause(_SOFT)
+        pause(_OMP_PAUSE_SOFT)

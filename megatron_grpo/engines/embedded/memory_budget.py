@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_grpo.config.sections.training import RolloutConfig
-from megatron_grpo.kernels.layers.linear import USUAL_ROWS
+from megatron_grpo.kernels.layers.linear import PADDED_ROW_COUNTS
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel.free_memory import free_bytes, host_share, usable_bytes
 
@@ -16,20 +16,20 @@ _BYTES_OF_A_LOGIT = {"cuda": 4, "cpu": 12}  # a CPU also holds their softmax
 _LEAST_SHARE = 0.05  # of a GPU. The memory plan allows for the longest row, and leaves three times this unused
 
 
-class Limits(NamedTuple):
+class CacheLimits(NamedTuple):
     rows: int
     slots: int
 
 
 @dataclass
-class Room:
+class MemoryBudget:
     model: Architecture
     config: RolloutConfig
     device: torch.device
     max_tokens: int  # of a row
     reserved: int = 0  # bytes that training needs while the engine samples
 
-    def measure(self, slot_bytes: int) -> Limits:
+    def measure(self, slot_bytes: int) -> CacheLimits:
         """Return the limits that the free memory allows. Call it while the engine holds nothing."""
         if self.config.cache_gib:
             room = int(self.config.cache_gib * 2**30)
@@ -42,5 +42,5 @@ class Room:
         row_bytes = self.model.row_state_bytes + 32 * self.max_tokens
         row_bytes += _BYTES_OF_A_LOGIT[self.device.type] * self.model.vocab_size
         fitting = room // (row_bytes + min(self.max_tokens, _USUAL_TOKENS) * slot_bytes)
-        rows = max(min(self.config.max_sequences or _MOST_ROWS, USUAL_ROWS[-1], fitting), 1)
-        return Limits(rows, max(room - rows * row_bytes, 0) // slot_bytes)
+        rows = max(min(self.config.max_sequences or _MOST_ROWS, PADDED_ROW_COUNTS[-1], fitting), 1)
+        return CacheLimits(rows, max(room - rows * row_bytes, 0) // slot_bytes)

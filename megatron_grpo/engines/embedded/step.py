@@ -16,23 +16,29 @@ from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import ActiveRow, Distribution
 from megatron_grpo.engines.embedded.graphs import Download, Graphs
 from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS
-from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing, Teams, form_teams, list_items
-from megatron_grpo.kernels.delta.net import step_delta_net_
+from megatron_grpo.kernels.attention.shared_reads import (
+    KeyReads,
+    SharedPrefixes,
+    SharingLimits,
+    find_shared_prefixes,
+    list_items,
+)
+from megatron_grpo.kernels.delta.net import DeltaInputs, step_delta_net_
 from megatron_grpo.kernels.head.chunks import logprobs_of
 from megatron_grpo.kernels.head.sampling import sample_likeliest
-from megatron_grpo.kernels.layers.linear import USUAL_ROWS
-from megatron_grpo.models.layers.site import Lookback, Tensor
+from megatron_grpo.kernels.layers.linear import PADDED_ROW_COUNTS
+from megatron_grpo.models.layers.site import AttentionSpec, Tensor
 
-_NO_SHARING = Sharing(block=1, stretch=1 << 30, most_rows=1, least_keys=1)
+_NO_SHARING = SharingLimits(block=1, stretch=1 << 30, most_rows=1, least_keys=1)
 
 
-class _Lineup(NamedTuple):
+class _StepLayout(NamedTuple):
     """What stays the same for as long as the batch has the same rows. Arrays include the padding."""
 
     rows: list[ActiveRow]
     lanes: np.ndarray
     offsets: np.ndarray  # of each lane in the cache's table
-    teams: Teams
+    prefixes: SharedPrefixes
     distributions: tuple[Distribution, ...]
     choices: np.ndarray  # each row's index in `distributions`
 
@@ -42,24 +48,24 @@ class _Decoding:
     """The `Past` of a decoding step, in which each row has one new token."""
 
     decoder: Decoder
-    reading: Reading
+    reads: KeyReads
     lanes: Tensor
 
-    def attend(self, query: Tensor, entries: Tensor, lookback: Lookback, sinks: Tensor | None) -> Tensor:
-        return self.decoder.kernels.attend_rows(query, entries, self.reading, lookback.scale, lookback.window, sinks)
+    def attend(self, query: Tensor, entries: Tensor, attention: AttentionSpec, sinks: Tensor | None) -> Tensor:
+        return self.decoder.kernels.attend_rows(query, entries, self.reads, attention.scale, attention.window, sinks)
 
-    def recur(self, layer: int, inputs: Tensor, taps: Tensor, decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        memory = self.decoder.cache.memories[layer]
-        return step_delta_net_(inputs, taps, decay, strength, key_dim, memory, self.lanes, self.decoder.kernels)
+    def run_delta_net(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        state = self.decoder.cache.states[layer]
+        return step_delta_net_(inputs, state, self.lanes, self.decoder.kernels)
 
 
-class Steps:
+class StepLauncher:
     def __init__(self, decoder: Decoder, graphs: Graphs) -> None:
         self._decoder, self._cache, self._graphs = decoder, decoder.cache, graphs
-        self._lineup: _Lineup | None = None
-        self._moves = self._cache.moves
+        self._layout: _StepLayout | None = None
+        self._reallocations = self._cache.reallocations
         mixers = (layer.mixer for layer in decoder.model.kinds)
-        shapes = {(each.heads // at.kv_heads, at.dim) for each in mixers if (at := each.lookback) and not at.window}
+        shapes = {(each.heads // at.kv_heads, at.dim) for each in mixers if (at := each.attention) and not at.window}
         assert len(shapes) < 2, "one plan serves all layers without a window"
         self._sharing = decoder.kernels.sharing(*shapes.pop(), decoder.weights.dtype) if shapes else _NO_SHARING
 
@@ -72,30 +78,30 @@ class Steps:
             row.slots.append(slot)
             row.drawn += 1
         self._cache.widen(max(positions) + 1)
-        if self._moves != self._cache.moves:
+        if self._reallocations != self._cache.reallocations:
             self.clear()
-        if not self._lineup or self._lineup.rows != rows:
-            self._lineup = self._line_up(rows)
-        lineup = self._lineup
-        vectors = np.zeros((5, len(lineup.lanes)), np.int64)
-        vectors[:2] = lineup.lanes, lineup.choices
+        if not self._layout or self._layout.rows != rows:
+            self._layout = self._lay_out(rows)
+        layout = self._layout
+        vectors = np.zeros((5, len(layout.lanes)), np.int64)
+        vectors[:2] = layout.lanes, layout.choices
         vectors[2:, : len(rows)] = positions, slots, np.array(uniforms).view(np.int64)
-        own, ahead = list_items(lineup.teams, lineup.offsets, vectors[2], self._sharing.stretch)
+        own, ahead = list_items(layout.prefixes, layout.offsets, vectors[2], self._sharing.stretch)
         items = np.zeros((len(own) + self._padded_items(len(ahead), len(own)), ITEM_COLUMNS), np.int32)
         items[: len(own)], items[len(own) :][: len(ahead)] = own, ahead
-        return self._graphs.run(self._compute, (self._cache.table.shape[1], lineup.distributions), [vectors, items])
+        return self._graphs.run(self._compute, (self._cache.table.shape[1], layout.distributions), [vectors, items])
 
     def clear(self) -> None:
         """Drop the graphs, as is needed when a tensor of the cache or of the weights has moved."""
         self._graphs.clear()
-        self._lineup, self._moves = None, self._cache.moves
+        self._layout, self._reallocations = None, self._cache.reallocations
 
     def _compute(self, constants: tuple[int, Sequence[Distribution]], vectors: Tensor, items: Tensor) -> list[Tensor]:
         """Do the device's part of a step. It depends on the host only through its arguments."""
         (width, distributions), (lanes, choices, positions, slots, uniforms) = constants, vectors
         cache, table = self._cache, self._cache.table
         table.view(-1).index_copy_(0, positions.add(lanes, alpha=width), slots.int())
-        past = _Decoding(self._decoder, Reading(table, positions, items[: len(lanes)], items[len(lanes) :]), lanes)
+        past = _Decoding(self._decoder, KeyReads(table, positions, items[: len(lanes)], items[len(lanes) :]), lanes)
         logits = self._decoder.logits(
             self._decoder.forward(cache.tokens.index_select(0, lanes), positions, slots, past)
         )
@@ -117,8 +123,8 @@ class Steps:
             tokens = kernels.sample(logits, scale, uniforms)
         return [tokens, logprobs_of(kernels.row_statistics(logits, tokens, scale))]
 
-    def _line_up(self, rows: list[ActiveRow]) -> _Lineup:
-        size = next(size for size in USUAL_ROWS if size >= len(rows)) if self._graphs.captures else len(rows)
+    def _lay_out(self, rows: list[ActiveRow]) -> _StepLayout:
+        size = next(size for size in PADDED_ROW_COUNTS if size >= len(rows)) if self._graphs.captures else len(rows)
         padding, wanted = [0] * (size - len(rows)), [row.draft.distribution for row in rows]
         distributions = tuple(sorted(set(wanted)))
         for before, row in pairwise(rows):
@@ -126,9 +132,9 @@ class Steps:
                 row.neighbour, row.common = before.context, common_length(before.context_slots, row.context_slots)
         lanes = np.array([row.lane for row in rows] + padding)
         offsets = lanes * self._cache.table.shape[1]
-        teams = form_teams([0, *(row.common for row in rows[1:]), *padding], offsets, self._sharing)
+        prefixes = find_shared_prefixes([0, *(row.common for row in rows[1:]), *padding], offsets, self._sharing)
         choices = np.array([*map(distributions.index, wanted), *padding])
-        return _Lineup(rows, lanes, offsets, teams, distributions, choices)
+        return _StepLayout(rows, lanes, offsets, prefixes, distributions, choices)
 
     def _padded_items(self, count: int, rows: int) -> int:
         """Round the count up to a power of two if graphs are captured, so that few graphs serve."""

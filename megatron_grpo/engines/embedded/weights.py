@@ -12,7 +12,7 @@ from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.sync.buckets import Bucket, WholeWeights
 
 
-class Weights:
+class EngineWeights:
     """The decoder's tensors. Each keeps its address until `clear`, as a CUDA graph needs."""
 
     def __init__(self, model: Architecture, adapter: Adapter | None, dtype: torch.dtype, device: torch.device) -> None:

@@ -62,7 +62,7 @@ async def unload(server: Server) -> None:
     await server.ask("POST", "/v1/unload_lora_adapter", {"lora_name": NAME})
 
 
-async def why_unfit(server: Server, adapter: Adapter, folders: AdapterFolders, max_tokens: int) -> str | None:
+async def find_problem(server: Server, adapter: Adapter, folders: AdapterFolders, max_tokens: int) -> str | None:
     """Return why the server cannot use the adapter, if it cannot. vLLM silently skips names that it does not expect.
 
     A young adapter is too weak to show that. So each kind of projection in turn gets a strong B, which must move the

@@ -68,13 +68,13 @@ _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
 
 
 @dataclass(frozen=True)
-class Traits:
+class ServerFeatures:
     has_plugin: bool
     max_gap: float  # how far its log-probs may be from the trainer's, with the same weights
     has_lora: bool
 
 
-async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> Traits:
+async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> ServerFeatures:
     """Return what the server offers, or raise if it does not fit the run."""
     version = (await _get(server, "/version", "it does not look like vLLM")).get("version", "")
     if ".".join(version.split(".")[:2]) not in _SUPPORTED_RELEASES:
@@ -86,7 +86,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
         experts_on_cpu = config["parallel_config"]["is_moe_model"] and config["device_config"]["device"] == "cpu"
         problems = await _model_problems(server, config["model_config"], has_plugin, context)
         problems += _setting_problems(config, settings, context)
-        traits = Traits(has_plugin, _max_gap(config), bool(config.get("lora_config")))
+        features = ServerFeatures(has_plugin, _max_gap(config), bool(config.get("lora_config")))
     except (LookupError, TypeError) as error:
         raise InputError(f"{server} (vLLM {version}) describes itself in an unknown way: {error!r}") from None
     if settings.transport in ("broadcast", "shared") and not has_plugin:
@@ -101,7 +101,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
     if problems:
         advice = f"\n{_ADVICE}" if settings.urls else ""
         raise InputError(f"{server} does not fit this run:" + "".join(f"\n  {line}" for line in problems) + advice)
-    return traits
+    return features
 
 
 async def _get(server: Server, path: str, remedy: str) -> dict[str, Any]:

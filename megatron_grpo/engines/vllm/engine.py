@@ -15,15 +15,15 @@ from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine, EngineContext, Probe, Sender
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.engines.vllm import adapters
-from megatron_grpo.engines.vllm.checks import Traits, check_server
+from megatron_grpo.engines.vllm.checks import ServerFeatures, check_server
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import Generation
 from megatron_grpo.engines.vllm.launch.command import ServerSpec, assign_gpus, reason_to_merge, servable
 from megatron_grpo.engines.vllm.launch.process import ServerProcess
 from megatron_grpo.engines.vllm.launch.restarts import Restarts
-from megatron_grpo.engines.vllm.protocol import UnusableError, Weights, check_temperature
+from megatron_grpo.engines.vllm.protocol import UnusableError, WeightVersion, check_temperature
 from megatron_grpo.engines.vllm.server import Server
-from megatron_grpo.engines.vllm.slots import Slots
+from megatron_grpo.engines.vllm.slots import RequestSlots
 from megatron_grpo.engines.vllm.transports.base import Transport
 from megatron_grpo.engines.vllm.transports.folder import FolderTransport
 from megatron_grpo.engines.vllm.transports.stream import StreamTransport
@@ -53,12 +53,12 @@ class VllmEngine(Engine):
         self.receives_weights = context.leader_index == 0
         self._processes: list[ServerProcess] = []
         self._servers: list[Server] = []
-        self._traits: dict[Server, Traits] = {}  # on the first leader
+        self._features: dict[Server, ServerFeatures] = {}  # on the first leader
         self._transport: Transport | None = None
         self._sender: Sender | None = None
         self._restarts: Restarts | None = None  # on the first leader
         self._adapter_folders: adapters.AdapterFolders | None = None  # on the first leader, if servers take the adapter
-        self._loaded: Weights | None = None  # what the servers hold, if that is complete
+        self._loaded: WeightVersion | None = None  # what the servers hold, if that is complete
         self._has_synced = False
         self._asleep = False
         self._scratch = ExitStack()
@@ -78,7 +78,7 @@ class VllmEngine(Engine):
     async def sample(self, request: Request) -> Completion:
         return await self._generation.sample(request)
 
-    def rest(self) -> None:
+    def forget_prefixes(self) -> None:
         self._slots.forget_prompts()
 
     @contextmanager
@@ -86,17 +86,17 @@ class VllmEngine(Engine):
         self.loop.run(self._generation.pause())
         try:
             if self._restarts:
-                self.loop.run(self._restarts.take_stock())
-            self._share_losses()  # so that the sync does not wait for a server that another leader has lost
+                self.loop.run(self._restarts.poll_servers())
+            self._share_lost_servers()  # so that the sync does not wait for a server that another leader has lost
             yield
-            self._share_losses()  # so that no leader samples from one that missed it
+            self._share_lost_servers()  # so that no leader samples from one that missed it
         finally:
             self.loop.run(self._generation.unpause())
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         with self.receiving(version):
-            if self.inlet:
-                self._sender = self._sender or self.inlet.open(0, self._context.device)
+            if self.sender_factory:
+                self._sender = self._sender or self.sender_factory.open(0, self._context.device)
                 self._sender.send_or_drain(buckets, version)
 
     def wanted_forms(self) -> Sequence[Form]:
@@ -131,7 +131,7 @@ class VllmEngine(Engine):
         return not self.is_synced or bool(self._restarts and self._restarts.due)
 
     def recover(self, is_stopping: Callable[[], bool]) -> None:
-        self._share_losses()
+        self._share_lost_servers()
         ready = self._restarts.run(is_stopping) if self._restarts else []
         self.loop.run(self._fleet.take_back(self._context.gather(list(map(self._servers.index, ready)))[0]))
         if self._settings.urls and ready:  # it may hold other weights, and requests that were given up
@@ -149,23 +149,23 @@ class VllmEngine(Engine):
         answers = self._fleet.on_each(lambda server: together(self._generation.complete(server, r) for r in requests))
         limit = self._settings.max_logprob_gap
         return [
-            Probe(str(server), requests[0].prompt_ids, completions, limit or self._traits[server].max_gap)
+            Probe(str(server), requests[0].prompt_ids, completions, limit or self._features[server].max_gap)
             for server, completions in self.loop.run(answers).items()
         ]
 
     def release(self) -> None:
         self._set_state(None, asleep=True)
-        self._share_losses()
+        self._share_lost_servers()
         self._call_all(self._sleep_route)
         for server, process in zip(self._servers, self._processes, strict=False):
-            if server.loss:  # the trainer is about to need its memory
+            if server.lost_because:  # the trainer is about to need its memory
                 process.stop()
 
     def resume(self) -> None:
         if self._loaded is None and not self.is_down:
             raise RunError("vLLM dropped its weights when it went to sleep, so load_weights must come before resume")
         self._call_all("/wake_up?tags=kv_cache")
-        self._share_losses()
+        self._share_lost_servers()
         self._set_state(self._loaded, asleep=False)
 
     def close(self) -> None:
@@ -191,7 +191,7 @@ class VllmEngine(Engine):
 
     @contextmanager
     def _updating(self, version: int) -> Iterator[None]:
-        weights = Weights(version, self._run)
+        weights = WeightVersion(version, self._run)
         self._set_state(None, self._asleep)
         # A failure leaves the servers paused, so that nobody samples from half an update.
         if self._asleep:
@@ -219,7 +219,7 @@ class VllmEngine(Engine):
             self._servers = [Server(url, settings.timeout, log) for url, log in places]
             self._fleet = Fleet(self._servers, warns=False, recovers=self._starts_again)
             self.loop.run(together(map(self._check_reachable, self._servers)))
-        self._slots = Slots(
+        self._slots = RequestSlots(
             self._servers, settings.max_requests, self._context.leader_index, self._context.leader_count
         )
         reserve_open_files("vllm.max_requests", self._slots.share + _SPARE_CONNECTIONS * len(self._servers))
@@ -235,8 +235,8 @@ class VllmEngine(Engine):
         else:
             self._start_servers()
         self.loop.run(together(server.wait_until_healthy(settings.start_timeout) for server in self._servers))
-        traits = self.loop.run(together(check_server(server, settings, context) for server in self._servers))
-        self._traits = dict(zip(self._servers, traits, strict=True))
+        features = self.loop.run(together(check_server(server, settings, context) for server in self._servers))
+        self._features = dict(zip(self._servers, features, strict=True))
         self._fleet = Fleet(self._servers, warns=True, recovers=self._starts_again)
         # such a server would return to a full device
         if context.recovers and not (settings.urls and settings.colocate):
@@ -252,7 +252,7 @@ class VllmEngine(Engine):
 
     async def _get_ready_again(self, server: Server) -> None:
         await server.wait_until_healthy(self._settings.start_timeout)
-        if await check_server(server, self._settings, self._context) != self._traits[server]:
+        if await check_server(server, self._settings, self._context) != self._features[server]:
             raise InputError(f"{server} has come back with other settings")
 
     def _public_urls(self) -> Sequence[str]:
@@ -263,12 +263,12 @@ class VllmEngine(Engine):
     def _open_transport(self) -> Transport:
         settings, context, urls = self._settings, self._context, self._public_urls()
         loop, fleet, folder = self.loop, self._fleet, self._folder / "weights"
-        with_plugin = {server for server in self._servers if self._traits[server].has_plugin}
+        with_plugin = {server for server in self._servers if self._features[server].has_plugin}
         if settings.transport == "folder" or len(with_plugin) < len(self._servers):
             self._transport = FolderTransport(loop, fleet, with_plugin, context.shapes, folder, self._run)
         else:
             self._transport = StreamTransport(loop, fleet, urls, context, settings.transport, self._run)
-        self.inlet = self._transport.inlet
+        self.sender_factory = self._transport.sender_factory
         return self._transport
 
     def _choose_form(self, adapter: Adapter) -> None:
@@ -285,12 +285,13 @@ class VllmEngine(Engine):
         self._adapter_folders = None
 
     def _unload_adapters(self) -> None:
-        self.loop.run(together(adapters.unload(server) for server, traits in self._traits.items() if traits.has_lora))
+        with_lora = (server for server, features in self._features.items() if features.has_lora)
+        self.loop.run(together(map(adapters.unload, with_lora)))
 
     async def _try_adapters(self, adapter: Adapter, folders: adapters.AdapterFolders) -> str | None:
         """Return why the servers cannot take adapters, or None if they can."""
         for server in self._servers:
-            if not self._traits[server].has_lora:
+            if not self._features[server].has_lora:
                 return (
                     f"{server} runs without --enable-lora"
                     if self._settings.urls
@@ -299,7 +300,7 @@ class VllmEngine(Engine):
             if self._settings.urls:  # an earlier run may have left it asleep, or paused
                 for path in ("/wake_up?tags=kv_cache", "/pause?mode=abort", "/resume"):
                     await server.call(path)
-            if reason := await adapters.why_unfit(server, adapter, folders, self._context.max_tokens):
+            if reason := await adapters.find_problem(server, adapter, folders, self._context.max_tokens):
                 return reason
         return None
 
@@ -330,7 +331,7 @@ class VllmEngine(Engine):
             advice = "vllm.urls must work on every node" if self._settings.urls else _HOST_ADVICE
             raise InputError(f"DP leader {self._context.leader_index} cannot reach {server}; {advice}")
 
-    async def _publish(self, server: Server, weights: Weights) -> None:
+    async def _publish(self, server: Server, weights: WeightVersion) -> None:
         # Loading weights does not clear the prefix cache. Running requests lose their context too, and recompute it.
         if not (await server.call("/reset_prefix_cache?reset_running_requests=true"))["success"]:
             raise await server.failure("could not clear its prefix cache")
@@ -347,12 +348,12 @@ class VllmEngine(Engine):
         if self.receives_weights:
             self.loop.run(self._fleet.on_each(lambda server: server.call(path), among))
 
-    def _set_state(self, loaded: Weights | None, asleep: bool) -> None:
+    def _set_state(self, loaded: WeightVersion | None, asleep: bool) -> None:
         self._loaded, self._asleep = loaded, asleep
         self._generation.weights = None if asleep else loaded
         if self._generation.weights:
             self.loop.run(self._fleet.serve())
 
-    def _share_losses(self) -> None:
+    def _share_lost_servers(self) -> None:
         """Give up the servers that any leader has lost. All leaders call it together."""
-        self.loop.run(self._fleet.adopt(self._context.gather(self._fleet.losses)))
+        self.loop.run(self._fleet.lose_all(self._context.gather(self._fleet.lost_servers)))

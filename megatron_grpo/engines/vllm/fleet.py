@@ -19,28 +19,28 @@ class Fleet:
         """Every leader has the servers in the same order, and one of them `warns` of losses."""
         self.servers, self._warns = list(servers), warns
         self.recovers = recovers  # if so, losing the last server is no error: `Restarts` deals with it
-        self.last_loss = ""
+        self.last_failure = ""
         self.is_serving = asyncio.Event()  # clear from the loss of the last server until one has weights again
         self.is_serving.set()
 
     @property
     def alive(self) -> list[Server]:
-        return [server for server in self.servers if not server.loss]
+        return [server for server in self.servers if not server.lost_because]
 
     @property
-    def losses(self) -> dict[int, str]:
-        return {index: server.loss for index, server in enumerate(self.servers) if server.loss}
+    def lost_servers(self) -> dict[int, str]:
+        return {index: server.lost_because for index, server in enumerate(self.servers) if server.lost_because}
 
     def require_one(self) -> None:
         if not self.alive and not self.recovers:
-            raise RunError(self.last_loss)
+            raise RunError(self.last_failure)
 
     def lose(self, server: Server, reason: str) -> None:
         """Give a server up. Call it on the engine's loop."""
-        if server.loss:
+        if server.lost_because:
             return
         server.give_up(reason)
-        self.last_loss = reason
+        self.last_failure = reason
         if self._warns and (left := len(self.alive)):
             logger.warning("Going on with %d of %d vLLM servers, because %s", left, len(self.servers), reason)
         elif not self.alive and self.recovers:
@@ -57,9 +57,9 @@ class Fleet:
         if self.alive:
             self.is_serving.set()
 
-    async def adopt(self, losses: Sequence[Mapping[int, str]]) -> None:
+    async def lose_all(self, lost_servers: Sequence[Mapping[int, str]]) -> None:
         """Give up the servers that any leader has lost."""
-        for found in losses:
+        for found in lost_servers:
             for index, reason in found.items():
                 self.lose(self.servers[index], reason)
         self.require_one()
@@ -76,6 +76,6 @@ class Fleet:
             except ServerLostError as error:
                 self.lose(server, str(error))
 
-        await together(run(server) for server in among or self.servers if not server.loss)
+        await together(run(server) for server in among or self.servers if not server.lost_because)
         self.require_one()
         return {server: results[server] for server in self.alive if server in results}

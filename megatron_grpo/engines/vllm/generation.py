@@ -7,9 +7,9 @@ from collections import Counter
 from megatron_grpo.engines.base import SampleError
 from megatron_grpo.engines.loop import together
 from megatron_grpo.engines.vllm.fleet import Fleet
-from megatron_grpo.engines.vllm.protocol import ROUTE, UnusableError, Weights, read_completion, request_body
+from megatron_grpo.engines.vllm.protocol import ROUTE, UnusableError, WeightVersion, read_completion, request_body
 from megatron_grpo.engines.vllm.server import NoReplyError, Server, ServerLostError
-from megatron_grpo.engines.vllm.slots import Slots
+from megatron_grpo.engines.vllm.slots import RequestSlots
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel import heartbeat
@@ -19,15 +19,15 @@ RETRY_DELAYS = (0.5, 2.0, 5.0)
 _SERVERS_TRIED = 2  # a request may be what brings its server down, so it does not go round them all
 
 
-class _RefusedError(ServerLostError):
+class _RequestFailedError(ServerLostError):
     """The server fails one request, and answers others."""
 
 
 class Generation:
     """Samples from a fleet. Apart from `weights`, it is used only on the engine's loop."""
 
-    def __init__(self, fleet: Fleet, slots: Slots, routed: Architecture | None, adapter: str | None) -> None:
-        self.weights: Weights | None = None  # None while the servers hold nothing to sample from
+    def __init__(self, fleet: Fleet, slots: RequestSlots, routed: Architecture | None, adapter: str | None) -> None:
+        self.weights: WeightVersion | None = None  # None while the servers hold nothing to sample from
         self._fleet, self._slots, self._routed, self._adapter = fleet, slots, routed, adapter
         self._running = asyncio.Event()
         self._running.set()
@@ -44,7 +44,7 @@ class Generation:
                     tried += 1
                     try:
                         return await server.unless_lost(self.complete(server, request))
-                    except _RefusedError as error:
+                    except _RequestFailedError as error:
                         raise SampleError(str(error).splitlines()[0]) from None
                     except ServerLostError as error:
                         self._fleet.lose(server, cause := str(error))
@@ -85,7 +85,7 @@ class Generation:
                 if not delays:
                     is_alone = isinstance(cause, UnusableError) and self._answered[server] > answered
                     what = f"failed {request.label} in {len(RETRY_DELAYS) + 1} tries: {cause}"
-                    raise await server.failure(what, _RefusedError if is_alone else ServerLostError) from None
+                    raise await server.failure(what, _RequestFailedError if is_alone else ServerLostError) from None
                 await asyncio.sleep(delays.pop(0))
 
     async def _ask(self, server: Server, request: Request) -> Completion:
@@ -115,7 +115,7 @@ class Generation:
                 self._fleet.lose(server, str(failure))
 
     def _stalled_for(self, server: Server) -> float:
-        is_expected_to_work = self._in_flight[server] and not server.loss and self._running.is_set()
+        is_expected_to_work = self._in_flight[server] and not server.lost_because and self._running.is_set()
         return time.monotonic() - self._last_progress[server] if is_expected_to_work else 0.0
 
     def _note_progress(self, server: Server) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
 
-from megatron_grpo.engines.vllm.server import Reply
+from megatron_grpo.engines.vllm.server import HttpReply
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.choices import decode_choices
@@ -19,7 +19,7 @@ _MIN_TEMPERATURE = 0.01  # vLLM raises lower ones to this, with only a warning
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightVersion:
     version: int
     run: str  # tells this run's weights from those of another, or of an earlier start, with the same version
 
@@ -73,7 +73,7 @@ def is_logprob(value: float) -> bool:
     return _NOT_FINITE < value < 1e-3  # rounding can leave one just above 0
 
 
-def read_scores(reply: Reply, ids: list[int]) -> list[float]:
+def read_scores(reply: HttpReply, ids: list[int]) -> list[float]:
     """The log-probs of all ids but the first."""
     if not reply.is_success:
         raise UnusableError(str(reply))
@@ -88,7 +88,7 @@ def read_scores(reply: Reply, ids: list[int]) -> list[float]:
 
 
 def read_completion(
-    reply: Reply, request: Request, oldest: Weights, server: str, routed: Architecture | None = None
+    reply: HttpReply, request: Request, oldest: WeightVersion, server: str, routed: Architecture | None = None
 ) -> Completion:
     """Parse a reply to a request sent under the weights `oldest`. Raise `RunError` where a retry cannot help."""
     if reply.is_server_error or reply.status == HTTPStatus.TOO_MANY_REQUESTS:
@@ -109,7 +109,7 @@ def read_completion(
     return replace(completion, routing=routing)
 
 
-def _read_choice(choice: dict[str, Any], sampling: Sampling, oldest: Weights, source: str) -> Completion:
+def _read_choice(choice: dict[str, Any], sampling: Sampling, oldest: WeightVersion, source: str) -> Completion:
     ids, reason = choice["token_ids"], choice["finish_reason"]
     if reason not in ("stop", "length"):
         raise UnusableError(f"its finish reason was {reason}")
@@ -131,7 +131,7 @@ def _read_choice(choice: dict[str, Any], sampling: Sampling, oldest: Weights, so
     return Completion(ids, logprobs, reason, versions)
 
 
-def _read_versions(spans: list[dict[str, Any]], oldest: Weights) -> list[int]:
+def _read_versions(spans: list[dict[str, Any]], oldest: WeightVersion) -> list[int]:
     """Return each token's version. A newer one is fine: the first leader may resume before this one hears of a sync."""
     versions: list[int] = []
     for span in spans:

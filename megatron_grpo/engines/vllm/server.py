@@ -37,7 +37,7 @@ class ServerLostError(RunError):
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     content: bytes
 
@@ -61,23 +61,23 @@ class Server:
     def __init__(self, url: str, timeout: float, log: Path | None = None, process: ServerProcess | None = None) -> None:
         self.url, self.timeout = url, timeout
         self.log, self._process = log, process
-        self.loss: str | None = None  # why the run has given it up
+        self.lost_because: str | None = None  # why the run has given it up
         self._given_up = asyncio.Event()
         self._session: aiohttp.ClientSession | None = None
 
     def __str__(self) -> str:
         return f"the vLLM server at {self.url}"
 
-    async def send(self, method: str, path: str, body: Any = None) -> Reply:
+    async def send(self, method: str, path: str, body: Any = None) -> HttpReply:
         """Try once, with no time limit. Cancelling it drops the connection, on which vLLM aborts the request."""
         self._session = self._session or _open_session()
         try:
             async with self._session.request(method, self.url + path, json=body, allow_redirects=False) as response:
-                return Reply(response.status, await response.read())
+                return HttpReply(response.status, await response.read())
         except aiohttp.ClientError as error:
             raise NoReplyError(f"{type(error).__name__}: {error}".removesuffix(": ")) from None
 
-    async def ask(self, method: str, path: str, body: Any = None, progress: Progress = lambda: 0) -> Reply:
+    async def ask(self, method: str, path: str, body: Any = None, progress: Progress = lambda: 0) -> HttpReply:
         """Try once, and return a healthy server's reply of any status. The timeout restarts when `progress` changes."""
         try:
             async with asyncio.timeout(self.timeout) as limit:
@@ -147,13 +147,13 @@ class Server:
         return kind(f"{self} {what}{log_tail(self.log) if self.log else ''}")
 
     def give_up(self, reason: str) -> None:
-        self.loss = reason
+        self.lost_because = reason
         self._given_up.set()
         if self._process:  # one that hangs would keep its devices' memory
             self._process.ask_to_stop()
 
     def take_back(self) -> None:
-        self.loss, self._given_up = None, asyncio.Event()
+        self.lost_because, self._given_up = None, asyncio.Event()
 
     async def unless_lost(self, work: Awaitable[T]) -> T:
         """Cancel the work, and raise `ServerLostError`, as soon as the server is given up."""
@@ -161,7 +161,7 @@ class Server:
         racers: list[Awaitable[Any]] = [task, self._given_up.wait()]
         await first(racers)
         if task.cancelled():
-            raise ServerLostError(self.loss)
+            raise ServerLostError(self.lost_because)
         return task.result()
 
     async def close(self) -> None:
@@ -184,7 +184,7 @@ class Server:
                 limit.reschedule(asyncio.get_running_loop().time() + self.timeout)
             seen = now
 
-    async def _probe(self, path: str, timeout: float) -> Reply | None:
+    async def _probe(self, path: str, timeout: float) -> HttpReply | None:
         with suppress(TimeoutError, NoReplyError):
             async with asyncio.timeout(timeout):
                 return await self.send("GET", path)

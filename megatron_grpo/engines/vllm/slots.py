@@ -18,19 +18,19 @@ import numpy as np
 from megatron_grpo.engines.vllm.server import Server
 
 # With so many more requests than the idlest server, one attracts no more: a prefix is then cheaper to compute again.
-MAX_LEAD = 128
-_CAPACITY = 1 << 16
-_BASE = 0x9E3779B97F4A7C15
+MAX_IMBALANCE = 128
+_MOST_RECENT_PROMPTS = 1 << 16
+_HASH_BASE = 0x9E3779B97F4A7C15
 
 
 @dataclass(eq=False)
 class _Ticket:
     prompt_ids: Sequence[int]
-    granted: "asyncio.Future[_Lane | None]"  # None: no server is left
+    granted: "asyncio.Future[_Target | None]"  # None: no server is left
 
 
 @dataclass(eq=False)
-class _Lane:
+class _Target:
     server: Server
     in_flight: int = 0
     queue: deque[_Ticket] = field(default_factory=deque)  # requests that follow a prefix here, and wait for room
@@ -40,13 +40,13 @@ class _Lane:
         return self.in_flight + len(self.queue)
 
 
-class Slots:
+class RequestSlots:
     def __init__(self, servers: Sequence[Server], limit: int, leader_index: int, leader_count: int) -> None:
         self._limit, self._leader_index, self._leader_count = limit, leader_index, leader_count
         self._waiting: deque[_Ticket] = deque()
         self._recent = RecentPrompts()
-        self._all_lanes = [_Lane(server) for server in servers]
-        self._arrange(self._all_lanes)
+        self._all_targets = [_Target(server) for server in servers]
+        self._arrange(self._all_targets)
 
     @asynccontextmanager
     async def take(self, prompt_ids: Sequence[int]) -> AsyncIterator[Server | None]:
@@ -55,62 +55,63 @@ class Slots:
         self._waiting.append(ticket)
         try:
             self._grant()
-            lane = await ticket.granted
-            yield lane.server if lane else None
+            target = await ticket.granted
+            yield target.server if target else None
         finally:
             # A cancellation can come between the grant and the wake-up.
-            if not ticket.granted.cancel() and not ticket.granted.cancelled() and (lane := ticket.granted.result()):
-                lane.in_flight -= 1
+            if not ticket.granted.cancel() and not ticket.granted.cancelled() and (target := ticket.granted.result()):
+                target.in_flight -= 1
             self._grant()
 
     def forget_prompts(self) -> None:
         self._recent.clear()
 
-    def _arrange(self, lanes: list[_Lane]) -> None:
-        self._lanes = lanes
-        start = self._leader_index * len(lanes) // self._leader_count
-        self._preference = lanes[start:] + lanes[:start]
+    def _arrange(self, targets: list[_Target]) -> None:
+        self._targets = targets
+        start = self._leader_index * len(targets) // self._leader_count
+        self._preference = targets[start:] + targets[:start]
         # Cutting at multiples spreads the remainder over the leaders, and so over the servers.
-        total, index, count = len(lanes) * self._limit, self._leader_index, self._leader_count
+        total, index, count = len(targets) * self._limit, self._leader_index, self._leader_count
         self.share = max(1, (index + 1) * total // count - index * total // count)
 
-    def _follow_losses(self) -> None:
-        if (alive := [lane for lane in self._all_lanes if not lane.server.loss]) != self._lanes:
-            for lane in (lane for lane in self._lanes if lane.server.loss):
-                self._waiting.extendleft(reversed(lane.queue))
-                lane.queue.clear()
+    def _drop_lost_servers(self) -> None:
+        if (alive := [target for target in self._all_targets if not target.server.lost_because]) != self._targets:
+            for target in (target for target in self._targets if target.server.lost_because):
+                self._waiting.extendleft(reversed(target.queue))
+                target.queue.clear()
             self._arrange(alive)
 
     def _grant(self) -> None:
-        self._follow_losses()
-        while self._waiting and not self._lanes:
+        self._drop_lost_servers()
+        while self._waiting and not self._targets:
             if not (granted := self._waiting.popleft().granted).done():
                 granted.set_result(None)
-        while sum(lane.in_flight for lane in self._lanes) < self.share:
-            if lane := next((lane for lane in self._lanes if lane.queue and lane.in_flight < self._limit), None):
-                if not (granted := lane.queue.popleft().granted).done():
-                    lane.in_flight += 1
-                    granted.set_result(lane)
+        while sum(target.in_flight for target in self._targets) < self.share:
+            with_room = (target for target in self._targets if target.queue and target.in_flight < self._limit)
+            if target := next(with_room, None):
+                if not (granted := target.queue.popleft().granted).done():
+                    target.in_flight += 1
+                    granted.set_result(target)
             elif not self._waiting:
                 return
             elif not (ticket := self._waiting.popleft()).granted.done():
                 self._choose(ticket.prompt_ids).queue.append(ticket)
 
-    def _choose(self, prompt_ids: Sequence[int]) -> _Lane:
-        idlest = min(self._preference, key=lambda lane: lane.load)
-        if len(self._lanes) == 1:
+    def _choose(self, prompt_ids: Sequence[int]) -> _Target:
+        idlest = min(self._preference, key=lambda target: target.load)
+        if len(self._targets) == 1:
             return idlest
         hashes = hash_prefixes(prompt_ids)
-        lane = self._recent.find(hashes)
-        if lane is None or lane.server.loss or lane.load - idlest.load >= MAX_LEAD:
-            lane = idlest
-        self._recent.add(hashes, lane)
-        return lane
+        target = self._recent.find(hashes)
+        if target is None or target.server.lost_because or target.load - idlest.load >= MAX_IMBALANCE:
+            target = idlest
+        self._recent.add(hashes, target)
+        return target
 
 
 def hash_prefixes(ids: Sequence[int]) -> list[int]:
     """A hash of each prefix, the shortest first. A collision costs only a worse choice of server."""
-    powers = np.cumprod(np.full(len(ids), _BASE, np.uint64))
+    powers = np.cumprod(np.full(len(ids), _HASH_BASE, np.uint64))
     return np.cumsum((np.array(ids, np.uint64) + np.uint64(1)) * powers).tolist()
 
 
@@ -121,16 +122,16 @@ class RecentPrompts:
     """
 
     def __init__(self) -> None:
-        self._places: OrderedDict[int, _Lane] = OrderedDict()
+        self._places: OrderedDict[int, _Target] = OrderedDict()
 
-    def find(self, hashes: list[int]) -> _Lane | None:
+    def find(self, hashes: list[int]) -> _Target | None:
         return next((self._places[each] for each in reversed(hashes) if each in self._places), None)
 
-    def add(self, hashes: list[int], place: _Lane) -> None:
+    def add(self, hashes: list[int], place: _Target) -> None:
         if hashes:
             self._places[hashes[-1]] = place
             self._places.move_to_end(hashes[-1])
-        if len(self._places) > _CAPACITY:
+        if len(self._places) > _MOST_RECENT_PROMPTS:
             self._places.popitem(last=False)
 
     def clear(self) -> None:

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from megatron_grpo.kernels.attention.forest import attend_block, attention_dtype
-from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing
+from megatron_grpo.kernels.attention.shared_reads import KeyReads, SharingLimits
 
 _CHUNK_BYTES = {"cpu": 1 << 20, "cuda": 1 << 27}  # copied out at a time; on a CPU, they stay in its own cache
 
 
-def sharing(group: int, dim: int, dtype: torch.dtype) -> Sharing:
+def sharing(group: int, dim: int, dtype: torch.dtype) -> SharingLimits:
     """Return how the torch kernels share reads, which does not depend on the heads' shape."""
-    return Sharing(block=1, stretch=1 << 30, most_rows=64, least_keys=16)
+    return SharingLimits(block=1, stretch=1 << 30, most_rows=64, least_keys=16)
 
 
 class _Chunk(NamedTuple):
@@ -29,7 +29,7 @@ class _Chunk(NamedTuple):
     mask: torch.Tensor  # [items, 1, 1, most keys]
 
 
-class _Plan(NamedTuple):
+class _ChunkPlan(NamedTuple):
     chunks: list[_Chunk]
     parts: torch.Tensor  # [rows · 2], the outputs of the chunks that belong to each row
     absent: torch.Tensor  # [rows, 2, 1]
@@ -38,16 +38,16 @@ class _Plan(NamedTuple):
 def attend_rows(
     query: torch.Tensor,
     cache: torch.Tensor,
-    reading: Reading,
+    reads: KeyReads,
     scale: float,
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend `query` [rows, heads, dim] to `cache` [slots, key and then value heads, dim], which has the new keys."""
     (rows, heads, dim), kv_heads, dtype = query.shape, cache.shape[1] // 2, attention_dtype(query)
-    if window not in reading.derived:
-        reading.derived[window] = _plan(reading, window, dtype, _CHUNK_BYTES[cache.device.type] // cache[0].nbytes)
-    plan, outputs, logsumexps = reading.derived[window], [], []
+    if window not in reads.derived:
+        reads.derived[window] = _plan(reads, window, dtype, _CHUNK_BYTES[cache.device.type] // cache[0].nbytes)
+    plan, outputs, logsumexps = reads.derived[window], [], []
     for chunk in plan.chunks:
         items, group = len(chunk.mask), heads // kv_heads
         queries = query.index_select(0, chunk.rows).to(dtype).view(items, -1, kv_heads, group, dim).transpose(1, 2)
@@ -67,12 +67,12 @@ def attend_rows(
     return (parts * logits.softmax(1)[:, :2, :, None]).sum(1).to(query.dtype)
 
 
-def _plan(reading: Reading, window: int | None, dtype: torch.dtype, chunk_keys: int) -> _Plan:
-    own, ahead = reading.own.cpu().numpy().copy(), reading.ahead.cpu().numpy()
+def _plan(reads: KeyReads, window: int | None, dtype: torch.dtype, chunk_keys: int) -> _ChunkPlan:
+    own, ahead = reads.own.cpu().numpy().copy(), reads.ahead.cpu().numpy()
     ahead = ahead[ahead[:, 1] > 0]
     if window:
         own[:, 3], ahead = np.maximum(own[:, 4] - window, 0), ahead[:0]
-    device, chunks, parts, outputs = reading.table.device, [], np.full((len(own), 2), -1), 0
+    device, chunks, parts, outputs = reads.table.device, [], np.full((len(own), 2), -1), 0
     for part, items in enumerate((own, ahead)):
         for first, count, offset, start, stop in (each.T[..., None] for each in _similar(items, chunk_keys)):
             readers, keys = np.arange(count.max()), start + np.arange((stop - start).max())
@@ -81,9 +81,9 @@ def _plan(reading: Reading, window: int | None, dtype: torch.dtype, chunk_keys: 
             outputs += rows.size
             tables = rows.flatten(), (offset + np.minimum(keys, stop - 1)).flatten(), np.where(keys < stop, 0, -np.inf)
             rows, places, mask = (torch.from_numpy(table).to(device) for table in tables)
-            chunks.append(_Chunk(rows, reading.table.view(-1)[places], mask.to(dtype)[:, None, None]))
+            chunks.append(_Chunk(rows, reads.table.view(-1)[places], mask.to(dtype)[:, None, None]))
     by_row = torch.from_numpy(parts).to(device)
-    return _Plan(chunks, by_row.clamp(min=0).flatten(), by_row[..., None] < 0)
+    return _ChunkPlan(chunks, by_row.clamp(min=0).flatten(), by_row[..., None] < 0)
 
 
 def _similar(items: np.ndarray, chunk_keys: int) -> Iterator[np.ndarray]:

@@ -53,7 +53,7 @@ def _is_fused(query: torch.Tensor) -> bool:
     return query.is_cpu
 
 
-def _block_gradients(*tensors: torch.Tensor, block: "_Block", scale: float) -> Sequence[torch.Tensor]:
+def _block_gradients(*tensors: torch.Tensor, block: "_ScoreBlock", scale: float) -> Sequence[torch.Tensor]:
     """Given the merged output and log-sum-exp, a block's backward yields its share of the whole gradient."""
     grad, query, key, value, output, logsumexp = tensors
     if _is_fused(query):
@@ -73,7 +73,7 @@ def _scores(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, s
     return scores if mask is None else scores + mask.unsqueeze(-3)
 
 
-class _Block(NamedTuple):
+class _ScoreBlock(NamedTuple):
     queries: range
     keys: Sequence[range]
     causal: bool = False
@@ -137,24 +137,24 @@ class _MergedBlocks(torch.autograd.Function):
         return *totals, grad_sinks, None, None, None
 
 
-def _blocks(spans: Sequence[Span], window: int | None, like: torch.Tensor) -> Iterator[_Block]:
+def _blocks(spans: Sequence[Span], window: int | None, like: torch.Tensor) -> Iterator[_ScoreBlock]:
     return _whole_rows(spans) if window is None else _tiles(spans, window, like)
 
 
-def _whole_rows(spans: Sequence[Span]) -> Iterator[_Block]:
+def _whole_rows(spans: Sequence[Span]) -> Iterator[_ScoreBlock]:
     for span in spans:
-        yield _Block(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True)
+        yield _ScoreBlock(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True)
         if earlier := span.causal_keys[: -len(span.queries)]:
-            yield _Block(span.queries, [earlier])
+            yield _ScoreBlock(span.queries, [earlier])
     # Neighbours that see the same piece of a prefix share one block.
     for depth in range(max(len(span.context) for span in spans)):
         for piece, group in groupby(spans, key=lambda span: span.context[depth : depth + 1]):
             if piece:
                 neighbours = list(group)
-                yield _Block(range(neighbours[0].queries.start, neighbours[-1].queries.stop), piece)
+                yield _ScoreBlock(range(neighbours[0].queries.start, neighbours[-1].queries.stop), piece)
 
 
-def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_Block]:
+def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_ScoreBlock]:
     """Yield a few queries at a time, with all the keys that they see. Each sees itself, so no row is wholly masked."""
     hidden = like.new_full((_TILE, _TILE + window - 1), -torch.inf)
     band = hidden.tril(-1) + hidden.triu(window)
@@ -164,7 +164,7 @@ def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_
             queries = span.queries[start : start + _TILE]
             keys = Span(queries, span.causal_keys[: before + start + len(queries)], span.context).keys(window)
             end = len(queries) + window - 1
-            yield _Block(queries, keys, mask=band[: len(queries), end - sum(map(len, keys)) : end].contiguous())
+            yield _ScoreBlock(queries, keys, mask=band[: len(queries), end - sum(map(len, keys)) : end].contiguous())
 
 
 def _rows(tensor: torch.Tensor, rows: range) -> torch.Tensor:

@@ -14,7 +14,7 @@ import torch
 from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS
 
 
-class Sharing(NamedTuple):
+class SharingLimits(NamedTuple):
     """The limits within which a set of kernels can read keys ahead."""
 
     block: int  # a shared prefix ends at a multiple of this
@@ -23,13 +23,13 @@ class Sharing(NamedTuple):
     least_keys: int  # a shorter prefix is cheaper to read again
 
 
-class Teams(NamedTuple):
-    shared: np.ndarray  # [rows], the first keys of each that it reads with its neighbours
+class SharedPrefixes(NamedTuple):
+    lengths: np.ndarray  # [rows], the first keys of each that it reads with its neighbours
     items: np.ndarray  # the items that read those keys
 
 
 @dataclass(frozen=True)
-class Reading:
+class KeyReads:
     """The device's tables of a step's reads. Items are as in `paths.py`, and one with no queries is padding."""
 
     table: torch.Tensor  # [lanes, width]: the slot of each position, for the row that has the lane
@@ -39,9 +39,9 @@ class Reading:
     derived: dict[int | None, Any] = field(default_factory=dict)  # what a kernel makes of it for all layers, by window
 
 
-def form_teams(common: Sequence[int], offsets: np.ndarray, sharing: Sharing) -> Teams:
+def find_shared_prefixes(common: Sequence[int], offsets: np.ndarray, sharing: SharingLimits) -> SharedPrefixes:
     """Find the prefixes to read once. Row i has `common[i]` keys of the row before, and starts at `offsets[i]`."""
-    shared, items, rows = np.zeros(len(common), np.int32), [], len(common)
+    lengths, items, rows = np.zeros(len(common), np.int32), [], len(common)
     common = [*(length - length % sharing.block for length in common), 0]
     first = 0
     while first < rows:
@@ -53,22 +53,24 @@ def form_teams(common: Sequence[int], offsets: np.ndarray, sharing: Sharing) -> 
                 break
             count, length = count + 1, min(length, link)
         if count > 1:
-            shared[first : first + count] = length
+            lengths[first : first + count] = length
             starts = range(0, length, sharing.stretch)
             items += [(first, count, offsets[first], at, min(at + sharing.stretch, length)) for at in starts]
         first += count
-    return Teams(shared, np.array(items, np.int32).reshape(-1, ITEM_COLUMNS))
+    return SharedPrefixes(lengths, np.array(items, np.int32).reshape(-1, ITEM_COLUMNS))
 
 
-def list_items(teams: Teams, offsets: np.ndarray, positions: np.ndarray, stretch: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return `Reading.own` and `Reading.ahead`. A row itself finishes the stretch in which its shared prefix ends."""
+def list_items(
+    prefixes: SharedPrefixes, offsets: np.ndarray, positions: np.ndarray, stretch: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `KeyReads.own` and `KeyReads.ahead`. A row itself finishes the stretch in which its shared prefix ends."""
     rows = np.arange(len(offsets))
-    own = np.stack([rows, np.ones_like(rows), offsets, teams.shared, positions + 1], 1)
-    firsts = -(-teams.shared // stretch)
+    own = np.stack([rows, np.ones_like(rows), offsets, prefixes.lengths, positions + 1], 1)
+    firsts = -(-prefixes.lengths // stretch)
     counts = np.maximum(positions // stretch - firsts, 0)
     if not counts.any():
-        return own, teams.items
+        return own, prefixes.items
     whole = own.repeat(counts, 0)
     whole[:, 3] = (np.arange(len(whole)) + (firsts - counts.cumsum() + counts).repeat(counts)) * stretch
     whole[:, 4] = whole[:, 3] + stretch
-    return own, np.concatenate([teams.items, whole])
+    return own, np.concatenate([prefixes.items, whole])

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS, Paths
-from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing
+from megatron_grpo.kernels.attention.shared_reads import KeyReads, SharingLimits
 from megatron_grpo.kernels.triton_tiles import dot, is_large, widens
 
 STRETCH = 2048
@@ -55,11 +55,13 @@ def query_tiles(query: torch.Tensor) -> Tiles:
     return Tiles(128, keys, 8, 5) if is_large(query.device) else Tiles(64, keys, 8, 2)
 
 
-def sharing(group: int, dim: int, dtype: torch.dtype) -> Sharing:
-    return Sharing(key_block(dim, dtype), STRETCH, _team_tiles(group, dim, dtype, True).rows // group, _SHARED_FROM)
+def sharing(group: int, dim: int, dtype: torch.dtype) -> SharingLimits:
+    return SharingLimits(
+        key_block(dim, dtype), STRETCH, _shared_prefix_tiles(group, dim, dtype, True).rows // group, _SHARED_FROM
+    )
 
 
-def _team_tiles(group: int, dim: int, dtype: torch.dtype, is_large: bool) -> Tiles:
+def _shared_prefix_tiles(group: int, dim: int, dtype: torch.dtype, is_large: bool) -> Tiles:
     """Return the tiles for a prefix that about eight rows of the batch share."""
     most = 16 if dtype == torch.float32 else 64 if dim <= 128 else 32
     rows = min(max(16, triton.next_power_of_2(8 * group)), most)
@@ -101,27 +103,27 @@ def attend_paths(
 def attend_rows(
     query: torch.Tensor,
     cache: torch.Tensor,
-    reading: Reading,
+    reads: KeyReads,
     scale: float,
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Compute `decoding.attend_rows`. Under a window, nothing is done ahead."""
     (rows, heads, dim), kv_heads = query.shape, cache.shape[1] // 2
-    group, stretches = heads // kv_heads, triton.cdiv(reading.table.shape[1], STRETCH)
+    group, stretches = heads // kv_heads, triton.cdiv(reads.table.shape[1], STRETCH)
     output, sums, statistics = torch.empty_like(query), None, None
     warps = 2 if stretches == 1 and dim <= 128 else 4  # the others need the registers
     options = sizes(query, cache) | {"enable_fp_fusion": False}
     with torch.cuda.device_of(query):
-        if len(reading.ahead) and window is None:
+        if len(reads.ahead) and window is None:
             sums, statistics = (query.new_empty(rows, heads, stretches, n, dtype=torch.float32) for n in (dim, 2))
-            ahead_kernel[(len(reading.ahead) * kv_heads,)](
-                *(query, cache, reading.table, reading.ahead, sums, statistics, stretches),
+            ahead_kernel[(len(reads.ahead) * kv_heads,)](
+                *(query, cache, reads.table, reads.ahead, sums, statistics, stretches),
                 *(scale * LOG2_E.value, STRETCH),
-                **options | _team_tiles(group, dim, query.dtype, is_large(query.device)).options(),
+                **options | _shared_prefix_tiles(group, dim, query.dtype, is_large(query.device)).options(),
             )
         attend_kernel[(rows * kv_heads,)](
-            *(query, cache, reading.table, reading.positions, reading.own, sinks, sums, statistics, output, None),
+            *(query, cache, reads.table, reads.positions, reads.own, sinks, sums, statistics, output, None),
             *(rows, stretches, scale * LOG2_E.value, window, STRETCH, stretches > 1),
             **options | Tiles(16, key_block(dim, query.dtype), warps, 3).holding(group).options(),
         )

@@ -1,8 +1,6 @@
 """Qwen3.5's gated delta net: a short causal convolution, then the gated delta rule.
 
-`inputs` is [rows, key_heads, channels], where a key head's channels are its query, its key, and the values of its
-r value heads. `taps` is [key_heads, channels, width], with the current token's last. `log_decay` and `strength` are
-float32 [rows, key_heads, r]. Outputs are [rows, key_heads·r, value_dim], in the dtype of `inputs`.
+Outputs are [rows, key_heads·r, value_dim], in the dtype of the channels, where a key head has r value heads.
 """
 
 from collections.abc import Sequence
@@ -15,84 +13,71 @@ import torch
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.delta import rule, rule_fla
 from megatron_grpo.kernels.delta.rule import Tokens
-from megatron_grpo.kernels.delta.segments import Lineage, Segments
+from megatron_grpo.kernels.delta.segments import SegmentedForest, Segments
 from megatron_grpo.kernels.transfers import upload
 
 
-class Memory(NamedTuple):
+class DeltaInputs(NamedTuple):
+    channels: torch.Tensor  # [rows, key_heads, channels]: a key head's query, its key, and its value heads' values
+    taps: torch.Tensor  # [key_heads, channels, width], with the current token's last
+    log_decay: torch.Tensor  # float32 [rows, key_heads, r]
+    strength: torch.Tensor  # float32 [rows, key_heads, r]
+    key_dim: int
+
+
+class DeltaState(NamedTuple):
     """What a layer keeps of each sequence. It is zeros before the first token."""
 
     inputs: torch.Tensor  # [sequences, width − 1, key_heads, channels], the last inputs of the convolution
-    state: torch.Tensor  # float32 [sequences, value_heads, key_dim, value_dim]
+    matrices: torch.Tensor  # float32 [sequences, value_heads, key_dim, value_dim]
 
 
-def forest_delta_net(
-    inputs: torch.Tensor,
-    taps: torch.Tensor,
-    log_decay: torch.Tensor,
-    strength: torch.Tensor,
-    key_dim: int,
-    lineage: Lineage,
-    kernels: Kernels,
-) -> torch.Tensor:
+def forest_delta_net(inputs: DeltaInputs, forest: SegmentedForest, kernels: Kernels) -> torch.Tensor:
     """Compute each token once. A branch starts from the last state and inputs of the segment that it leaves."""
-    if len(inputs) != len(lineage.rows):
-        raise ValueError(f"the lineage has {len(lineage.rows)} tokens, and the inputs have {len(inputs)} rows")
-    mixed = kernels.convolve(inputs, taps, lineage.recent(taps.shape[2]))
-    ordered = mixed, log_decay.index_select(0, lineage.rows), strength.index_select(0, lineage.rows)
-    sizes = [level.segments.tokens for level in lineage.levels]
+    channels, taps, log_decay, strength, key_dim = inputs
+    if len(channels) != len(forest.rows):
+        raise ValueError(f"the forest has {len(forest.rows)} tokens, and the inputs have {len(channels)} rows")
+    mixed = kernels.convolve(channels, taps, forest.recent(taps.shape[2]))
+    ordered = mixed, log_decay.index_select(0, forest.rows), strength.index_select(0, forest.rows)
+    sizes = [level.segments.tokens for level in forest.levels]
     outputs: list[torch.Tensor] = []
     states: list[torch.Tensor] = []
-    for (segments, parents), *parts in zip(lineage.levels, *(each.split(sizes) for each in ordered), strict=True):
+    for (segments, parents), *parts in zip(forest.levels, *(each.split(sizes) for each in ordered), strict=True):
         first = None if parents is None else states.pop().index_select(0, parents)
         output, last = _scan(_tokens(key_dim, *parts), first, segments)
         outputs.append(output)
         states.append(last)
-    return torch.cat(outputs).index_select(0, lineage.turns)
+    return torch.cat(outputs).index_select(0, forest.places_in_scan)
 
 
 @torch.no_grad()
 def continue_delta_net(
-    inputs: torch.Tensor,
-    taps: torch.Tensor,
-    log_decay: torch.Tensor,
-    strength: torch.Tensor,
-    key_dim: int,
-    lengths: Sequence[int],
-    before: Memory,
-    kernels: Kernels,
-) -> tuple[torch.Tensor, Memory]:
+    inputs: DeltaInputs, lengths: Sequence[int], before: DeltaState, kernels: Kernels
+) -> tuple[torch.Tensor, DeltaState]:
     """Continue sequences that lie end to end. Return the outputs and the new states; `before` stays as it is."""
-    if (len(lengths), sum(lengths)) != (len(before.state), len(inputs)):
-        raise ValueError(f"lengths {list(lengths)} do not fit {len(before.state)} memories and {len(inputs)} rows")
-    segments, sources, latest = _packed(tuple(lengths), taps.shape[2], inputs.device)
-    table = torch.cat([before.inputs.flatten(0, 1).to(inputs.dtype), inputs])
+    channels, taps, log_decay, strength, key_dim = inputs
+    if (len(lengths), sum(lengths)) != (len(before.matrices), len(channels)):
+        raise ValueError(f"lengths {list(lengths)} do not fit {len(before.matrices)} states and {len(channels)} rows")
+    segments, sources, latest = _packed(tuple(lengths), taps.shape[2], channels.device)
+    table = torch.cat([before.inputs.flatten(0, 1).to(channels.dtype), channels])
     mixed = kernels.convolve(table, taps, sources)
-    output, state = _scan(_tokens(key_dim, mixed, log_decay, strength), before.state, segments)
-    return output, Memory(table[latest].to(before.inputs.dtype), state.to(before.state.dtype))
+    output, state = _scan(_tokens(key_dim, mixed, log_decay, strength), before.matrices, segments)
+    return output, DeltaState(table[latest].to(before.inputs.dtype), state.to(before.matrices.dtype))
 
 
 @torch.no_grad()
-def step_delta_net_(
-    inputs: torch.Tensor,
-    taps: torch.Tensor,
-    log_decay: torch.Tensor,
-    strength: torch.Tensor,
-    key_dim: int,
-    memory: Memory,
-    lanes: torch.Tensor,
-    kernels: Kernels,
-) -> torch.Tensor:
+def step_delta_net_(inputs: DeltaInputs, state: DeltaState, lanes: torch.Tensor, kernels: Kernels) -> torch.Tensor:
     """Compute one token for each of the sequences `lanes`, and update their states in place."""
-    recent = torch.cat([memory.inputs.index_select(0, lanes), inputs[:, None]], 1)
-    memory.inputs.index_copy_(0, lanes, recent[:, 1:])
-    sources = torch.arange(len(recent) * taps.shape[2], device=inputs.device).view(len(recent), -1).T
+    channels, taps, log_decay, strength, key_dim = inputs
+    recent = torch.cat([state.inputs.index_select(0, lanes), channels[:, None]], 1)
+    state.inputs.index_copy_(0, lanes, recent[:, 1:])
+    sources = torch.arange(len(recent) * taps.shape[2], device=channels.device).view(len(recent), -1).T
     mixed = kernels.convolve(recent.flatten(0, 1), taps, sources)
-    return kernels.delta_step_(_tokens(key_dim, mixed, log_decay, strength), memory.state, lanes)
+    return kernels.delta_step_(_tokens(key_dim, mixed, log_decay, strength), state.matrices, lanes)
 
 
 def _scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:
-    return (rule_fla.scan if rule_fla.takes(tokens) else rule.scan)(tokens, state, segments)
+    return (rule_fla.scan if rule_fla.supports(tokens) else rule.scan)(tokens, state, segments)
 
 
 def _tokens(key_dim: int, mixed: torch.Tensor, log_decay: torch.Tensor, strength: torch.Tensor) -> Tokens:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from megatron_grpo.kernels.delta.segments import Segments, Steps
+from megatron_grpo.kernels.delta.segments import ScanSchedule, Segments
 
 EPSILON = 1e-6
 _FORGOTTEN = -40.0  # a log-decay far below float32's precision; smaller factors would only breed slow denormals
@@ -29,8 +29,8 @@ class Tokens(NamedTuple):
 def scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:
     """The outputs, and each segment's last state. `state` is [segments, value_heads, key_dim, value_dim], or zeros."""
     if torch.is_grad_enabled() and tokens.value.numel() >= _RECOMPUTED_FROM:
-        return checkpoint(_scan, segments.steps, state, *tokens, use_reentrant=False, preserve_rng_state=False)
-    return _scan(segments.steps, state, *tokens)
+        return checkpoint(_scan, segments.schedule, state, *tokens, use_reentrant=False, preserve_rng_state=False)
+    return _scan(segments.schedule, state, *tokens)
 
 
 def step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> torch.Tensor:
@@ -56,18 +56,22 @@ class _Chunks(NamedTuple):
     kept: torch.Tensor  # [1, 1], what is left of the first state in the last
 
 
-def _scan(steps: Steps, state: torch.Tensor | None, *tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _scan(
+    schedule: ScanSchedule, state: torch.Tensor | None, *tensors: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     tokens = Tokens(*tensors)
-    chunks = _chunks(tokens, steps)
+    chunks = _chunks(tokens, schedule)
     if state is None:
         state = chunks.values.new_zeros(
-            len(steps.ranks), tokens.value.shape[1], tokens.key.shape[2], tokens.value.shape[2]
+            len(schedule.ranks), tokens.value.shape[1], tokens.key.shape[2], tokens.value.shape[2]
         )
     else:
-        state = state.index_select(0, steps.by_length).to(chunks.values.dtype)
+        state = state.index_select(0, schedule.by_length).to(chunks.values.dtype)
     outputs, finished = [], []
     # A slice for each step would cost backward a whole tensor of zeros each.
-    for probes, values, writes, reads, keys, kept in zip(*(each.split(steps.counts) for each in chunks), strict=True):
+    for probes, values, writes, reads, keys, kept in zip(
+        *(each.split(schedule.counts) for each in chunks), strict=True
+    ):
         if ended := len(state) - len(values):
             state, last = state.split_with_sizes([len(values), ended])
             finished.append(last)
@@ -75,21 +79,21 @@ def _scan(steps: Steps, state: torch.Tensor | None, *tensors: torch.Tensor) -> t
         written = writes @ (values - predicted)
         outputs.append((recalled + reads @ written).transpose(1, 2).to(tokens.value.dtype))
         state = (keys.mT @ written).addcmul_(kept, state)
-    output = torch.cat(outputs).flatten(0, 1).index_select(0, steps.slots)
-    return output, torch.cat([state, *reversed(finished)]).index_select(0, steps.ranks)
+    output = torch.cat(outputs).flatten(0, 1).index_select(0, schedule.slots)
+    return output, torch.cat([state, *reversed(finished)]).index_select(0, schedule.ranks)
 
 
-def _chunks(tokens: Tokens, steps: Steps) -> _Chunks:
-    dtype, size = torch.promote_types(tokens.value.dtype, torch.float32), steps.tokens.shape[1]
+def _chunks(tokens: Tokens, schedule: ScanSchedule) -> _Chunks:
+    dtype, size = torch.promote_types(tokens.value.dtype, torch.float32), schedule.tokens.shape[1]
 
     def chunked(tensor: torch.Tensor) -> torch.Tensor:
         """[chunks, key_heads, the value heads of each or 1, size, columns]."""
-        taken = tensor.index_select(0, steps.tokens.flatten())
-        by_head = taken.view(*steps.tokens.shape, tokens.key.shape[1], -1, tensor.shape[2]).movedim(1, 3)
+        taken = tensor.index_select(0, schedule.tokens.flatten())
+        by_head = taken.view(*schedule.tokens.shape, tokens.key.shape[1], -1, tensor.shape[2]).movedim(1, 3)
         return by_head.to(dtype).contiguous()
 
     query, key = _normalized(chunked(tokens.query), chunked(tokens.key))
-    padding = steps.padding[:, None, None, :, None]  # it neither decays the state nor writes to it
+    padding = schedule.padding[:, None, None, :, None]  # it neither decays the state nor writes to it
     log_decay, strength = (chunked(each[..., None]).masked_fill(padding, 0) for each in tokens[3:])
     # [i, j] sums the tokens after j up to i. A difference of running sums would cancel, and overflow for i < j.
     between = _decay(log_decay.expand(-1, -1, -1, -1, size).tril(-1).cumsum(3)).tril()

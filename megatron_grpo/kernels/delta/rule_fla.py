@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _MOST_KEY_DIM = 256
 
 
-def takes(tokens: Tokens) -> bool:
+def supports(tokens: Tokens) -> bool:
     """Whether fla can run the scan. It multiplies in 16 bits or TF32, so float32 stays with torch."""
     key = tokens.key
     return key.is_cuda and key.dtype == torch.bfloat16 and key.shape[2] <= _MOST_KEY_DIM and bool(_kernel(key.device))

@@ -12,7 +12,7 @@ from megatron_grpo.kernels.transfers import upload
 CHUNK = 64  # tokens; also flash-linear-attention's
 
 
-class Steps(NamedTuple):
+class ScanSchedule(NamedTuple):
     """Every segment's first chunk, then every second chunk, and so on. Within a step, longer segments come first."""
 
     counts: list[int]  # the chunks of each step
@@ -42,7 +42,7 @@ class Segments:
         return upload(np.stack(_members(-(-self._lengths // CHUNK)), 1), self._device)
 
     @cached_property
-    def steps(self) -> Steps:
+    def schedule(self) -> ScanSchedule:
         size = min(CHUNK, int(self._lengths.max()))
         by_length = np.argsort(-self._lengths, kind="stable")
         ranks, numbers = _members(-(-self._lengths[by_length] // size))
@@ -54,7 +54,7 @@ class Segments:
         slots = np.empty(self.tokens, np.int64)
         slots[tokens[~padding]] = np.flatnonzero(~padding)
         tables = by_length, by_length.argsort(), np.minimum(tokens, last), padding, slots
-        return Steps(np.bincount(numbers).tolist(), *(upload(table, self._device) for table in tables))
+        return ScanSchedule(np.bincount(numbers).tolist(), *(upload(table, self._device) for table in tables))
 
 
 def _members(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,16 +71,16 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lineage:
+class SegmentedForest:
     """A forest, cut at its forks into segments. A scan takes the tokens level by level, and segment by segment."""
 
     levels: tuple[Level, ...]
     rows: torch.Tensor  # [tokens], the tensor rows in that order
-    turns: torch.Tensor  # [tokens], each tensor row's place in that order
+    places_in_scan: torch.Tensor  # [tokens], each tensor row's place in that order
     previous: torch.Tensor  # [tokens + 1], the tensor row of each one's parent; row `tokens` stands for none
 
     @classmethod
-    def of(cls, parents: np.ndarray, device: torch.device | str, places: np.ndarray | None = None) -> "Lineage":
+    def of(cls, parents: np.ndarray, device: torch.device | str, places: np.ndarray | None = None) -> "SegmentedForest":
         """`parents[t]` is the token before t, or −1 for a root. `places[t]` is the tensor row that holds t."""
         device, count = torch.device(device), len(parents)
         parents, tokens = parents.astype(np.int64), np.arange(count)

@@ -18,7 +18,7 @@ _VALUES = 32  # columns of a state for each program
 
 
 def convolve(inputs: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-    return _Convolve.apply(inputs.contiguous(), taps.movedim(-1, 0).contiguous(), sources.contiguous())
+    return _TritonConvolve.apply(inputs.contiguous(), taps.movedim(-1, 0).contiguous(), sources.contiguous())
 
 
 def delta_step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,7 @@ def delta_step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> to
     return output
 
 
-class _Convolve(torch.autograd.Function):
+class _TritonConvolve(torch.autograd.Function):
     """Takes `taps` as [width, ...]."""
 
     @staticmethod

@@ -56,7 +56,8 @@ def token_loss(
         old = logprobs.detach() if inputs.old is None else take(inputs.old)
         losses, clipped = policy_term(logprobs, logprobs - old, take(inputs.advantages), settings)
         log_weights = None if inputs.sampler is None else old - take(inputs.sampler)
-        losses = corrected(losses, logprobs, log_weights, None if inputs.ref is None else take(inputs.ref), settings)
+        ref = None if inputs.ref is None else take(inputs.ref)
+        losses = with_importance_and_kl(losses, logprobs, log_weights, ref, settings)
         if settings.entropy_coef:
             losses = losses - settings.entropy_coef * entropy
         losses = losses * weights
@@ -77,7 +78,7 @@ def policy_term(
     return -bounded * advantages, (bounded != ratio) & (advantages != 0)
 
 
-def corrected(
+def with_importance_and_kl(
     losses: torch.Tensor,
     logprobs: torch.Tensor,
     log_weights: torch.Tensor | None,

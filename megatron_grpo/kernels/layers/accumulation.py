@@ -42,9 +42,9 @@ def add_to_columns(
     return _AddToColumns.apply(output, firsts, kernels, *inputs, *weights)
 
 
-def report_in_backward(carrier: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def mark_gradient_ready(carrier: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Passes `carrier` through. Its backward tells an overlapped reduction that the weight's buffer is filled."""
-    return _Report.apply(carrier, weight)
+    return _MarkGradientReady.apply(carrier, weight)
 
 
 def gradient_buffer(weight: torch.Tensor) -> torch.Tensor:
@@ -122,7 +122,7 @@ class _AddToColumns(torch.autograd.Function):
         return grad, None, None, *grad_inputs, *map(_already_added, ctx.weights)
 
 
-class _Report(torch.autograd.Function):
+class _MarkGradientReady(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, carrier: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.weight = weight

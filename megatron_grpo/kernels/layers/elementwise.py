@@ -22,7 +22,7 @@ GEGLU = Gating(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # tan
 
 
 def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
-    """Turn the pairs (i, i + n) of [rows, heads, dim] by angles [rows, n]. Direction −1 turns them back.
+    """Rotate the pairs (i, i + n) of [rows, heads, dim] by angles [rows, n]. Direction −1 rotates them back.
 
     Columns from 2n on stay as they are.
     """

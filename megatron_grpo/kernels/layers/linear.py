@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 # A decoding step is padded to one of these, and products are tried on a GPU at each.
-USUAL_ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
+PADDED_ROW_COUNTS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _TILE_ROWS = 64
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _ONEDNN_FROM = 1 << 17  # numbers in the weight; a smaller product does not repay the code that it compiles for it

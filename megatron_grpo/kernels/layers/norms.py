@@ -16,7 +16,7 @@ class Norm:
 
 
 class Rotation(NamedTuple):
-    """The rotary embedding of some tokens, as float32 [rows, n]. A head's first 2n columns turn."""
+    """The rotary embedding of some tokens, as float32 [rows, n]. A head's first 2n columns rotate."""
 
     cos: torch.Tensor
     sin: torch.Tensor
@@ -28,7 +28,7 @@ class HeadNorms(NamedTuple):
     key_weight: torch.Tensor
 
 
-class Destination(NamedTuple):
+class CacheDestination(NamedTuple):
     """Where keys and values go, in a pass without gradients."""
 
     cache: torch.Tensor
@@ -43,14 +43,14 @@ def add_norm(
     return stream, _normed(stream, weight, norm)
 
 
-def turn_heads(
+def rotate_heads(
     heads: torch.Tensor,
     kv_heads: int,
     rotation: Rotation | None,
     norms: HeadNorms | None,
-    destination: Destination | None = None,
+    destination: CacheDestination | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Norm and turn the queries and keys of [rows, queries and keys and values, dim].
+    """Norm and rotate the queries and keys of [rows, queries and keys and values, dim].
 
     Returns the queries, and the keys beside the values: as a new tensor, or in the destination's cache.
     """

@@ -1,6 +1,6 @@
 """The norms of queries and keys with RoPE in Triton, in one pass forward and one back. `norms.py` defines it.
 
-A head is read in three pieces: the two halves of the columns that turn, and the rest.
+A head is read in three pieces: the two halves of the columns that rotate, and the rest.
 """
 
 from typing import Any
@@ -10,24 +10,24 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
-from megatron_grpo.kernels.layers.norms import Destination, HeadNorms, Norm, Rotation
+from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Norm, Rotation
 from megatron_grpo.kernels.layers.triton_norms import load_scales
 
 _TILE = 1024  # numbers in the widest piece of a program's heads
 _PROGRAMS = 256  # in backward, for each block of heads. Each sums the weights' gradients over its rows
 
 
-def turn_heads(
+def rotate_heads(
     heads: torch.Tensor,
     kv_heads: int,
     rotation: Rotation | None,
     norms: HeadNorms | None,
-    destination: Destination | None = None,
+    destination: CacheDestination | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     norm, *weights = norms or (None, None, None)
     if destination:
         return _forward(heads.contiguous(), weights, kv_heads, rotation, norm, destination)
-    return _TurnHeads.apply(heads.contiguous(), *weights, kv_heads, rotation, norm)
+    return _RotateHeads.apply(heads.contiguous(), *weights, kv_heads, rotation, norm)
 
 
 def _options(shape: torch.Size, kv_heads: int, rotation: Rotation | None, norm: Norm | None) -> dict[str, Any]:
@@ -45,14 +45,14 @@ def _forward(
     kv_heads: int,
     rotation: Rotation | None,
     norm: Norm | None,
-    destination: Destination | None,
+    destination: CacheDestination | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows, count, dim = heads.shape
     query = heads.new_empty(rows, count - 2 * kv_heads, dim)
     entries, slots = destination or (heads.new_empty(rows, 2 * kv_heads, dim), None)
     options = _options(heads.shape, kv_heads, rotation, norm)
     with torch.cuda.device_of(heads):
-        turn_kernel[(rows, triton.cdiv(count, options["BLOCK"]))](
+        rotate_kernel[(rows, triton.cdiv(count, options["BLOCK"]))](
             *(heads, *weights, *(rotation or (None, None)), query, entries, slots),
             **options,
             enable_fp_fusion=False,  # the variants with and without slots must round alike
@@ -60,7 +60,7 @@ def _forward(
     return query, entries
 
 
-class _TurnHeads(torch.autograd.Function):
+class _RotateHeads(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -83,7 +83,7 @@ class _TurnHeads(torch.autograd.Function):
         partial = grad.new_empty(programs, count, dim, dtype=torch.float32) if norm else None
         options = _options(*ctx.others)
         with torch.cuda.device_of(grad):
-            turn_gradients_kernel[(programs, triton.cdiv(count, options["BLOCK"]))](
+            rotate_gradients_kernel[(programs, triton.cdiv(count, options["BLOCK"]))](
                 *(*ctx.saved_tensors, *(rotation or (None, None)), grad_query.contiguous(), grad_entries.contiguous()),
                 *(grad, partial, rows),
                 **options,
@@ -166,7 +166,7 @@ def _scale_of(
 
 
 @triton.jit
-def _turned(
+def _rotated(
     pieces: tl.tuple, cos: tl.tensor, sin: tl.tensor, DIRECTION: tl.constexpr, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     low, high, rest = pieces
@@ -176,7 +176,7 @@ def _turned(
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
-def turn_kernel(
+def rotate_kernel(
     heads: tl.tensor,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
@@ -205,7 +205,7 @@ def turn_kernel(
         scales = _scales(query_weight, key_weight, is_query, CENTERED, DIM, HALF, PAIRS, KEPT)
         pieces = _times(_times(given, (inverse, inverse, inverse)), scales)
     if cos is not None:
-        pieces = _turned(pieces, cos + row * HALF, sin + row * HALF, 1.0, HALF)
+        pieces = _rotated(pieces, cos + row * HALF, sin + row * HALF, 1.0, HALF)
     pieces = _choose(head < HEADS + KV, pieces, given)
     slot = row if slots is None else tl.load(slots + row)
     _store(queries + (row * HEADS + head) * DIM, is_query, pieces, DIM, HALF)
@@ -213,7 +213,7 @@ def turn_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def turn_gradients_kernel(
+def rotate_gradients_kernel(
     heads: tl.tensor,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
@@ -248,7 +248,7 @@ def turn_gradients_kernel(
         )
         pull = given
         if cos is not None:
-            pull = _turned(pull, cos + row * HALF, sin + row * HALF, -1.0, HALF)
+            pull = _rotated(pull, cos + row * HALF, sin + row * HALF, -1.0, HALF)
         if query_weight is not None:
             x = _load(heads + at, head < HEADS + KV, DIM, HALF, PAIRS, KEPT)
             inverse = tl.rsqrt(_mean(_times(x, x), DIM) + eps)

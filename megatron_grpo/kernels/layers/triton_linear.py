@@ -20,7 +20,7 @@ _LEAST_WIDTH = 128  # cuBLAS may split a narrower product, such as an adapter's,
 _ROW_GROUP = 8  # tiles of rows that run side by side, and so find the weight in the L2 cache
 
 
-class Verdict(NamedTuple):
+class LibraryAgreement(NamedTuple):
     """Where cuBLAS gave the bits of our kernel."""
 
     agrees: dict[int, bool]  # by the numbers of rows that were tried
@@ -59,19 +59,19 @@ def unsplit_linear(
 
 
 @cache
-def try_library(shape: tuple[int, int], has_bias: bool, dtype: torch.dtype, device: torch.device) -> Verdict:
+def try_library(shape: tuple[int, int], has_bias: bool, dtype: torch.dtype, device: torch.device) -> LibraryAgreement:
     """Compare cuBLAS with our kernel. Every other row's terms cancel to mere rounding, which shows another order."""
     generator, (width, depth) = torch.Generator(device).manual_seed(0), shape
 
     def draw(*size: int) -> torch.Tensor:
         return torch.randn(size, generator=generator, dtype=torch.bfloat16, device=device)
 
-    counts = [count for count in library.USUAL_ROWS if count <= 256 or count * width <= _TRIED_OUTPUTS]
+    counts = [count for count in library.PADDED_ROW_COUNTS if count <= 256 or count * width <= _TRIED_OUTPUTS]
     rows, weight, half = draw(counts[-1], depth), draw(width, depth), depth // 2
     weight[:, half : 2 * half], rows[::2, half : 2 * half] = weight[:, :half], -rows[::2, :half]
     bias = draw(width).relu_() if has_bias else None
     ours = unsplit_linear(rows, weight, bias, dtype)
-    return Verdict({n: torch.equal(library.linear(rows[:n], weight, bias, dtype), ours[:n]) for n in counts})
+    return LibraryAgreement({n: torch.equal(library.linear(rows[:n], weight, bias, dtype), ours[:n]) for n in counts})
 
 
 def _tiles(rows: int, width: int, device: torch.device) -> dict[str, Any]:

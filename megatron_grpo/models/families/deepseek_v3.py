@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.config_fields import assemble, read_layer, read_mlp, read_router, require
 from megatron_grpo.models.layers import Experts, LatentAttention, Layer
 from megatron_grpo.models.layers.block import Mixer
@@ -51,7 +51,7 @@ def with_attention(config: Any, attention: Mixer) -> Architecture:
 
     further = range(getattr(config, "num_nextn_predict_layers", None) or 0)
     carried = tuple(f"model.layers.{config.num_hidden_layers + index}." for index in further)
-    return assemble(config, layer, names=Names(carried=carried))
+    return assemble(config, layer, names=TensorNames(carried=carried))
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:

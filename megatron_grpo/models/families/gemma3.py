@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.families import gemma3_text
 
 _VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
-_NAMES = Names("language_model.model.", "language_model.lm_head.weight", _VISION, ("model.language_model.",))
+_NAMES = TensorNames("language_model.model.", "language_model.lm_head.weight", _VISION, ("model.language_model.",))
 
 
 def describe(config: Any) -> Architecture:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.families import qwen3_5_text
 
 
@@ -13,5 +13,5 @@ def describe(config: Any) -> Architecture:
 
 def with_vision(config: Any, text: Architecture) -> Architecture:
     trunk = "model.language_model."
-    names = Names(trunk, carried=("model.visual.", *text.names.carried), modules=(trunk, "model."))
+    names = TensorNames(trunk, carried=("model.visual.", *text.names.carried), modules=(trunk, "model."))
     return replace(text, tied=text.tied or config.tie_word_embeddings, names=names)

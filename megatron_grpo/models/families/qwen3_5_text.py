@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp, require
 from megatron_grpo.models.layers import DeltaNet, Layer, Norm
 from megatron_grpo.models.layers.block import Block
@@ -39,4 +39,4 @@ def with_mlp(config: Any, mlp: Block) -> Architecture:
     def layer(index: int) -> Layer:
         return read_layer(config, mixers[config.layer_types[index]], mlp, centered=True)
 
-    return assemble(config, layer, names=Names(carried=("mtp.",)))
+    return assemble(config, layer, names=TensorNames(carried=("mtp.",)))

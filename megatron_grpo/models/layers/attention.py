@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 
 from megatron_grpo.kernels.layers.norms import HeadNorms
-from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
-from megatron_grpo.models.layers.site import Lookback, Norm, Site, Tensor
+from megatron_grpo.models.layers.block import KeptBytes, Mixer, Sizing
+from megatron_grpo.models.layers.site import AttentionSpec, Norm, Site, Tensor
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.weights import Role, Table, Weight, cut, linear, vector
 
@@ -50,7 +50,7 @@ class Attention(Mixer):
         else:
             heads = projected.view(len(projected), -1, self.head_dim)
         norms = HeadNorms(self.qk_norm, site.weight("q_norm"), site.weight("k_norm")) if self.qk_norm else None
-        attended = site.attend(self.lookback, heads, kv_heads, norms, site.weight("sinks") if self.sinks else None)
+        attended = site.attend(self.attention, heads, kv_heads, norms, site.weight("sinks") if self.sinks else None)
         return site.linear("output", (attended * torch.sigmoid(*gate) if self.gated else attended).flatten(1))
 
     def _local_entries(self, entries: Tensor, site: Site) -> Tensor:
@@ -62,8 +62,8 @@ class Attention(Mixer):
         return heads[:, :, site.tensor_rank * self.kv_heads // site.tensor_size]
 
     @cached_property
-    def lookback(self) -> Lookback:
-        return Lookback(self.kv_heads, self.head_dim, self.scale or self.head_dim**-0.5, self.rope, self.window)
+    def attention(self) -> AttentionSpec:
+        return AttentionSpec(self.kv_heads, self.head_dim, self.scale or self.head_dim**-0.5, self.rope, self.window)
 
     @property
     def pair_products(self) -> int:
@@ -73,12 +73,12 @@ class Attention(Mixer):
     def sole_reader(self) -> str:
         return "qkv"
 
-    def kept(self, sizing: Sizing) -> Kept:
+    def kept(self, sizing: Sizing) -> KeptBytes:
         queries = self.heads * self.head_dim / sizing.layout.tensor
         keys = max(self.kv_heads / sizing.layout.tensor, 1) * self.head_dim
         normed = sizing.normed * (queries + keys) + sizing.element * keys if self.qk_norm else 0
         gathered = 2 * keys * (sizing.layout.context - 1)
-        return Kept(2 * sizing.element * (queries * (1 + self.gated) + keys) + normed, sizing.element * gathered)
+        return KeptBytes(2 * sizing.element * (queries * (1 + self.gated) + keys) + normed, sizing.element * gathered)
 
     def sizes(self) -> list[str]:
         return [f"{self.heads} heads", f"{self.kv_heads} KV heads"]

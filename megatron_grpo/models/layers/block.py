@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from megatron_grpo.models.layers.site import Lookback, Site, Tensor
+from megatron_grpo.models.layers.site import AttentionSpec, Site, Tensor
 from megatron_grpo.models.weights import Role, Shape, Table
 from megatron_grpo.parallel.layout import Layout
 
@@ -15,7 +15,7 @@ class Sizing(NamedTuple):
     normed: int  # bytes that a norm keeps for each element
 
 
-class Kept(NamedTuple):
+class KeptBytes(NamedTuple):
     """Bytes for each token that a rank keeps for backward, apart from the block's input."""
 
     always: float
@@ -32,7 +32,7 @@ class Block(ABC):
         """Map [rows, hidden] to the same shape."""
 
     @abstractmethod
-    def kept(self, sizing: Sizing) -> Kept: ...
+    def kept(self, sizing: Sizing) -> KeptBytes: ...
 
     @abstractmethod
     def sizes(self) -> list[str]:
@@ -44,7 +44,7 @@ class Block(ABC):
 
     def products(self, hidden: int) -> float:
         """Multiply-adds for each token, whatever its context."""
-        matrices = (weight for weight in self.table(hidden).values() if len(weight.runs[0].shape) > 1)
+        matrices = (weight for weight in self.table(hidden).values() if len(weight.sections[0].shape) > 1)
         return sum(weight.size for weight in matrices if weight.role is not Role.EXPERT)
 
     @property
@@ -64,7 +64,7 @@ class Mixer(Block):
     heads: int
 
     @property
-    def lookback(self) -> Lookback | None:
+    def attention(self) -> AttentionSpec | None:
         return None
 
     @property
@@ -84,4 +84,4 @@ class Mixer(Block):
 
     def served_cache(self, tensor: int) -> int:
         """The numbers that each GPU of a vLLM server keeps of a token."""
-        return 2 * max(self.lookback.kv_heads // tensor, 1) * self.lookback.dim if self.lookback else 0
+        return 2 * max(self.attention.kv_heads // tensor, 1) * self.attention.dim if self.attention else 0

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from megatron_grpo.kernels.delta.net import Memory
-from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
+from megatron_grpo.kernels.delta.net import DeltaInputs, DeltaState
+from megatron_grpo.models.layers.block import KeptBytes, Mixer, Sizing
 from megatron_grpo.models.layers.site import Norm, Site, Tensor
 from megatron_grpo.models.weights import Role, Table, Weight, cut, linear, vector
 
@@ -48,14 +48,15 @@ class DeltaNet(Mixer):
         log_decay = -site.weight("log_rate").float().exp() * F.softplus(step.float() + site.weight("step_offset"))
         taps = by_head(site.weight("taps").squeeze(1).T).permute(1, 2, 0)
         log_decay, strength = (each.unflatten(1, (heads, -1)) for each in (log_decay, strength.float().sigmoid()))
-        read = site.recur(by_head(inputs), taps, log_decay, strength, self.key_dim)
+        read = site.run_delta_net(DeltaInputs(by_head(inputs), taps, log_decay, strength, self.key_dim))
         # As a view, the gate would keep all the projections until backward.
         return site.linear("output", site.norm("head_norm", read, self.norm).flatten(1) * F.silu(gate.contiguous()))
 
-    def blank_memory(self, dtype: torch.dtype, device: torch.device) -> Memory:
+    def empty_state(self, dtype: torch.dtype, device: torch.device) -> DeltaState:
         """Return the state of one sequence before its first token."""
         inputs = torch.zeros(1, self.taps - 1, self.heads, self._channels // self.heads, dtype=dtype, device=device)
-        return Memory(inputs, inputs.new_zeros(1, self.value_heads, self.key_dim, self.value_dim, dtype=torch.float32))
+        matrices = inputs.new_zeros(1, self.value_heads, self.key_dim, self.value_dim, dtype=torch.float32)
+        return DeltaState(inputs, matrices)
 
     def products(self, hidden: int) -> float:
         return super().products(hidden) + 3 * self.value_heads * self.key_dim * self.value_dim  # recall, write, read
@@ -76,9 +77,9 @@ class DeltaNet(Mixer):
     def _channels(self) -> int:
         return 2 * self.heads * self.key_dim + self.value_heads * self.value_dim
 
-    def kept(self, sizing: Sizing) -> Kept:
+    def kept(self, sizing: Sizing) -> KeptBytes:
         values = self.value_heads * self.value_dim
-        return Kept(
+        return KeptBytes(
             (sizing.element * (2 * self._channels + 4 * values) + sizing.normed * values) / sizing.layout.tensor
         )
 

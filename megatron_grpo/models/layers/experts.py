@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from megatron_grpo.kernels.layers.elementwise import SWIGLU, Gating
 from megatron_grpo.kernels.layers.functions import Grouping, swiglu
-from megatron_grpo.models.layers.block import Block, Kept, Sizing
+from megatron_grpo.models.layers.block import Block, KeptBytes, Sizing
 from megatron_grpo.models.layers.mlp import Mlp
 from megatron_grpo.models.layers.router import Router
 from megatron_grpo.models.layers.site import Site, Tensor
-from megatron_grpo.models.weights import Role, Run, Shape, Table, Weight, linear
+from megatron_grpo.models.weights import Role, Shape, Table, TensorSection, Weight, linear
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Experts(Block):
     def _routed_table(self, hidden: int) -> Table:
         """Return the routed experts' weights. A rank's experts lie side by side, as in one wide MLP."""
 
-        def runs(shape: Shape, *projections: str) -> tuple[Run, ...]:
+        def sections(shape: Shape, *projections: str) -> tuple[TensorSection, ...]:
             return tuple(
-                Run(f"mlp.experts.{expert}.{projection}.weight", shape, 0, self.width, expert)
+                TensorSection(f"mlp.experts.{expert}.{projection}.weight", shape, 0, self.width, expert)
                 for expert in range(self.count)
                 for projection in projections
             )
 
         return {
-            "experts_gate_up.weight": Weight(Role.EXPERT, runs((self.width, hidden), "gate_proj", "up_proj")),
-            "experts_down.weight": Weight(Role.EXPERT, runs((hidden, self.width), "down_proj"), dim=1),
+            "experts_gate_up.weight": Weight(Role.EXPERT, sections((self.width, hidden), "gate_proj", "up_proj")),
+            "experts_down.weight": Weight(Role.EXPERT, sections((hidden, self.width), "down_proj"), dim=1),
         }
 
     def _run(self, site: Site, rows: Tensor, gates: Tensor, grouping: Grouping) -> Tensor:
@@ -70,13 +70,13 @@ class Experts(Block):
     def constants(self) -> dict[str, Shape]:
         return self.router.constants
 
-    def kept(self, sizing: Sizing) -> Kept:
+    def kept(self, sizing: Sizing) -> KeptBytes:
         layout = sizing.layout
         rows = self.router.per_token * layout.expert_tensor / layout.tensor  # for each token, if evenly spread
         routed = sizing.element * rows * (sizing.hidden + 3 * self.width / layout.expert_tensor)
         shared = self.shared.kept(sizing).recomputable if self.shared else 0
         gated = sizing.element * sizing.hidden if self.shared_gate else 0
-        return Kept((4 * self.count + gated) / layout.tensor, routed + shared)
+        return KeptBytes((4 * self.count + gated) / layout.tensor, routed + shared)
 
     def sizes(self) -> list[str]:
         return [f"a shared expert of width {self.shared.width}"] if self.shared else []
@@ -89,7 +89,7 @@ class StackedExperts(Experts):
     def _routed_table(self, hidden: int) -> Table:
         def stack(name: str, *sizes: int, dim: int) -> Weight:
             shape = (self.count, *sizes)
-            return Weight(Role.EXPERT, (Run(f"mlp.experts.{name}", shape, 0, shape[dim]),), dim, stacked=True)
+            return Weight(Role.EXPERT, (TensorSection(f"mlp.experts.{name}", shape, 0, shape[dim]),), dim, stacked=True)
 
         return {
             "experts_gate_up.weight": stack("gate_up_proj", hidden, 2 * self.width, dim=2),

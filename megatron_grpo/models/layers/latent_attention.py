@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 import torch.nn.functional as F
 
-from megatron_grpo.models.layers.block import Kept, Mixer, Sizing
-from megatron_grpo.models.layers.site import Lookback, Norm, Site, Tensor
+from megatron_grpo.models.layers.block import KeptBytes, Mixer, Sizing
+from megatron_grpo.models.layers.site import AttentionSpec, Norm, Site, Tensor
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.weights import Role, Table, linear, vector
 
@@ -24,7 +24,7 @@ class LatentAttention(Mixer):
     value_dim: int
     rope: Rope
     scale: float
-    interleaved: bool  # rope turns neighbours, and not the two halves
+    interleaved: bool  # rope rotates neighbours, and not the two halves
     bias: bool = False
 
     def table(self, hidden: int) -> Table:
@@ -57,7 +57,7 @@ class LatentAttention(Mixer):
         key = self._head(plain_key, site.for_all_heads(rope_key)[:, None].expand(-1, heads, -1))
         # The kernels take values of the keys' width.
         joined = torch.cat([query, key, F.pad(value, (0, key.shape[2] - self.value_dim))], 1)
-        attended = site.attend(self.lookback, joined, heads, None, None)
+        attended = site.attend(self.attention, joined, heads, None, None)
         return site.linear("output", attended[..., : self.value_dim].flatten(1))
 
     def _head(self, plain: Tensor, turning: Tensor) -> Tensor:
@@ -66,8 +66,8 @@ class LatentAttention(Mixer):
         return torch.cat([*halves, plain], 2)
 
     @cached_property
-    def lookback(self) -> Lookback:
-        return Lookback(self.heads, self.plain_dim + self.rope_dim, self.scale, self.rope)
+    def attention(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.plain_dim + self.rope_dim, self.scale, self.rope)
 
     @property
     def pair_products(self) -> int:
@@ -76,11 +76,11 @@ class LatentAttention(Mixer):
     def served_cache(self, tensor: int) -> int:
         return self.kv_rank + self.rope_dim
 
-    def kept(self, sizing: Sizing) -> Kept:
+    def kept(self, sizing: Sizing) -> KeptBytes:
         layout, element = sizing.layout, sizing.element
-        heads = element * self.heads * self.lookback.dim / layout.tensor
+        heads = element * self.heads * self.attention.dim / layout.tensor
         latents = (self.kv_rank + (self.query_rank or 0)) * (sizing.normed + element)
-        return Kept(heads * (4 + self.value_dim / self.lookback.dim) + latents, 2 * heads * (layout.context - 1))
+        return KeptBytes(heads * (4 + self.value_dim / self.attention.dim) + latents, 2 * heads * (layout.context - 1))
 
     def sizes(self) -> list[str]:
         return [f"{self.heads} heads"]

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from megatron_grpo.models.layers.block import Block, Mixer
 from megatron_grpo.models.layers.experts import Experts
-from megatron_grpo.models.layers.site import Norm, Site, Stream
+from megatron_grpo.models.layers.site import Norm, ResidualStream, Site
 from megatron_grpo.models.weights import Role, Shape, Table, vector
 
 _NORMS = {"before_mixer": "input_layernorm", "before_mlp": "post_attention_layernorm"}
@@ -49,7 +49,7 @@ class Layer:
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return {run.name: run.shape for weight in self.table.values() for run in weight.runs}
+        return {section.name: section.shape for weight in self.table.values() for section in weight.sections}
 
     @property
     def constants(self) -> dict[str, Shape]:
@@ -59,11 +59,13 @@ class Layer:
     def products(self) -> float:
         return sum(block.products(self.hidden_size) for block in self.blocks.values())
 
-    def forward(self, stream: Stream, site: Site) -> Stream:
+    def forward(self, stream: ResidualStream, site: Site) -> ResidualStream:
         for name, block in self.blocks.items():
             hidden, normed = site.add_norm(f"before_{name}", stream, self.norm)
             added = block.forward(normed, site)
             if self.sandwich:
                 added = site.norm(f"after_{name}", added, self.norm)
-            stream = Stream(hidden, added if self.residual_multiplier == 1 else added * self.residual_multiplier)
+            if self.residual_multiplier != 1:
+                added = added * self.residual_multiplier
+            stream = ResidualStream(hidden, added)
         return stream

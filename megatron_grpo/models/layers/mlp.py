@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megatron_grpo.kernels.layers.elementwise import SWIGLU, Gating
 from megatron_grpo.kernels.layers.functions import swiglu
-from megatron_grpo.models.layers.block import Block, Kept, Sizing
+from megatron_grpo.models.layers.block import Block, KeptBytes, Sizing
 from megatron_grpo.models.layers.site import Site, Tensor
 from megatron_grpo.models.weights import Role, Table, Weight, cut, linear
 
@@ -22,8 +22,8 @@ class Mlp(Block):
         widths = dict.fromkeys((f"{self.prefix}.gate_proj", f"{self.prefix}.up_proj"), self.width)
         table = linear("gate_up", Role.COLUMN, widths, hidden, self.bias)
         if self.fused:
-            runs = cut(f"{self.prefix}.{self.fused}.weight", widths.values(), hidden)
-            table = {"gate_up.weight": Weight(Role.COLUMN, runs)}
+            sections = cut(f"{self.prefix}.{self.fused}.weight", widths.values(), hidden)
+            table = {"gate_up.weight": Weight(Role.COLUMN, sections)}
         return table | linear("down", Role.ROW, {f"{self.prefix}.{self.down}": hidden}, self.width, self.bias)
 
     def forward(self, hidden: Tensor, site: Site) -> Tensor:
@@ -36,8 +36,8 @@ class Mlp(Block):
     def sole_reader(self) -> str:
         return "gate_up"
 
-    def kept(self, sizing: Sizing) -> Kept:
-        return Kept(0, sizing.element * 3 * self.width / sizing.layout.tensor)
+    def kept(self, sizing: Sizing) -> KeptBytes:
+        return KeptBytes(0, sizing.element * 3 * self.width / sizing.layout.tensor)
 
     def sizes(self) -> list[str]:
         return [f"an MLP width of {self.width}"]

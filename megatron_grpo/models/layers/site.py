@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from megatron_grpo.kernels.choice import Kernels
+from megatron_grpo.kernels.delta.net import DeltaInputs
 from megatron_grpo.kernels.layers import accumulation
 from megatron_grpo.kernels.layers.accumulation import Unstack
 from megatron_grpo.kernels.layers.functions import Grouping
@@ -19,14 +20,14 @@ from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.weights import Role, Table
 
 if TYPE_CHECKING:
-    from megatron_grpo.models.lora.adapter import Pair
+    from megatron_grpo.models.lora.adapter import LoraPair
 
 Tensor = torch.Tensor
 # Maps rows that are sorted by this rank's experts, and the gate of each, to their outputs.
 RunExperts = Callable[[Tensor, Tensor, Grouping], Tensor]
 
 
-class Stream(NamedTuple):
+class ResidualStream(NamedTuple):
     """The residual stream. What a block adds to it waits for the next norm, which adds it in the same pass."""
 
     settled: Tensor
@@ -37,13 +38,13 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lookback:
+class AttentionSpec:
     """How queries meet the keys of their row."""
 
     kv_heads: int
     dim: int  # of queries, keys and values
     scale: float
-    rope: Rope | None  # it turns the first dimensions of a head
+    rope: Rope | None  # it rotates the first dimensions of a head
     window: int | None = None  # the keys that a query sees, its own included
 
 
@@ -58,7 +59,7 @@ class Site(ABC):
 
     kernels: Kernels
     table: Table  # the layer's weights
-    pairs: Mapping[str, Sequence["Pair"]]  # the adapter's pairs in this layer, by module
+    pairs: Mapping[str, Sequence["LoraPair"]]  # the adapter's pairs in this layer, by module
     tensor_rank, tensor_size = 0, 1
     expert_tensor_rank = 0
 
@@ -79,13 +80,13 @@ class Site(ABC):
 
     @abstractmethod
     def attend(
-        self, lookback: Lookback, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
+        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
     ) -> Tensor:
         """Attend to earlier tokens. `heads` is [rows, queries and keys and values, dim], not yet normed or rotated."""
 
     @abstractmethod
-    def recur(self, inputs: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, key_dim: int) -> Tensor:
-        """Run the gated delta net, on arguments that `kernels/delta/net.py` describes."""
+    def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
+        """Run the gated delta net over each row's tokens."""
 
     @abstractmethod
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
@@ -121,9 +122,9 @@ class Site(ABC):
         return chosen
 
     def norm(self, module: str, x: Tensor, norm: Norm) -> Tensor:
-        return self.add_norm(module, Stream(x), norm)[1]
+        return self.add_norm(module, ResidualStream(x), norm)[1]
 
-    def add_norm(self, module: str, stream: Stream, norm: Norm) -> tuple[Tensor, Tensor]:
+    def add_norm(self, module: str, stream: ResidualStream, norm: Norm) -> tuple[Tensor, Tensor]:
         """Return the stream's total, and the norm of that."""
         return self.kernels.add_norm(*stream, self.weight(module), norm)
 

@@ -18,19 +18,19 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.layers import Layer
 from megatron_grpo.models.lora.projections import Projection, projections_of
 from megatron_grpo.models.sharding import Shard, layer_shard
-from megatron_grpo.models.weights import Role, Run, Shape, Table, Weight
+from megatron_grpo.models.weights import Role, Shape, Table, TensorSection, Weight
 from megatron_grpo.parallel.layout import Layout
 
 Read = Callable[[str], torch.Tensor]  # by the names of `Adapter.shapes`
 
 
-class Size(NamedTuple):
+class LoraSize(NamedTuple):
     rank: int
     alpha: float
 
 
 @dataclass(frozen=True)
-class Pair:
+class LoraPair:
     """The A and the B of one projection."""
 
     projection: Projection
@@ -57,10 +57,10 @@ class Pair:
 
 @dataclass(frozen=True)
 class LayerAdapter:
-    pairs: tuple[Pair, ...]
+    pairs: tuple[LoraPair, ...]
 
     @cached_property
-    def by_module(self) -> dict[str, list[Pair]]:
+    def by_module(self) -> dict[str, list[LoraPair]]:
         modules = defaultdict(list)
         for pair in self.pairs:
             modules[pair.projection.module].append(pair)
@@ -76,7 +76,7 @@ class LayerAdapter:
         return table
 
 
-class Change(NamedTuple):
+class WeightDelta(NamedTuple):
     """What an adapter adds to one of the model's tensors."""
 
     a_name: str
@@ -96,7 +96,7 @@ class Change(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Adapter:
     model: Architecture
-    sizes: Mapping[str, Size]  # by the keys of `all_projections`
+    sizes: Mapping[str, LoraSize]  # by the keys of `all_projections`
     rslora: bool = False  # the scale is alpha ÷ √rank
     stored: Read | None = None  # what it starts from. Without it, each A is drawn and each B is 0
     seed: int = 0
@@ -110,14 +110,15 @@ class Adapter:
 
     @cached_property
     def layers(self) -> list[LayerAdapter]:
-        def pairs(index: int, layer: Layer) -> Iterator[Pair]:
+        def pairs(index: int, layer: Layer) -> Iterator[LoraPair]:
             for name, projection in projections_of(layer).items():
                 if size := self.sizes.get(f"layers.{index}.{name}"):
-                    yield Pair(projection, size.rank, size.alpha / (math.sqrt(size.rank) if self.rslora else size.rank))
+                    divisor = math.sqrt(size.rank) if self.rslora else size.rank
+                    yield LoraPair(projection, size.rank, size.alpha / divisor)
 
         return [LayerAdapter(tuple(pairs(index, layer))) for index, layer in enumerate(self.model.layers)]
 
-    def pairs(self) -> Iterator[tuple[int, Pair]]:
+    def pairs(self) -> Iterator[tuple[int, LoraPair]]:
         """Each pair, with the index of its layer."""
         return ((index, pair) for index, layer in enumerate(self.layers) for pair in layer.pairs)
 
@@ -136,19 +137,20 @@ class Adapter:
         return {self.model.layer_prefix(index) + pair.b_name: pair.scale for index, pair in self.pairs()}
 
     @cached_property
-    def changes(self) -> dict[str, Change]:
+    def changes(self) -> dict[str, WeightDelta]:
         """What the adapter adds to each of the model's tensors, by that tensor's name."""
         changes = {}
         for index, pair in self.pairs():
             prefix, projection = self.model.layer_prefix(index), pair.projection
-            change = Change(prefix + pair.a_name, prefix + pair.b_name, pair.scale)
+            change = WeightDelta(prefix + pair.a_name, prefix + pair.b_name, pair.scale)
             weight = self.model.layers[index].table[f"{projection.module}.weight"]
             if not projection.experts or weight.stacked:
                 changes[prefix + projection.name + ("" if weight.stacked else ".weight")] = change
                 continue
-            for place, run in enumerate(weight.runs):
-                first = place % len(projection.sections) * run.shape[0]
-                changes[prefix + run.name] = change._replace(expert=run.expert, rows=slice(first, first + run.shape[0]))
+            for place, section in enumerate(weight.sections):
+                first = place % len(projection.section_widths) * section.shape[0]
+                rows = slice(first, first + section.shape[0])
+                changes[prefix + section.name] = change._replace(expert=section.expert, rows=rows)
         return changes
 
     def initial(self, name: str) -> torch.Tensor:
@@ -166,7 +168,7 @@ class Adapter:
         return layer_shard(self.layers[int(number)].table[key], self.model, int(number), layout, rank)
 
 
-def _joined_as(pairs: list[Pair]) -> Weight:
+def _joined_as(pairs: list[LoraPair]) -> Weight:
     """Join a module's As into one weight. TP splits an A where it splits the projection's inputs."""
     projection, shapes = pairs[0].projection, {pair.a_name: pair.shapes[pair.a_name] for pair in pairs}
     is_split = projection.role is Role.ROW
@@ -176,11 +178,13 @@ def _joined_as(pairs: list[Pair]) -> Weight:
     return Weight.of(Role.ROW, shapes, 1) if is_split else Weight.of(Role.WHOLE, shapes, 0)
 
 
-def _b(pair: Pair) -> Weight:
+def _b(pair: LoraPair) -> Weight:
     """Describe a B as a weight. TP splits it where it splits the projection's outputs."""
     projection, shape = pair.projection, pair.shapes[pair.b_name]
-    sections, is_split = projection.sections, projection.role is Role.COLUMN
-    runs = tuple(Run(pair.b_name, shape, sum(sections[:index]), length) for index, length in enumerate(sections))
+    lengths, is_split = projection.section_widths, projection.role is Role.COLUMN
+    sections = tuple(
+        TensorSection(pair.b_name, shape, sum(lengths[:index]), length) for index, length in enumerate(lengths)
+    )
     if projection.experts:
-        return Weight(Role.EXPERT if is_split else Role.EVERY_SLICE, runs, dim=1, stacked=True)
-    return Weight(Role.COLUMN if is_split else Role.WHOLE, runs)
+        return Weight(Role.EXPERT if is_split else Role.EVERY_SLICE, sections, dim=1, stacked=True)
+    return Weight(Role.COLUMN if is_split else Role.WHOLE, sections)

@@ -5,7 +5,7 @@ from pathlib import Path
 from megatron_grpo.config.sections.lora import ALL_LINEAR, LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.lora.adapter import Adapter, Size
+from megatron_grpo.models.lora.adapter import Adapter, LoraSize
 from megatron_grpo.models.lora.peft_config import read_peft_config
 from megatron_grpo.models.lora.peft_tensors import open_peft
 from megatron_grpo.models.lora.projections import select
@@ -19,7 +19,7 @@ def open_adapter(lora: LoraConfig, path: str | None, model: Architecture, seed: 
         _require_agreement(lora, adapter, folder)
         return adapter
     assert lora.rank
-    size = Size(lora.rank, lora.alpha or float(lora.rank))
+    size = LoraSize(lora.rank, lora.alpha or float(lora.rank))
     return Adapter(model, dict.fromkeys(select(model, lora.targets), size), seed=seed)
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from megatron_grpo.config.sections.lora import MAX_RANK
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.lora.adapter import Adapter, Size
+from megatron_grpo.models.lora.adapter import Adapter, LoraSize
 from megatron_grpo.models.lora.projections import all_projections
 from megatron_grpo.models.storage.files import read_json
 
@@ -59,9 +59,9 @@ class PeftConfig(BaseModel):
     def targets(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters or ())
 
-    def size_of(self, name: str) -> Size:
+    def size_of(self, name: str) -> LoraSize:
         """`name` is a module's or a parameter's, in transformers' model."""
-        return Size(_first(self.rank_pattern, name, self.r), _first(self.alpha_pattern, name, self.lora_alpha))
+        return LoraSize(_first(self.rank_pattern, name, self.r), _first(self.alpha_pattern, name, self.lora_alpha))
 
 
 def read_peft_config(path: Path) -> PeftConfig:
@@ -118,7 +118,7 @@ def describe(adapter: Adapter, base_model: str) -> dict[str, Any]:
     }
 
 
-def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, Size]]:
+def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, LoraSize]]:
     """Yield what PEFT must adapt. One name covers layers that are alike. Experts and routers are parameters to it."""
     projections = all_projections(adapter.model)
     keys = defaultdict(list)

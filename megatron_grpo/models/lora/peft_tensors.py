@@ -16,11 +16,11 @@ import torch
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.lora.adapter import Adapter, Read, Size
+from megatron_grpo.models.lora.adapter import Adapter, LoraSize, Read
 from megatron_grpo.models.lora.peft_config import MERGE_ADVICE, PeftConfig, read_peft_config
 from megatron_grpo.models.lora.projections import DOWN, EXPERTS, GATE_UP, Projection, all_projections
 from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from megatron_grpo.models.storage.tensor_files import Stored, list_tensors
+from megatron_grpo.models.storage.tensor_files import StoredTensor, list_tensors
 
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
@@ -33,7 +33,7 @@ class _Module:
     """One pair in the file."""
 
     name: str  # the name that PEFT matches its patterns against
-    factors: Mapping[str, Stored]  # "A" and "B"
+    factors: Mapping[str, StoredTensor]  # "A" and "B"
 
     def require_shapes(self, rank: int, inputs: int, outputs: int) -> None:
         for letter, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
@@ -51,7 +51,7 @@ class _Module:
 
 
 def peft_tensors(adapter: Adapter, read: Read, trunk: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the tensors as PEFT stores them. `trunk` is one of the model's `Names.modules`, by default the first."""
+    """Yield the tensors as PEFT stores them. `trunk` is one of `TensorNames.modules`, by default the first."""
     for index, pair in adapter.pairs():
         prefix, name = adapter.model.layer_prefix(index), pair.projection.name
         a, b = read(prefix + pair.a_name), read(prefix + pair.b_name)
@@ -85,7 +85,7 @@ def open_peft(folder: Path, model: Architecture) -> Adapter:
             )
     if not found:
         raise InputError(f"{path} adapts nothing in the model's layers")
-    sizes: dict[str, Size] = {}
+    sizes: dict[str, LoraSize] = {}
     readers: dict[str, Callable[[], torch.Tensor]] = {}
     stacks = [(projections[key], parts[None]) for key, parts in found.items() if None in parts]
     stacks = [(projection, module) for projection, module in stacks if projection.experts]
@@ -99,8 +99,8 @@ def open_peft(folder: Path, model: Architecture) -> Adapter:
     return Adapter(model, sizes, config.use_rslora, lambda name: readers[name](), folder=folder, warnings=warnings)
 
 
-def _list_modules(path: Path) -> dict[str, dict[str, Stored]]:
-    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+def _list_modules(path: Path) -> dict[str, dict[str, StoredTensor]]:
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for stored in list_tensors([path]):
         if not (match := _FACTOR.fullmatch(stored.key)):
             raise InputError(f"{path}: {stored.key} is not the A or B of a layer's projection. {MERGE_ADVICE}")
@@ -121,7 +121,7 @@ def _projection_name(module: str, wraps_gate_up: bool) -> tuple[str, tuple[int, 
 
 
 _Parts = Mapping[tuple[int, str] | None, _Module]
-_Opened = tuple[Size, Callable[[str], torch.Tensor]]  # the function reads "A" or "B"
+_Opened = tuple[LoraSize, Callable[[str], torch.Tensor]]  # the function reads "A" or "B"
 
 
 def _are_transposed(stacks: list[tuple[Projection, _Module]], config: PeftConfig, folder: Path) -> bool:
@@ -157,17 +157,17 @@ def _by_expert(projection: Projection, parts: _Parts, config: PeftConfig) -> _Op
     matrices = ["gate", "up"] if projection.name == GATE_UP else ["down"]
     sizes, example = {config.size_of(module.name) for module in parts.values()}, next(iter(parts.values()))
     wanted = {(expert, matrix) for expert in range(projection.experts) for matrix in matrices}
-    if len(sizes) > 1 or parts.keys() != wanted or len(projection.sections) != len(matrices):
+    if len(sizes) > 1 or parts.keys() != wanted or len(projection.section_widths) != len(matrices):
         raise InputError(
             f"{example.factors['A'].path}: beside {example.name}, each of the layer's {projection.experts} experts "
             f"needs a {'_proj and an '.join(matrices)}_proj of the same rank and alpha"
         )
     ((rank, alpha),) = sizes
     for module in parts.values():
-        module.require_shapes(rank, projection.inputs, projection.sections[0])
+        module.require_shapes(rank, projection.inputs, projection.section_widths[0])
 
     def stacked(letter: str) -> torch.Tensor:
         experts = ([parts[expert, matrix].read(letter) for matrix in matrices] for expert in range(projection.experts))
         return torch.stack([torch.cat(each) if letter == "A" else torch.block_diag(*each) for each in experts])
 
-    return Size(rank * len(matrices), alpha * len(matrices) ** (0.5 if config.use_rslora else 1)), stacked
+    return LoraSize(rank * len(matrices), alpha * len(matrices) ** (0.5 if config.use_rslora else 1)), stacked

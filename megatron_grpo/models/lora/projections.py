@@ -22,14 +22,14 @@ class Projection:
     module: str  # of the layer's table
     role: Role  # how TP treats it. Expert TP treats an expert's two as a column and a row layer
     inputs: int
-    sections: tuple[int, ...]  # the widths of its outputs' sections. TP splits each section alike
+    section_widths: tuple[int, ...]  # of its outputs. A rank that has a part of them has that part of each section
     first_output: int = 0  # where its outputs start among its module's
     experts: int = 0
     is_stored_inputs_first: bool = False  # transformers holds the experts as [experts, inputs, outputs]
 
     @property
     def outputs(self) -> int:
-        return sum(self.sections)
+        return sum(self.section_widths)
 
     @property
     def is_router(self) -> bool:
@@ -87,11 +87,11 @@ def _projections(layer: Layer, module: str, weight: Weight) -> Iterator[Projecti
         else:  # a stored stack has gates and ups by turns
             halves = (2 * width,) if weight.stacked else (width, width)
             yield Projection(GATE_UP, module, Role.COLUMN, hidden, halves, 0, count, weight.stacked)
-    elif len(weight.runs[0].shape) == 2:
+    elif len(weight.sections[0].shape) == 2:
         first = 0
-        for name, group in groupby(weight.runs, lambda run: run.name):
-            runs = list(group)
-            outputs, inputs = runs[0].shape
-            sections = (outputs,) if weight.dim else tuple(run.length for run in runs)
-            yield Projection(name.removesuffix(".weight"), module, weight.role, inputs, sections, first)
+        for name, group in groupby(weight.sections, lambda section: section.name):
+            sections = list(group)
+            outputs, inputs = sections[0].shape
+            lengths = (outputs,) if weight.dim else tuple(section.length for section in sections)
+            yield Projection(name.removesuffix(".weight"), module, weight.role, inputs, lengths, first)
             first += outputs

@@ -1,4 +1,4 @@
-"""Whether a model fits a parallel layout, and how its layers are dealt to pipeline stages."""
+"""Whether a model fits a parallel layout, and how its layers are assigned to pipeline stages."""
 
 import math
 from collections.abc import Iterable, Mapping

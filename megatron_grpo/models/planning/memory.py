@@ -179,7 +179,7 @@ def _model_share(model: Architecture, layout: Layout, chunks: int, stage: int) -
 def _share(tables: list[Table], layout: Layout) -> _Share:
     dense = experts = 0
     for weight in (weight for table in tables for weight in table.values()):
-        if weight.role.is_dealt:
+        if weight.role.is_expert_sharded:
             experts += weight.size // (tensor_parts(weight, layout) * layout.expert)
         else:
             dense += weight.size // tensor_parts(weight, layout)

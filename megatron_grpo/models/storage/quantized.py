@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.storage.tensor_files import Region, Stored
+from megatron_grpo.models.storage.tensor_files import Region, StoredTensor
 
 _FP4 = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _FP4 = torch.cat([_FP4, -_FP4])  # by their four bits
@@ -15,10 +15,10 @@ _EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fp8Blocks(Stored):
+class Fp8Blocks(StoredTensor):
     """An FP8 matrix with a scale for each block. The last blocks may be smaller."""
 
-    scales: Stored
+    scales: StoredTensor
     block: tuple[int, int]
 
     def _read_box(self, box: Region) -> torch.Tensor:
@@ -31,10 +31,10 @@ class Fp8Blocks(Stored):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mxfp4(Stored):
+class Mxfp4(StoredTensor):
     """[experts, inputs, outputs], stored as [experts, outputs, groups of inputs, bytes]. A group has an exponent."""
 
-    scales: Stored
+    scales: StoredTensor
 
     def _read_box(self, box: Region) -> torch.Tensor:
         experts, inputs, outputs = box
@@ -63,7 +63,7 @@ def check_quantization(settings: dict[str, Any] | None) -> None:
     raise InputError(f"quantization_config: fp8 needs a weight_block_size such as [128, 128], not {block}")
 
 
-def with_scales(entries: dict[str, Stored], settings: dict[str, Any] | None) -> dict[str, Stored]:
+def with_scales(entries: dict[str, StoredTensor], settings: dict[str, Any] | None) -> dict[str, StoredTensor]:
     """Join each quantized tensor and its scales into one entry, which counts as bfloat16."""
     if not settings:
         return entries
@@ -78,13 +78,13 @@ def with_scales(entries: dict[str, Stored], settings: dict[str, Any] | None) -> 
     return joined
 
 
-def _take_scales(entries: dict[str, Stored], key: str, values: Stored, kind: str) -> Stored:
+def _take_scales(entries: dict[str, StoredTensor], key: str, values: StoredTensor, kind: str) -> StoredTensor:
     if key not in entries:
         raise InputError(f"{values.path}: {values.key} is in {kind}, but its scales, {key}, are missing")
     return entries.pop(key)
 
 
-def _fp8(values: Stored, scales: Stored, rows: int, columns: int) -> Stored:
+def _fp8(values: StoredTensor, scales: StoredTensor, rows: int, columns: int) -> StoredTensor:
     if not scales.is_float:
         raise InputError(f"{scales.path}: {scales.key} holds integers ({scales.dtype}), which is not supported")
     if len(values.shape) < 2:
@@ -94,7 +94,7 @@ def _fp8(values: Stored, scales: Stored, rows: int, columns: int) -> Stored:
     return Fp8Blocks(values.path, values.key, values.shape, "BF16", scales=scales, block=(rows, columns))
 
 
-def _mxfp4(values: Stored, scales: Stored) -> Stored:
+def _mxfp4(values: StoredTensor, scales: StoredTensor) -> StoredTensor:
     if {values.dtype, scales.dtype} != {"U8"}:
         raise InputError(f"{values.path}: {values.key} and its scales must hold bytes (U8)")
     if len(scales.shape) != 3 or values.shape != (*scales.shape, _FP4_GROUP // 2):

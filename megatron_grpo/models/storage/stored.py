@@ -9,7 +9,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.storage.files import read_json, weight_files
 from megatron_grpo.models.storage.quantized import with_scales
-from megatron_grpo.models.storage.tensor_files import Stored, Unstacked, list_tensors
+from megatron_grpo.models.storage.tensor_files import StoredTensor, Unstacked, list_tensors
 
 # transformers adds or removes a `model.`, and a `language_model.` beside a vision tower.
 _TEXT_MODEL = re.compile(r"(?:(?:language_)?model\.){0,3}((?:layers|embed_tokens|norm|lm_head)\..*)")
@@ -21,8 +21,8 @@ _BUFFER = re.compile(r".*(rotary_emb\.\w+|\._extra_state|attn\.(masked_)?bias|\.
 
 @dataclass(frozen=True)
 class StoredWeights:
-    tensors: dict[str, Stored]  # by the names of `Architecture.streamed`; a tied model may have a head as well
-    carried: dict[str, Stored]  # parts that are only exported
+    tensors: dict[str, StoredTensor]  # by the names of `Architecture.streamed`; a tied model may have a head as well
+    carried: dict[str, StoredTensor]  # parts that are only exported
     files: dict[str, Path]  # by each name that the files use
     unused: list[str]  # apart from buffers that follow from the config
 
@@ -32,7 +32,7 @@ def find_weights(folder: Path, model: Architecture) -> StoredWeights:
     needed, head = model.streamed(), model.names.head
     expected = needed | {head: (model.vocab_size, model.hidden_size)}
     entries = {entry.key: entry for entry in _entries(folder)}  # of two with one name, transformers takes the later
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     carried, unused = {}, []
     for key, entry in with_scales(entries, read_json(folder / "config.json").get("quantization_config")).items():
         for name, stored in _unfused(_our_name(key, model), entry, model, expected):
@@ -56,7 +56,7 @@ def find_weights(folder: Path, model: Architecture) -> StoredWeights:
     return StoredWeights(tensors, carried, {key: entry.path for key, entry in entries.items()}, unused)
 
 
-def _entries(folder: Path) -> Iterator[Stored]:
+def _entries(folder: Path) -> Iterator[StoredTensor]:
     paths = weight_files(folder)
     if paths == [folder / "model.safetensors"] and not paths[0].is_file():
         raise InputError(
@@ -73,7 +73,7 @@ def _our_name(key: str, model: Architecture) -> str:
     ) + match[1]
 
 
-def _unfused(name: str, entry: Stored, model: Architecture, expected: dict) -> Iterator[tuple[str, Stored]]:
+def _unfused(name: str, entry: StoredTensor, model: Architecture, expected: dict) -> Iterator[tuple[str, StoredTensor]]:
     """Yield the tensor or, where transformers has saved a layer's experts in two tensors, each expert's part."""
     match = _FUSED_EXPERTS.fullmatch(name)
     if not (model.experts and match and f"{match[1]}.0.down_proj.weight" in expected):
@@ -90,7 +90,7 @@ def _unfused(name: str, entry: Stored, model: Architecture, expected: dict) -> I
             yield f"{match[1]}.{expert}.{part}_proj.weight", stored
 
 
-def _require_not_a_parameter(name: str, entry: Stored) -> None:
+def _require_not_a_parameter(name: str, entry: StoredTensor) -> None:
     if ".lora_" in name or ".base_layer." in name:
         raise InputError(
             f"{entry.path}: {entry.key} belongs to a PEFT adapter; save the model after merge_and_unload()"

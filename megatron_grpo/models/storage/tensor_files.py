@@ -16,7 +16,7 @@ Region = tuple[slice, ...]  # dimensions that it leaves out are whole
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Where one tensor lies."""
 
     path: Path
@@ -44,10 +44,10 @@ class Stored:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unstacked(Stored):
+class Unstacked(StoredTensor):
     """One projection of one expert, in a tensor that holds all experts."""
 
-    stack: Stored
+    stack: StoredTensor
     expert: int
     first_row: int  # the rows of up_proj follow those of gate_proj
 
@@ -56,12 +56,14 @@ class Unstacked(Stored):
         return self.stack.read((slice(self.expert, self.expert + 1), rows, box[1]))[0]
 
 
-def list_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
+def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
     for path in paths:
         try:
             with safe_open(path, "pt") as file:
                 slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                entries = [Stored(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()]
+                entries = [
+                    StoredTensor(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()
+                ]
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path}: cannot read the weights: {error}") from error
         yield from entries

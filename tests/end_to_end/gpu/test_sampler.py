@@ -138,13 +138,13 @@ def test_with_a_lag_the_cache_leaves_training_room_for_its_longest_prompt(tiny_m
         engine,
         _,
     ):
-        assert engine._room.reserved == learner.planned_bytes(500) > 1.5 * learner.planned_bytes(0)
+        assert engine._budget.reserved == learner.planned_bytes(500) > 1.5 * learner.planned_bytes(0)
     gib = 2**30
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * gib))
     monkeypatch.setattr(memory_budget, "usable_bytes", lambda device: 68 * gib)
     for free, reserved, expected in ((50, 0, 50), (50, 60, 8), (50, 70, 4), (2, 70, 2)):
         monkeypatch.setattr(memory_budget, "free_bytes", lambda device, free=free: free * gib)
-        limits = replace(engine._room, device=torch.device("cuda"), reserved=reserved * gib).measure(2**10)
+        limits = replace(engine._budget, device=torch.device("cuda"), reserved=reserved * gib).measure(2**10)
         assert limits == (1024, pytest.approx(expected * 2**20, rel=0.02))
 
 
@@ -157,15 +157,15 @@ def graphs(monkeypatch):
         from tests.support.gpu.recorded_graphs import RecordedGraphs
 
         monkeypatch.setattr(engine_module, "_pace", lambda device, kernels: (Graphs(device, RecordedGraphs()), 1))
-        monkeypatch.setattr(step, "USUAL_ROWS", (4,))  # the interpreter is slow
+        monkeypatch.setattr(step, "PADDED_ROW_COUNTS", (4,))  # the interpreter is slow
     counts = {"launch": 0, "_compute": 0}
     for name in counts:
 
-        def counted(*args, name=name, real=getattr(step.Steps, name)):  # noqa: B008
+        def counted(*args, name=name, real=getattr(step.StepLauncher, name)):  # noqa: B008
             counts[name] += 1
             return real(*args)
 
-        monkeypatch.setattr(step.Steps, name, counted)
+        monkeypatch.setattr(step.StepLauncher, name, counted)
     return counts
 
 
@@ -217,7 +217,7 @@ def test_cublas_is_trusted_only_where_it_has_the_kernels_bits(monkeypatch):
         pairs = zip(rows.chunk(parts, 1), weight.chunk(parts, 1), strict=True)
         return sum(triton_linear.unsplit_linear(x.contiguous(), w.contiguous(), None, torch.float32) for x, w in pairs)
 
-    monkeypatch.setattr(triton_linear.library, "USUAL_ROWS", (16, 64, 128, 256, 384))
+    monkeypatch.setattr(triton_linear.library, "PADDED_ROW_COUNTS", (16, 64, 128, 256, 384))
     monkeypatch.setattr(triton_linear.library, "linear", library)
     monkeypatch.setattr(triton_linear, "_tiles", lambda *_: {"M": 128, "N": 16, "K": 32})
     verdict = triton_linear.try_library.__wrapped__((16, 512), False, torch.float32, torch.device(DEVICE))

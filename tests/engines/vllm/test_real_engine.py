@@ -73,9 +73,11 @@ def test_a_cached_prompt_follows_each_sync_on_both_servers(make_engine, urls, dr
 def test_one_sync_can_share_with_some_workers_and_broadcast_to_others(make_engine, urls, draw):
     # As with colocation on several GPUs, where only the first is the sender's.
     engine = make_engine(urls=urls)
-    here, *others = engine.inlet.workers
-    engine.inlet = replace(engine.inlet, workers=(here, replace(others[0], device="elsewhere"), others[1]))
-    assert engine.inlet.shares(torch.device("cpu")) == [True, False, True]
+    here, *others = engine.sender_factory.workers
+    engine.sender_factory = replace(
+        engine.sender_factory, workers=(here, replace(others[0], device="elsewhere"), others[1])
+    )
+    assert engine.sender_factory.shares(torch.device("cpu")) == [True, False, True]
     model, tensors = draw(1)
     engine.load_weights(stream(tensors), 1)
     assert_follows(engine, model, 1)

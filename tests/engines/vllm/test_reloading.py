@@ -53,7 +53,7 @@ def update():
         loading = importlib.import_module(LOADING)
 
     def run(model, tensors):
-        each = loading.Update(model, SimpleNamespace(quantization=None), torch.device("cpu"))
+        each = loading.WeightReload(model, SimpleNamespace(quantization=None), torch.device("cpu"))
         each.load(tensors)
         return each.finish()
 

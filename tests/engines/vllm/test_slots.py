@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from megatron_grpo.engines.vllm.server import Server
-from megatron_grpo.engines.vllm.slots import MAX_LEAD, Slots
+from megatron_grpo.engines.vllm.slots import MAX_IMBALANCE, RequestSlots
 
 SYSTEM = [7] * 200
 
@@ -15,7 +15,7 @@ SYSTEM = [7] * 200
 class Cluster:
     def __init__(self, servers, limit, leaders=1):
         self.servers = [Server(str(index), timeout=1) for index in range(servers)]
-        self.leaders = [Slots(self.servers, limit, index, leaders) for index in range(leaders)]
+        self.leaders = [RequestSlots(self.servers, limit, index, leaders) for index in range(leaders)]
         self.running = {server: [] for server in self.servers}  # an event for each request, which ends it
         self.sent = []  # (prompt, server)
         self.tasks = []
@@ -103,9 +103,9 @@ def test_a_next_turn_follows_its_first_and_a_shared_system_prompt_attracts_nothi
 def test_a_prompt_that_all_equal_or_extend_does_not_leave_servers_idle():
     async def run():
         cluster = Cluster(4, 512)
-        await cluster.send([SYSTEM] + [[*SYSTEM, number] for number in range(4 * MAX_LEAD)])
-        await cluster.send([SYSTEM] * 4 * MAX_LEAD)
-        assert max(cluster.loads()) - min(cluster.loads()) <= MAX_LEAD
+        await cluster.send([SYSTEM] + [[*SYSTEM, number] for number in range(4 * MAX_IMBALANCE)])
+        await cluster.send([SYSTEM] * 4 * MAX_IMBALANCE)
+        assert max(cluster.loads()) - min(cluster.loads()) <= MAX_IMBALANCE
 
     asyncio.run(run())
 

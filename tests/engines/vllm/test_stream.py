@@ -12,14 +12,14 @@ import torch.distributed as dist
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board, SyncFailed
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.receiver import Receiver
-from megatron_grpo.engines.vllm.transports.stream_sender import StreamInlet, Worker
+from megatron_grpo.engines.vllm.transports.stream_sender import ServerWorker, StreamSenderFactory
 from megatron_grpo.errors import RunError
 from tests.support.vllm.servers import stream
 
 HOST, TIMEOUT = "127.0.0.1", 60
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-HERE = Worker("the near server", "cpu", channels.device_identity(CPU), {})
-ELSEWHERE = Worker("the far server", "cpu", "elsewhere", {})
+HERE = ServerWorker("the near server", "cpu", channels.device_identity(CPU), {})
+ELSEWHERE = ServerWorker("the far server", "cpu", "elsewhere", {})
 
 
 def host_board():
@@ -29,8 +29,8 @@ def host_board():
     return Board(store, TIMEOUT), port
 
 
-def inlet_to(*workers, port=0, mode="auto"):
-    return StreamInlet(HOST, port, TIMEOUT, mode, workers, channels.network_identity())
+def factory_for(*workers, port=0, mode="auto"):
+    return StreamSenderFactory(HOST, port, TIMEOUT, mode, workers, channels.network_identity())
 
 
 def receive(port, worker):
@@ -42,9 +42,9 @@ def receive(port, worker):
 
 def test_three_senders_at_once_reach_workers_that_share_and_workers_that_do_not():
     board, port = host_board()
-    inlet = inlet_to(ELSEWHERE, HERE, ELSEWHERE, HERE, port=port)
+    factory = factory_for(ELSEWHERE, HERE, ELSEWHERE, HERE, port=port)
     stages = [{f"{stage}.{index}": torch.randn(index * 37 % 100 + 1, 50) for index in range(40)} for stage in range(3)]
-    senders = [inlet.open(index, CPU) for index in range(3)]
+    senders = [factory.open(index, CPU) for index in range(3)]
     with ThreadPoolExecutor(7) as pool:
         received = [pool.submit(receive, port, worker) for worker in range(4)]
         list(pool.map(lambda sender, tensors: sender.send(stream(tensors), 0), senders, stages))
@@ -57,7 +57,7 @@ def test_three_senders_at_once_reach_workers_that_share_and_workers_that_do_not(
 
 def test_later_syncs_leave_out_the_workers_of_lost_servers():
     board, port = host_board()
-    sender = inlet_to(ELSEWHERE, HERE, ELSEWHERE, HERE, ELSEWHERE, port=port).open(0, CPU)
+    sender = factory_for(ELSEWHERE, HERE, ELSEWHERE, HERE, ELSEWHERE, port=port).open(0, CPU)
     receivers = [Receiver(Board.connect(HOST, port, TIMEOUT), HOST, worker, CPU, nullcontext) for worker in range(5)]
 
     def receive_one_sync(worker, start):
@@ -84,7 +84,7 @@ def test_a_sender_that_waits_for_a_worker_stops_with_the_first_failure_reported(
     monkeypatch.setattr(channels, "join_group", lambda *place: board.wait(lambda: False))  # nobody comes
     board.report_failure("the cause")
     board.report_failure("a symptom")
-    with closing(inlet_to(worker, port=port).open(0, CPU)) as sender, pytest.raises(RunError, match=r"^the cause$"):
+    with closing(factory_for(worker, port=port).open(0, CPU)) as sender, pytest.raises(RunError, match=r"^the cause$"):
         sender.send(stream({"a": torch.ones(3)}), 0)
 
 
@@ -109,19 +109,19 @@ def test_the_wait_for_an_endless_broadcast_ends_at_the_timeout_a_failure_or_the_
 
 
 def test_a_stage_is_admitted_only_if_it_reaches_the_board_and_every_worker():
-    inlet = inlet_to(HERE, ELSEWHERE)
-    assert inlet.admits(CPU)
-    assert not replace(inlet, network="another node").admits(CPU)
-    assert replace(inlet, network="another node", host="first-node").admits(CPU)
-    assert not replace(inlet, mode="shared").admits(CPU)
+    factory = factory_for(HERE, ELSEWHERE)
+    assert factory.can_send_from(CPU)
+    assert not replace(factory, network="another node").can_send_from(CPU)
+    assert replace(factory, network="another node", host="first-node").can_send_from(CPU)
+    assert not replace(factory, mode="shared").can_send_from(CPU)
 
 
 def test_a_worker_with_other_nccl_settings_gets_its_weights_by_gloo(monkeypatch, caplog):
     monkeypatch.setattr(channels, "device_identity", lambda device: "the trainer's")
     plain = replace(ELSEWHERE, device_type="cuda")
     pinned = replace(plain, nccl_settings={"NCCL_MAX_NCHANNELS": "1"})
-    assert inlet_to(plain).group_device(GPU) == GPU
-    assert inlet_to(plain, pinned).group_device(GPU) == CPU
+    assert factory_for(plain).group_device(GPU) == GPU
+    assert factory_for(plain, pinned).group_device(GPU) == CPU
     assert "NCCL_MAX_NCHANNELS" in caplog.text
     monkeypatch.setenv("NCCL_MAX_NCHANNELS", "1")
-    assert inlet_to(pinned).group_device(GPU) == GPU
+    assert factory_for(pinned).group_device(GPU) == GPU

@@ -12,8 +12,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from megatron_grpo.kernels.delta import rule
 from megatron_grpo.kernels.delta.convolution import convolve
-from megatron_grpo.kernels.delta.net import forest_delta_net
-from megatron_grpo.kernels.delta.segments import Lineage
+from megatron_grpo.kernels.delta.net import DeltaInputs, forest_delta_net
+from megatron_grpo.kernels.delta.segments import SegmentedForest
 from tests.support.gpu import DEVICE
 from tests.support.gpu.delta_net import (
     DTYPES,
@@ -85,7 +85,7 @@ def test_a_large_scan_keeps_only_its_inputs():
 
     with mock.patch.object(rule, "_RECOMPUTED_FROM", 0):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            forest_delta_net(*leaves, KEY_DIM, Lineage.of(TREES, DEVICE), KERNELS)
+            forest_delta_net(DeltaInputs(*leaves, KEY_DIM), SegmentedForest.of(TREES, DEVICE), KERNELS)
         assert_matches(TREES, torch.float32)
     assert sum(kept.values()) < 3.5 * leaves[0].nbytes  # the inputs, the convolution's outputs, and the values
 
@@ -99,14 +99,14 @@ def test_the_convolution_sums_a_shared_token_s_gradient_in_float32():
 
 def test_one_scan_for_each_depth_and_no_wait_for_the_device():
     parents = forest((-1, 200), *[(199, 3)] * 30, (200, 1))
-    leaves, lineage = (
+    leaves, segmented = (
         [each.requires_grad_() for each in arguments(len(parents), torch.float32)],
-        Lineage.of(parents, DEVICE),
+        SegmentedForest.of(parents, DEVICE),
     )
     with mock.patch.object(rule, "scan", wraps=rule.scan) as scan, no_host_reads():
-        forest_delta_net(*leaves, KEY_DIM, lineage, KERNELS).sum().backward()
+        forest_delta_net(DeltaInputs(*leaves, KEY_DIM), segmented, KERNELS).sum().backward()
     scanned = [call.args[2] for call in scan.call_args_list]
-    assert [(len(each), each.tokens) for each in scanned] == [(1, 200), (30, 88), (2, 3)]
+    assert [(len(each.bounds) - 1, each.tokens) for each in scanned] == [(1, 200), (30, 88), (2, 3)]
     assert [each.steps.tokens.shape for each in scanned] == [(4, 64), (30, 3), (2, 2)]
 
 
@@ -115,7 +115,7 @@ def test_one_scan_for_each_depth_and_no_wait_for_the_device():
 )
 def test_what_is_no_forest_is_refused(parents, places):
     with pytest.raises(ValueError, match="must be"):
-        Lineage.of(np.array(parents), DEVICE, places and np.array(places))
+        SegmentedForest.of(np.array(parents), DEVICE, places and np.array(places))
 
 
 @each_dtype

@@ -80,7 +80,7 @@ def check_without_the_torch_scan():
 
 
 def test_the_call_keeps_the_contract():
-    with mock.patch.multiple(rule_fla, takes=lambda tokens: True, _kernel=lambda device: chunk_gated_delta_rule):
+    with mock.patch.multiple(rule_fla, supports=lambda tokens: True, _kernel=lambda device: chunk_gated_delta_rule):
         check_without_the_torch_scan()
 
 

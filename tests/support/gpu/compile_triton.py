@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from megatron_grpo.kernels.attention import triton_backward, triton_forward
 from megatron_grpo.kernels.attention.paths import Paths, Span
-from megatron_grpo.kernels.attention.shared_reads import Reading
+from megatron_grpo.kernels.attention.shared_reads import KeyReads
 from megatron_grpo.kernels.choice import KernelsUnavailable, choose_kernels
 from megatron_grpo.kernels.delta import triton_delta
 from megatron_grpo.kernels.delta.rule import Tokens
@@ -23,7 +23,7 @@ from megatron_grpo.kernels.head import triton_loss, triton_rows, triton_sampling
 from megatron_grpo.kernels.head.token_loss import LossInputs, LossSettings
 from megatron_grpo.kernels.layers import triton_elementwise, triton_grouped, triton_heads, triton_linear, triton_norms
 from megatron_grpo.kernels.layers.elementwise import GEGLU, SWIGLU, Gating
-from megatron_grpo.kernels.layers.norms import Destination, HeadNorms, Norm, Rotation
+from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Norm, Rotation
 
 # Bytes of a thread's registers that a kernel may spill. In attention, only float32 and long rows come near.
 SPILLS = {"attend_kernel": 128, "query_gradients_kernel": 256, "linear_kernel": 16, "add_norm_gradients_kernel": 16}
@@ -81,8 +81,8 @@ def call_layers(dtype, tokens, heads=32, hidden=2048, width=768, experts=128):
             rotation,
             norm and HeadNorms(norm, *empty(2, dim)),
         )
-        backward(*triton_heads.turn_heads(*arguments))
-        triton_heads.turn_heads(*arguments, Destination(empty(9, 8, dim), empty(tokens, dtype=torch.int64)))
+        backward(*triton_heads.rotate_heads(*arguments))
+        triton_heads.rotate_heads(*arguments, CacheDestination(empty(9, 8, dim), empty(tokens, dtype=torch.int64)))
     lanes, rates = empty(tokens, dtype=torch.int64), empty(tokens, 32, dtype=torch.float32)
     backward(triton_delta.convolve(empty(tokens, 16, 512).requires_grad_(), empty(16, 512, 4), lanes.expand(4, -1)))
     step = Tokens(empty(tokens, 16, 128), empty(tokens, 16, 128), empty(tokens, 32, 128), rates, rates)
@@ -131,7 +131,7 @@ def call_attention(dtype, tokens, heads, kv_heads, dim, window, has_sinks):
     backward(triton_backward.attend(query, entries, paths, 0.1, window, sinks))
     table, items = torch.empty(2, max(tokens, 2048), dtype=torch.int32), torch.empty(4, 5, dtype=torch.int32)
     for ahead in (items, items[:0]):
-        reading = Reading(table, torch.empty(tokens, dtype=torch.int64), items, ahead)
+        reading = KeyReads(table, torch.empty(tokens, dtype=torch.int64), items, ahead)
         triton_forward.attend_rows(query, entries, reading, 0.1, window, sinks)
 
 
@@ -217,7 +217,7 @@ if __name__ == "__main__":
     layers = compile_only(triton_elementwise, "swiglu_kernel", "swiglu_gradients_kernel")
     layers += compile_only(triton_grouped, "sum_rows_kernel", "product_kernel", "add_product_kernel")
     layers += compile_only(triton_norms, "add_norm_kernel", "add_norm_gradients_kernel")
-    layers += compile_only(triton_heads, "turn_kernel", "turn_gradients_kernel")
+    layers += compile_only(triton_heads, "rotate_kernel", "rotate_gradients_kernel")
     layers += compile_only(triton_delta, "convolve_kernel", "convolve_gradients_kernel", "delta_step_kernel")
     layers += compile_only(triton_sampling, "block_sums_kernel", "choose_kernel")
     layers += compile_only(triton_linear, "linear_kernel")

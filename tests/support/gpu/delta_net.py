@@ -8,8 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from megatron_grpo.kernels.choice import choose_kernels
-from megatron_grpo.kernels.delta.net import Memory, continue_delta_net, forest_delta_net, step_delta_net_
-from megatron_grpo.kernels.delta.segments import Lineage
+from megatron_grpo.kernels.delta.net import (
+    DeltaInputs,
+    DeltaState,
+    continue_delta_net,
+    forest_delta_net,
+    step_delta_net_,
+)
+from megatron_grpo.kernels.delta.segments import SegmentedForest
 from tests.support.gpu import DEVICE
 from tests.support.gpu.host_reads import no_host_reads
 
@@ -73,7 +79,9 @@ def assert_matches(parents, dtype, permuted=True, **options):
     places = np.random.default_rng(0).permutation(len(parents)) if permuted else np.arange(len(parents))
     leaves = [each.requires_grad_() for each in arguments(len(parents), dtype, **options)]
     exact = [each.detach().double().requires_grad_() for each in leaves]
-    output = forest_delta_net(*leaves, KEY_DIM, Lineage.of(parents, DEVICE, places if permuted else None), KERNELS)
+    output = forest_delta_net(
+        DeltaInputs(*leaves, KEY_DIM), SegmentedForest.of(parents, DEVICE, places if permuted else None), KERNELS
+    )
     expected = each_row(*exact, parents, places)
     assert output.dtype == dtype
     direction = torch.randn_like(output)
@@ -93,7 +101,7 @@ def check_inference(dtype, width):
     inputs, taps, *gates = arguments(int(ends[-1].sum()), dtype, width)
     sequences = list(zip(*(each.split(ends[-1].tolist()) for each in (inputs, *gates)), strict=True))
     expected = [one_row(own, taps, *rest) for own, *rest in sequences]
-    memory = Memory(
+    state = DeltaState(
         inputs.new_zeros(3, width - 1, *inputs.shape[1:]), torch.zeros(3, 4, KEY_DIM, VALUE_DIM, device=DEVICE)
     )
     for lengths, (starts, stops) in zip(rounds, pairwise(ends), strict=True):
@@ -103,16 +111,18 @@ def check_inference(dtype, width):
             for kind in zip(*sequences, strict=True)
         )
         if lengths == (1, 1, 1):
-            memory = Memory(*(torch.stack([each, each], 1)[:, 0] for each in memory))  # as one layer's part of a cache
+            state = DeltaState(
+                *(torch.stack([each, each], 1)[:, 0] for each in state)
+            )  # as one layer's part of a cache
             with no_host_reads():
                 output = step_delta_net_(
-                    new, taps, *rest, KEY_DIM, memory, torch.arange(len(new), device=DEVICE), KERNELS
+                    DeltaInputs(new, taps, *rest, KEY_DIM), state, torch.arange(len(new), device=DEVICE), KERNELS
                 )
         else:
-            before, copies = memory, [each.clone() for each in memory]
+            before, copies = state, [each.clone() for each in state]
             with no_host_reads() if dtype == torch.float32 else nullcontext():  # Triton's autotuner waits, once
-                output, memory = continue_delta_net(new, taps, *rest, KEY_DIM, lengths, before, KERNELS)
+                output, state = continue_delta_net(DeltaInputs(new, taps, *rest, KEY_DIM), lengths, before, KERNELS)
             assert all(map(torch.equal, before, copies))
-        assert (output.dtype, memory.inputs.dtype, memory.state.dtype) == (dtype, dtype, torch.float32)
+        assert (output.dtype, state.inputs.dtype, state.matrices.dtype) == (dtype, dtype, torch.float32)
         assert_close(output, torch.cat([each[part] for (each, _), part in zip(expected, parts, strict=True)]), dtype)
-    assert_close(memory.state, torch.stack([state for _, state in expected]), dtype)
+    assert_close(state.matrices, torch.stack([state for _, state in expected]), dtype)

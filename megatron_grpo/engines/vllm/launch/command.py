@@ -46,10 +46,10 @@ _PYTHON_VARIABLES = (
     "CONDA_PREFIX",
 )
 _LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
-MODE = "VLLM_RELOAD_MODE"
+RELOAD_MODE = "VLLM_RELOAD_MODE"
 FIRST_DIRECT_RELEASE = (0, 34)
-# With these a server refuses to start in the direct mode. A file of settings may hold any of them.
-_RULED_OUT_BY = re.compile(r"-q(=.*)?|--(config(=.*)?|[\w.-]*(quantization|offload|speculative|lora).*)", re.DOTALL)
+# With these flags a server refuses to start in the direct reload mode. A file of settings may hold any of them.
+_NOT_DIRECT = re.compile(r"-q(=.*)?|--(config(=.*)?|[\w.-]*(quantization|offload|speculative|lora).*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class ServerSpec:
         if self.lora_rank:
             required["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         elif can_reload_directly(self.settings):
-            defaults[MODE] = "direct"
+            defaults[RELOAD_MODE] = "direct"
         if self.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = [visible.split(",")[index].strip() if visible else str(index) for index in self.gpus]
@@ -293,7 +293,7 @@ def _prepend(folder: Path, search_path: str | None) -> str:
 
 
 def can_reload_directly(settings: VllmConfig) -> bool:
-    return os.environ.get(MODE) != "layerwise" and not any(map(_RULED_OUT_BY.fullmatch, settings.extra_args))
+    return os.environ.get(RELOAD_MODE) != "layerwise" and not any(map(_NOT_DIRECT.fullmatch, settings.extra_args))
 
 
 def installed_release(settings: VllmConfig) -> tuple[int, ...] | None:

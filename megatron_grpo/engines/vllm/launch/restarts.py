@@ -28,27 +28,27 @@ class Restarts:
     ) -> None:
         self._loop, self._fleet, self._get_ready = loop, fleet, get_ready
         self._processes = dict(zip(fleet.servers, processes, strict=False))
-        self._in_a_row: Counter[Server] = Counter()
+        self._tries: Counter[Server] = Counter()
         self._returned: set[Server] = set()  # attached ones that answer again
 
     @property
     def due(self) -> list[Server]:
         """The lost servers to get back now. An attached one that is silent is waited for only if no other is left."""
-        lost = [server for server in self._fleet.servers if server.loss and self._in_a_row[server] < MAX_IN_A_ROW]
+        lost = [server for server in self._fleet.servers if server.lost_because and self._tries[server] < MAX_IN_A_ROW]
         return lost if self._processes or not self._fleet.alive else [each for each in lost if each in self._returned]
 
-    async def take_stock(self) -> None:
+    async def poll_servers(self) -> None:
         """Before a sync, find the servers that ended or returned while nothing was asked of them."""
 
         async def look(server: Server) -> None:
             process = self._processes.get(server)
-            if server.loss:
+            if server.lost_because:
                 if not process and await server.is_healthy(_HEALTH_SECONDS):
                     self._returned.add(server)
             elif process and not process.running:
                 self._fleet.lose(server, str(await server.failure("was idle")))
             else:
-                self._in_a_row.pop(server, None)
+                self._tries.pop(server, None)
 
         await together(map(look, self._fleet.servers))
 
@@ -58,9 +58,9 @@ class Restarts:
         while not ready and (due := self.due) and not is_stopping():
             self._returned.clear()
             for server in due:
-                self._in_a_row[server] += 1
+                self._tries[server] += 1
                 action = "Starting" if self._processes else "Attaching to"
-                logger.warning("%s %s again (%d of %d tries)", action, server, self._in_a_row[server], MAX_IN_A_ROW)
+                logger.warning("%s %s again (%d of %d tries)", action, server, self._tries[server], MAX_IN_A_ROW)
                 if self._processes:
                     self._processes[server].restart()
             starts = self._loop.start(together(self._await_start(server, ready) for server in due))
@@ -69,7 +69,9 @@ class Restarts:
             if not starts.cancel():
                 starts.result()
         if not (ready or self._fleet.alive or is_stopping()):
-            raise RunError(f"no vLLM server is left, after {MAX_IN_A_ROW} restarts in a row: {self._fleet.last_loss}")
+            raise RunError(
+                f"no vLLM server is left, after {MAX_IN_A_ROW} restarts in a row: {self._fleet.last_failure}"
+            )
         return list(ready)
 
     async def _await_start(self, server: Server, ready: list[Server]) -> None:

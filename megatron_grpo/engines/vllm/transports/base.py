@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
-from megatron_grpo.engines.base import Inlet
+from megatron_grpo.engines.base import SenderFactory
 
 
 class Transport(ABC):
     name: str
-    inlet: Inlet
+    sender_factory: SenderFactory
     is_broken = False  # a server was lost in a sync, so the others have only a part of its weights
 
     @abstractmethod

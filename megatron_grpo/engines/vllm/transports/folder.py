@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from megatron_grpo.engines.base import Inlet, Sender
+from megatron_grpo.engines.base import Sender, SenderFactory
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.server import Server
@@ -45,13 +45,13 @@ class FolderTransport(Transport):
     ) -> None:
         self._loop, self._fleet, self._with_plugin = loop, fleet, with_plugin
         self._shapes, self._folder = shapes, folder.absolute()
-        self.inlet = _FolderInlet(self._folder / f"{run}.run")
+        self.sender_factory = _FolderSenderFactory(self._folder / f"{run}.run")
         if foreign := sorted(set(self._folder.glob("*.safetensors")) - set(self._own_files())):
             raise InputError(f"vLLM would load {foreign[0]} along with the run's weights; move it away")
         with writing(self._folder):
             self.close()  # a killed run's files would be loaded too
             self._folder.mkdir(parents=True, exist_ok=True)
-            self.inlet.marker.touch()
+            self.sender_factory.marker.touch()
 
     @contextmanager
     def receiving(self, version: int) -> Iterator[None]:
@@ -90,10 +90,10 @@ class FolderTransport(Transport):
 
 
 @dataclass(frozen=True)
-class _FolderInlet(Inlet):
+class _FolderSenderFactory(SenderFactory):
     marker: Path  # a rank that sees it has the first rank's folder, and not one of its own node
 
-    def admits(self, device: torch.device) -> bool:
+    def can_send_from(self, device: torch.device) -> bool:
         return self.marker.exists()
 
     def open(self, index: int, device: torch.device) -> Sender:

@@ -20,7 +20,7 @@ from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board
 from megatron_grpo.engines.vllm.server import Server, ServerLostError
 from megatron_grpo.engines.vllm.transports.base import Transport
-from megatron_grpo.engines.vllm.transports.stream_sender import StreamInlet, Worker
+from megatron_grpo.engines.vllm.transports.stream_sender import ServerWorker, StreamSenderFactory
 from megatron_grpo.errors import InputError, RunError
 from megatron_grpo.parallel.environment import is_loopback
 from megatron_grpo.sync.buckets import check_complete
@@ -31,7 +31,7 @@ _LEAVING_SECONDS = 2.0
 
 
 class StreamTransport(Transport):
-    inlet: StreamInlet
+    sender_factory: StreamSenderFactory
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class StreamTransport(Transport):
     ) -> None:
         self._loop, self._fleet, self._shapes, self._run = loop, fleet, context.shapes, run
         self._recovers = context.recovers
-        workers: list[Worker] = []
+        workers: list[ServerWorker] = []
         self._numbers: dict[Server, range] = {}  # of its workers
         for server, replies in self._call_all("describe").items():
             self._numbers[server] = range(len(workers), len(workers) + len(replies))
@@ -65,10 +65,12 @@ class StreamTransport(Transport):
             master_listen_fd=listener.detach(),
         )
         self._board = Board(store, timeout)
-        self.inlet = StreamInlet(address, port, timeout, mode, tuple(workers), channels.network_identity())
-        if obstacle := self.inlet.obstacle(context.device):
-            raise InputError(obstacle)
-        shares = self.inlet.shares(context.device)
+        self.sender_factory = StreamSenderFactory(
+            address, port, timeout, mode, tuple(workers), channels.network_identity()
+        )
+        if reason := self.sender_factory.why_unreachable(context.device):
+            raise InputError(reason)
+        shares = self.sender_factory.shares(context.device)
         self.name = " and ".join(name for name, shared in (("shared", True), ("broadcast", False)) if shared in shares)
 
     @contextmanager
@@ -92,7 +94,7 @@ class StreamTransport(Transport):
             raise
         updates.result()
         if failure := board.read_failure():
-            if not (self._recovers and any(server.loss for server in servers)):
+            if not (self._recovers and any(server.lost_because for server in servers)):
                 raise RunError(failure)
             self.is_broken = True
             return
@@ -109,13 +111,13 @@ class StreamTransport(Transport):
 
     async def _update_all(self, servers: Sequence[Server], start: int) -> None:
         """Have each server receive the sync. A failure goes on the board, where it ends the sync for all."""
-        inlet, board = self.inlet, self._board
-        common = {"run": self._run, "host": inlet.host, "port": inlet.port, "timeout": inlet.timeout, "start": start}
+        factory, board = self.sender_factory, self._board
+        store = {"host": factory.host, "port": factory.port, "timeout": factory.timeout}
 
         async def update(server: Server) -> None:
             own = {"server": str(server), "first_worker": self._numbers[server][0]}
             try:
-                await server.call_plugin("update", board.count_messages, **own, **common)
+                await server.call_plugin("update", board.count_messages, run=self._run, start=start, **own, **store)
             except RunError as error:
                 board.report_failure(str(error))
                 if isinstance(error, ServerLostError) or not await server.is_healthy(server.timeout):
@@ -127,7 +129,7 @@ class StreamTransport(Transport):
         return self._loop.run(self._fleet.on_each(lambda server: server.call_plugin(call)))
 
 
-def _read_worker(server: Server, reply: dict[str, Any]) -> Worker:
+def _read_worker(server: Server, reply: dict[str, Any]) -> ServerWorker:
     if reply["rank"] == 0 and reply["torch"].partition("+")[0] != torch.__version__.partition("+")[0]:
         logger.warning(
             "%s has torch %s and the trainer %s; if the sync fails, set vllm.transport=folder",
@@ -135,4 +137,4 @@ def _read_worker(server: Server, reply: dict[str, Any]) -> Worker:
             reply["torch"],
             torch.__version__,
         )
-    return Worker(str(server), reply["device_type"], reply["device"], reply["nccl"])
+    return ServerWorker(str(server), reply["device_type"], reply["device"], reply["nccl"])

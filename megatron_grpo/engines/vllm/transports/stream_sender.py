@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.engines.base import Inlet, Sender, SyncInterruptedError
+from megatron_grpo.engines.base import Sender, SenderFactory, SyncInterruptedError
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm.board import Board, SyncFailed
 from megatron_grpo.parallel import heartbeat
@@ -26,7 +26,7 @@ _DIAGNOSIS_SECONDS = 10.0  # for the first rank to find out which server went do
 
 
 @dataclass(frozen=True)
-class Worker:
+class ServerWorker:
     server: str
     device_type: str
     device: str | None  # as `channels.device_identity` gives it
@@ -34,17 +34,17 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class StreamInlet(Inlet):
+class StreamSenderFactory(SenderFactory):
     host: str  # of the notice board
     port: int
     timeout: float
     mode: str  # vllm.transport
-    workers: tuple[Worker, ...]
+    workers: tuple[ServerWorker, ...]
     network: str  # the first rank's `channels.network_identity`
 
-    def admits(self, device: torch.device) -> bool:
+    def can_send_from(self, device: torch.device) -> bool:
         reaches_board = not is_loopback(self.host) or channels.network_identity() == self.network
-        return reaches_board and not self.obstacle(device)
+        return reaches_board and not self.why_unreachable(device)
 
     def open(self, index: int, device: torch.device) -> Sender:
         return _StreamSender(self, index, device)
@@ -53,7 +53,7 @@ class StreamInlet(Inlet):
         """For each worker, whether it would read the buffer of a sender on this device."""
         return [same and self.mode != "broadcast" for same in self._on_same_device(device)]
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def why_unreachable(self, device: torch.device) -> str | None:
         """Why a sender on this device cannot reach every worker."""
         for worker, same in zip(self.workers, self._on_same_device(device), strict=True):
             if self.mode == "shared" and not same:
@@ -93,10 +93,10 @@ class StreamInlet(Inlet):
 
 
 class _StreamSender(Sender):
-    def __init__(self, inlet: StreamInlet, index: int, device: torch.device) -> None:
-        self._index, self._device, self._address = index, device, channels.local_address(inlet.host)
-        self._shares, self._group_device = inlet.shares(device), inlet.group_device(device)
-        self._board = Board.connect(inlet.host, inlet.port, inlet.timeout)
+    def __init__(self, factory: StreamSenderFactory, index: int, device: torch.device) -> None:
+        self._index, self._device, self._address = index, device, channels.local_address(factory.host)
+        self._shares, self._group_device = factory.shares(device), factory.group_device(device)
+        self._board = Board.connect(factory.host, factory.port, factory.timeout)
         self._group: Any = None
         self._members: list[int] = []  # the workers in the group
         self._readers: list[int] = []  # those that read the buffer

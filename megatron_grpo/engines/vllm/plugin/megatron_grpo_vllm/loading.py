@@ -12,7 +12,7 @@ _PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # since 0.34, where a server may reload other than layerwise
 
 
-class Update:
+class WeightReload:
     """One replacement of all weights.
 
     Where vLLM keeps weights as a checkpoint has them, they are copied straight into place. Where it repacks them

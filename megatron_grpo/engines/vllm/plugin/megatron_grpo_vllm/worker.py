@@ -17,7 +17,7 @@ from vllm.utils import nccl
 
 from . import PROTOCOL, channels
 from .board import Board
-from .loading import Update
+from .loading import WeightReload
 from .receiver import Receiver
 
 _CALLS = ("describe", "update", "load_folder", "reset")
@@ -73,7 +73,7 @@ class _Calls:
             self._run = run
         update = None
         try:
-            update = Update(self._worker.get_model(), self._worker.model_config, self._device)
+            update = WeightReload(self._worker.get_model(), self._worker.model_config, self._device)
             self._receiver.receive(start, update.load)
         except Exception as error:
             self._receiver.board.report_failure(f"{server} failed in the weight sync: {type(error).__name__}: {error}")
@@ -88,7 +88,7 @@ class _Calls:
         """Load safetensors files. This is faster than vLLM's own reload, which builds every layer anew."""
         if not (files := sorted(map(str, Path(folder).glob("*.safetensors")))):
             raise FileNotFoundError(f"there are no weights in {folder}, which the server must see at that path")
-        update = Update(self._worker.get_model(), self._worker.model_config, self._device)
+        update = WeightReload(self._worker.get_model(), self._worker.model_config, self._device)
         try:
             for file in files:
                 update.load(dict(safetensors_weights_iterator([file], use_tqdm_on_load=False)))
@@ -105,7 +105,7 @@ class _Calls:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _finish(self, update: Update) -> None:
+    def _finish(self, update: WeightReload) -> None:
         missing = update.finish()
         if self._worker.vllm_config.lora_config:  # as after vLLM's own reload, which may rebuild the wrappers' state
             getattr(self._worker.model_runner, "reset_lora_state", lambda: None)()
