@@ -14,7 +14,7 @@ ON_EACH_MEGATRON := tests/learner tests/backend tests/verify tests/check/test_me
 	tests/end_to_end/test_families.py \
 	-k 'each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad or (pefts and expert)'
 # And on torch's and transformers'.
-ON_THE_FLOORS := $(DEVICE_TESTS) --ignore tests/end_to_end/gpu/test_layouts.py tests/engines/test_embedded.py tests/models/test_models.py
+ON_THE_FLOORS := $(DEVICE_TESTS) --ignore tests/end_to_end/gpu/test_layouts.py tests/engines/embedded tests/models/test_models.py tests/sync/test_buckets.py
 
 # The tests start hundreds of interpreters, and without cached bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -3,17 +3,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
-from megatron_grpo.models.planning.fit import check_fit, layers_per_stage
-from megatron_grpo.parallel.layout import Layout
-from megatron_grpo.sync.buckets import plan_buckets
-from megatron_grpo.sync.folder import read_buckets, write_description, write_safetensors
 from tests.support import oracle
 from tests.support.embedded import assert_logprobs_match_transformers
 from tests.support.layouts import assert_matches
@@ -159,63 +153,3 @@ def test_broken_folders_are_named(edited, tmp_path):
     weights.unlink()
     with pytest.raises(InputError, match="only safetensors are read"):
         open_model(str(tmp_path))
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoehybrid"])
-def test_a_sharded_folder_loads_in_transformers_and_here(tiny_model, tmp_path, family):
-    source = open_model(tiny_model(family))
-    write_description(source.folder, tmp_path, torch.float32)
-    write_safetensors(read_buckets(source, torch.float32, torch.device("cpu"), 40_000), tmp_path)
-    assert len(set(open_model(str(tmp_path)).files.values())) > 3
-    assert (
-        oracle.worst_error(*(oracle.hub_tensors(oracle.load(folder)) for folder in (tmp_path, source.folder)))[0] == 0
-    )
-
-
-def test_buckets_keep_the_order_and_the_size():
-    shapes = {"a": (3,), "b": (2,), "huge": (9, 9), "c": (5,), "d": (1,)}
-    assert [list(bucket) for bucket in plan_buckets(shapes, torch.bfloat16, 10)] == [["a", "b"], ["huge"], ["c"], ["d"]]
-
-
-@pytest.mark.parametrize(
-    ("family", "parallel", "message"),
-    [
-        ("llama", {"tensor": 3}, "4 heads, 2 KV heads .* sizes that work: 1, 2, 4"),
-        ("llama", {"pipeline": 5}, "sizes that work: 1 to 4"),
-        ("llama", {"pipeline": 3, "virtual_pipeline": 2}, "more stages than the model's 4 layers"),
-        ("llama", {"expert": 2}, "no experts; sizes that work: 1$"),
-        ("llama", {"tensor": 2, "expert_tensor": 1}, "expert_tensor is set, but the model has no experts"),
-        ("qwen3_moe", {"expert": 3}, "sizes that work: 1, 2, 4"),
-        ("qwen3_5_text", {"tensor": 2, "context": 4}, "4 delta-net key heads; sizes that work: 1, 2$"),
-        ("glm4_moe", {"tensor": 3}, "a shared expert of width 24; sizes that work: 1, 2, 4$"),
-        ("qwen3_moe", {"tensor": 2}, "needs parallel.sequence=true"),
-    ],
-)
-def test_an_impossible_layout_names_the_sizes_that_work(tiny_model, family, parallel, message):
-    with pytest.raises(InputError, match=message):
-        check_fit(open_model(tiny_model(family), weights=False).architecture, ParallelConfig(**parallel))
-
-
-def test_world_sizes():
-    assert Layout.resolve(ParallelConfig(tensor=2, pipeline=3), 12).data == 2
-    assert Layout.resolve(ParallelConfig(context=2, expert=8)).world_size == 8
-    with pytest.raises(InputError, match="world size of 5; sizes that work: 2, 4, 6"):
-        Layout.resolve(ParallelConfig(tensor=2), 5)
-    with pytest.raises(InputError, match="needs 4 ranks, but the world size is 8"):
-        Layout.resolve(ParallelConfig(tensor=2, data=2), 8)
-    with pytest.raises(InputError, match="must divide DP × CP"):
-        Layout.resolve(ParallelConfig(expert=2, data=3))
-
-
-def test_spare_layers_avoid_the_ends():
-    assert [layers_per_stage(layers, 4) for layers in (8, 9, 11)] == [[2, 2, 2, 2], [2, 3, 2, 2], [3, 3, 3, 2]]
-
-
-def test_experts_have_a_tensor_size_of_their_own(tiny_model):
-    model = open_model(tiny_model("qwen3_moe", moe_intermediate_size=6)).architecture
-    with pytest.raises(InputError, match=r"values of parallel\.expert_tensor that work: 1, 2$"):
-        check_fit(model, ParallelConfig(tensor=4, sequence=True))
-    check_fit(model, parallel := ParallelConfig(tensor=4, sequence=True, expert_tensor=2, expert=4))
-    assert Layout.resolve(parallel).world_size == 8
-    with pytest.raises(ValueError, match=r"expert_tensor \(4\) must divide tensor \(2\)"):
-        ParallelConfig(tensor=2, expert_tensor=4)

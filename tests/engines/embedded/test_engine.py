@@ -2,14 +2,11 @@ import asyncio
 import random
 import threading
 import time
-from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models
 
 from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.engines.base import EngineContext
@@ -19,11 +16,9 @@ from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.engines.embedded.memory_budget import CacheLimits, MemoryBudget
-from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.attention import decoding
-from megatron_grpo.kernels.head import sampling
 from megatron_grpo.models import open_model
 from megatron_grpo.models.layers.site import ResidualStream
 from megatron_grpo.records import Request, Sampling
@@ -425,58 +420,6 @@ def test_a_stop_text_ends_a_completion_with_the_token_that_completes_it(tiny_mod
     stopped, other = complete(engine, [stopping, request])
     assert (stopped.ids, stopped.finish_reason) == (whole.ids[:length], "stop")
     assert (other.ids, other.finish_reason) == (whole.ids, "length")
-
-
-def byte_fallback_tokenizer():
-    """As Llama 2's, it strips a leading space, and garbles a whole run of bytes if one character is broken."""
-    vocabulary = ["<s>", "</s>", "▁", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(vocabulary)}, [], byte_fallback=True))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
-
-
-@pytest.mark.parametrize("make_tokenizer", [tiny_tokenizer, byte_fallback_tokenizer])
-@pytest.mark.parametrize("stop", ["b", " ab", "答案：", "🙂🙂", "</s>", "é<s>\n"])
-def test_stop_texts_are_found_in_a_short_window(make_tokenizer, stop):
-    tokenizer, lengths = make_tokenizer(), []
-    ids = tokenizer.encode("a 答🙂é" * 40 + "答答答" + stop, add_special_tokens=False)
-    ids[-1:-1] = [9999] * 30  # beyond the tokenizer, so they have no text
-    decode = tokenizer.decode
-    tokenizer.decode = lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options)
-    finder = StopTexts(StopTokens(lambda: tokenizer, [stop]))
-    assert [finder.completed_by(token) for token in ids] == [False] * (len(ids) - 1) + [True]
-    assert max(lengths) <= 4 * (len(stop) + 2)
-
-
-@pytest.mark.parametrize("make_tokenizer", [tiny_tokenizer, byte_fallback_tokenizer])
-def test_most_tokens_need_no_decoding_and_no_stop_is_missed(make_tokenizer):
-    tokenizer, draw, calls = make_tokenizer(), random.Random(0), []
-    for stop in ("b ", " ", "ab", "é", "a\n"):
-        tokens = StopTokens(lambda: tokenizer, [stop])
-        for _ in range(20):
-            ids = tokenizer.encode("".join(draw.choices("ab é\n", k=12)), add_special_tokens=False)
-            finder, found = StopTexts(tokens), [stop in tokens.decode(ids[: n + 1]) for n in range(len(ids))]
-            last = found.index(True) + 1 if any(found) else None
-            assert [finder.completed_by(token) for token in ids[:last]] == found[:last]
-    tokens.decode = calls.append
-    assert not any(map(StopTexts(tokens).completed_by, tokenizer.encode("ab" * 9, add_special_tokens=False)))
-    assert not calls
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({}, [0.1, 0.5, 0.0, 0.25, 0.15]),
-        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3, 0]),
-        ({"top_p": 0.8}, [0, 0.5 / 0.9, 0, 0.25 / 0.9, 0.15 / 0.9]),
-    ],
-)
-def test_tokens_follow_the_distribution(settings, expected):
-    logits = torch.tensor([0.1, 0.5, 0.0, 0.25, 0.15]).log().expand(1000, 5)
-    uniforms = torch.arange(1000, dtype=torch.float64) / 1000
-    tokens = sampling.sample_likeliest(logits, 1.0, uniforms, settings.get("top_k"), settings.get("top_p", 1.0))
-    assert [Counter(tokens.tolist())[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=2e-3)
 
 
 @torch.no_grad()
