@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -24,15 +25,25 @@ class StopTokens(dict[int, _Kind]):
         self._endings = {_BROKEN_CHARACTER, *(text[-1] for text in texts)}
 
     def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer().decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        """Return their text as it reads after a prompt. SentencePiece would strip the space that begins a text."""
+        ids, text = self._stand_in_prompt
+        return self._decode(ids + tokens).removeprefix(text)
 
     def __missing__(self, token: int) -> _Kind:
         kind = _Kind.TEXTLESS
         if self._tokenizer().convert_ids_to_tokens(token) is not None:
-            text = self.decode([token, token])  # a decoder may strip the space before the first
-            kind = _Kind.PLAIN if self._endings.isdisjoint(text) else _Kind.SUSPECT
+            kind = _Kind.PLAIN if self._endings.isdisjoint(self.decode([token])) else _Kind.SUSPECT
         self[token] = kind
         return kind
+
+    @cached_property
+    def _stand_in_prompt(self) -> tuple[list[int], str]:
+        """The ids and the text of one letter. The real prompt's last token may be only a part of a character."""
+        ids = self._tokenizer().encode("a", add_special_tokens=False)
+        return ids, self._decode(ids)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer().decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 class StopTexts:
@@ -40,8 +51,8 @@ class StopTexts:
 
     def __init__(self, tokens: StopTokens) -> None:
         self._tokens = tokens
-        # Each run of tokens holds a character or more. The first is spare, as a decoder may strip its leading space.
-        self._runs: deque[list[int]] = deque([[]], maxlen=max(map(len, tokens.texts)) + 2)
+        # Each run of tokens holds a character or more. The first is spare, as it may end within a character.
+        self._runs: deque[list[int]] = deque([[]], maxlen=max(map(len, tokens.texts)) + 1)
 
     def completed_by(self, token: int) -> bool:
         """Call it with each token in turn."""

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
 from tests.support.tiny import tiny_tokenizer
@@ -16,6 +16,7 @@ def byte_fallback_tokenizer():
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(vocabulary)}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
 
 
@@ -45,3 +46,14 @@ def test_most_tokens_need_no_decoding_and_no_stop_is_missed(make_tokenizer):
     tokens.decode = calls.append
     assert not any(map(StopTexts(tokens).completed_by, tokenizer.encode("ab" * 9, add_special_tokens=False)))
     assert not calls
+
+
+@pytest.mark.parametrize("make_tokenizer", [tiny_tokenizer, byte_fallback_tokenizer])
+@pytest.mark.parametrize(
+    ("completion", "stop", "stops"), [(" ", " ", True), (" ab", " ab", True), ("ab", " ab", False), ("b", "ab", False)]
+)
+def test_the_start_of_a_completion_is_read_as_it_follows_its_prompt(make_tokenizer, completion, stop, stops):
+    tokenizer = make_tokenizer()
+    ids = tokenizer.encode(completion, add_special_tokens=False)
+    finder = StopTexts(StopTokens(lambda: tokenizer, [stop]))
+    assert [finder.completed_by(token) for token in ids] == [False] * (len(ids) - 1) + [stops]
