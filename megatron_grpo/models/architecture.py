@@ -80,7 +80,7 @@ class Architecture:
 
     @property
     def row_state_bytes(self) -> int:
-        """For each row, the embedded engine may hold four states: of a running and a finished sequence, and prompts."""
+        """The embedded engine's states for one row: a running and a finished sequence, and the prompt of each."""
         return 4 * self.state_bytes
 
     @property

@@ -60,7 +60,7 @@ class Ranks:
         return _gather(value, self._all)
 
     def gather_among_leaders(self, value: T) -> list[T]:
-        """Only the leaders call this."""
+        """Return every leader's value. Only the leaders call this."""
         return _gather(value, self._data)
 
     def from_leaders(self, value: T | None) -> list[T]:

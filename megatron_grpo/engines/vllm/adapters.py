@@ -24,7 +24,7 @@ _LEAST_EFFECT = 1e-3  # by which a trial adapter must move the mean log-prob
 
 
 class AdapterFolders:
-    """Each adapter has a new path, as vLLM's caches go by the path. Writing one removes those before it."""
+    """Writes each adapter to a new path, as vLLM's caches go by the path, and removes those before it."""
 
     def __init__(self, adapter: Adapter, parent: Path, run: str) -> None:
         self._adapter, self._parent, self._run, self._numbers = adapter, parent.absolute(), run, count()

@@ -169,7 +169,7 @@ class Server:
             await self._session.close()
 
     async def _wait_until_down(self) -> None:
-        """When its engine dies, vLLM stops listening, but holds a control request open for ever."""
+        """Return once probes fail. When its engine dies, vLLM stops listening, but holds a control request open."""
         refusals = 0
         while refusals < _PROBES_TO_BE_DOWN:
             await asyncio.sleep(_PROBE_SECONDS)

@@ -87,7 +87,7 @@ def _chunks(tokens: Tokens, schedule: ScanSchedule) -> _Chunks:
     dtype, size = torch.promote_types(tokens.value.dtype, torch.float32), schedule.tokens.shape[1]
 
     def chunked(tensor: torch.Tensor) -> torch.Tensor:
-        """[chunks, key_heads, the value heads of each or 1, size, columns]."""
+        """Rearrange as [chunks, key_heads, the value heads of each or 1, size, columns]."""
         taken = tensor.index_select(0, schedule.tokens.flatten())
         by_head = taken.view(*schedule.tokens.shape, tokens.key.shape[1], -1, tensor.shape[2]).movedim(1, 3)
         return by_head.to(dtype).contiguous()

@@ -11,7 +11,7 @@ _BLOCK_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 def row_statistics(logits: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
-    """[4, rows] for z = scale·logits: max z, Σ exp(z − max), Σ exp(z − max)·(z − max), and the target's z or 0."""
+    """For z = scale·logits, return [4, rows]: max z, Σ exp(z − max), Σ exp(z − max)·(z − max), the target's z or 0."""
     statistics = logits.new_zeros(4, len(logits), dtype=working_dtype(logits))
     if logits.shape[1] == 0:  # a shard of nothing but padding
         statistics[0] = torch.finfo(statistics.dtype).min

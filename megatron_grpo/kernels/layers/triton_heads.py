@@ -98,7 +98,7 @@ class _RotateHeads(torch.autograd.Function):
 def _load(
     heads: tl.tensor, live: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, KEPT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`heads` [BLOCK, 1] point at the heads' starts."""
+    """Load the three pieces of the heads whose starts `heads` [BLOCK, 1] points at."""
     pair, kept = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, KEPT)[None, :]
     low = tl.load(heads + pair, live & (pair < HALF), 0.0).to(tl.float32)
     high = tl.load(heads + HALF + pair, live & (pair < HALF), 0.0).to(tl.float32)

@@ -13,7 +13,7 @@ from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate_adapter
 
 
 def open_adapter(lora: LoraConfig, path: str | None, model: Architecture, seed: int) -> Adapter:
-    """`path` is `lora.path`, or where that has been downloaded to."""
+    """Open the adapter at `path`, which is `lora.path` or its download, or without one make a new adapter."""
     if path:
         adapter = open_peft(folder := locate_adapter(path), model)
         _require_agreement(lora, adapter, folder)

@@ -60,7 +60,7 @@ class PeftConfig(BaseModel):
         return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters or ())
 
     def size_of(self, name: str) -> LoraSize:
-        """`name` is a module's or a parameter's, in transformers' model."""
+        """Return the rank and alpha of a module or parameter, by its name in transformers' model."""
         return LoraSize(_first(self.rank_pattern, name, self.r), _first(self.alpha_pattern, name, self.lora_alpha))
 
 
