@@ -39,7 +39,7 @@ class CudaCapture:
         self._first: torch.cuda.CUDAGraph | None = None  # it keeps the pool alive for the next phase of sampling
 
     def __call__(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Capture the work. `torch.cuda.graph` would also wait for the device, and empty the cache that training uses."""
+        """Capture by hand: `torch.cuda.graph` would wait for the device, and empty a cache that training refills."""
         if torch.cuda.mem_get_info(self._device)[0] < _CAPTURE_BYTES:
             torch.cuda.empty_cache()
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
