@@ -9,8 +9,8 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from megatron_grpo.backend import workarounds
-from megatron_grpo.backend.layers import LayerModule, Trunk
-from megatron_grpo.config import Config
+from megatron_grpo.backend.layers import LayerModule, PipelineChunk
+from megatron_grpo.config.sections.training import ModelConfig, ParallelConfig
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
@@ -19,14 +19,16 @@ from megatron_grpo.models.sharding import padded_vocab_size
 from megatron_grpo.parallel.ranks import Ranks
 
 
-def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> TransformerConfig:
-    if config.model.layers == "transformer_engine":
+def megatron_config(
+    model: Architecture, config: ModelConfig, parallel: ParallelConfig, dtype: torch.dtype
+) -> TransformerConfig:
+    if config.layers == "transformer_engine":
         require_transformer_engine("model.layers")
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden_size,
         num_moe_experts=model.experts and model.experts.count,
-        num_attention_heads=config.parallel.tensor,  # it must fit TP, but only Megatron's own attention reads it
+        num_attention_heads=parallel.tensor,  # it must fit TP, but only Megatron's own attention reads it
         normalization="RMSNorm",
         layernorm_epsilon=model.final_norm.eps,
         add_bias_linear=False,
@@ -37,21 +39,21 @@ def megatron_config(model: Architecture, config: Config, dtype: torch.dtype) -> 
         bf16=dtype == torch.bfloat16,
         perform_initialization=False,
         gradient_accumulation_fusion=True,
-        transformer_impl=config.model.layers,
+        transformer_impl=config.layers,
         # In this mode neither the schedule nor DDP divides anything: gradients are plain sums.
         calculate_per_token_loss=True,
-        **_layout_settings(model, config),
+        **_layout_settings(model, without_idle_experts(parallel, model)),
     )
 
 
 def build_chunks(
     model: Architecture, adapter: Adapter | None, settings: TransformerConfig, ranks: Ranks
-) -> list[Trunk]:
-    """With weights that are not yet set."""
+) -> list[PipelineChunk]:
+    """Return this rank's pipeline chunks, whose weights are not yet set."""
     layer = ModuleSpec(LayerModule, {"model": model, "adapter": adapter, "ranks": ranks})
 
-    def build(stage: int | None) -> Trunk:
-        chunk = Trunk(
+    def build(stage: int | None) -> PipelineChunk:
+        chunk = PipelineChunk(
             settings,
             TransformerBlockSubmodules(layer_specs=[layer] * get_num_layers_to_build(settings, stage)),
             vocab_size=padded_vocab_size(model.vocab_size, settings.tensor_model_parallel_size),
@@ -69,8 +71,7 @@ def build_chunks(
     return [build(stage) for stage in range(stages)] if stages else [build(None)]
 
 
-def _layout_settings(model: Architecture, config: Config) -> dict[str, Any]:
-    parallel = without_idle_experts(config.parallel, model)
+def _layout_settings(model: Architecture, parallel: ParallelConfig) -> dict[str, Any]:
     interleaved = parallel.virtual_pipeline > 1
     stages = [
         ["decoder"] * n for n in layers_per_stage(len(model.layers), parallel.pipeline * parallel.virtual_pipeline)

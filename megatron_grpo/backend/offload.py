@@ -7,9 +7,8 @@ import torch
 
 from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.policy import Policy
-from megatron_grpo.backend.storages import freed, storages_of
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer
-from megatron_grpo.kernels.transfers import host_buffers
+from megatron_grpo.kernels.transfers import freed, host_buffers, storages_of
 
 
 class Offloader:
@@ -21,7 +20,7 @@ class Offloader:
         return storages_of(map(gradient_buffer, self._policy.parameters.values()))
 
     def state_storages(self) -> list[torch.UntypedStorage]:
-        """What training keeps on the device between steps, apart from the gradients."""
+        """Return the storages that training keeps on the device between steps, apart from the gradients'."""
         weights = [weight for network in self._networks for weight in (network.base | network.factors).values()]
         initial = [factor for layer in self._policy.layers for factor in layer.initial_factors.values()]
         return storages_of([*weights, *initial, *self._policy.optimizer.device_tensors()])
@@ -36,11 +35,11 @@ class Offloader:
             if not enough():
                 room.enter_context(self.without_gradients())
                 if not enough():
-                    room.enter_context(self._parked(self.state_storages()))
+                    room.enter_context(self._moved_to_host(self.state_storages()))
             yield
 
     @contextmanager
-    def _parked(self, storages: list[torch.UntypedStorage]) -> Iterator[None]:
+    def _moved_to_host(self, storages: list[torch.UntypedStorage]) -> Iterator[None]:
         tensors = [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in storages]
         if list(map(len, self._buffers)) != list(map(len, tensors)):  # Adam's moments appear with the first update
             self._buffers.clear()

@@ -27,7 +27,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _FlatPart:
     """The weights, or a moment, of some consecutive elements of a flattened parameter."""
 
     kind: str
@@ -37,7 +37,7 @@ class _Stretch:
     pieces: Sequence[Piece]
 
     def rectangles(self) -> Iterator[tuple[str, tuple[int, ...], torch.Tensor]]:
-        """Views of `values`, each with its Hugging Face tensor and its offset in that."""
+        """Yield views of `values`, each after the name of its Hugging Face tensor and its offset in that tensor."""
         position = 0
         for corner, size in _boxes(self.elements, self.parameter_shape):
             block = self.values.narrow(0, position, math.prod(size)).view(size)
@@ -66,25 +66,25 @@ def _boxes(elements: range, shape: Sequence[int]) -> Iterator[tuple[list[int], l
 class State:
     """A rank's share of a checkpoint's tensors. It refers to nothing else that training changes."""
 
-    stretches: list[_Stretch]
+    parts: list[_FlatPart]
     shapes: Shapes
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [stretch.values for stretch in self.stretches]
+        return [part.values for part in self.parts]
 
     def held_in(self, copies: Sequence[torch.Tensor]) -> "State":
-        pairs = zip(self.stretches, copies, strict=True)
-        return State([replace(stretch, values=copy) for stretch, copy in pairs], self.shapes)
+        pairs = zip(self.parts, copies, strict=True)
+        return State([replace(part, values=copy) for part, copy in pairs], self.shapes)
 
     def write(self, folder: Path, group: dist.ProcessGroup, on_tensor: Callable[[], None]) -> None:
-        """Collective over `group`, which holds all ranks. It uses no other, so it may run on any thread."""
+        """Save it, collectively over `group`, which holds all ranks. It uses no other, so any thread may call it."""
         workarounds.save_sharded(self.sharded(), folder, group, on_tensor)
 
     def sharded(self) -> dict[str, ShardedTensor]:
         tensors = (
             ShardedTensor(
-                key=f"{stretch.kind}.{name}",
+                key=f"{part.kind}.{name}",
                 data=data,
                 dtype=data.dtype,
                 local_shape=tuple(data.shape),
@@ -92,21 +92,21 @@ class State:
                 global_offset=offset,
                 axis_fragmentations=None,
             )
-            for stretch in self.stretches
-            for name, offset, data in stretch.rectangles()
+            for part in self.parts
+            for name, offset, data in part.rectangles()
         )
         return {str(index): tensor for index, tensor in enumerate(tensors)}
 
 
 def state_to_save(policy: Policy, moments: bool) -> State:
-    """In the optimizer's own memory. Of elements that several ranks update, only one saves them."""
+    """Return views of the optimizer's own memory. Of elements that several ranks update, only one saves them."""
     if moments and not policy.updates:
         policy.optimizer.create_state(updates=0)
     return _state(policy, (owned for owned in policy.optimizer.owned() if policy.holds_first_copy(owned.name)), moments)
 
 
 def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int | None) -> None:
-    """With `moments_after`, also Adam's moments, which were saved after that many updates."""
+    """Load the weights and, with `moments_after`, Adam's moments, which were saved after that many updates."""
     if moments_after is not None:
         policy.optimizer.create_state(moments_after)
         policy.updates = moments_after
@@ -116,11 +116,11 @@ def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int 
     policy.gather_parameters()
 
 
-def _state(policy: Policy, parts: Iterable[OwnedSlice], moments: bool) -> State:
-    stretches = []
-    for owned in parts:
+def _state(policy: Policy, slices: Iterable[OwnedSlice], moments: bool) -> State:
+    parts = []
+    for owned in slices:
         shape, pieces = policy.parameters[owned.name].shape, policy.shards[owned.name].pieces
         tensors = {"weights": owned.master} | {kind: owned.state[kind] for kind in MOMENTS if moments}
         for kind, tensor in tensors.items():
-            stretches.append(_Stretch(kind, tensor.detach().view(-1), owned.elements, shape, pieces))
-    return State(stretches, policy.shapes)
+            parts.append(_FlatPart(kind, tensor.detach().view(-1), owned.elements, shape, pieces))
+    return State(parts, policy.shapes)

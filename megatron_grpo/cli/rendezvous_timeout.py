@@ -9,11 +9,11 @@ import sys
 from megatron_grpo.config import load_config
 from megatron_grpo.config.sections.training import TrainConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.parallel.environment import patience
+from megatron_grpo.parallel.environment import startup_timeout
 
 
 def rendezvous_seconds(train: TrainConfig) -> int:
-    return math.ceil(patience(train.timeout).total_seconds())
+    return math.ceil(startup_timeout(train.timeout).total_seconds())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 from megatron_grpo.config.sections.training import KernelName
 from megatron_grpo.errors import InputError
 from megatron_grpo.kernels.attention import decoding, forest
-from megatron_grpo.kernels.attention.shared_reads import Sharing
+from megatron_grpo.kernels.attention.shared_reads import SharingLimits
 from megatron_grpo.kernels.delta import convolution, rule
 from megatron_grpo.kernels.head import cpp_rows, rows, sampling
 from megatron_grpo.kernels.head.token_loss import TokenLosses, token_loss
@@ -21,21 +21,23 @@ from megatron_grpo.kernels.nvidia import require_transformer_engine
 
 @dataclass(frozen=True)
 class Kernels:
+    """One implementation of each kernel. The defaults are those in plain torch."""
+
     description: str  # for the run's log
     row_statistics: Callable[..., torch.Tensor] = rows.row_statistics
     row_gradients_: Callable[..., None] = rows.row_gradients_
     token_loss: Callable[..., TokenLosses] = token_loss
-    # From (group, rows of a padded shard), a replacement for the log-probs and `row_gradients_` that is collective.
+    # Given (group, rows of a padded shard), it builds a collective replacement for the log-probs and `row_gradients_`.
     cross_entropy: Callable[..., Any] | None = None
     sample: Callable[..., torch.Tensor] = sampling.sample
     linear: Callable[..., torch.Tensor] = linear
     # These four have gradients of their own.
     add_norm: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.add_norm
-    turn_heads: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.turn_heads
+    rotate_heads: Callable[..., tuple[torch.Tensor, torch.Tensor]] = norms.rotate_heads
     attend: Callable[..., torch.Tensor] = forest.attend
     convolve: Callable[..., torch.Tensor] = convolution.convolve
     attend_rows: Callable[..., torch.Tensor] = decoding.attend_rows
-    sharing: Callable[..., Sharing] = decoding.sharing
+    sharing: Callable[..., SharingLimits] = decoding.sharing
     delta_step_: Callable[..., torch.Tensor] = rule.step_
     swiglu: Callable[..., torch.Tensor] = elementwise.swiglu
     swiglu_gradients: Callable[..., tuple[torch.Tensor, torch.Tensor | None]] = elementwise.swiglu_gradients
@@ -46,7 +48,7 @@ class Kernels:
 
 
 class KernelsUnavailable(InputError):
-    """Its message says why, and what to do."""
+    """The chosen kernels do not work here. Its message says why, and what to do."""
 
 
 @cache

@@ -15,7 +15,7 @@ _WIDE = 2048  # with a narrower window, attention costs about the same for every
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     """How a family's folder names its tensors."""
 
     trunk: str = "model."  # the start of all but the head
@@ -31,7 +31,7 @@ class Architecture:
     layers: tuple[Layer, ...]
     max_positions: int
     tied: bool
-    names: Names = Names()
+    names: TensorNames = TensorNames()
     embedding_multiplier: float = 1.0
     logit_divisor: float = 1.0  # the trainer's head takes it as a factor of the temperature
 
@@ -45,12 +45,12 @@ class Architecture:
 
     @cached_property
     def kinds(self) -> list[Layer]:
-        """Each different layer once."""
+        """Each different layer, once."""
         return list(dict.fromkeys(self.layers))
 
     @property
     def experts(self) -> Experts | None:
-        """All layers that have experts have the same."""
+        """The experts of the model, if any. All layers that have experts have the same."""
         return next((layer.experts for layer in self.kinds if layer.experts), None)
 
     @cached_property
@@ -59,28 +59,28 @@ class Architecture:
 
     @property
     def routing_shape(self) -> tuple[int, int]:
-        """Of one token's choices: the layers that have experts, and the experts that it takes in each."""
+        """The shape of one token's choices: the layers that have experts, and the experts that it takes in each."""
         return len(self.expert_layers), self.experts.router.per_token if self.experts else 0
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        lookbacks = (layer.mixer.lookback for layer in self.kinds)
-        return list(dict.fromkeys(lookback.rope for lookback in lookbacks if lookback and lookback.rope))
+        attentions = (layer.mixer.attention for layer in self.kinds)
+        return list(dict.fromkeys(attention.rope for attention in attentions if attention and attention.rope))
 
     @cached_property
     def cache_width(self) -> int:
-        """The numbers that the embedded engine keeps of a token."""
-        lookbacks = filter(None, (layer.mixer.lookback for layer in self.layers))
-        return sum(2 * lookback.kv_heads * lookback.dim for lookback in lookbacks)
+        """How many numbers the embedded engine keeps of a token."""
+        attentions = filter(None, (layer.mixer.attention for layer in self.layers))
+        return sum(2 * attention.kv_heads * attention.dim for attention in attentions)
 
     @cached_property
     def state_bytes(self) -> int:
-        """What recurrent layers remember of one sequence."""
+        """The bytes that recurrent layers keep of one sequence."""
         return 4 * sum(layer.mixer.state_size for layer in self.layers)
 
     @property
     def row_state_bytes(self) -> int:
-        """For each row of its batch, that engine may hold a running and a finished sequence, and their prompts."""
+        """The embedded engine's states for one row: a running and a finished sequence, and the prompt of each."""
         return 4 * self.state_bytes
 
     @property
@@ -113,7 +113,7 @@ class Architecture:
         return {self.layer_prefix(i) + name: shape for i, layer in layers for name, shape in layer.constants.items()}
 
     def streamed(self) -> dict[str, Shape]:
-        """What an engine needs."""
+        """Return the shapes of all tensors that an engine needs."""
         return self.shapes() | self.constants()
 
     @cached_property
@@ -130,15 +130,15 @@ class Architecture:
         """The context length at which a token's attention costs as much as its matrix products."""
         mixers = (layer.mixer for layer in self.layers)
         pairs = sum(
-            mixer.pair_products for mixer in mixers if mixer.lookback and (mixer.lookback.window or _WIDE) >= _WIDE
+            mixer.pair_products for mixer in mixers if mixer.attention and (mixer.attention.window or _WIDE) >= _WIDE
         )
         return sum(layer.products for layer in self.layers) / pairs if pairs else math.inf
 
     def forward_flops(self, tokens: int, squares: int, predictions: int) -> float:
-        """`squares` is twice the pairs of a token and one before it. `predictions` go through the head."""
+        """Count a forward pass. `squares` is twice the pairs that attend, and `predictions` go through the head."""
         products = float(predictions * self.vocab_size * self.hidden_size)
         for layer in self.layers:
-            window = layer.mixer.lookback and layer.mixer.lookback.window
+            window = layer.mixer.attention and layer.mixer.attention.window
             products += tokens * layer.products
             products += min(squares / 2, tokens * window if window else math.inf) * layer.mixer.pair_products
         return 2 * products

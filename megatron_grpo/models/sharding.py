@@ -10,7 +10,7 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.weights import Role, Shape, Weight
 from megatron_grpo.parallel.layout import Layout
 
-# Parameters are named so, or `layers.N.` and a key of that layer's table.
+# Parameters have one of these names, or `layers.N.` and a key of that layer's table.
 EMBEDDING, FINAL_NORM, HEAD = "embedding.weight", "final_norm.weight", "head.weight"
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores
@@ -66,7 +66,7 @@ def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> 
 
 
 def tensor_parts(weight: Weight, layout: Layout) -> int:
-    """Into how many parts each of its runs is cut."""
+    """Return the number of parts into which TP cuts each of the weight's sections."""
     if weight.role is Role.EXPERT:
         return layout.expert_tensor
     return layout.tensor if weight.most_parts else 1
@@ -76,14 +76,14 @@ def layer_shard(weight: Weight, model: Architecture, layer: int, layout: Layout,
     dim, parts, prefix = weight.dim, tensor_parts(weight, layout), model.layer_prefix(layer)
     held_experts = layout.experts_of(rank, model.experts.count) if model.experts else range(0)
     pieces, filled = [], 0
-    for run in weight.runs:
-        if run.expert is None or run.expert in held_experts:
-            start, offset, shape = [0] * len(run.shape), [0] * len(run.shape), list(run.shape)
-            shape[dim] = run.length // parts
-            start[dim], offset[dim] = run.start + rank % parts * shape[dim], filled
+    for section in weight.sections:
+        if section.expert is None or section.expert in held_experts:
+            start, offset, shape = [0] * len(section.shape), [0] * len(section.shape), list(section.shape)
+            shape[dim] = section.length // parts
+            start[dim], offset[dim] = section.start + rank % parts * shape[dim], filled
             if weight.stacked:
                 start[0], shape[0] = held_experts.start, len(held_experts)
-            pieces.append(Piece(prefix + run.name, tuple(start), tuple(offset), tuple(shape)))
+            pieces.append(Piece(prefix + section.name, tuple(start), tuple(offset), tuple(shape)))
             filled += shape[dim]
     shape[dim] = filled
     return Shard(weight.role, tuple(shape), tuple(pieces), dim if weight.most_parts else None)

@@ -1,5 +1,6 @@
 """What a launcher and a rank tell each other through the environment. Importing this does not import torch."""
 
+import ipaddress
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ PARENT_VARIABLE = "MEGATRON_GRPO_PARENT"
 LISTENER_VARIABLE = "MEGATRON_GRPO_LISTENER"  # the first rank's handle on a connection to it, for callbacks
 
 # The monitor ends a job that hangs, and says where. No store or collective should give up before it does.
-PATIENCE = timedelta(days=7)
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 _our_defaults: set[str] = set()
 
@@ -23,9 +24,9 @@ def is_rank() -> bool:
     return bool(distributed and distributed.is_initialized()) or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
 
 
-def patience(timeout: float | None) -> timedelta:
-    """`train.timeout`, for the waits that come before there is a monitor."""
-    return timedelta(seconds=timeout) if timeout and timeout < PATIENCE.total_seconds() else PATIENCE
+def startup_timeout(timeout: float | None) -> timedelta:
+    """Return `train.timeout` as a limit for the waits that come before there is a monitor."""
+    return timedelta(seconds=min(timeout, COLLECTIVE_TIMEOUT.total_seconds())) if timeout else COLLECTIVE_TIMEOUT
 
 
 @contextmanager
@@ -44,5 +45,12 @@ def default_variable(name: str, value: str) -> Iterator[None]:
 
 
 def users_environment() -> dict[str, str]:
-    """For other programs, which our defaults may not suit."""
+    """Return the environment without our defaults, which may not suit other programs."""
     return {name: value for name, value in os.environ.items() if name not in _our_defaults}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

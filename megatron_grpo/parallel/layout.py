@@ -31,7 +31,7 @@ class Layout:
 
     @classmethod
     def resolve(cls, parallel: ParallelConfig, world_size: int | None = None) -> "Layout":
-        """Without a `world_size`, the smallest layout that the config allows."""
+        """Return the layout for `world_size` ranks or, without that, the smallest that the config allows."""
         replica = parallel.replica_size
         spare = parallel.tensor // parallel.expert_tensor_size  # TP ranks that EP can use too
         least_data = parallel.expert // math.gcd(parallel.expert, spare * parallel.context)
@@ -82,7 +82,7 @@ class Layout:
     def leaders(self) -> list[int]:
         return [data * self.tensor * self.context for data in range(self.data)]
 
-    def model_copy(self, rank: int) -> list[int]:
+    def ranks_holding_model(self, rank: int) -> list[int]:
         """The nearest ranks that together hold every weight, `rank` first."""
         stage_size, width = self.world_size // self.pipeline, math.lcm(self.tensor, self.expert_tensor * self.expert)
         first = rank % stage_size // width * width

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from megatron_grpo.parallel.environment import PATIENCE
+from megatron_grpo.parallel.environment import COLLECTIVE_TIMEOUT
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.world import World
 
@@ -44,11 +44,11 @@ class Ranks:
         return values
 
     def share_seen_by_routers(self, values: torch.Tensor) -> torch.Tensor:
-        """Of a value for each token of a micro-batch, those that this rank's routers see. Experts need SP with TP."""
+        """Keep the values of the micro-batch's tokens that this rank's routers see. With TP, experts always have SP."""
         return values.chunk(self.layout.tensor)[self.place.tensor]
 
     def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
-        """Over the ranks that have this place in each DP replica."""
+        """Sum over the ranks that have this place in each DP replica."""
         dist.all_reduce(values := values.to("cpu", copy=True), group=self._data)
         return values
 
@@ -60,15 +60,15 @@ class Ranks:
         return _gather(value, self._all)
 
     def gather_among_leaders(self, value: T) -> list[T]:
-        """Only the leaders call this."""
+        """Return every leader's value. Only the leaders call this."""
         return _gather(value, self._data)
 
     def from_leaders(self, value: T | None) -> list[T]:
-        """Every leader's value, on every rank. What the others pass is ignored."""
+        """Return every leader's value, on every rank. What the others pass is ignored."""
         return self.from_own_leader(self.gather_among_leaders(cast(T, value)) if self.is_leader else None)
 
     def from_own_leader(self, value: T | None) -> T:
-        """Over the ranks of a replica."""
+        """Return the leader's value. It is collective only over the ranks of a replica."""
         return cast(T, _broadcast(value, self._leader, self._replica))
 
     def exchange_among_leaders(self, outgoing: Sequence[T]) -> list[T]:
@@ -87,16 +87,16 @@ class Ranks:
         return cast(T, _broadcast(value, 0, self._all))
 
     def _own_group(self, partition: list[list[int]]) -> dist.ProcessGroup:
-        return dist.new_subgroups_by_enumeration(partition, timeout=PATIENCE, backend="gloo")[0]
+        return dist.new_subgroups_by_enumeration(partition, timeout=COLLECTIVE_TIMEOUT, backend="gloo")[0]
 
 
 class Channel:
     """All ranks on a group of their own, for a thread whose exchanges must not cross the main thread's."""
 
     def __init__(self, ranks: Ranks) -> None:
-        """Collective, on the main thread."""
+        """All ranks build it together, on the main thread."""
         self.rank, self.size, self.is_first = ranks.rank, ranks.layout.world_size, ranks.is_first
-        self.group = dist.new_group(timeout=PATIENCE, backend="gloo")
+        self.group = dist.new_group(timeout=COLLECTIVE_TIMEOUT, backend="gloo")
 
     def close(self) -> None:
         dist.destroy_process_group(self.group)

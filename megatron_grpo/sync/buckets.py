@@ -1,7 +1,7 @@
 """The form in which weights leave the trainer: flat buckets of whole tensors with Hugging Face names."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -27,20 +27,20 @@ class Bucket:
         return Bucket(self.shapes, self.data.to(device))
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Views into `data`."""
+        """Return each tensor as a view into `data`."""
         parts = self.data.split([math.prod(shape) for shape in self.shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
 
 class WholeWeights(NamedTuple):
-    """In place of a stream, for an engine on a rank that holds the whole model. By the trainer's own names."""
+    """The trainer's own tensors by its own names, which an engine on a rank with the whole model takes as they are."""
 
     trained: Mapping[str, torch.Tensor]
     frozen: Mapping[str, torch.Tensor]
 
 
 def on_host(buckets: Iterable[Bucket]) -> dict[str, torch.Tensor]:
-    """A whole stream at once, which suits only an adapter's."""
+    """Collect a whole stream on the host, which suits only an adapter's."""
     return {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.tensors().items()}
 
 
@@ -64,6 +64,17 @@ def plan_buckets(shapes: Shapes, dtype: torch.dtype, bucket_bytes: int) -> list[
     return list(buckets)
 
 
+def fill_buckets(
+    shapes: Shapes, read: Callable[[str], torch.Tensor], dtype: torch.dtype, device: torch.device, bucket_bytes: int
+) -> Iterator[Bucket]:
+    """Stream the tensors that `read` gives by name."""
+    for share in plan_buckets(shapes, dtype, bucket_bytes):
+        bucket = Bucket.empty(share, dtype, device)
+        for name, tensor in bucket.tensors().items():
+            tensor.copy_(read(name))
+        yield bucket
+
+
 def checked(buckets: Iterable[Bucket], expected: Shapes) -> Iterator[Bucket]:
     """Pass buckets on, and raise unless they hold each expected tensor exactly once."""
     missing = dict(expected)
@@ -74,7 +85,7 @@ def checked(buckets: Iterable[Bucket], expected: Shapes) -> Iterator[Bucket]:
 
 
 def check_complete(sent: Iterable[Shapes], expected: Shapes) -> None:
-    """The same check, of buckets that have already gone."""
+    """Raise unless the buckets that were sent held each expected tensor exactly once."""
     missing = dict(expected)
     for shapes in sent:
         _strike_off(shapes, missing, expected)

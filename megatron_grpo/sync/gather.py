@@ -19,7 +19,7 @@ _Route = dict[str, list[tuple[int, str, Piece]]]  # for each tensor: (source ran
 
 @dataclass
 class WeightGatherer:
-    """Works for any layout, from the names of the parameters that each rank holds. Collective to build."""
+    """Gathers weights at any layout, given the names of each rank's parameters. Building one is collective."""
 
     ranks: Ranks
     shapes: Shapes
@@ -38,12 +38,12 @@ class WeightGatherer:
         bucket_bytes: int,
         by_stage: bool = False,
     ) -> Iterator[Bucket]:
-        """Every rank must exhaust this, though only `destinations` get buckets. It holds one bucket at a time.
+        """Yield buckets on `destinations`, one at a time. Every other rank must exhaust it too, and gets none.
 
         With `by_stage`, a destination gets only the tensors of its own pipeline stage, and no stage waits for another.
         """
         rank, layout, wanted = self.ranks.rank, self.ranks.layout, self.shapes
-        served = [destination for destination in destinations if rank in layout.model_copy(destination)]
+        served = [destination for destination in destinations if rank in layout.ranks_holding_model(destination)]
         if by_stage:
             stage = self.ranks.place.pipeline
             served = [destination for destination in served if layout.place(destination).pipeline == stage]
@@ -104,7 +104,7 @@ class WeightGatherer:
         layout = self.ranks.layout
         route: _Route = defaultdict(list)
         seen: set[Piece] = set()
-        for source in layout.model_copy(destination):
+        for source in layout.ranks_holding_model(destination):
             for parameter in self._names_by_rank[source]:
                 for piece in self.shard_of(parameter, layout, source).pieces:
                     if piece not in seen:

@@ -5,6 +5,7 @@ join together, however the threads are timed.
 """
 
 import asyncio
+import ctypes
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,17 +22,18 @@ from megatron_grpo.engines.embedded.cache import Cache
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import CudaCapture, Graphs
-from megatron_grpo.engines.embedded.openmp import dismiss_workers
-from megatron_grpo.engines.embedded.room import Room
-from megatron_grpo.engines.embedded.step import Steps
+from megatron_grpo.engines.embedded.memory_budget import MemoryBudget
+from megatron_grpo.engines.embedded.step import StepLauncher
 from megatron_grpo.engines.embedded.stop_texts import StopTokens
-from megatron_grpo.engines.embedded.weights import Weights
+from megatron_grpo.engines.embedded.weights import EngineWeights
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.choice import Kernels, choose_kernels
 from megatron_grpo.models import Architecture
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket, Form, WholeWeights, checked
+
+_OMP_PAUSE_SOFT = 1
 
 
 class EmbeddedEngine(Engine):
@@ -44,9 +46,9 @@ class EmbeddedEngine(Engine):
         float32_logits: bool = False,
     ) -> None:
         device = torch.empty(0, device=context.device).device  # with its index, for other threads
-        self._weights, self._shapes = Weights(model, context.adapter, context.dtype, device), context.shapes
+        self._weights, self._shapes = EngineWeights(model, context.adapter, context.dtype, device), context.shapes
         self.max_tokens = context.max_tokens
-        self._room = Room(model, config, device, context.max_tokens)
+        self._budget = MemoryBudget(model, config, device, context.max_tokens)
         self._stop_tokens = cache(
             partial(StopTokens, cache(partial(load_tokenizer, context.described_in or context.model_folder)))
         )
@@ -57,9 +59,9 @@ class EmbeddedEngine(Engine):
         # Only the compute thread touches the batch.
         storage = Cache(model, context.dtype, device, keeps_routing=context.routed is not None)
         decoder = Decoder(self._weights, storage, choose_kernels(kernels, device.type, context.dtype), float32_logits)
-        graphs, lead = _pace(device, decoder.kernels)
+        graphs, steps_ahead = _pace(device, decoder.kernels)
         self._capturing = graphs.capturing
-        self._batch = Batch(decoder, Steps(decoder, graphs), self._room, lead, self._closed)
+        self._batch = Batch(decoder, StepLauncher(decoder, graphs), self._budget, steps_ahead, self._closed)
         self._compute = ThreadPoolExecutor(1, "decoding")
         self._compute.submit(_use_device, device, context.dtype).result()
         # Only the event loop uses the attributes below.
@@ -67,7 +69,7 @@ class EmbeddedEngine(Engine):
         self._answers: dict[Draft, asyncio.Future[Completion]] = {}  # until the batch is rid of the draft
         self._arrived: list[Draft] = []
         self._cancelled: set[Draft] = set()
-        self._turn = asyncio.Lock()  # held for a step, or for a pause
+        self._batch_lock = asyncio.Lock()  # held for a step, or for a pause
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Completion:
@@ -85,27 +87,27 @@ class EmbeddedEngine(Engine):
             self._cancelled.add(draft)
             raise
 
-    def rest(self) -> None:
+    def forget_prefixes(self) -> None:
         if not self._closed.is_set():
             self._compute.submit(self._batch.forget)  # the cache's memory stays, and so its graphs
-            self._compute.submit(dismiss_workers)
+            self._compute.submit(end_openmp_workers)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         if self._is_paused:
             yield
             return
-        self.loop.run(self._turn.acquire())
+        self.loop.run(self._batch_lock.acquire())
         self._is_paused = True
         try:
             yield
         finally:
             self._is_paused = False
             if not self._closed.is_set():
-                self.loop.run(self._give_up_turn())
+                self.loop.run(self._unlock_batch())
 
     def use_weights(self, whole: WholeWeights, version: int, copies: bool) -> None:
-        """In place of a stream. Without `copies`, `release` must come before the trainer changes them."""
+        """Take the trainer's tensors in place of a stream. Without `copies`, `release` before they change."""
         with self._replacing_weights(version):
             self._weights.use(whole, copies)
 
@@ -125,13 +127,13 @@ class EmbeddedEngine(Engine):
             self._weights.load(checked(buckets, self._weights.adapter.shapes))
 
     def run_beside_training(self, reserved: int) -> None:
-        """From here on it leaves training so many bytes, and captures graphs only inside `alone`."""
-        self._room.reserved = reserved
+        """From now on, leave `reserved` bytes to training, and capture graphs only inside `allowing_captures`."""
+        self._budget.reserved = reserved
         self._capturing.acquire()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """After `run_beside_training`: the caller leaves the device to the engine."""
+    def allowing_captures(self) -> Iterator[None]:
+        """After `run_beside_training`, let the engine capture graphs. The caller leaves the device alone inside."""
         self._capturing.release()
         try:
             yield
@@ -139,7 +141,7 @@ class EmbeddedEngine(Engine):
             self._capturing.acquire()
 
     def free_cache(self) -> None:
-        """The next request measures the free memory again."""
+        """Give the cache's memory back. The next request measures the free memory again."""
         with self.paused():
             self._compute.submit(self._batch.free).result()
 
@@ -162,14 +164,14 @@ class EmbeddedEngine(Engine):
             self._compute.submit(self._batch.forget).result()
             yield
             self._version = version
-            dismiss_workers()
+            end_openmp_workers()
 
-    async def _give_up_turn(self) -> None:
-        self._turn.release()
+    async def _unlock_batch(self) -> None:
+        self._batch_lock.release()
 
     async def _drive(self) -> None:
         while self._answers:
-            async with self._turn:
+            async with self._batch_lock:
                 try:
                     await self._step()
                 except Exception as error:
@@ -188,7 +190,7 @@ class EmbeddedEngine(Engine):
                 answer.set_result(completion)
 
     def _fail_all(self, error: Exception) -> None:
-        """A step that failed may have left the batch in any state."""
+        """Fail every request, as a step that failed may have left the batch in any state."""
         self._compute.submit(self._batch.abandon)
         for answer in self._answers.values():
             if not answer.cancelled():
@@ -197,13 +199,13 @@ class EmbeddedEngine(Engine):
 
 
 def _pace(device: torch.device, kernels: Kernels) -> tuple[Graphs, int]:
-    """A GPU runs a step ahead of the host. A CPU is the host, and would only compute a token past each stop."""
+    """Return the graph runner, and the steps to run ahead: none on a CPU, which would only compute past each stop."""
     on_gpu = device.type == "cuda"
     return Graphs(device, CudaCapture(device) if on_gpu and kernels.is_triton else None), int(on_gpu)
 
 
 def _use_device(device: torch.device, dtype: torch.dtype) -> None:
-    """Each thread has its own current device, and its own workspaces for cuBLAS.
+    """Set this thread's current device, and make its workspaces for cuBLAS now.
 
     Those are never freed. Made later, they could land in the gradients' freed block, which would then be lost.
     """
@@ -212,3 +214,13 @@ def _use_device(device: torch.device, dtype: torch.dtype) -> None:
         square = torch.zeros(16, 16, dtype=dtype, device=device)
         for bias in (None, square[0]):
             torch.nn.functional.linear(square, square, bias)
+
+
+def end_openmp_workers() -> None:
+    """End the calling thread's OpenMP workers. Its next parallel operation starts new ones.
+
+    Each thread that runs torch gets workers of its own. Once all of them together outnumber the cores, they sleep
+    between operations, even if only one thread has work. Waking them doubles the time of a small operation.
+    """
+    if torch.backends.openmp.is_available() and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_OMP_PAUSE_SOFT)

@@ -68,14 +68,14 @@ _ADVICE = "`megatron-grpo serve CONFIG` starts a server with the right settings"
 
 
 @dataclass(frozen=True)
-class Traits:
+class ServerFeatures:
     has_plugin: bool
-    max_gap: float  # from the trainer's log-probs, with the same weights
+    max_gap: float  # how far its log-probs may be from the trainer's, with the same weights
     has_lora: bool
 
 
-async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> Traits:
-    """Raise if the server does not fit."""
+async def check_server(server: Server, settings: VllmConfig, context: EngineContext) -> ServerFeatures:
+    """Return what the server offers, or raise if it does not fit the run."""
     version = (await _get(server, "/version", "it does not look like vLLM")).get("version", "")
     if ".".join(version.split(".")[:2]) not in _SUPPORTED_RELEASES:
         logger.warning("%s is vLLM %s; supported are %s", server, version, ", ".join(_SUPPORTED_RELEASES))
@@ -86,7 +86,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
         experts_on_cpu = config["parallel_config"]["is_moe_model"] and config["device_config"]["device"] == "cpu"
         problems = await _model_problems(server, config["model_config"], has_plugin, context)
         problems += _setting_problems(config, settings, context)
-        traits = Traits(has_plugin, _max_gap(config), bool(config.get("lora_config")))
+        features = ServerFeatures(has_plugin, _max_gap(config), bool(config.get("lora_config")))
     except (LookupError, TypeError) as error:
         raise InputError(f"{server} (vLLM {version}) describes itself in an unknown way: {error!r}") from None
     if settings.transport in ("broadcast", "shared") and not has_plugin:
@@ -101,7 +101,7 @@ async def check_server(server: Server, settings: VllmConfig, context: EngineCont
     if problems:
         advice = f"\n{_ADVICE}" if settings.urls else ""
         raise InputError(f"{server} does not fit this run:" + "".join(f"\n  {line}" for line in problems) + advice)
-    return traits
+    return features
 
 
 async def _get(server: Server, path: str, remedy: str) -> dict[str, Any]:
@@ -153,7 +153,7 @@ async def _model_problems(
 
 
 def _has_quantized_checkpoint(served: dict[str, Any], checkpoint: dict[str, Any]) -> bool:
-    """`checkpoint` is its config.json, or empty if that cannot be read."""
+    """`checkpoint` is the served model's config.json, or empty if that cannot be read."""
     method = served.get("quantization") or ""
     if checkpoint:
         return bool(checkpoint.get("quantization_config")) or method.startswith("modelopt")  # it has a file of its own
@@ -168,7 +168,7 @@ def _read_config(model: str) -> dict[str, Any]:
 
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:
-    """With the text model's fields at the top, and without what vLLM changes as it loads."""
+    """Return the config with the text model's fields at the top, and without what vLLM changes as it loads."""
     fields = (config.get("text_config") or {}) | config
     fields["model_type"] = BORROWED.get(fields["model_type"], fields["model_type"])
     if rope := fields.get("rope_parameters"):
@@ -203,7 +203,7 @@ def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: Eng
 
 
 def _max_gap(config: dict[str, Any]) -> float:
-    """Well above what the server's arithmetic gives in a healthy run, and well below the gap of a corrupted model."""
+    """Return a limit well above the server's healthy gap in log-probs, and well below a corrupted model's."""
     served = config["model_config"]
     if served.get("quantization") or config.get("cache_config", {}).get("cache_dtype", "auto") not in _PLAIN_CACHES:
         return 1.5

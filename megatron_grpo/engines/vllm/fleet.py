@@ -18,29 +18,29 @@ class Fleet:
     def __init__(self, servers: Sequence[Server], warns: bool, recovers: bool = False) -> None:
         """Every leader has the servers in the same order, and one of them `warns` of losses."""
         self.servers, self._warns = list(servers), warns
-        self.recovers = recovers  # the loss of the last server is for `Restarts` to deal with
-        self.last_loss = ""
+        self.recovers = recovers  # if so, losing the last server is no error: `Restarts` deals with it
+        self.last_failure = ""
         self.is_serving = asyncio.Event()  # clear from the loss of the last server until one has weights again
         self.is_serving.set()
 
     @property
     def alive(self) -> list[Server]:
-        return [server for server in self.servers if not server.loss]
+        return [server for server in self.servers if not server.lost_because]
 
     @property
-    def losses(self) -> dict[int, str]:
-        return {index: server.loss for index, server in enumerate(self.servers) if server.loss}
+    def lost_servers(self) -> dict[int, str]:
+        return {index: server.lost_because for index, server in enumerate(self.servers) if server.lost_because}
 
     def require_one(self) -> None:
         if not self.alive and not self.recovers:
-            raise RunError(self.last_loss)
+            raise RunError(self.last_failure)
 
     def lose(self, server: Server, reason: str) -> None:
         """Give a server up. Call it on the engine's loop."""
-        if server.loss:
+        if server.lost_because:
             return
         server.give_up(reason)
-        self.last_loss = reason
+        self.last_failure = reason
         if self._warns and (left := len(self.alive)):
             logger.warning("Going on with %d of %d vLLM servers, because %s", left, len(self.servers), reason)
         elif not self.alive and self.recovers:
@@ -53,13 +53,13 @@ class Fleet:
             self.servers[index].take_back()
 
     async def serve(self) -> None:
-        """The servers that are alive have weights, and are awake."""
+        """Let requests go on, once the live servers have weights and are awake."""
         if self.alive:
             self.is_serving.set()
 
-    async def adopt(self, losses: Sequence[Mapping[int, str]]) -> None:
+    async def lose_all(self, lost_servers: Sequence[Mapping[int, str]]) -> None:
         """Give up the servers that any leader has lost."""
-        for found in losses:
+        for found in lost_servers:
             for index, reason in found.items():
                 self.lose(self.servers[index], reason)
         self.require_one()
@@ -67,7 +67,7 @@ class Fleet:
     async def on_each(
         self, work: Callable[[Server], Awaitable[T]], among: Sequence[Server] | None = None
     ) -> dict[Server, T]:
-        """The results of the servers that are still alive afterwards. Any failure but a loss is raised."""
+        """Run `work` on each live server, and return the survivors' results. Other failures are raised."""
         results = {}
 
         async def run(server: Server) -> None:
@@ -76,6 +76,6 @@ class Fleet:
             except ServerLostError as error:
                 self.lose(server, str(error))
 
-        await together(run(server) for server in among or self.servers if not server.loss)
+        await together(run(server) for server in among or self.servers if not server.lost_because)
         self.require_one()
         return {server: results[server] for server in self.alive if server in results}

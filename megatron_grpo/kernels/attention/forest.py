@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_grpo.kernels.attention.paths import Paths
-from megatron_grpo.kernels.attention.spans import Span
+from megatron_grpo.kernels.attention.paths import Paths, Span
 
 _TILE = 64  # queries that share a call under a window; each pays for as many keys that it does not see
 
@@ -20,7 +19,7 @@ def attend(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """query [T, heads, dim]; entries [S, the key heads and then the value heads, dim].
+    """Attend `query` [T, heads, dim] to `entries` [S, the key heads and then the value heads, dim].
 
     A query sees the last `window` tokens of its row, itself included. `sinks` [heads] are logits without a value.
     """
@@ -35,14 +34,14 @@ def attend(
 
 
 def attention_dtype(query: torch.Tensor) -> torch.dtype:
-    """That of a forward pass. Rounded from float64, a bfloat16 result does not show how its keys were cut up."""
+    """Return the forward pass's dtype. Rounded from float64, a bfloat16 result does not show how its keys were cut."""
     return torch.float64 if _is_fused(query) and query.dtype == torch.bfloat16 else query.dtype
 
 
 def attend_block(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, causal: bool, mask: torch.Tensor | None, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """[batch, heads, tokens, dim] each, to the output and its log-sum-exp. Only a CPU takes `causal`."""
+    """Return the output and its log-sum-exp, from inputs [batch, heads, tokens, dim]. Only a CPU takes `causal`."""
     if _is_fused(query):
         fused = torch._scaled_dot_product_flash_attention_for_cpu
         return fused(query, key, value, is_causal=causal, attn_mask=mask, scale=scale)
@@ -54,7 +53,7 @@ def _is_fused(query: torch.Tensor) -> bool:
     return query.is_cpu
 
 
-def _block_gradients(*tensors: torch.Tensor, block: "_Block", scale: float) -> Sequence[torch.Tensor]:
+def _block_gradients(*tensors: torch.Tensor, block: "_ScoreBlock", scale: float) -> Sequence[torch.Tensor]:
     """Given the merged output and log-sum-exp, a block's backward yields its share of the whole gradient."""
     grad, query, key, value, output, logsumexp = tensors
     if _is_fused(query):
@@ -69,19 +68,19 @@ def _block_gradients(*tensors: torch.Tensor, block: "_Block", scale: float) -> S
 
 
 def _scores(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
-    """[batch, kv_heads, group, queries, keys]. A key bias adds thousands to each, which bfloat16 could not hold."""
+    """Return float32 [batch, kv_heads, group, queries, keys]. A key bias adds thousands, too much for bfloat16."""
     scores = query.float().unflatten(1, (key.shape[1], -1)) @ key.float()[:, :, None].mT * scale
     return scores if mask is None else scores + mask.unsqueeze(-3)
 
 
-class _Block(NamedTuple):
+class _ScoreBlock(NamedTuple):
     queries: range
     keys: Sequence[range]
     causal: bool = False
     mask: torch.Tensor | None = None
 
     def is_first(self) -> bool:
-        """Each query is in one block with a mask of either kind, which comes before its others."""
+        """Whether it is its queries' first block. Each query has one block with a mask of either kind, the first."""
         return self.causal or self.mask is not None
 
 
@@ -138,25 +137,25 @@ class _MergedBlocks(torch.autograd.Function):
         return *totals, grad_sinks, None, None, None
 
 
-def _blocks(spans: Sequence[Span], window: int | None, like: torch.Tensor) -> Iterator[_Block]:
+def _blocks(spans: Sequence[Span], window: int | None, like: torch.Tensor) -> Iterator[_ScoreBlock]:
     return _whole_rows(spans) if window is None else _tiles(spans, window, like)
 
 
-def _whole_rows(spans: Sequence[Span]) -> Iterator[_Block]:
+def _whole_rows(spans: Sequence[Span]) -> Iterator[_ScoreBlock]:
     for span in spans:
-        yield _Block(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True)
+        yield _ScoreBlock(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True)
         if earlier := span.causal_keys[: -len(span.queries)]:
-            yield _Block(span.queries, [earlier])
+            yield _ScoreBlock(span.queries, [earlier])
     # Neighbours that see the same piece of a prefix share one block.
     for depth in range(max(len(span.context) for span in spans)):
         for piece, group in groupby(spans, key=lambda span: span.context[depth : depth + 1]):
             if piece:
                 neighbours = list(group)
-                yield _Block(range(neighbours[0].queries.start, neighbours[-1].queries.stop), piece)
+                yield _ScoreBlock(range(neighbours[0].queries.start, neighbours[-1].queries.stop), piece)
 
 
-def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_Block]:
-    """A few queries at a time, with all the keys that they see. Each sees itself, so no row is wholly masked."""
+def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_ScoreBlock]:
+    """Yield a few queries at a time, with all the keys that they see. Each sees itself, so no row is wholly masked."""
     hidden = like.new_full((_TILE, _TILE + window - 1), -torch.inf)
     band = hidden.tril(-1) + hidden.triu(window)
     for span in spans:
@@ -165,7 +164,7 @@ def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_
             queries = span.queries[start : start + _TILE]
             keys = Span(queries, span.causal_keys[: before + start + len(queries)], span.context).keys(window)
             end = len(queries) + window - 1
-            yield _Block(queries, keys, mask=band[: len(queries), end - sum(map(len, keys)) : end].contiguous())
+            yield _ScoreBlock(queries, keys, mask=band[: len(queries), end - sum(map(len, keys)) : end].contiguous())
 
 
 def _rows(tensor: torch.Tensor, rows: range) -> torch.Tensor:

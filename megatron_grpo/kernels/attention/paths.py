@@ -1,4 +1,4 @@
-"""A forest as the tables that attention reads: the keys of each query, and the queries of each key."""
+"""A forest as attention reads it: its spans, the keys of each query, and the queries of each key."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from megatron_grpo.kernels.attention.spans import Span
 from megatron_grpo.kernels.transfers import upload
 
 # An item is the work of one program: consecutive queries, and the table of their row's keys. Its five columns are
@@ -16,15 +15,40 @@ ITEM_COLUMNS = 5
 _MOST_READERS = 2048  # in one item: a prompt's keys have so many that their programs would finish long after the rest
 
 
+class Span(NamedTuple):
+    """Consecutive queries that see all the `context` keys, and `causal_keys` up to their own place.
+
+    The queries are the last tokens of `causal_keys`, which start earlier when another rank holds that part.
+    """
+
+    queries: range
+    causal_keys: range
+    context: tuple[range, ...] = ()  # the prefix, in the pieces that earlier sequences hold
+
+    def row_length(self) -> int:
+        """Return the number of tokens in the row, up to the last query."""
+        return sum(map(len, self.context)) + len(self.causal_keys)
+
+    def keys(self, window: int | None) -> list[range]:
+        """The keys that any query sees, in the row's order, if each sees only its row's last `window` tokens."""
+        hidden = 0 if window is None else self.row_length() - len(self.queries) - (window - 1)
+        pieces = []
+        for piece in (*self.context, self.causal_keys):
+            if seen := piece[max(hidden, 0) :]:
+                pieces.append(seen)
+            hidden -= len(piece)
+        return pieces
+
+
 class Readers(NamedTuple):
-    """Tokens lie in depth-first order, so the queries that see a key are consecutive."""
+    """The queries that see each key. Tokens lie in depth-first order, so those queries are consecutive."""
 
     ranges: torch.Tensor  # [keys, 3]: the first query, the stop query, and the key's position in its row
     items: torch.Tensor  # [items, 3]: the first key of a block, a first query and a stop query
 
 
 class Paths:
-    """Each table is built on the host when a layer first asks for it, and then serves the other layers."""
+    """A forest's tables. Each is built on the host when a layer first asks for it, and serves the other layers too."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, slots: np.ndarray | None = None) -> None:
         """`spans` cover the queries in order. With `slots`, key i lies at `slots[i]` of a cache."""
@@ -46,11 +70,11 @@ class Paths:
 
     @cached_property
     def positions(self) -> torch.Tensor:
-        """Of each query in its row."""
+        """The position of each query in its row."""
         return self._upload(self._positions)
 
     def query_items(self, height: int) -> torch.Tensor:
-        """Of at most `height` queries each. The costliest come first, so that the cheap ones fill the gaps."""
+        """Return items of at most `height` queries. The costliest come first, so that the cheap ones fill the gaps."""
         if height not in self._query_items:
             items, offset = [], 0
             for span in self.spans:
@@ -61,7 +85,7 @@ class Paths:
         return self._query_items[height]
 
     def readers(self, keys: int, block: int, window: int | None) -> Readers:
-        """With a window, a key's range may also hold queries that are too far from it."""
+        """Return the queries that see each key. With a window, a range may also hold some that are too far from it."""
         if (keys, block, window) not in self._readers:
             ranges, blocks = self._reader_ranges(keys, window), np.arange(0, keys, block)
             firsts, stops = np.minimum.reduceat(ranges[:, 0], blocks), np.maximum.reduceat(ranges[:, 1], blocks)
@@ -90,4 +114,4 @@ class Paths:
         return np.stack([firsts, stops, positions], 1)
 
     def _upload(self, table: np.ndarray) -> torch.Tensor:
-        return upload(torch.from_numpy(table.astype(np.int32)), self._device)
+        return upload(table.astype(np.int32), self._device)

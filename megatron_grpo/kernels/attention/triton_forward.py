@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from megatron_grpo.kernels.attention.paths import ITEM_COLUMNS, Paths
-from megatron_grpo.kernels.attention.shared_reads import Reading, Sharing
+from megatron_grpo.kernels.attention.shared_reads import KeyReads, SharingLimits
 from megatron_grpo.kernels.triton_tiles import dot, is_large, widens
 
 STRETCH = 2048
@@ -37,7 +37,7 @@ class Tiles(NamedTuple):
         return {"M": self.rows, "N": self.keys, "num_warps": self.warps, "num_stages": self.stages}
 
     def holding(self, group: int) -> "Tiles":
-        """With room for at least one token."""
+        """Return tiles with room for at least one token of `group` heads."""
         return self._replace(rows=max(self.rows, triton.next_power_of_2(group)))
 
 
@@ -46,7 +46,7 @@ def key_block(dim: int, dtype: torch.dtype) -> int:
 
 
 def query_tiles(query: torch.Tensor) -> Tiles:
-    """For many queries of one row. Those for heads of 128 were the fastest of seven on an H100."""
+    """Return the tiles for many queries of one row. Those for heads of 128 were the fastest of seven on an H100."""
     dim, keys = query.shape[2], key_block(query.shape[2], query.dtype)
     if query.dtype == torch.float32:
         return Tiles(16, keys, 8, 1)
@@ -55,12 +55,14 @@ def query_tiles(query: torch.Tensor) -> Tiles:
     return Tiles(128, keys, 8, 5) if is_large(query.device) else Tiles(64, keys, 8, 2)
 
 
-def sharing(group: int, dim: int, dtype: torch.dtype) -> Sharing:
-    return Sharing(key_block(dim, dtype), STRETCH, _team_tiles(group, dim, dtype, True).rows // group, _SHARED_FROM)
+def sharing(group: int, dim: int, dtype: torch.dtype) -> SharingLimits:
+    return SharingLimits(
+        key_block(dim, dtype), STRETCH, _shared_prefix_tiles(group, dim, dtype, True).rows // group, _SHARED_FROM
+    )
 
 
-def _team_tiles(group: int, dim: int, dtype: torch.dtype, is_large: bool) -> Tiles:
-    """For about eight rows of the batch."""
+def _shared_prefix_tiles(group: int, dim: int, dtype: torch.dtype, is_large: bool) -> Tiles:
+    """Return the tiles for a prefix that about eight rows of the batch share."""
     most = 16 if dtype == torch.float32 else 64 if dim <= 128 else 32
     rows = min(max(16, triton.next_power_of_2(8 * group)), most)
     return Tiles(rows, key_block(dim, dtype), 4, 4 if is_large else 2).holding(group)
@@ -101,27 +103,27 @@ def attend_paths(
 def attend_rows(
     query: torch.Tensor,
     cache: torch.Tensor,
-    reading: Reading,
+    reads: KeyReads,
     scale: float,
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As `decoding.attend_rows`. Under a window, nothing is done ahead."""
+    """Compute `decoding.attend_rows`. Under a window, nothing is done ahead."""
     (rows, heads, dim), kv_heads = query.shape, cache.shape[1] // 2
-    group, stretches = heads // kv_heads, triton.cdiv(reading.table.shape[1], STRETCH)
+    group, stretches = heads // kv_heads, triton.cdiv(reads.table.shape[1], STRETCH)
     output, sums, statistics = torch.empty_like(query), None, None
     warps = 2 if stretches == 1 and dim <= 128 else 4  # the others need the registers
     options = sizes(query, cache) | {"enable_fp_fusion": False}
     with torch.cuda.device_of(query):
-        if len(reading.ahead) and window is None:
+        if len(reads.ahead) and window is None:
             sums, statistics = (query.new_empty(rows, heads, stretches, n, dtype=torch.float32) for n in (dim, 2))
-            ahead_kernel[(len(reading.ahead) * kv_heads,)](
-                *(query, cache, reading.table, reading.ahead, sums, statistics, stretches),
+            ahead_kernel[(len(reads.ahead) * kv_heads,)](
+                *(query, cache, reads.table, reads.ahead, sums, statistics, stretches),
                 *(scale * LOG2_E.value, STRETCH),
-                **options | _team_tiles(group, dim, query.dtype, is_large(query.device)).options(),
+                **options | _shared_prefix_tiles(group, dim, query.dtype, is_large(query.device)).options(),
             )
         attend_kernel[(rows * kv_heads,)](
-            *(query, cache, reading.table, reading.positions, reading.own, sinks, sums, statistics, output, None),
+            *(query, cache, reads.table, reads.positions, reads.own, sinks, sums, statistics, output, None),
             *(rows, stretches, scale * LOG2_E.value, window, STRETCH, stretches > 1),
             **options | Tiles(16, key_block(dim, query.dtype), warps, 3).holding(group).options(),
         )
@@ -130,7 +132,7 @@ def attend_rows(
 
 @triton.jit
 def load_heads(base: tl.tensor, places: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Of a contiguous [places, DIM], with zeros up to WIDTH."""
+    """Load rows of a contiguous [places, DIM], with zeros up to WIDTH."""
     columns = tl.arange(0, WIDTH)[None, :]
     at = base + places.to(tl.int64)[:, None] * DIM + columns
     return tl.load(at) if DIM == WIDTH else tl.load(at, columns < DIM, 0.0)

@@ -19,14 +19,14 @@ logger = logging.getLogger(__name__)
 _MOST_KEY_DIM = 256
 
 
-def takes(tokens: Tokens) -> bool:
+def supports(tokens: Tokens) -> bool:
     """Whether fla can run the scan. It multiplies in 16 bits or TF32, so float32 stays with torch."""
     key = tokens.key
     return key.is_cuda and key.dtype == torch.bfloat16 and key.shape[2] <= _MOST_KEY_DIM and bool(_kernel(key.device))
 
 
 def scan(tokens: Tokens, state: torch.Tensor | None, segments: Segments) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `delta_rule.scan`."""
+    """Compute `rule.scan`."""
     kernel = _kernel(tokens.key.device)
     assert kernel is not None
     output, state = kernel(
@@ -72,7 +72,7 @@ def _problem(device: torch.device) -> str | None:
 
 
 def _has_tilelang() -> bool:
-    """Without a compiler, fla passes over it."""
+    """Whether tilelang is there with a compiler. Without one, fla does not use it."""
     finds_compiler = getattr(importlib.import_module("fla.utils"), "has_usable_nvcc", lambda: True)
     return importlib.util.find_spec("tilelang") is not None and finds_compiler()
 

@@ -13,12 +13,12 @@ from torch.autograd.function import once_differentiable
 from megatron_grpo.kernels.delta.rule import EPSILON, Tokens
 
 _TILE = {"TOKENS": 16, "BLOCK": 128}
-_PROGRAMS = 64  # of backward, for each block of channels. Each sums the taps' gradients over its tokens
+_PROGRAMS = 64  # in backward, for each block of channels. Each sums the taps' gradients over its tokens
 _VALUES = 32  # columns of a state for each program
 
 
 def convolve(inputs: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-    return _Convolve.apply(inputs.contiguous(), taps.movedim(-1, 0).contiguous(), sources.contiguous())
+    return _TritonConvolve.apply(inputs.contiguous(), taps.movedim(-1, 0).contiguous(), sources.contiguous())
 
 
 def delta_step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> torch.Tensor:
@@ -34,8 +34,8 @@ def delta_step_(tokens: Tokens, states: torch.Tensor, lanes: torch.Tensor) -> to
     return output
 
 
-class _Convolve(torch.autograd.Function):
-    """`taps` is [width, ...]."""
+class _TritonConvolve(torch.autograd.Function):
+    """Takes `taps` as [width, ...]."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, taps: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:

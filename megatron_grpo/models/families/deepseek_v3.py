@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.architecture import Architecture, Names
+from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.config_fields import assemble, read_layer, read_mlp, read_router, require
 from megatron_grpo.models.layers import Experts, LatentAttention, Layer
 from megatron_grpo.models.layers.block import Mixer
@@ -31,7 +31,7 @@ def describe(config: Any) -> Architecture:
 
 
 def with_attention(config: Any, attention: Mixer) -> Architecture:
-    """Layers beyond `num_hidden_layers` predict further tokens, and are exported as they are."""
+    """Describe the model. Layers beyond `num_hidden_layers` predict further tokens, and are exported as they are."""
     require(config, "scoring_func", "sigmoid")
     require(config, "topk_method", "noaux_tc")
     require(config, "moe_layer_freq", 1)
@@ -51,11 +51,11 @@ def with_attention(config: Any, attention: Mixer) -> Architecture:
 
     further = range(getattr(config, "num_nextn_predict_layers", None) or 0)
     carried = tuple(f"model.layers.{config.num_hidden_layers + index}." for index in further)
-    return assemble(config, layer, names=Names(carried=carried))
+    return assemble(config, layer, names=TensorNames(carried=carried))
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:
-    """Of whole queries and keys. The rope's own factor scales only the part that it turns."""
+    """Return YaRN's factor on whole queries and keys. The rope's own factor scales only the part that it rotates."""
     if rope.get("rope_type", "default") == "default" or rope["factor"] <= 1:
         return 1.0
     return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])

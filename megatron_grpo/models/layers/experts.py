@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+import torch.nn.functional as F
+
+from megatron_grpo.kernels.layers.elementwise import SWIGLU, Gating
 from megatron_grpo.kernels.layers.functions import Grouping, swiglu
-from megatron_grpo.models.layers.block import Block, Kept, Sizing
+from megatron_grpo.models.layers.block import Block, KeptBytes, Sizing
 from megatron_grpo.models.layers.mlp import Mlp
 from megatron_grpo.models.layers.router import Router
 from megatron_grpo.models.layers.site import Site, Tensor
-from megatron_grpo.models.weights import Role, Run, Shape, Table, Weight, linear
+from megatron_grpo.models.weights import Role, Shape, Table, TensorSection, Weight, linear
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,22 @@ class Experts(Block):
         return mixed + (shared * site.linear("shared_gate", hidden).sigmoid() if self.shared_gate else shared)
 
     def _routed_table(self, hidden: int) -> Table:
-        """A rank's experts lie side by side, as in one wide MLP."""
+        """Return the routed experts' weights. A rank's experts lie side by side, as in one wide MLP."""
 
-        def runs(shape: Shape, *projections: str) -> tuple[Run, ...]:
+        def sections(shape: Shape, *projections: str) -> tuple[TensorSection, ...]:
             return tuple(
-                Run(f"mlp.experts.{expert}.{projection}.weight", shape, 0, self.width, expert)
+                TensorSection(f"mlp.experts.{expert}.{projection}.weight", shape, 0, self.width, expert)
                 for expert in range(self.count)
                 for projection in projections
             )
 
         return {
-            "experts_gate_up.weight": Weight(Role.EXPERT, runs((self.width, hidden), "gate_proj", "up_proj")),
-            "experts_down.weight": Weight(Role.EXPERT, runs((hidden, self.width), "down_proj"), dim=1),
+            "experts_gate_up.weight": Weight(Role.EXPERT, sections((self.width, hidden), "gate_proj", "up_proj")),
+            "experts_down.weight": Weight(Role.EXPERT, sections((hidden, self.width), "down_proj"), dim=1),
         }
 
     def _run(self, site: Site, rows: Tensor, gates: Tensor, grouping: Grouping) -> Tensor:
-        """The gates scale the activations and not the outputs, which backward then need not keep."""
+        """Run the experts. Gates scale the activations and not the outputs, which backward then need not keep."""
         held = (len(grouping.ends), -1)
         projected = site.grouped_linear("experts_gate_up", rows, lambda wide: wide.unflatten(0, held), grouping)
         rows = swiglu(projected, gates, site.kernels)
@@ -66,13 +70,47 @@ class Experts(Block):
     def constants(self) -> dict[str, Shape]:
         return self.router.constants
 
-    def kept(self, sizing: Sizing) -> Kept:
+    def kept(self, sizing: Sizing) -> KeptBytes:
         layout = sizing.layout
         rows = self.router.per_token * layout.expert_tensor / layout.tensor  # for each token, if evenly spread
         routed = sizing.element * rows * (sizing.hidden + 3 * self.width / layout.expert_tensor)
         shared = self.shared.kept(sizing).recomputable if self.shared else 0
         gated = sizing.element * sizing.hidden if self.shared_gate else 0
-        return Kept((4 * self.count + gated) / layout.tensor, routed + shared)
+        return KeptBytes((4 * self.count + gated) / layout.tensor, routed + shared)
 
     def sizes(self) -> list[str]:
         return [f"a shared expert of width {self.shared.width}"] if self.shared else []
+
+
+@dataclass(frozen=True)
+class StackedExperts(Experts):
+    gating: Gating = SWIGLU
+
+    def _routed_table(self, hidden: int) -> Table:
+        def stack(name: str, *sizes: int, dim: int) -> Weight:
+            shape = (self.count, *sizes)
+            return Weight(Role.EXPERT, (TensorSection(f"mlp.experts.{name}", shape, 0, shape[dim]),), dim, stacked=True)
+
+        return {
+            "experts_gate_up.weight": stack("gate_up_proj", hidden, 2 * self.width, dim=2),
+            "experts_gate_up.bias": stack("gate_up_proj_bias", 2 * self.width, dim=1),
+            "experts_down.weight": stack("down_proj", self.width, hidden, dim=1),
+            # Expert TP sums its ranks' outputs, so each adds only some columns of this one.
+            "experts_down.bias": stack("down_proj_bias", hidden, dim=1),
+        }
+
+    def _run(self, site: Site, rows: Tensor, gates: Tensor, grouping: Grouping) -> Tensor:
+        # A product picks each row's bias. The gradient of an index would be rounded once for each row.
+        passed = torch.arange(len(rows), device=rows.device)[:, None] < F.pad(grouping.ends, (1, 0))
+        members = passed.to(rows.dtype).diff()
+        projected = site.grouped_linear("experts_gate_up", rows, _transposed, grouping)
+        projected = torch.addmm(projected, members, site.bias("experts_gate_up"))
+        activated = swiglu(projected, gates, site.kernels, self.gating)
+        output, bias = site.grouped_linear("experts_down", activated, _transposed, grouping), site.bias("experts_down")
+        before = site.expert_tensor_rank * bias.shape[1]
+        bias = F.pad(bias, (before, output.shape[1] - before - bias.shape[1]))
+        return torch.addmm(output, members * gates[:, None].to(rows.dtype), bias)
+
+
+def _transposed(stack: Tensor) -> Tensor:
+    return stack.mT

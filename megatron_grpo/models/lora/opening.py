@@ -5,7 +5,7 @@ from pathlib import Path
 from megatron_grpo.config.sections.lora import ALL_LINEAR, LoraConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
-from megatron_grpo.models.lora.adapter import Adapter, Size
+from megatron_grpo.models.lora.adapter import Adapter, LoraSize
 from megatron_grpo.models.lora.peft_config import read_peft_config
 from megatron_grpo.models.lora.peft_tensors import open_peft
 from megatron_grpo.models.lora.projections import select
@@ -13,13 +13,13 @@ from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate_adapter
 
 
 def open_adapter(lora: LoraConfig, path: str | None, model: Architecture, seed: int) -> Adapter:
-    """`path` is `lora.path`, or where that has been downloaded to."""
+    """Open the adapter at `path`, which is `lora.path` or its download, or without one make a new adapter."""
     if path:
         adapter = open_peft(folder := locate_adapter(path), model)
         _require_agreement(lora, adapter, folder)
         return adapter
     assert lora.rank
-    size = Size(lora.rank, lora.alpha or float(lora.rank))
+    size = LoraSize(lora.rank, lora.alpha or float(lora.rank))
     return Adapter(model, dict.fromkeys(select(model, lora.targets), size), seed=seed)
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from megatron_grpo.config.sections.lora import MAX_RANK
 from megatron_grpo.errors import InputError
-from megatron_grpo.models.lora.adapter import Adapter, Size
+from megatron_grpo.models.lora.adapter import Adapter, LoraSize
 from megatron_grpo.models.lora.projections import all_projections
 from megatron_grpo.models.storage.files import read_json
 
@@ -59,9 +59,9 @@ class PeftConfig(BaseModel):
     def targets(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters or ())
 
-    def size_of(self, name: str) -> Size:
-        """`name` is a module's or a parameter's, in transformers' model."""
-        return Size(_first(self.rank_pattern, name, self.r), _first(self.alpha_pattern, name, self.lora_alpha))
+    def size_of(self, name: str) -> LoraSize:
+        """Return the rank and alpha of a module or parameter, by its name in transformers' model."""
+        return LoraSize(_first(self.rank_pattern, name, self.r), _first(self.alpha_pattern, name, self.lora_alpha))
 
 
 def read_peft_config(path: Path) -> PeftConfig:
@@ -118,8 +118,8 @@ def describe(adapter: Adapter, base_model: str) -> dict[str, Any]:
     }
 
 
-def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, Size]]:
-    """One name covers all layers, where they are alike. Experts and routers are no modules to PEFT, but parameters."""
+def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, LoraSize]]:
+    """Yield what PEFT must adapt. One name covers layers that are alike. Experts and routers are parameters to it."""
     projections = all_projections(adapter.model)
     keys = defaultdict(list)
     for key, projection in projections.items():
@@ -133,7 +133,7 @@ def _targets(adapter: Adapter) -> Iterator[tuple[str, bool, Size]]:
 
 
 def _first(patterns: Mapping[re.Pattern[str], T] | None, name: str, default: T) -> T:
-    """A pattern matches the end of a name, from a dot on."""
+    """Return the value of the first pattern that matches the end of the name, from a dot on."""
     ends = [name, *(name[dot.end() :] for dot in re.finditer(r"\.", name))]
     return next((value for pattern, value in (patterns or {}).items() if any(map(pattern.fullmatch, ends))), default)
 

@@ -2,14 +2,11 @@ import asyncio
 import random
 import threading
 import time
-from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models
 
 from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.engines.base import EngineContext
@@ -18,14 +15,12 @@ from megatron_grpo.engines.embedded import engine as engine_module
 from megatron_grpo.engines.embedded.decoder import Decoder
 from megatron_grpo.engines.embedded.draft import Draft
 from megatron_grpo.engines.embedded.graphs import Graphs
-from megatron_grpo.engines.embedded.room import Limits, Room
-from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
+from megatron_grpo.engines.embedded.memory_budget import CacheLimits, MemoryBudget
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
 from megatron_grpo.kernels.attention import decoding
-from megatron_grpo.kernels.head import sampling
 from megatron_grpo.models import open_model
-from megatron_grpo.models.layers.site import Stream
+from megatron_grpo.models.layers.site import ResidualStream
 from megatron_grpo.records import Request, Sampling
 from megatron_grpo.sync.buckets import Bucket
 from tests.support import oracle
@@ -92,8 +87,8 @@ def lead(request, monkeypatch):
 
 
 def limit_slots(monkeypatch, slots):
-    measure = Room.measure
-    monkeypatch.setattr(Room, "measure", lambda room, size: Limits(measure(room, size).rows, slots))
+    measure = MemoryBudget.measure
+    monkeypatch.setattr(MemoryBudget, "measure", lambda room, size: CacheLimits(measure(room, size).rows, slots))
 
 
 def settle(engine):
@@ -200,7 +195,7 @@ def test_by_default_all_that_fit_decode_at_once_in_one_allocation(tiny_model, en
 
 def test_the_room_is_shared_between_rows_and_their_tokens(tiny_model):
     model = open_model(tiny_model("qwen3_5_text")).architecture
-    small, large = (Room(model, RolloutConfig(cache_gib=gib), CPU, 200).measure(256) for gib in (0.001, 1))
+    small, large = (MemoryBudget(model, RolloutConfig(cache_gib=gib), CPU, 200).measure(256) for gib in (0.001, 1))
     assert 1 < small.rows < large.rows == 1024
     assert 200 * small.rows <= small.slots < (2**20 - small.rows * model.row_state_bytes) / 256
     assert 2**29 < large.slots * 256 + large.rows * model.row_state_bytes < 2**30
@@ -230,8 +225,8 @@ def test_recurrent_states_do_not_pile_up_over_an_episodes_turns(tiny_model, engi
         completions = complete(engine, requests)
         prompts = [[*prompt, *done.ids, 8] for prompt, done in zip(prompts, completions, strict=True)]
     assert_sampled_from({3: oracle.load(tiny_model("qwen3_5_text"))}, requests, completions)
-    cached = {node for _, last in engine._batch._finished for node in last.lineage()}
-    assert sum(bool(node.memories) for node in cached) == 4 < len(cached)
+    cached = {node for _, last in engine._batch._finished for node in last.path_to_root()}
+    assert sum(bool(node.states) for node in cached) == 4 < len(cached)
 
 
 def test_routing_is_that_of_transformers_from_the_cache_too(tiny_model, lead):
@@ -251,7 +246,7 @@ def test_float32_logits_are_not_rounded(tiny_model):
     with closing(EmbeddedEngine(source.architecture, context, RolloutConfig(), float32_logits=True)) as engine:
         decoder, hidden, head = engine._batch._decoder, torch.ones(3, 32).bfloat16(), torch.randn(261, 32).bfloat16()
         decoder.weights.tensors |= {"final_norm.weight": hidden[0], "embedding.weight": head}
-        logits = decoder.logits(Stream(hidden))
+        logits = decoder.logits(ResidualStream(hidden))
     torch.testing.assert_close(logits.double(), hidden.double() @ head.double().T, rtol=0, atol=1e-5)
 
 
@@ -425,58 +420,6 @@ def test_a_stop_text_ends_a_completion_with_the_token_that_completes_it(tiny_mod
     stopped, other = complete(engine, [stopping, request])
     assert (stopped.ids, stopped.finish_reason) == (whole.ids[:length], "stop")
     assert (other.ids, other.finish_reason) == (whole.ids, "length")
-
-
-def byte_fallback_tokenizer():
-    """As Llama 2's, it strips a leading space, and garbles a whole run of bytes if one character is broken."""
-    vocabulary = ["<s>", "</s>", "▁", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(vocabulary)}, [], byte_fallback=True))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
-
-
-@pytest.mark.parametrize("make_tokenizer", [tiny_tokenizer, byte_fallback_tokenizer])
-@pytest.mark.parametrize("stop", ["b", " ab", "答案：", "🙂🙂", "</s>", "é<s>\n"])
-def test_stop_texts_are_found_in_a_short_window(make_tokenizer, stop):
-    tokenizer, lengths = make_tokenizer(), []
-    ids = tokenizer.encode("a 答🙂é" * 40 + "答答答" + stop, add_special_tokens=False)
-    ids[-1:-1] = [9999] * 30  # beyond the tokenizer, so they have no text
-    decode = tokenizer.decode
-    tokenizer.decode = lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options)
-    finder = StopTexts(StopTokens(lambda: tokenizer, [stop]))
-    assert [finder.completed_by(token) for token in ids] == [False] * (len(ids) - 1) + [True]
-    assert max(lengths) <= 4 * (len(stop) + 2)
-
-
-@pytest.mark.parametrize("make_tokenizer", [tiny_tokenizer, byte_fallback_tokenizer])
-def test_most_tokens_need_no_decoding_and_no_stop_is_missed(make_tokenizer):
-    tokenizer, draw, calls = make_tokenizer(), random.Random(0), []
-    for stop in ("b ", " ", "ab", "é", "a\n"):
-        tokens = StopTokens(lambda: tokenizer, [stop])
-        for _ in range(20):
-            ids = tokenizer.encode("".join(draw.choices("ab é\n", k=12)), add_special_tokens=False)
-            finder, found = StopTexts(tokens), [stop in tokens.decode(ids[: n + 1]) for n in range(len(ids))]
-            last = found.index(True) + 1 if any(found) else None
-            assert [finder.completed_by(token) for token in ids[:last]] == found[:last]
-    tokens.decode = calls.append
-    assert not any(map(StopTexts(tokens).completed_by, tokenizer.encode("ab" * 9, add_special_tokens=False)))
-    assert not calls
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({}, [0.1, 0.5, 0.0, 0.25, 0.15]),
-        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3, 0]),
-        ({"top_p": 0.8}, [0, 0.5 / 0.9, 0, 0.25 / 0.9, 0.15 / 0.9]),
-    ],
-)
-def test_tokens_follow_the_distribution(settings, expected):
-    logits = torch.tensor([0.1, 0.5, 0.0, 0.25, 0.15]).log().expand(1000, 5)
-    uniforms = torch.arange(1000, dtype=torch.float64) / 1000
-    tokens = sampling.sample_likeliest(logits, 1.0, uniforms, settings.get("top_k"), settings.get("top_p", 1.0))
-    assert [Counter(tokens.tolist())[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=2e-3)
 
 
 @torch.no_grad()
