@@ -9,10 +9,9 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 from megatron_grpo.config.secrets import Key, advice, without_secrets
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.config.sections.base import Location, Section, did_you_mean
-from megatron_grpo.config.sections.checkpoint import CheckpointConfig
 from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.config.sections.lora import LoraConfig
-from megatron_grpo.config.sections.reporting import EvalConfig, LoggingConfig
+from megatron_grpo.config.sections.reporting import CheckpointConfig, EvalConfig, LoggingConfig
 from megatron_grpo.config.sections.rewards import RewardConfig, ScoringConfig, weights_by_name
 from megatron_grpo.config.sections.slurm import SlurmConfig
 from megatron_grpo.config.sections.teacher import TeacherConfig

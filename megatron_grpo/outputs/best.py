@@ -15,7 +15,7 @@ from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.errors import InputError
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.rollout.evaluation import fingerprint_conditions, metric_names, named_metrics
-from megatron_grpo.rollout.means import Tally
+from megatron_grpo.rollout.summary import Tally
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,7 @@ from megatron_grpo.models.storage.files import (
 )
 from megatron_grpo.models.storage.lineage import Lineage, mark_merged
 from megatron_grpo.outputs.folder import RunFolder
-from megatron_grpo.outputs.ledger import Ledger
-from megatron_grpo.outputs.superseded import Superseded
+from megatron_grpo.outputs.ledger import Ledger, Superseded
 from megatron_grpo.sync.adapter import write_adapter
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import write_model

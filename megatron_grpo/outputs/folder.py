@@ -13,9 +13,8 @@ from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.manifest import MANIFEST, folder_name, measure, newest_first, readable_checkpoints
 from megatron_grpo.errors import InputError
 from megatron_grpo.migrations import date_without_ledger, is_config_of_a_run
-from megatron_grpo.outputs.ledger import LEDGER, Ledger
+from megatron_grpo.outputs.ledger import LEDGER, Ledger, Superseded
 from megatron_grpo.outputs.logs import EVALUATIONS, METRICS, append_record, read_records, split_after
-from megatron_grpo.outputs.superseded import Superseded
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from megatron_grpo.checkpoint import durable
 from megatron_grpo.errors import InputError, writing
+from megatron_grpo.json_values import to_json_value
 
 Record = dict[str, Any]
 
@@ -20,7 +20,7 @@ MAX_LINE = 64 << 20  # characters
 def append_record(log: Path, record: Mapping[str, Any]) -> None:
     with writing(log):
         with log.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(_finite(record)) + "\n")
+            file.write(json.dumps(to_json_value(record)) + "\n")
         durable.sync(log)
 
 
@@ -69,12 +69,3 @@ def _parse(line: str | bytes) -> Record:
     if not isinstance(step := record.get("step"), int | float) or step % 1 != 0:  # pandas may write 3.0
         raise ValueError(f"step must be a whole number, not {step!r:.40}")
     return record | {"step": int(step)}
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

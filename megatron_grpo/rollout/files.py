@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.json_values import shortened, to_json_value
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.choices import decode_choices, encode_choices
 from megatron_grpo.records import (
@@ -27,7 +28,6 @@ from megatron_grpo.records import (
     Row,
     Score,
 )
-from megatron_grpo.rollout.json_values import shortened, to_json_value
 
 _MAX_ANSWER = 4096  # characters; it is on every line, and may be megabytes of test cases
 _VALUE_TYPES = {

@@ -12,7 +12,7 @@ import transformers
 
 import megatron_grpo
 from megatron_grpo.agents.conversation import dialogue
-from megatron_grpo.agents.conversation.rows import to_rows
+from megatron_grpo.agents.conversation.transcript import to_rows
 from megatron_grpo.cli.main import main
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.errors import RunError

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from megatron_grpo.agents.conversation.context import Context
 from megatron_grpo.agents.conversation.fitting import fit_reply, fit_roles, require_paired_results
 from megatron_grpo.agents.conversation.history import History, Item, SampledReply, TooLongError
-from megatron_grpo.agents.conversation.rows import Chain, add_call, to_rows
-from megatron_grpo.agents.conversation.transcript import Recognized, Transcript
+from megatron_grpo.agents.conversation.transcript import Chain, Recognized, Transcript, add_call, to_rows
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.parsing.replies import Parsed, ReplyParser

@@ -1,12 +1,12 @@
 """Collect what a reward function reports beside its scores: TRL's `log_metric` and `log_extra`, and verl's fields."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from statistics import fmean
 from typing import Any
 
+from megatron_grpo.json_values import to_json_value
 from megatron_grpo.records import MAX_REWARD
 from megatron_grpo.rewards.workers.calls import Outcome, Rating
 from megatron_grpo.usercode.failures import MisuseError, printable
@@ -28,7 +28,7 @@ class Logbook:
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise MisuseError(f"log_extra({column!r}, ...) needs a list, not {values!r:.60}")
-        self._extras[printable(column)].extend(map(_as_json, values))
+        self._extras[printable(column)].extend(to_json_value(list(values), printable))
 
     def ratings(self, outcomes: Sequence[Outcome], fields: Sequence[Mapping[Any, Any]]) -> list[Rating]:
         """`fields` are each completion's own, from a dict that the function returned for it."""
@@ -42,7 +42,7 @@ class Logbook:
             extras = {column: values[index] for column, values in self._extras.items()}
             for name, value in completion_fields.items():
                 if not isinstance(value := _plain(value), Real):
-                    extras[printable(name)] = _as_json(value)
+                    extras[printable(name)] = to_json_value(value, printable)
                 elif _can_average(value):
                     metrics[printable(name)] = float(value)
             ratings.append(Rating(outcome, metrics, extras))
@@ -56,15 +56,3 @@ def _plain(value: Any) -> Any:
 
 def _can_average(number: Any) -> bool:
     return bool(abs(number) <= MAX_REWARD)  # not NaN either
-
-
-def _as_json(value: Any) -> Any:
-    value = _plain(value)
-    if isinstance(value, Mapping):
-        return {printable(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    # A subclass, such as a user's enum, could not be unpickled in the trainer.
-    return value if value is None or type(value) in (bool, int) else printable(value)

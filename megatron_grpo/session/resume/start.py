@@ -13,7 +13,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.migrations import settings_without_ledger, upgrade_settings
 from megatron_grpo.outputs.final_model import FinalModel
 from megatron_grpo.outputs.folder import RunFolder
-from megatron_grpo.outputs.superseded import Superseded
+from megatron_grpo.outputs.ledger import Superseded
 from megatron_grpo.rollout.evaluation import is_evaluated
 from megatron_grpo.session.inputs import Inputs
 from megatron_grpo.session.resume.changes import changed_settings

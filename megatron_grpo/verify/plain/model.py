@@ -1,19 +1,24 @@
 """Transformers' own layers, run one at a time, so that a model of any depth fits on one device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import load_config
 from megatron_grpo.records import Choices
 from megatron_grpo.verify.plain.imports import import_without_kernels
-from megatron_grpo.verify.plain.routers import RouterOutput, following_routing
+
+
+class RouterOutput(NamedTuple):
+    probabilities: torch.Tensor  # [tokens, experts]
+    preferred: torch.Tensor  # [tokens, per token], what the router would have chosen
 
 
 @dataclass
@@ -183,3 +188,40 @@ class PlainModel:
         for expert, matrix in enumerate(tensor):
             for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
                 yield f"{prefix}.experts.{expert}.{part}.weight", rows
+
+
+@contextmanager
+def following_routing(mlp: Any, given: torch.Tensor | None) -> Iterator[list[RouterOutput]]:
+    """Make the router of `mlp` take the `given` experts, which may be for only the first tokens.
+
+    It still weighs them with its own code. The list gets an entry when `mlp` runs.
+    """
+    router = mlp.router if hasattr(mlp, "router") else mlp.gate
+    seen: list[RouterOutput] = []
+
+    def keep(module: Any, args: Any, output: Any) -> None:
+        logits = torch.nn.functional.linear(
+            args[0].flatten(0, -2), router.weight.to(args[0]), getattr(router, "bias", None)
+        )
+        scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(1)
+        seen.append(RouterOutput(scores / scores.sum(1, keepdim=True), choice.preferred))
+
+    with _GivenChoice(len(router.weight), given) as choice, mlp.register_forward_hook(keep):
+        yield seen
+
+
+class _GivenChoice(TorchFunctionMode):
+    """Steps in at the one `topk` that is over all experts."""
+
+    def __init__(self, experts: int, given: torch.Tensor | None) -> None:
+        super().__init__()
+        self._experts, self._given = experts, given
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is not torch.topk or args[0].shape[1:] != (self._experts,):
+            return result
+        self.preferred = chosen = result.indices
+        if self._given is not None:
+            chosen = torch.cat([self._given.long(), chosen[len(self._given) :]])
+        return args[0].gather(1, chosen), chosen
