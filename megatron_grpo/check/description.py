@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from megatron_grpo.check.memory_plan import Plan
+from megatron_grpo.check.memory_plan import MemoryPlan
 from megatron_grpo.config import Config
 from megatron_grpo.data import Data
 from megatron_grpo.models import Architecture
 
 
-def describe_models(plan: Plan) -> Iterator[str]:
+def describe_models(plan: MemoryPlan) -> Iterator[str]:
     yield _describe_model(plan.model, "frozen" if plan.adapter else "trained")
     if plan.adapter:
         yield f"LoRA: {plan.adapter}."

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
 
-from megatron_grpo.check.memory_plan import GIB, Plan, Target
+from megatron_grpo.check.memory_plan import GIB, Hardware, MemoryPlan
 from megatron_grpo.config import Config
 from megatron_grpo.models.planning.fit import expert_sizes, tensor_sizes
 from megatron_grpo.parallel.placement import has_server_gpus
@@ -17,7 +17,7 @@ _SUGGESTIONS = 4
 Changes = dict[str, Any]  # by dotted key
 
 
-def describe_layout(plan: Plan) -> Iterator[str]:
+def describe_layout(plan: MemoryPlan) -> Iterator[str]:
     target = plan.target
     yield f"{target.layout.world_size} rank(s): {target.layout}" + (", as slurm: places them" if target.is_job else "")
     if target.server_gpus:
@@ -42,7 +42,7 @@ def describe_layout(plan: Plan) -> Iterator[str]:
         yield from _suggest(plan)
 
 
-def _suggest(plan: Plan) -> list[str]:
+def _suggest(plan: MemoryPlan) -> list[str]:
     ranks, servers = plan.target.layout.world_size, _fitting_servers(plan)
     if servers is None:
         return [f"No server of up to {_MAX_TENSOR} such GPUs holds the model. Start larger ones, and set vllm.urls."]
@@ -56,7 +56,7 @@ def _suggest(plan: Plan) -> list[str]:
     return ["No layout fits. Lower train.micro_batch_tokens or the longest prompt, or use vLLM on GPUs of its own."]
 
 
-def _fitting_servers(plan: Plan) -> Changes | None:
+def _fitting_servers(plan: MemoryPlan) -> Changes | None:
     """The changes with which vLLM's servers fit, or None if none does, however wide."""
     for tensor in (plan.config.vllm.tensor, 2, 4, _MAX_TENSOR):
         changed = _changed(plan, {"vllm.tensor": tensor}, plan.target.layout.world_size)
@@ -65,7 +65,7 @@ def _fitting_servers(plan: Plan) -> Changes | None:
     return None
 
 
-def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple[tuple, str]]:
+def _fitting_layouts(plan: MemoryPlan, ranks: int, servers: Changes) -> Iterator[tuple[tuple, str]]:
     model = plan.model
     sparse = next((each for each in (model, *plan.frozen.values()) if each.experts), model)
     tensors = [size for size in tensor_sizes(model) if size <= _MAX_TENSOR]
@@ -93,7 +93,7 @@ def _fitting_layouts(plan: Plan, ranks: int, servers: Changes) -> Iterator[tuple
                 break
 
 
-def _nodes(plan: Plan, ranks: int) -> Changes:
+def _nodes(plan: MemoryPlan, ranks: int) -> Changes:
     """What a job must ask SLURM for, to have this many ranks."""
     if not plan.target.is_job or ranks == plan.target.layout.world_size:
         return {}
@@ -102,7 +102,7 @@ def _nodes(plan: Plan, ranks: int) -> Changes:
     return {"slurm.nodes": nodes + vllm_nodes, "slurm.vllm_nodes": vllm_nodes, "slurm.ranks_per_node": ranks // nodes}
 
 
-def _changed(plan: Plan, changes: Changes, ranks: int) -> Plan | None:
+def _changed(plan: MemoryPlan, changes: Changes, ranks: int) -> MemoryPlan | None:
     """The plan that `check` would make with these overrides, or None if it would refuse them."""
     values = plan.config.model_dump()
     for key, value in changes.items():
@@ -110,12 +110,12 @@ def _changed(plan: Plan, changes: Changes, ranks: int) -> Plan | None:
         values[section][name] = value
     try:
         config = Config.model_validate(values)
-        return replace(plan, config=config, target=Target.find(config, ranks, plan.target.gpu_gib))
+        return replace(plan, config=config, target=Hardware.find(config, ranks, plan.target.gpu_gib))
     except ValueError:
         return None
 
 
-def _overrides(plan: Plan, changes: Changes) -> str:
+def _overrides(plan: MemoryPlan, changes: Changes) -> str:
     now = plan.config.model_dump()
     differing = {key: value for key, value in changes.items() if now[key.split(".")[0]][key.split(".")[1]] != value}
     return " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in differing.items()) or "as configured"

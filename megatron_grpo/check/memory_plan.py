@@ -32,7 +32,7 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Target:
+class Hardware:
     """The hardware that a plan is for."""
 
     layout: Layout
@@ -80,10 +80,10 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     config: Config
     model: Architecture
-    target: Target
+    target: Hardware
     prompt_tokens: int
     adapter: Adapter | None = None
     frozen: Mapping[str, Architecture] = field(default_factory=dict)  # see `Models`

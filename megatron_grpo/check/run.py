@@ -9,7 +9,7 @@ from megatron_grpo.chat.codec import Codec
 from megatron_grpo.check.agent import try_agent
 from megatron_grpo.check.description import describe_batch, describe_data, describe_models
 from megatron_grpo.check.layout import describe_layout
-from megatron_grpo.check.memory_plan import Plan, Target
+from megatron_grpo.check.memory_plan import Hardware, MemoryPlan
 from megatron_grpo.check.rewards import try_rewards
 from megatron_grpo.checkpoint.manifest import readable_checkpoints
 from megatron_grpo.config import Config
@@ -33,7 +33,7 @@ _MEASURED_PROMPTS = 2000  # of each set, those with the most characters
 
 
 def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None:
-    target = Target.find(config, world_size, gpu_gib)
+    target = Hardware.find(config, world_size, gpu_gib)
     warnings: list[str] = []
     with rehearse_inputs(config) as inputs:
         config = inputs.config
@@ -52,7 +52,7 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
             longest = max(prompt, tokens - config.episode_tokens)
             _show("Rollouts", f"The records in {config.rollout.replay_path} are valid. They set each step's size.")
         frozen = {role: each.architecture for role, each in inputs.frozen.items()}
-        plan = Plan(config, inputs.source.architecture, target, longest, inputs.source.adapter, frozen)
+        plan = MemoryPlan(config, inputs.source.architecture, target, longest, inputs.source.adapter, frozen)
         _show("Model", *describe_models(plan))
         _show("Layout", *describe_layout(plan))
         if warnings:
@@ -103,7 +103,7 @@ def check_run_folder(config: Config, inputs: Inputs, layout: Layout) -> None:
         start.check(next(readable_checkpoints(folder.checkpoints), None), str(layout))
 
 
-def check_this_machine(config: Config, target: Target) -> None:
+def check_this_machine(config: Config, target: Hardware) -> None:
     require_usable_gpus()
     if not target.is_here:
         return
@@ -119,7 +119,7 @@ def check_this_machine(config: Config, target: Target) -> None:
         assign_gpus(config.vllm, gpus, ranks)
 
 
-def verdict(plan: Plan, source: ModelSource, warnings: int) -> str:
+def verdict(plan: MemoryPlan, source: ModelSource, warnings: int) -> str:
     """The last line of `check`, which names what could not be checked."""
     for need in plan.needs:
         if not need.fits:
@@ -141,7 +141,7 @@ def verdict(plan: Plan, source: ModelSource, warnings: int) -> str:
     return "The config is ready to train" + (f", provided that {', and that '.join(provisos)}." if provisos else ".")
 
 
-def _unseen_software(plan: Plan) -> list[str]:
+def _unseen_software(plan: MemoryPlan) -> list[str]:
     config = plan.config
     needed = {
         f"vllm.executable={config.vllm.executable}": plan.starts_servers,

@@ -20,7 +20,7 @@ from megatron_grpo.records import Message, Prompt
 Rows = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line, or its number where there are no lines
 
 
-class _Header(NamedTuple):
+class _FileColumns(NamedTuple):
     """What the rows of one file share, if they have the same columns."""
 
     source: str
@@ -49,8 +49,8 @@ class _Header(NamedTuple):
         return None if self.tools_position is None else read_tools(self.shown(values, self.tools_position))
 
 
-class _Row(NamedTuple):
-    header: _Header
+class _PackedPrompt(NamedTuple):
+    header: _FileColumns
     line: int
     content: str | list[Message]
     values: tuple[Any, ...]
@@ -62,16 +62,16 @@ class PromptSet(Sequence[Prompt]):
     A column is there in lower case, and also as its file spells it.
     """
 
-    def __init__(self, rows: list[_Row], columns: Iterable[str]) -> None:
+    def __init__(self, rows: list[_PackedPrompt], columns: Iterable[str]) -> None:
         self._rows = rows
         self._columns = {column: fold(column) for column in columns}
 
     @classmethod
     def read(cls, sources: Iterable[tuple[str, Rows]], prompt_format: PromptFormat, name: str | None = None) -> Self:
-        rows: list[_Row] = []
+        rows: list[_PackedPrompt] = []
         columns: dict[str, None] = {}
         for source, records in sources:
-            headers: dict[tuple[str, ...], _Header] = {}
+            headers: dict[tuple[str, ...], _FileColumns] = {}
             for line, record in records:
                 keys, values = tuple(record), tuple(record.values())
                 try:
@@ -87,7 +87,7 @@ class PromptSet(Sequence[Prompt]):
                         header.columns(values)
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{source}:{line}: {error}") from None
-                rows.append(_Row(header, line, content, values))
+                rows.append(_PackedPrompt(header, line, content, values))
             if not headers:
                 raise InputError(f"{source}: has no rows")
         return cls(rows, [column for column in columns if fold(column) != "prompt"])
@@ -158,7 +158,7 @@ class PromptSet(Sequence[Prompt]):
         return digest.hexdigest()
 
 
-def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_format: PromptFormat) -> _Header:
+def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_format: PromptFormat) -> _FileColumns:
     keys = tuple(record)
     folded = tuple(map(fold, keys))
     if len(set(folded)) < len(folded):
@@ -173,4 +173,4 @@ def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_for
     for_model = [each.for_model for each in restorers.values()]
     for_rewards = {key: each.for_rewards for key, each in restorers.items() if each.for_rewards}
     written = tuple(key.strip() for key in keys)
-    return _Header(source, name, folded, written, prompt_format, positions, tools, for_model, for_rewards)
+    return _FileColumns(source, name, folded, written, prompt_format, positions, tools, for_model, for_rewards)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from megatron_grpo.check.layout import describe_layout
-from megatron_grpo.check.memory_plan import Plan, Target
+from megatron_grpo.check.memory_plan import Hardware, MemoryPlan
 from megatron_grpo.config import load_config, parse_config
 from megatron_grpo.kernels.delta import rule
 from megatron_grpo.models import open_model
@@ -151,7 +151,7 @@ def architecture_of(name, folder):
 
 
 def plan_of(config, model, world_size=None, prompt_tokens=512):
-    return Plan(config, model, Target.find(config, world_size, 79), prompt_tokens)
+    return MemoryPlan(config, model, Hardware.find(config, world_size, 79), prompt_tokens)
 
 
 @pytest.mark.parametrize(("name", "gpus"), list(zip(RECIPES, (1, 8, 32, 24, 24, 16), strict=True)))
@@ -174,7 +174,7 @@ def test_auto_takes_the_largest_budget_that_fits(tmp_path):
 
     def plan_on(gib, *overrides):
         config = load_config("qwen2.5_1.5b_1gpu", overrides)
-        return Plan(config, model, Target.find(config, 1, gib), 200)
+        return MemoryPlan(config, model, Hardware.find(config, 1, gib), 200)
 
     budgets = [plan_on(gib).fitted.train.token_budget for gib in (16, 40, 48, 79, 140)]
     assert 1024 == budgets[0] < budgets[1] < budgets[2] < budgets[3] <= budgets[4] == 32_768
@@ -185,7 +185,7 @@ def test_auto_takes_the_largest_budget_that_fits(tmp_path):
     assert plan_on(48, "train.micro_batch_tokens=100").fitted.train.token_budget == 100
     assert plan_on(48, "rollout.max_new_tokens=30000").fitted.train.token_budget == pytest.approx(budgets[2], abs=512)
     staged = load_config("qwen2.5_1.5b_1gpu", ["parallel.pipeline=2"])
-    assert Plan(staged, model, Target.find(staged, 2, 79), 200).fitted.train.token_budget == 256 * 256 // 8
+    assert MemoryPlan(staged, model, Hardware.find(staged, 2, 79), 200).fitted.train.token_budget == 256 * 256 // 8
     assert plan_on(None).fitted.train.token_budget == 4096
 
 

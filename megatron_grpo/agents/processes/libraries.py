@@ -37,7 +37,7 @@ class Import(NamedTuple):
     path: list[str]
 
 
-class _Recorder:
+class _ImportRecorder:
     """An import finder that finds nothing, and so is asked for every module."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class _Recorder:
 def recording_imports(preload: Collection[str]) -> Iterator[list[Import]]:
     """Once the block has ended, the list has the imports that may be shared. Those of `preload` always are."""
     shared: list[Import] = []
-    sys.meta_path.insert(0, recorder := _Recorder())
+    sys.meta_path.insert(0, recorder := _ImportRecorder())
     try:
         yield shared
         for name in preload:

@@ -52,7 +52,7 @@ def answer_questions(channel: socket.socket) -> None:
     """
     questions, handle = channel.makefile("rb"), channel.fileno()
     os.register_at_fork(after_in_child=lambda: os.close(handle) if channel.detach() >= 0 else None)
-    process = _Process(channel)
+    process = _Responder(channel)
     try:
         while (question := pickle.load(questions))[0]:
             process.answer(*question)
@@ -60,7 +60,7 @@ def answer_questions(channel: socket.socket) -> None:
         process.exit()
 
 
-class _Process:
+class _Responder:
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._may_interrupt = channel, False
         self._program: Program | None = None
