@@ -23,12 +23,7 @@ from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task, run_length
-from megatron_grpo.session.models import (
-    check_contexts,
-    check_settings,
-    open_frozen,
-    open_policy,
-)
+from megatron_grpo.session.models import check_contexts, check_settings, open_frozen, open_policy
 from megatron_grpo.session.resume.changes import code_sources
 from megatron_grpo.session.resume.identity import read_history, stage_identity
 from megatron_grpo.telemetry.loggers import require_loggers
@@ -65,11 +60,12 @@ def open_inputs(config: Config, ranks: Ranks, stack: ExitStack, began: datetime)
     for name in config.object_names:
         find_object(name)
     described = _check_inputs(config, ranks, stack, began)
+    is_audited = described.source.has_weights  # asked before the download, which fills the same folder
     config, source = described.config, open_policy(config, ranks, weights=True, audit=False)
     were_on_disk = all(each.has_weights for each in described.frozen.values())
     frozen = open_frozen(config, source, ranks, weights=True, audit=not ranks.from_first(were_on_disk))
     inputs = replace(described, source=source, frozen=frozen)
-    if ranks.is_first and not described.source.has_weights:
+    if ranks.is_first and not is_audited:
         _audit(source, config)
     return _fingerprinted(inputs) if ranks.is_first else inputs
 
