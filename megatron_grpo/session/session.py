@@ -101,7 +101,7 @@ class Session:
         if self.serving:
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
-            teacher = Teacher(self.config, self.learner.frozen.get(TEACHER))
+            teacher = Teacher(self.learner.config, self.learner.frozen.get(TEACHER))  # with the fitted token budget
             measure = partial(teacher.evaluate, ranks=self.ranks) if self.config.teacher.is_on else None
             saving = partial(saving_completions, self.folder, self.ranks, self.config.logging.eval_groups, step)
             # A launch always gets past its first evaluation, and the last step is saved already.

@@ -3,12 +3,16 @@
 import json
 import shutil
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import pytest
 
 import megatron_grpo
 from megatron_grpo.cli.main import main
+from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.learner import dealing
+from megatron_grpo.learner.learner import Learner
 from megatron_grpo.report import render_report
 from megatron_grpo.serving import teacher_servers as remote
 from tests.support import oracle
@@ -85,6 +89,16 @@ def test_with_no_rewards_both_kinds_of_teacher_teach_the_same(live, teacher, pro
         megatron_grpo.train(
             merged(replay, {"output_dir": f"{asked.folder}-third", "rollout": {"replay_path": str(local.folder)}})
         )
+
+
+def test_an_evaluation_runs_the_teacher_within_the_budget_that_the_learner_fitted(live, teacher, prompts, monkeypatch):
+    sections = merged(ALONE, {"data": {"eval": prompts}, "eval": {"samples": 1}, "teacher": {"path": teacher}})
+    config = live(**sections, train={"steps": 1, "micro_batch_tokens": "auto"})
+    fitted, build = parse_config(merged(config, {"train": {"micro_batch_tokens": 64}})), Learner.__init__
+    monkeypatch.setattr(Learner, "__init__", lambda self, _, *rest: build(self, fitted, *rest))  # as a GPU does
+    monkeypatch.setattr(dealing, "Bundler", bundler := mock.Mock(wraps=dealing.Bundler))
+    megatron_grpo.train(config)
+    assert [call.args[0] for call in bundler.call_args_list] == [64] * 3  # a step, between two evaluations
 
 
 def test_a_model_distilled_into_itself_has_no_gradient_at_any_temperature(live, tiny_model, prompts, serve):
