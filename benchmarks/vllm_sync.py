@@ -30,22 +30,13 @@ from megatron_grpo.config import load_config
 from megatron_grpo.engines.base import EngineContext
 from megatron_grpo.engines.vllm import VllmEngine
 from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import channels
-from megatron_grpo.models.source import ModelSource, open_model
-from megatron_grpo.sync.buckets import Bucket, plan_buckets
+from megatron_grpo.models.source import open_model
+from megatron_grpo.sync.buckets import Bucket, fill_buckets
 
 CPU = torch.device("cpu")
 BARE = "bare broadcast"
 STOCK = "folder, stock server"
 TRANSPORTS = ("broadcast", "shared", "folder", STOCK)
-
-
-def read_buckets(source: ModelSource, bucket_mib: float) -> list[Bucket]:
-    plan = plan_buckets(source.architecture.shapes(), torch.float32, int(bucket_mib * 2**20))
-    buckets = [Bucket.empty(shapes, torch.float32, CPU) for shapes in plan]
-    for bucket in buckets:
-        for name, tensor in bucket.tensors().items():
-            tensor.copy_(source.read(name, (slice(None),)))
-    return buckets
 
 
 def receive_bare(store: str, sizes: list[int]) -> None:
@@ -97,8 +88,9 @@ def extra_mib(engine: VllmEngine, buckets: list[Bucket], pids: list[int]) -> lis
 
 def measure_sync(options: argparse.Namespace, folder: Path) -> None:
     source = open_model(options.model)
-    buckets = read_buckets(source, options.bucket_mib)
-    context = EngineContext(source.folder, source.architecture.shapes(), torch.float32, CPU, max_tokens=256)
+    shapes = source.architecture.shapes()
+    buckets = list(fill_buckets(shapes, source.read, torch.float32, CPU, int(options.bucket_mib * 2**20)))
+    context = EngineContext(source.folder, shapes, torch.float32, CPU, max_tokens=256)
 
     def engine(*overrides: str) -> closing[VllmEngine]:
         return closing(VllmEngine(load_config("quickstart", [f"output_dir={folder}", *overrides]), context))

@@ -1,4 +1,4 @@
-// The head's row kernels for CPU. kernels/rows.py defines what they compute.
+// The head's row kernels for CPU. kernels/head/rows.py defines what they compute.
 // The interface is plain C, so one build serves every version of torch and Python.
 
 #include <algorithm>
