@@ -86,7 +86,9 @@ def _record(names: list[str], cells: list[str], delimiter: str) -> dict[str, str
 
 def _is_spaced(header: str, delimiter: str) -> bool:
     """Whether the space in a header such as `a, b` belongs to the delimiter."""
-    header = _QUOTED.sub('""', header).rstrip().strip(delimiter)
+    header = _QUOTED.sub('""', header).rstrip().rstrip(delimiter)
+    if not header.startswith(f"{delimiter} "):
+        header = header.lstrip(delimiter)  # pandas puts its index before a spaced header, with no space
     if 0 < (spaces := header.count(f"{delimiter} ")) < header.count(delimiter):
         raise ValueError(
             f"only some of this header's {delimiter!r} have a space after them, so it is unclear whether such a space "

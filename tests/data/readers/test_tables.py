@@ -144,6 +144,13 @@ def test_a_table_gives_its_rows_as_meant(read, name, text, expected):
     assert pairs(read(name, text)) == expected
 
 
+def test_the_space_after_an_unnamed_index_column_counts(read):
+    assert contents(read("a.csv", ', prompt\n0, a\n1, "b, c"\n').train) == ["a", "b, c"]
+    assert pairs(read("a.csv", ",prompt, answer\n0,a, 1\n")) == [("a", "1")]
+    with pytest.raises(InputError, match=r"a\.csv:1: only some of this header's"):
+        read("a.csv", ", prompt,answer\n0, a,1\n")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
