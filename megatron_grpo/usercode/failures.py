@@ -29,10 +29,10 @@ class Cause(str):
     traceback: str
 
     def __new__(cls, line: str, traceback: str = "") -> Self:
-        cause = super().__new__(cls, printable(line))
+        cause = super().__new__(cls, storable(line))
         half = _MAX_TRACEBACK // 2
         is_long = len(traceback) > _MAX_TRACEBACK
-        cause.traceback = printable(f"{traceback[:half]}\n...\n{traceback[-half:]}" if is_long else traceback)
+        cause.traceback = storable(f"{traceback[:half]}\n...\n{traceback[-half:]}" if is_long else traceback)
         return cause
 
 
@@ -80,7 +80,7 @@ def hide_secrets(text: str) -> str:
     return text
 
 
-def printable(value: Any) -> str:
+def storable(value: Any) -> str:
     """Text that a file may hold: without secrets, and without half a surrogate pair."""
     return hide_secrets(str(value)).encode(errors="replace").decode()
 

@@ -9,7 +9,7 @@ from typing import Any
 from megatron_grpo.json_values import to_json_value
 from megatron_grpo.records import MAX_REWARD
 from megatron_grpo.rewards.workers.calls import Outcome, Rating
-from megatron_grpo.usercode.failures import MisuseError, printable
+from megatron_grpo.usercode.failures import MisuseError, storable
 
 
 class Logbook:
@@ -23,12 +23,12 @@ class Logbook:
         if not isinstance(number := _plain(value), Real):
             raise MisuseError(f"log_metric({name!r}, ...) needs a number, not {value!r:.60}")
         if _can_average(number):
-            self._metrics[printable(name)].append(float(number))
+            self._metrics[storable(name)].append(float(number))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise MisuseError(f"log_extra({column!r}, ...) needs a list, not {values!r:.60}")
-        self._extras[printable(column)].extend(to_json_value(list(values), printable))
+        self._extras[storable(column)].extend(to_json_value(list(values), storable))
 
     def ratings(self, outcomes: Sequence[Outcome], fields: Sequence[Mapping[Any, Any]]) -> list[Rating]:
         """`fields` are each completion's own, from a dict that the function returned for it."""
@@ -42,9 +42,9 @@ class Logbook:
             extras = {column: values[index] for column, values in self._extras.items()}
             for name, value in completion_fields.items():
                 if not isinstance(value := _plain(value), Real):
-                    extras[printable(name)] = to_json_value(value, printable)
+                    extras[storable(name)] = to_json_value(value, storable)
                 elif _can_average(value):
-                    metrics[printable(name)] = float(value)
+                    metrics[storable(name)] = float(value)
             ratings.append(Rating(outcome, metrics, extras))
         return ratings
 
