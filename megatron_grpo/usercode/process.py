@@ -51,6 +51,8 @@ class UserProcess:
     def __init__(self, module: str, environment: Mapping[str, str] | None = None, grace_seconds: float = 0) -> None:
         """Once it is told to end, it has `grace_seconds` before it is killed."""
         self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # whatever the user's script gave `socket.setdefaulttimeout`
         with theirs:
             arguments = module, theirs.fileno(), os.getpid(), grace_seconds, *sys.path, os.getcwd()
             self._keeper = subprocess.Popen(

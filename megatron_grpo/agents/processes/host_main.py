@@ -59,8 +59,10 @@ class _Children:
         """The child's socket follows the request."""
         host = os.getpid()
         with socket.socket(fileno=os.dup(self._connection.fileno())) as trainer:
+            trainer.setblocking(True)  # a shared module may have called `socket.setdefaulttimeout`
             _, (descriptor,), _, _ = socket.recv_fds(trainer, 1, 1)
         with socket.socket(fileno=descriptor) as channel:
+            channel.setblocking(True)
             channel.set_inheritable(False)
             if pid := os.fork():
                 os.setpgid(pid, pid)  # before its first question, so that all it starts is in its group
