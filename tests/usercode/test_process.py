@@ -31,5 +31,12 @@ def test_agents_run_under_it_and_under_that_of_a_shared_module(default_timeout, 
     (tmp_path / "agent.py").write_text("import impatient\ndef solve(base_url): ...\n")
     monkeypatch.syspath_prepend(tmp_path)
     config = AgentConfig(function=f"{tmp_path}/agent.py:solve", preload=["impatient"])
+
+    async def ask_after_a_pause(processes):
+        description = await processes.prepare()
+        async with processes.for_episode(closing_seconds=30) as process:
+            await asyncio.sleep(0.2)
+            assert await process.ask("describe", seconds=30) == description
+
     with closing(Processes(config, warns=False)) as processes:
-        assert asyncio.run(processes.prepare())
+        asyncio.run(ask_after_a_pause(processes))
