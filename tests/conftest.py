@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import json
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,20 @@ def live(tiny_model, prompts, tmp_path):
         return merged(base, sections)
 
     return config
+
+
+@pytest.fixture
+def teacher(tiny_model):
+    """It lacks the last two ids of `live`'s student."""
+    return tiny_model("mistral", vocab_size=259, num_hidden_layers=2)
+
+
+@pytest.fixture
+def serve_teacher():
+    from tests.support.vllm.teacher import TeacherServer
+
+    with ExitStack() as stack:
+        yield lambda folder: stack.enter_context(closing(TeacherServer(folder)))
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import ExitStack, closing
 from unittest import mock
 
 import pytest
@@ -10,34 +9,20 @@ import pytest
 import megatron_grpo
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import parse_config
-from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.errors import InputError
 from megatron_grpo.learner import dealing
 from megatron_grpo.learner.learner import Learner
 from megatron_grpo.report import render_report
-from megatron_grpo.serving import teacher_servers as remote
 from tests.support import oracle
 from tests.support.recorded import merged, read_jsonl, write_jsonl
-from tests.support.runs import Run, train, write_config
+from tests.support.runs import train, write_config
 from tests.support.tiny import SPECIAL_TOKENS, tiny_tokenizer
-from tests.support.vllm.teacher import TeacherServer
 
 ALONE = {
     "rewards": [],
     "rollout": {"group_size": 1, "prompts_per_step": 10},
     "eval": {"temperature": 1.0, "samples": 4},
 }
-
-
-@pytest.fixture
-def teacher(tiny_model):
-    """It lacks the student's last two ids."""
-    return tiny_model("mistral", vocab_size=259, num_hidden_layers=2)
-
-
-@pytest.fixture
-def serve():
-    with ExitStack() as stack:
-        yield lambda folder: stack.enter_context(closing(TeacherServer(folder)))
 
 
 def with_tokenizer(folder, copy, change):
@@ -48,10 +33,10 @@ def with_tokenizer(folder, copy, change):
     return str(copy)
 
 
-def test_with_no_rewards_both_kinds_of_teacher_teach_the_same(live, teacher, prompts, serve, capsys):
+def test_with_no_rewards_both_kinds_of_teacher_teach_the_same(live, teacher, prompts, serve_teacher, capsys):
     sections = merged(ALONE, {"data": {"eval": prompts}, "train": {"steps": 6}})
     config = live("local", **sections, teacher={"path": teacher}, parallel={"pipeline": 2, "data": 2})
-    local, servers = train(config), [serve(teacher), serve(teacher)]
+    local, servers = train(config), [serve_teacher(teacher), serve_teacher(teacher)]
     asking = live("remote", **sections, teacher={"urls": [each.url for each in servers]})
     asked = train(asking)
     assert min(server.scored for server in servers) > 20
@@ -101,19 +86,19 @@ def test_an_evaluation_runs_the_teacher_within_the_budget_that_the_learner_fitte
     assert [call.args[0] for call in bundler.call_args_list] == [64] * 3  # a step, between two evaluations
 
 
-def test_a_model_distilled_into_itself_has_no_gradient_at_any_temperature(live, tiny_model, prompts, serve):
+def test_a_model_distilled_into_itself_has_no_gradient_at_any_temperature(live, tiny_model, prompts, serve_teacher):
     model = tiny_model("granite")  # it divides its logits
     cool = {"rollout": {"temperature": 0.7}, "eval": {"temperature": 0.7}, "algorithm": {"updates_per_step": 2}}
     sections = merged(ALONE, cool, {"train": {"steps": 1}, "optimizer": {"name": "sgd"}})
     local = train(live("local", "granite", **sections, teacher={"path": model}, data={"eval": prompts}))
-    asked = train(live("asked", "granite", **sections, teacher={"urls": [serve(model).url]}))
+    asked = train(live("asked", "granite", **sections, teacher={"urls": [serve_teacher(model).url]}))
     for run in (local, asked):
         assert [*run.column("grad_norm"), *run.column("teacher_kl")] == pytest.approx([0, 0], abs=1e-5)
         assert "ends its turns" not in run.output
     assert read_jsonl(local.folder / "eval.jsonl")[0]["teacher_kl"] == pytest.approx(0, abs=1e-5)
 
 
-def test_a_teacher_that_ends_its_turns_otherwise_is_named_before_step_1(live, teacher, serve, tmp_path, caplog):
+def test_a_teacher_that_ends_its_turns_otherwise_is_named_before_step_1(live, teacher, serve_teacher, tmp_path, caplog):
     pad, _, eos = SPECIAL_TOKENS
     other, tokenizer = shutil.copytree(teacher, tmp_path / "other"), tiny_tokenizer()
     tokenizer.eos_token, tokenizer.chat_template = pad, "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
@@ -123,7 +108,7 @@ def test_a_teacher_that_ends_its_turns_otherwise_is_named_before_step_1(live, te
     for folder, theirs in ((other, pad), (stops, f"{pad} or {eos}")):
         assert main(["check", write_config(live(**ALONE, teacher={"path": str(folder)}))]) == 0
         assert f"teacher.path ends its turns with {theirs}, and the student with {eos}" in caplog.text
-    run = train(live(**ALONE, teacher={"urls": [serve(other).url]}, train={"steps": 1}))
+    run = train(live(**ALONE, teacher={"urls": [serve_teacher(other).url]}, train={"steps": 1}))
     assert f"ends its turns with {pad}, and the student with {eos}" in run.output.partition("step 1")[0]
 
 
@@ -138,11 +123,11 @@ async def twice(base_url, api_key, model, prompt):
 """
 
 
-def test_a_streamed_agent_with_lora_and_no_reward_replays_under_either_teacher(live, teacher, serve, tmp_path):
+def test_a_streamed_agent_with_lora_and_no_reward_replays_under_either_teacher(live, teacher, serve_teacher, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     agent = {"function": f"{tmp_path / 'agent.py'}:twice", "max_context_tokens": 300}
     sections = {"agent": agent, "lora": {"rank": 2}, "rewards": [], "rollout": {"streaming": True, "lag": 2}}
-    run = train(config := live(**sections, teacher={"urls": [serve(teacher).url]}))
+    run = train(config := live(**sections, teacher={"urls": [serve_teacher(teacher).url]}))
     assert len(run.rollouts) == 3 * 4 * 3 * 2
     assert min(run.column("grad_norm")) > 0
     replay = {"output_dir": str(tmp_path / "replay"), "rollout": {"engine": "replay", "replay_path": str(run.folder)}}
@@ -150,8 +135,8 @@ def test_a_streamed_agent_with_lora_and_no_reward_replays_under_either_teacher(l
     assert replayed.column("grad_norm") == pytest.approx(run.column("grad_norm"), rel=1e-4)
 
 
-def test_rollouts_saved_ahead_keep_their_teachers_logprobs(live, teacher, serve):
-    server = serve(teacher)
+def test_rollouts_saved_ahead_keep_their_teachers_logprobs(live, teacher, serve_teacher):
+    server = serve_teacher(teacher)
     config = live(teacher={"urls": [server.url]}, rollout={"lag": 1}, checkpoint={"every": 1, "keep": 3})
     whole = train(config)
     copy = shutil.copytree(
@@ -162,12 +147,14 @@ def test_rollouts_saved_ahead_keep_their_teachers_logprobs(live, teacher, serve)
     assert 12 < server.scored < 24  # only step 3 was asked for, beside the checks at the start
 
 
-def test_another_vocabulary_is_refused_and_a_few_more_tokens_are_not(live, tiny_model, teacher, serve, tmp_path):
+def test_another_vocabulary_is_refused_and_a_few_more_tokens_are_not(
+    live, tiny_model, teacher, serve_teacher, tmp_path
+):
     def swap(vocabulary):
         vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
 
     swapped = with_tokenizer(teacher, tmp_path / "swapped", swap)
-    for section in ({"path": swapped}, {"urls": [serve(swapped).url]}):
+    for section in ({"path": swapped}, {"urls": [serve_teacher(swapped).url]}):
         with pytest.raises(InputError, match=r"another vocabulary .* token 67 is 'b', and the student's is 'a'"):
             megatron_grpo.train(live(teacher=section))
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
@@ -177,7 +164,7 @@ def test_another_vocabulary_is_refused_and_a_few_more_tokens_are_not(live, tiny_
     tokenizer.save_pretrained(longer)
     pairs = [
         (str(longer), {"path": teacher}),
-        (str(longer), {"urls": [serve(teacher).url]}),
+        (str(longer), {"urls": [serve_teacher(teacher).url]}),
         (teacher, {"path": str(longer)}),
     ]
     for number, (student, section) in enumerate(pairs):
@@ -188,13 +175,13 @@ def test_another_vocabulary_is_refused_and_a_few_more_tokens_are_not(live, tiny_
         megatron_grpo.train(live(model={"path": str(longer)}, teacher={"path": teacher}))
 
 
-def test_a_teacher_that_does_not_suit_the_run_is_refused(live, tiny_model, teacher, serve):
-    short, other = serve(teacher), serve(teacher)
+def test_a_teacher_that_does_not_suit_the_run_is_refused(live, tiny_model, teacher, serve_teacher):
+    short, other = serve_teacher(teacher), serve_teacher(teacher)
     short.card["max_model_len"], other.card["root"] = 10, "org/another"
     for sections, message in [
         ({"teacher": {"path": tiny_model(max_position_embeddings=10)}}, "the teacher's context is 10 tokens"),
         ({"teacher": {"urls": [short.url]}}, "--max-model-len 10"),
-        ({"teacher": {"urls": [serve(teacher).url, other.url]}}, "different models: another, teacher"),
+        ({"teacher": {"urls": [serve_teacher(teacher).url, other.url]}}, "different models: another, teacher"),
         ({"teacher": {"path": "/nowhere"}}, r"teacher\.path: /nowhere is not a folder"),
         ({"teacher": {"path": teacher, "urls": [short.url]}}, "set only one"),
         ({"teacher": {"coef": 0.5}}, "coef needs path or urls"),
@@ -205,33 +192,3 @@ def test_a_teacher_that_does_not_suit_the_run_is_refused(live, tiny_model, teach
         with pytest.raises(InputError, match=message):
             megatron_grpo.train(live(**sections))
     assert main(["check", write_config(live(teacher={"path": teacher}, parallel={"pipeline": 3}))]) == 2
-
-
-def test_an_error_is_not_taken_for_a_token_that_the_teacher_lacks(live, teacher, serve, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.01,))
-    server, errors = serve(teacher), [(500, "busy")]
-    server.routes["/v1/completions"] = lambda body: (
-        errors.pop() if errors and 260 in body["prompt"] else server.score(body)
-    )
-    megatron_grpo.train(config := live(teacher={"urls": [server.url]}))
-    assert not errors
-    assert any(None in line["teacher_logprobs"] for line in Run(config).rollouts)
-    for answer in ((403, "forbidden"), (200, {})):
-        server.routes["/detokenize"] = lambda body, answer=answer: answer
-        with pytest.raises(RunError, match="failed /detokenize in 2 tries"):
-            megatron_grpo.train(live("other", teacher={"urls": [server.url]}))
-
-
-def test_a_run_goes_on_while_one_server_is_left(live, teacher, serve, monkeypatch, caplog):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.01, 0.01))
-
-    def failing_after(server, count, answer):
-        server.routes["/v1/completions"] = lambda body: server.score(body) if server.scored < count else answer
-        return server.url
-
-    broken = 200, {"choices": [{"prompt_logprobs": None}]}
-    urls = [failing_after(serve(teacher), 14, broken), failing_after(serve(teacher), 2, None), serve(teacher).url]
-    megatron_grpo.train(live(teacher={"urls": urls}))
-    assert "Going on with 1 of 3" in caplog.text
-    with pytest.raises(RunError, match=r"teacher\.urls: .* lacks the prompt's log-probs"):
-        megatron_grpo.train(live("last", teacher={"urls": [failing_after(serve(teacher), 14, broken)]}))

@@ -85,7 +85,8 @@ class Host:
                 self._process.ask(("share", [self._imports]), LOAD_SECONDS)
             return self._process.ask((method, arguments), LOAD_SECONDS, descriptor)
         except ProcessLostError as error:
-            raise AgentError(f"could not be started: its host {error}") from None
+            cause = f"did not answer in {LOAD_SECONDS} s" if error.timed_out else error
+            raise AgentError(f"could not be started: its host {cause}") from None
         except OSError as error:
             raise AgentError(f"could not be started: {error}") from None
 
