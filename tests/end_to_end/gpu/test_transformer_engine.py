@@ -51,7 +51,7 @@ def test_gradients_arrive_under_their_hugging_face_names(tiny_model, family, cha
 
 
 @pytest.mark.parametrize(
-    ("layers", "linear"), [("local", "Holder"), ("transformer_engine", "TELayerNormColumnParallelLinear")]
+    ("layers", "linear"), [("local", "WeightHolder"), ("transformer_engine", "TELayerNormColumnParallelLinear")]
 )
 def test_the_layers_are_a_choice_and_the_fused_optimizer_is_not(tiny_model, layers, linear):
     config = merged(replay_config(tiny_model("qwen3")), {"model": {"layers": layers}})
