@@ -22,6 +22,7 @@ from tests.support.embedded import assert_sampled_from, complete, rest
 from tests.support.gpu import DEVICE
 from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records
+from tests.support.sweep import swept_after
 
 ON_GPU = DEVICE == "cuda"
 WIDE = {"hidden_size": 256, "intermediate_size": 2048}  # so that the libraries have sums to split
@@ -176,7 +177,9 @@ def two_layers(family):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5_moe_text", *["qwen3", "gemma3_text"] * ON_GPU])
+@pytest.mark.parametrize(
+    "family", swept_after(1, ["qwen3_5_moe_text", "deepseek_v3", "gpt_oss", *["qwen3", "gemma3_text"] * ON_GPU])
+)
 def test_each_family_decodes_in_graphs(tiny_model, graphs, family):
     folder = tiny_model(family, **{} if ON_GPU else two_layers(family))
     sections = {"model": {"dtype": "float32"}, "train": {"kernels": "triton"}}

@@ -13,6 +13,7 @@ from tests.support.gpu.training import KERNELS, assert_gradients_match, gradient
 from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.support.runs import Run, write_config
+from tests.support.sweep import swept_after
 from tests.support.tiny import WIDE_HEADS
 
 OVERLAPPED_EXPERTS = {"expert": 2, "tensor": 2, "sequence": True, "overlap_grad_reduce": True}
@@ -38,7 +39,7 @@ def test_gradients_match_float64(tiny_model, family, dtype, sections):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="there the test above runs them")
 @pytest.mark.triton
-@pytest.mark.parametrize(("family", "changes"), [("qwen3_moe", {}), ("gpt_oss", {"layer_types": None})])
+@pytest.mark.parametrize(("family", "changes"), swept_after(1, [("gpt_oss", {"layer_types": None}), ("qwen3_moe", {})]))
 def test_a_whole_model_on_the_triton_kernels(tiny_model, family, changes):
     config = replay_config(tiny_model(family, num_hidden_layers=1, **changes), train={"kernels": "triton"})
     assert_gradients_match(config)

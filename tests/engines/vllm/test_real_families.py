@@ -13,7 +13,6 @@ from megatron_grpo.models import open_model
 from megatron_grpo.sync.folder import read_buckets
 from tests.support import hub_folders
 from tests.support.runs import train
-from tests.support.sweep import swept_after
 from tests.support.tiny import DELTA_NETS, TOWERS, YARN, save_tiny_model
 from tests.support.vllm.servers import (
     LONG_PROMPT,
@@ -86,7 +85,8 @@ def assert_follows(engine, folder, version, dtype=torch.float32):
     assert gaps[-1 if dtype == torch.float32 else -2] < LIMITS[dtype]  # rounding may send a token to another expert
 
 
-@pytest.mark.parametrize("family", swept_after(1, ["gemma3", "phi3", "smollm3"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["gemma3", "phi3", "smollm3"])
 def test_two_syncs_leave_nothing_of_the_weights_before(start, draw, family):
     engine = start(draw(family, 0))
     for version in (1, 2):

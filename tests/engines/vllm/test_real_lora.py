@@ -54,6 +54,7 @@ def test_one_server_takes_the_adapter_and_then_merged_weights(live, model_folder
         assert unsynced_gap(AutoModelForCausalLM.from_pretrained(whole.folder / "model"), url) < 1e-4
 
 
+@pytest.mark.sweep
 def test_a_colocated_server_of_the_runs_own_gets_only_the_adapter(live, model_folder):
     vllm = {"executable": real_executable(), "colocate": True}
     run = train(
