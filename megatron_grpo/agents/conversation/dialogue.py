@@ -78,8 +78,13 @@ class Dialogue:
         samples: int = 1,
         max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
+        role: str | None = None,
+        reply_id: str | None = None,
     ) -> list[Turn]:
-        """`tools` are shown, and `callable_tools` are looked for. `stop` strings are left out of the message."""
+        """`tools` are shown, and `callable_tools` are looked for. `stop` strings are left out of the message.
+
+        An agent's result names `role` and `reply_id` to reward this call.
+        """
         await self._wait_for_turns(samples)
         earlier_refusal = self.ran_out
         conversation, ids = self._encode(messages, tools)

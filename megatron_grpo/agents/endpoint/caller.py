@@ -43,9 +43,9 @@ class Caller:
         if not self._running:
             self._silence += time.monotonic() - self._silent_since
         self._running.add(task)
-        was_refused = key in self._refused
+        was_refused, reply_id = key in self._refused, f"chatcmpl-{secrets.token_hex(12)}"
         try:
-            turns = await self._call(request)
+            turns = await self._call(request, reply_id)
             self._silence = self._abandoned_in_a_row = 0
         except asyncio.CancelledError:
             self._note_abandoned(key)
@@ -58,7 +58,7 @@ class Caller:
         finally:
             self._running.remove(task)
             self._silent_since = time.monotonic()
-        self._answers[key] = completion(request, turns, f"chatcmpl-{secrets.token_hex(12)}")
+        self._answers[key] = completion(request, turns, reply_id)
         return self._answers[key]
 
     async def watch(self, seconds: float) -> None:
@@ -90,7 +90,7 @@ class Caller:
         if (count := self._abandoned_in_a_row) >= self.dialogue.chat.max_turns + _SPARE_ATTEMPTS:
             self.fail(AgentError(f"it abandoned {count} calls in a row; give its client a longer timeout"))
 
-    async def _call(self, request: ChatRequest) -> list[Turn]:
+    async def _call(self, request: ChatRequest, reply_id: str) -> list[Turn]:
         chat, messages, tools = self.dialogue.chat, request.messages, request.tools
         if "developer" not in chat.codec.template.source(tools):  # OpenAI's clients send it in place of `system`
             messages = with_role_renamed(messages, "developer", "system")
@@ -105,4 +105,6 @@ class Caller:
             samples=request.n or 1,
             max_new_tokens=request.max_completion_tokens or request.max_tokens,
             stop=request.stops,
+            role=request.role,
+            reply_id=reply_id,
         )

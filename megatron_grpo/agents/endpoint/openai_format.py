@@ -120,6 +120,10 @@ class ChatRequest(BaseModel):
         return tools or None
 
     @property
+    def role(self) -> str | None:
+        return self.model.partition(":")[2] or None
+
+    @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
