@@ -8,7 +8,8 @@ ON_BOTH_CORES := --numprocesses 2 --dist worksteal
 PYTEST312 := .venv312/bin/python -m pytest
 DEVICE_TESTS := tests/kernels tests/end_to_end/gpu
 WITH_TE := TRITON_INTERPRET=1 PYTHONPATH=tests/support/gpu/stand_ins:$(VENV)/triton-3.9.0
-CLIENTS := openai-agents litellm 'pydantic-ai-slim[openai]' langchain langchain-openai langgraph mini-swe-agent
+CLIENTS := anthropic openai-agents litellm 'pydantic-ai-slim[openai,anthropic]' langchain langchain-anthropic \
+	langchain-openai langgraph mini-swe-agent
 # The tests whose outcome depends most on Megatron's version.
 ON_EACH_MEGATRON := tests/learner tests/backend tests/verify tests/check/test_memory_plan.py tests/session/resume/test_resume.py \
 	tests/end_to_end/test_families.py \

@@ -9,7 +9,10 @@ _OWN_LIMITS = {
     *("ModelCallLimitExceededError", "ToolCallLimitExceededError"),
 }
 _USELESS_REPLIES = {"ModelBehaviorError", "UnexpectedModelBehavior", "OutputParserException", "StructuredOutputError"}
-_REPLY_PARSERS = ("openai.lib._parsing", "langchain_core.output_parsers")  # they let pydantic's own error through
+# They let pydantic's own error through.
+_REPLY_PARSERS = ("openai.lib._parsing", "anthropic.lib._parse", "langchain_core.output_parsers")
+# The words of our refusals, and of the OpenAI client when a stream of Responses ends at `max_output_tokens`.
+_LIMIT_WORDS = ("(agent.max_turns)", "(agent.max_context_tokens)", "Didn't receive a `response.completed` event")
 
 
 class LimitError(Exception):
@@ -31,7 +34,7 @@ def blame_policy(error: BaseException | None) -> Unfinished | None:
     while error and id(error) not in seen:
         seen.add(id(error))
         names, text = {kind.__name__ for kind in type(error).__mro__}, str(error)
-        if names & _OWN_LIMITS or "(agent.max_turns)" in text or "(agent.max_context_tokens)" in text:
+        if names & _OWN_LIMITS or any(words in text for words in _LIMIT_WORDS):
             return Unfinished.RAN_OUT
         if names & _USELESS_REPLIES or ("ValidationError" in names and _came_from_parser(error)):
             return Unfinished.USELESS_REPLY

@@ -6,20 +6,25 @@ import time
 from collections import Counter
 from typing import Any
 
+from megatron_grpo.agents.conversation.context import Context
 from megatron_grpo.agents.conversation.dialogue import ConversationError, Dialogue, Turn
-from megatron_grpo.agents.conversation.fitting import with_role_renamed
-from megatron_grpo.agents.endpoint.openai_format import ChatRequest, RequestReader, completion
+from megatron_grpo.agents.conversation.fitting import fit_roles, with_role_renamed
+from megatron_grpo.agents.conversation.history import TooLongError
+from megatron_grpo.agents.endpoint.api import Api, Json
+from megatron_grpo.agents.endpoint.request import ChatRequest
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.agents.processes.host import AgentError
+from megatron_grpo.records import Message
 
 _SPARE_ATTEMPTS = 8  # beyond the calls that may be running at once
 
 
 class Caller:
     def __init__(self, dialogue: Dialogue) -> None:
-        self.dialogue, self.reader = dialogue, RequestReader()
+        self.dialogue = dialogue
+        self._apis: dict[type[Api], Api] = {}
         self._running: set[asyncio.Task[Any]] = set()
-        self._answers: dict[int, dict[str, Any]] = {}  # the latest, by the hash of the request
+        self._answers: dict[int, Json] = {}  # the latest, by the hash of the request
         self._refused: set[int] = set()  # for a limit
         self._abandoned: Counter[int] = Counter()
         self._abandoned_in_a_row = 0
@@ -27,10 +32,15 @@ class Caller:
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._has_ended = False
 
-    async def complete(self, request: ChatRequest, body: bytes, is_retry: bool) -> dict[str, Any]:
+    def api(self, kind: type[Api]) -> Api:
+        if kind not in self._apis:
+            self._apis[kind] = kind()
+        return self._apis[kind]
+
+    async def complete(self, api: Api, request: ChatRequest, body: bytes, is_retry: bool) -> Json:
         """A client that gives up closes its connection, which cancels this. If we had answered just before, its retry
         gets that answer again."""
-        key, task = hash(body), asyncio.current_task()
+        key, task = hash((api, body)), asyncio.current_task()
         assert task
         if self._has_ended:
             raise ConversationError("the episode has ended")
@@ -43,7 +53,7 @@ class Caller:
         if not self._running:
             self._silence += time.monotonic() - self._silent_since
         self._running.add(task)
-        was_refused, reply_id = key in self._refused, f"chatcmpl-{secrets.token_hex(12)}"
+        was_refused, reply_id = key in self._refused, api.id_prefix + secrets.token_hex(12)
         try:
             turns = await self._call(request, reply_id)
             self._silence = self._abandoned_in_a_row = 0
@@ -58,8 +68,19 @@ class Caller:
         finally:
             self._running.remove(task)
             self._silent_since = time.monotonic()
-        self._answers[key] = completion(request, turns, reply_id)
+        self._answers[key] = api.answer(request, turns, reply_id)
         return self._answers[key]
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """With every reply tokenized anew, and at no cost in turns."""
+        chat = self.dialogue.chat
+        try:
+            context = Context(chat.history, chat.max_tokens)
+            return len(context.encode([*fit_roles(self._messages(request), chat.history)], request.tools))
+        except ValueError as error:
+            raise ConversationError(str(error)) from error
+        except TooLongError:
+            raise self.dialogue.refuse_length("far more") from None
 
     async def watch(self, seconds: float) -> None:
         """Return once the agent has spent `seconds` since its last answer, or raise what has ended the episode.
@@ -90,18 +111,21 @@ class Caller:
         if (count := self._abandoned_in_a_row) >= self.dialogue.chat.max_turns + _SPARE_ATTEMPTS:
             self.fail(AgentError(f"it abandoned {count} calls in a row; give its client a longer timeout"))
 
-    async def _call(self, request: ChatRequest, reply_id: str) -> list[Turn]:
-        chat, messages, tools = self.dialogue.chat, request.messages, request.tools
+    def _messages(self, request: ChatRequest) -> list[Message]:
+        chat, messages, tools = self.dialogue.chat, request.conversation, request.tools
         if "developer" not in chat.codec.template.source(tools):  # OpenAI's clients send it in place of `system`
             messages = with_role_renamed(messages, "developer", "system")
         if tools:
             if not chat.history.shows_tools:
                 raise ConversationError("the model's chat template leaves the tools out; describe them in a message")
             chat.check_tool_use(tools)
+        return request.with_format(chat.codec.template.messages(messages))
+
+    async def _call(self, request: ChatRequest, reply_id: str) -> list[Turn]:
         return await self.dialogue.call(
-            request.with_format(chat.codec.template.messages(messages)),
-            tools,
-            callable_tools=tools if request.may_call_tools else None,
+            self._messages(request),
+            request.tools,
+            callable_tools=request.tools if request.may_call_tools else None,
             samples=request.n or 1,
             max_new_tokens=request.max_completion_tokens or request.max_tokens,
             stop=request.stops,

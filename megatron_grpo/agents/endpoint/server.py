@@ -1,4 +1,4 @@
-"""The OpenAI-compatible server that a user's agent talks to. It runs on the engine's loop, and binds to loopback."""
+"""The server that a user's agent talks to. It runs on the engine's loop, and binds to loopback."""
 
 import asyncio
 import logging
@@ -8,19 +8,29 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import Any
 
 from aiohttp import web
 
 from megatron_grpo.agents.conversation.dialogue import ConversationError
+from megatron_grpo.agents.endpoint.anthropic_messages import AnthropicMessages, refuse_prefill
+from megatron_grpo.agents.endpoint.api import Api
 from megatron_grpo.agents.endpoint.caller import Caller
-from megatron_grpo.agents.endpoint.openai_format import RequestError, events
+from megatron_grpo.agents.endpoint.chat_completions import ChatCompletions
+from megatron_grpo.agents.endpoint.request import RequestError
+from megatron_grpo.agents.endpoint.responses import Responses
 from megatron_grpo.agents.limits import LimitError
 
 logger = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 16 << 20
 MAX_BRACKETS = 500_000  # each may open a value, and millions of those would hold up the other episodes for seconds
+_COUNT_TOKENS = "/v1/messages/count_tokens"
+_APIS: dict[str, type[Api]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/responses": Responses,
+    "/v1/messages": AnthropicMessages,
+    _COUNT_TOKENS: AnthropicMessages,
+}
 
 
 class Endpoint:
@@ -66,39 +76,46 @@ class Endpoint:
         response.force_close()  # agents seldom close their clients, and each open connection holds a descriptor
         return response
 
-    async def _route(self, request: web.Request) -> web.Response:
-        caller = self._callers.get(request.headers.get("Authorization", "").rpartition(" ")[2])
-        if not caller:
-            return _error(401, "invalid_api_key", "the API key is not that of a running episode")
-        if (request.method, request.path) == ("GET", "/v1/models"):
+    async def _route(self, http: web.Request) -> web.Response:
+        path = re.sub(r"^/v1/v1/", "/v1/", http.path)  # Anthropic's client adds one to the base URL
+        api = _APIS.get(path) or (AnthropicMessages if "anthropic-version" in http.headers else ChatCompletions)
+        keys = http.headers.get("X-Api-Key", ""), http.headers.get("Authorization", "").rpartition(" ")[2]
+        if not (caller := self._callers.get(keys[0]) or self._callers.get(keys[1])):
+            return _error(api, 401, "invalid_api_key", "the API key is not that of a running episode")
+        if (http.method, path) == ("GET", "/v1/models"):
             model = {"id": self._model, "object": "model", "created": 0, "owned_by": "megatron-grpo"}
-            return web.json_response({"object": "list", "data": [model]})
-        if (request.method, request.path) != ("POST", "/v1/chat/completions"):
-            return _error(404, "unknown_url", "only POST /v1/chat/completions and GET /v1/models are served")
+            return web.json_response({"object": "list", "data": [model], "has_more": False})
+        if http.method != "POST" or path not in _APIS:
+            return _error(api, 404, "unknown_url", f"only POST {', '.join(_APIS)} and GET /v1/models are served")
         try:
-            return await self._complete(caller, request)
+            return await self._complete(caller, caller.api(api), http, only_counts=path == _COUNT_TOKENS)
         except web.HTTPRequestEntityTooLarge:  # the policy may have had a tool print that much
             refusal = caller.dialogue.refuse_length(f"far more, as a request may have {MAX_REQUEST_BYTES >> 20} MiB")
-            return _error(413, "request_too_large", str(refusal))
+            return _error(api, 413, "request_too_large", str(refusal))
         except RequestError as error:
-            return _error(400, "invalid_value", str(error), error.field)
+            return _error(api, 400, "invalid_value", str(error), error.field)
         except ConversationError as error:
-            return _error(400, "invalid_value", str(error), "messages")
+            return _error(api, 400, "invalid_value", str(error), api.messages_field)
         except LimitError as error:
-            return _error(400, error.code, str(error), "messages")
+            return _error(api, 400, error.code, str(error), api.messages_field)
         except Exception as error:
             caller.fail(error)
-            return _error(500, "server_error", f"the episode cannot go on: {error}")
+            return _error(api, 500, "server_error", f"the episode cannot go on: {error}")
 
-    async def _complete(self, caller: Caller, http: web.Request) -> web.Response:
+    async def _complete(self, caller: Caller, api: Api, http: web.Request, only_counts: bool) -> web.Response:
         body = await http.read()
         if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
             raise caller.dialogue.refuse_length(f"far more, as a request may have {MAX_BRACKETS:,} opening brackets")
-        request = caller.reader.read(body)
+        request = api.read(body)
+        if only_counts:
+            return web.json_response({"input_tokens": caller.count_tokens(request)})
+        if isinstance(api, AnthropicMessages):
+            refuse_prefill(request)
         self._say_once(request.overridden(caller.dialogue.opening.sampling))
-        answer = await caller.complete(request, body, is_retry=http.headers.get("X-Stainless-Retry-Count", "0") != "0")
+        is_retry = http.headers.get("X-Stainless-Retry-Count", "0") != "0"
+        answer = await caller.complete(api, request, body, is_retry)
         if request.stream:
-            return web.Response(text="".join(events(request, answer)), content_type="text/event-stream")
+            return web.Response(text="".join(api.events(request, answer)), content_type="text/event-stream")
         return web.json_response(answer)
 
     def _say_once(self, overridden: set[str]) -> None:
@@ -110,7 +127,6 @@ class Endpoint:
         self._overridden |= overridden
 
 
-def _error(status: int, code: str, message: str, field: str | None = None) -> web.Response:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": field, "code": code}}
+def _error(api: type[Api], status: int, code: str, message: str, field: str | None = None) -> web.Response:
+    body = api.error(status, code, message, field)
     return web.json_response(body, status=status, headers={"X-Should-Retry": "false"})

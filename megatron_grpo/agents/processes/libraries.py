@@ -19,11 +19,13 @@ SHAREABLE = frozenset(
         "torch transformers tokenizers tiktoken datasets huggingface_hub "
         "pydantic jsonschema jinja2 yaml rich requests httpx httpx2 aiohttp websockets fastapi mcp "
         "openai anthropic litellm agents smolagents pydantic_ai "
-        "langchain langchain_core langchain_openai langgraph langsmith"
+        "langchain langchain_core langchain_openai langchain_anthropic langgraph langsmith"
     ).split()
 )
+_FOR_ANY_CLIENT = ["encodings.idna", "anyio._backends._asyncio"]
 _IMPORTED_AT_FIRST_USE = {  # by a module; they would take two thirds of a process's first call of the model
-    "openai": ["openai.resources.chat.chat", "encodings.idna", "anyio._backends._asyncio"],
+    "openai": ["openai.resources.chat.chat", "openai.resources.responses.responses", *_FOR_ANY_CLIENT],
+    "anthropic": ["anthropic.resources.messages.messages", *_FOR_ANY_CLIENT],
     "httpx": ["httpcore"],
     "httpx2": ["httpcore2"],
 }

@@ -9,6 +9,8 @@ from tests.support.agents.stage import staged, trained
 pytestmark = pytest.mark.clients
 
 LIBRARIES = ["agents_sdk", "with_litellm", "with_pydantic_ai", "with_langgraph", "mini_swe_agent"]
+LIBRARIES += ["agents_sdk_chat", "agents_sdk_chained", "agents_sdk_streamed"]
+LIBRARIES += [f"{name}_{api}" for name in ("litellm", "pydantic_ai", "langgraph") for api in ("responses", "messages")]
 MAX_TURNS = 3
 ANALYSIS = "<|channel|>analysis<|message|>the thought<|end|><|start|>assistant"
 
@@ -31,7 +33,7 @@ def replies(template, library):
 
 @pytest.fixture(scope="module", params=["qwen3_5_think", "gptoss"])
 def play(request, tmp_path_factory):
-    rows = [{"prompt": name, "own_limit": limit} for name in LIBRARIES for limit in (50, 2)]
+    rows = [{"prompt": name, "own_limit": limit} for name in [*LIBRARIES, "agents_sdk_hands_off"] for limit in (50, 2)]
     agent = {"function": "tests.support.agents.libraries:dispatch", "max_turns": MAX_TURNS, "timeout": 120}
     folder = tmp_path_factory.mktemp("libraries")
     with pytest.MonkeyPatch.context() as patch:
@@ -71,3 +73,12 @@ def test_so_it_is_when_it_raises_at_a_limit_of_its_own(play, library):
 def test_a_call_that_makes_it_give_up_leaves_the_episode_to_be_scored(play, library):
     attempt, _ = play(library, lambda call, _: [call.replace("plant", "fell")])
     assert (attempt.reward, attempt.is_unfinished, attempt.rows[-1].finish_reason) == (None, True, "stop")
+
+
+def test_the_agents_sdk_hands_off_to_an_agent_with_an_output_type(play):
+    def choose(call, last):
+        return [call.replace("plant", "transfer_to_gardener"), call, last.replace("Done.", '{"row": 3}')]
+
+    attempt, script = play("agents_sdk_hands_off", choose)
+    assert (attempt.reward, [len(row.sampled_spans) for row in attempt.rows]) == (1, [1, 2])
+    assert ["follows this schema" in script.seen(call) for call in range(3)] == [False, True, True]

@@ -7,7 +7,8 @@ import tracemalloc
 
 import pytest
 
-from megatron_grpo.agents.endpoint.openai_format import RequestError, RequestReader
+from megatron_grpo.agents.endpoint.chat_completions import ChatCompletions
+from megatron_grpo.agents.endpoint.request import RequestError
 from megatron_grpo.engines.base import SampleError
 from megatron_grpo.records import AGENT, AgentCounts
 from tests.support.agents import clients
@@ -165,7 +166,7 @@ def test_a_large_invalid_request_is_refused_at_its_first_fault(body, cause):
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match=cause):
-            RequestReader().read(sent)
+            ChatCompletions().read(sent)
         assert tracemalloc.get_traced_memory()[1] < 30 * len(sent)
     finally:
         tracemalloc.stop()
