@@ -1,4 +1,4 @@
-"""`megatron_grpo.train`: run a config in this process, or on as many local ranks as its layout needs."""
+"""`megatron_grpo.train` and `evaluate`: run a config in this process, or on as many local ranks as its layout needs."""
 
 import functools
 import gc
@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from megatron_grpo.parallel.world import World
     from megatron_grpo.result import Run
 
+GivenConfig = Config | Mapping[str, Any] | str | os.PathLike[str]
 
-def train(config: Config | Mapping[str, Any] | str | os.PathLike[str], *, callbacks: Iterable[Any] = ()) -> "Run":
+
+def train(config: GivenConfig, *, callbacks: Iterable[Any] = ()) -> "Run":
     """Train, or resume. `config` is a YAML file, a shipped config's name, a mapping with the same keys, or a Config.
 
     In a mapping, data may be a `datasets.Dataset` or a list of dicts, and a function may be the object itself.
@@ -36,6 +38,36 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str], *, callba
     Under torchrun, call it on every rank; a failure there ends the process, because its peers may be blocked.
     """
     listener = Callbacks(callbacks)
+    with _resolving(config) as resolve:
+        launch_training(resolve, listener or None)
+    listener.raise_if_failed()
+
+    from megatron_grpo.result import Run
+
+    return Run.read(resolve().output_dir, resolve().lora.is_on)
+
+
+def evaluate(config: GivenConfig, *, checkpoint: str | os.PathLike[str] | None = None) -> list[dict[str, Any]]:
+    """Evaluate `model.path` in this process, and return a result for each evaluation set. `config` is as for `train`.
+
+    `checkpoint` is a checkpoint's path, or "best" or "latest" for one of `output_dir`.
+    Under torchrun, call it on every rank: they share out the prompts, and all get the results.
+    """
+    with _resolving(config) as resolve:
+        given = resolve()
+        if given.rollout.engine == "replay" or not given.data.evaluated:
+            raise InputError("there is nothing to evaluate: it needs data.eval or data.eval_split, and an engine")
+
+        from megatron_grpo.parallel.world import join_world
+        from megatron_grpo.session.eval_job import evaluate_without_trainer
+
+        with join_world(given.train.timeout) as world:
+            return evaluate_without_trainer(given, world, None if checkpoint is None else os.fspath(checkpoint))
+
+
+@contextmanager
+def _resolving(config: GivenConfig) -> Iterator[Callable[[], Config]]:
+    """Within the block, the run's processes can load the Python objects that `config` holds."""
     values, objects = extract_objects(config) if isinstance(config, Mapping) else ({}, {})
 
     @functools.cache
@@ -45,13 +77,8 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str], *, callba
         return parse_config(values) if isinstance(config, Mapping) else load_config(os.fspath(config))
 
     with sharing(objects) if objects else nullcontext():
-        launch_training(resolve, listener or None)
+        yield resolve
     gc.collect()  # the run's weights and process groups are in cycles, and a notebook's next run needs their room
-    listener.raise_if_failed()
-
-    from megatron_grpo.result import Run
-
-    return Run.read(resolve().output_dir, resolve().lora.is_on)
 
 
 def launch_training(resolve: Callable[[], Config], listener: Listener | None = None) -> None:

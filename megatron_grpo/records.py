@@ -20,6 +20,7 @@ AGENT = "the agent"  # and for one whose agent raised, crashed or hung
 LOGPROBS = "logprobs"  # the sampler's; NaN where a token is context between two calls
 WEIGHT_VERSIONS = "weight_versions"  # only where they differ within the row
 TEACHER_LOGPROBS = "teacher_logprobs"  # NaN where the teacher has none
+TURN_ADVANTAGES = "turn_advantages"  # what each token gains from the rewards of single calls
 # In `Row.inputs`:
 ROUTING = "routing"  # the sampler's `Choices`, for `router_replay: sampler`
 
@@ -79,6 +80,24 @@ class Score:
     extras: Mapping[str, Any] = field(default_factory=dict)  # JSON values that they logged, saved with the sample
 
 
+class Occasion(NamedTuple):
+    """When an episode runs. An agent's function may take each of these by name."""
+
+    step: int = 1  # that it is drawn for; in an evaluation, the steps trained
+    group: int = 0
+    episode: int = 0
+    seed: int = 0  # its group's, below 2**31
+    is_evaluation: bool = False
+
+
+class Call(NamedTuple):
+    """One call of the model in a row, as offsets into its completion."""
+
+    first: int
+    stop: int
+    reward: float = 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class Row:
     """One token sequence. Its named arrays reach the micro-batch that trains on it, under the same names."""
@@ -94,6 +113,7 @@ class Row:
     prompt_text: str | None = None
     text: str | None = None
     sampled_spans: tuple[tuple[int, int], ...] | None = None  # the characters of `text` that each call of an agent gave
+    calls: tuple[Call, ...] = ()  # only with an agent
 
     @classmethod
     def from_ids(cls, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> "Row":
@@ -109,7 +129,6 @@ class Row:
         loss_mask: NDArray[np.bool_],
         prompt_text: str | None,
         text: str,
-        sampled_spans: tuple[tuple[int, int], ...] | None = None,
     ) -> "Row":
         oldest, newest = min(completion.versions), max(completion.versions)
         values: dict[str, np.ndarray] = {LOGPROBS: np.array(completion.logprobs, np.float32)}
@@ -125,7 +144,6 @@ class Row:
             weight_version=oldest,
             prompt_text=prompt_text,
             text=text,
-            sampled_spans=sampled_spans,
         )
 
     def with_value(self, name: str, values: np.ndarray) -> "Row":
@@ -169,7 +187,7 @@ class AgentCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class Attempt:
-    """An episode before it is scored."""
+    """One role of an episode, before it is scored."""
 
     rows: tuple[Row, ...]
     text: str = ""  # of its last reply
@@ -178,6 +196,8 @@ class Attempt:
     messages: list[Message] | None = None  # those after the prompt
     counts: AgentCounts | None = None
     reward: float | str | None = None  # its own, or what is wrong with that
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the other numbers in its agent's result
+    role: str | None = None
     environment: bytes | None = None  # a snapshot, for rewards
     is_unfinished: bool = False  # it ran out of turns or context, or its agent gave up on the model's replies
 
@@ -200,16 +220,21 @@ class EpisodeHeader(NamedTuple):
     weight_version: int | None
     counts: AgentCounts | None
     source: str | None = None
+    role: str | None = None
+    joins_previous: bool = False
+    call_rewards: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """One attempt at a prompt, and the "sequence" of every formula. Its loss tokens are its rows', in order."""
+    """One attempt at a prompt, or one role of it: the "sequence" of every formula. Its loss tokens are its rows'."""
 
     rows: tuple[Row, ...]
     score: Score
     counts: AgentCounts | None = None
     data_row: DataRow = field(default_factory=DataRow)
+    role: str | None = None
+    joins_previous: bool = False  # it is another role of the same attempt as the one before it in its group
 
     def header(self) -> EpisodeHeader:
         return EpisodeHeader(
@@ -220,6 +245,9 @@ class Episode:
             weight_version=min((r.weight_version for r in self.rows if r.weight_version is not None), default=None),
             counts=self.counts,
             source=self.data_row.source,
+            role=self.role,
+            joins_previous=self.joins_previous,
+            call_rewards=tuple(call.reward for row in self.rows for call in row.calls),
         )
 
 

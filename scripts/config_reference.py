@@ -54,7 +54,7 @@ def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
         default = "required" if field.is_required() else f"`{json.dumps(value).strip(chr(34))}`"
         meaning = " ".join(field.description.split()).replace("|", "\\|").replace("*", "\\*")
         yield f"| `{prefix}{name}` | {type_of(field)} | {default} | {meaning} |"
-        if get_origin(field.annotation) is dict and is_section(entry := get_args(field.annotation)[1]):
+        if entry := next(filter(is_section, options(child_type(field.annotation, ""))), None):
             yield from rows(entry, f"{prefix}{name}.NAME.")
 
 

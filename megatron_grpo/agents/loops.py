@@ -37,7 +37,8 @@ class EpisodeLoop:
                 messages.append(self._complaint(f"the tool call is malformed: {turn.malformed}"))
             for call in turn.message.get("tool_calls", ()):
                 result = await self._run_tool(**call["function"], offered=names)
-                self.dialogue.tool_failures += result.has_failed
+                if result.has_failed:
+                    self.dialogue.count_tool_failure()
                 message = tool_message(call, _error(result.text) if result.has_failed else result.text)
                 messages.append(message | {ITEMS: result.items} if result.items else message)
 

@@ -1,5 +1,6 @@
 """Which tools each row offers the model, and whether the data suits the agent."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from megatron_grpo.agents.conversation.dialogue import Chat, ConversationError
@@ -7,11 +8,11 @@ from megatron_grpo.agents.processes.program import Description
 from megatron_grpo.chat.tools import Tool, function_of, tools_of
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.config.sections.base import did_you_mean
-from megatron_grpo.data import Data
 from megatron_grpo.data.prompt_format import fold
+from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.data.tools import read_tool_names
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Prompt
+from megatron_grpo.records import Occasion, Prompt
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,20 @@ class Toolbox:
                 )
         return row_tools or [known[name] for name in (known if names is None else names)] or None
 
-    def check(self, data: Data, chat: Chat) -> None:
+    def check(self, sets: Iterable[PromptSet], chat: Chat) -> None:
         if self.description.tools:
             try:
                 chat.check_tool_use(self.description.tools)
             except ConversationError as error:
                 raise InputError(f"agent: {error}") from None
-        for prompts in (data.train, *data.eval.values()):
+        for prompts in sets:
             columns = prompts[0].columns
             for name in self.description.columns:
                 if name not in columns:
                     raise InputError(
                         f"{prompts[0].origin}: the agent needs the column {name!r}; the data has "
                         f"{', '.join(columns) or 'only prompts'}{did_you_mean(name, columns)}"
-                        + ". A function also gets base_url, api_key, model and prompt"
+                        + f". A function also gets base_url, api_key, model, prompt and {', '.join(Occasion._fields)}"
                         * bool(self.config.function)
                     )
             for row, content in enumerate(prompts.contents()):

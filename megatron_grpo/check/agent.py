@@ -14,7 +14,7 @@ from megatron_grpo.chat.tools import function_of
 from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import AGENT, Attempt, Completion, Message, Prompt, Request, Sampling
+from megatron_grpo.records import AGENT, Attempt, Completion, Message, Occasion, Prompt, Request, Sampling
 from megatron_grpo.rewards.text import opens_thinking
 
 _REPLY = "I do not know."
@@ -35,29 +35,32 @@ def try_agent(agent: Agent, prompt: Prompt, rollout: RolloutConfig) -> AgentTria
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, codec.stop_ids)
     opening = Request(prompt.origin, codec.encode(prompt), sampling, 0)
     with closing(BackgroundLoop()) as loop:
-        attempt = loop.run(
-            agent.run(
-                prompt, opening, partial(_say, codec, _REPLY, codec.tokenizer.eos_token_id or min(codec.stop_ids))
-            )
-        )
+        say = partial(_say, codec, _REPLY, codec.tokenizer.eos_token_id or min(codec.stop_ids))
+        attempt, *others = loop.run(agent.run(prompt, opening, say, Occasion()))
         template = loop.run(_describe_template(Chat(codec, 2, sys.maxsize), opening))
     failure = attempt.failures.get(AGENT) or (attempt.reward if isinstance(attempt.reward, str) else None)
     message = f"{prompt.origin}: the agent failed: {failure}"
     if not attempt.rows:
         raise InputError(message)
-    return AgentTrial(attempt, [*_describe_agent(agent, prompt, attempt), *template], [message] if failure else [])
+    lines = [*_describe_agent(agent, prompt), *map(_describe_role, (attempt, *others)), *template]
+    return AgentTrial(attempt, lines, [message] if failure else [])
 
 
-def _describe_agent(agent: Agent, prompt: Prompt, attempt: Attempt) -> Iterator[str]:
+def _describe_agent(agent: Agent, prompt: Prompt) -> Iterator[str]:
     for tool in map(function_of, agent.chat.codec.tools_for(prompt) or ()):
         yield f"Tool: {json.dumps(tool, ensure_ascii=False):.300}"
     yield f"An episode may have {agent.chat.max_turns:,} call(s), and a context of {agent.chat.max_tokens:,} tokens."
+
+
+def _describe_role(attempt: Attempt) -> str:
     assert attempt.counts
-    reward = f", and the agent's own reward is {attempt.reward:g}" if isinstance(attempt.reward, float) else ""
-    yield (
-        f"If the model always says {_REPLY!r}, it has {attempt.counts.turns} call(s) "
-        f"in {len(attempt.rows)} row(s){reward}."
-    )
+    subject, reward = f"the role {attempt.role}" if attempt.role else "it", ""
+    if isinstance(attempt.reward, float):
+        reward = f", and the agent's own reward is {attempt.reward:g}"
+    elif attempt.role:
+        reward = ", and no reward, so it is not trained on"
+    size = f"{attempt.counts.turns} call(s) in {len(attempt.rows)} row(s)"
+    return f"If the model always says {_REPLY!r}, {subject} has {size}{reward}."
 
 
 async def _describe_template(chat: Chat, opening: Request) -> list[str]:

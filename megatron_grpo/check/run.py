@@ -40,10 +40,10 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
         if task := inputs.task:
             longest = _longest_prompt(task.data, task.codec)
             _show("Data", *describe_data(task.data, longest))
-            warnings, environment, first = _show_first_episode(task, config.rollout)
+            warnings, environments, first = _show_first_episodes(task, config.rollout)
             longest = max(longest, first)  # an agent may add to it
             if config.rewards:
-                lines, more = try_rewards(config, task, environment)
+                lines, more = try_rewards(config, task, environments)
                 _show("Rewards, tried on that prompt", *lines)
                 warnings += more
             _show("Each step", *describe_batch(config, task.data, inputs.stage_began))
@@ -67,17 +67,26 @@ def _show(title: str, *lines: str) -> None:
     print(title, textwrap.indent("\n".join(lines), "  "), "", sep="\n", flush=True)
 
 
-def _show_first_episode(task: Task, rollout: RolloutConfig) -> tuple[list[str], bytes | None, int]:
-    """Returns warnings, a snapshot of the agent's environment, and the prompt's tokens."""
-    prompt = task.data.train[0]
-    if not task.agent:
-        _show_prompt(prompt, task.codec.render(prompt), tokens := len(task.codec.encode(prompt)))
-        return [], None, tokens
-    trial = try_agent(task.agent, prompt, rollout)
-    row = trial.attempt.rows[0]
-    _show_prompt(prompt, row.prompt_text or "", len(row.prompt_ids))
-    _show("Agent, tried on that prompt", *trial.lines)
-    return trial.warnings, trial.attempt.environment, len(row.prompt_ids)
+def _show_first_episodes(task: Task, rollout: RolloutConfig) -> tuple[list[str], dict[str | None, bytes | None], int]:
+    """Show the first prompt, and the first of each other source that has an agent.
+
+    Returns warnings, a snapshot of each source's environment, and the tokens of the longest of those prompts.
+    """
+    warnings, environments, longest = [], {}, 0
+    sets = (*task.data.eval.values(), task.data.train)
+    firsts = {name: rows[span.start] for rows in sets for name, span in rows.spans.items() if name in task.agents}
+    for name, prompt in ({task.data.train[0].source: task.data.train[0]} | firsts).items():
+        text, tokens = task.codec.render(prompt), len(task.codec.encode(prompt))
+        trial = try_agent(task.agents[name], prompt, rollout) if name in task.agents else None
+        if trial:
+            row, environments[name] = trial.attempt.rows[0], trial.attempt.environment
+            text, tokens = row.prompt_text or "", len(row.prompt_ids)
+        _show_prompt(prompt, text, tokens)
+        if trial:
+            _show("Agent, tried on that prompt", *trial.lines)
+            warnings += trial.warnings
+        longest = max(longest, tokens)
+    return warnings, environments, longest
 
 
 def _show_prompt(prompt: Prompt, text: str, tokens: int) -> None:

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 
 from megatron_grpo.cli.arguments import add_config_arguments
 from megatron_grpo.config import load_config
-from megatron_grpo.errors import InputError
+from megatron_grpo.launcher import evaluate
+from megatron_grpo.parallel.environment import is_rank
 from megatron_grpo.telemetry.console import say
 from megatron_grpo.telemetry.progress import describe_evaluation
 
@@ -21,15 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = load_config(options.config, options.overrides)
-    if config.rollout.engine == "replay" or not (config.data.eval or config.data.eval_split):
-        raise InputError("there is nothing to evaluate: it needs data.eval or data.eval_split, and an engine")
-
-    from megatron_grpo.parallel.world import join_world
-    from megatron_grpo.session.eval_job import evaluate_without_trainer
-
-    with join_world(config.train.timeout) as world:
-        results = evaluate_without_trainer(config, world, options.checkpoint)
-        if world.rank == 0:
-            for result in results:
-                say(describe_evaluation(result))
-                print(json.dumps({key: value for key, value in result.items() if key != "step" or options.checkpoint}))
+    results = evaluate(config, checkpoint=options.checkpoint)
+    for result in results if os.environ.get("RANK", "0") == "0" or not is_rank() else ():
+        say(describe_evaluation(result))
+        print(json.dumps({key: value for key, value in result.items() if key != "step" or options.checkpoint}))

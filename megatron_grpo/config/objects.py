@@ -15,7 +15,8 @@ from megatron_grpo.usercode.digests import digest
 from megatron_grpo.usercode.passed_objects import PassedObject, import_path, is_importable, object_name
 
 _FUNCTION_KEY = re.compile(
-    r"rewards\.\d+\.function|agent\.(tools\.\d+|environment|function)|algorithm\.(objective|advantage)"
+    r"rewards\.\d+\.function|algorithm\.(objective|advantage)"
+    r"|(data\.mixture\..+\.)?agent\.(tools\.\d+|environment|function)"
 )
 _DATA_KEY = re.compile(r"(?s)data\.(train(\.\d+)?|eval(\..+)?|mixture\..+\.path(\.\d+)?)")
 

@@ -68,6 +68,16 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_eval_sets(self) -> Self:
+        for name in self.data.eval_sets:
+            try:
+                self.eval_of(name)
+            except ValidationError as error:
+                cause = str(error.errors()[0]["ctx"]["error"]).replace("eval.temperature", "a temperature")
+                raise _errors_at({("data", "eval", name): cause}) from None
+        return self
+
+    @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         rollout, algorithm = self.rollout, self.algorithm
         if self.parallel.overlap_param_gather and self.optimizer.name != "adamw":
@@ -89,10 +99,17 @@ class Config(Section):
             raise ValueError("rollout.max_refills needs rewards and a group_size above 1, or it discards every group")
         if not names and not self.teacher.coef:
             raise ValueError("with no rewards and a teacher.coef of 0, there is nothing to learn from")
-        if self.agent.is_on and self.data.assistant_prefix:
+        if self.agents and self.data.assistant_prefix:
             raise ValueError("data.assistant_prefix cannot be combined with an agent, whose replies are whole messages")
-        if self.agent.is_on and (self.agent.max_context_tokens or math.inf) <= self.longest_completion:
-            raise ValueError("agent.max_context_tokens leaves no room for a prompt beside max_new_tokens")
+        for source, agent in self.agents.items():
+            sets = [name for name in self.data.eval_sets if source in (None, name)]
+            if (agent.max_context_tokens or math.inf) <= max(map(self.room_for_reply, [None, *sets])):
+                key = f"{self.agent_key(source)}.max_context_tokens"
+                raise ValueError(f"{key} leaves no room for a prompt beside max_new_tokens")
+        if algorithm.turn_weight and not any(agent.reward_path for agent in self.agents.values()):
+            raise ValueError(
+                "algorithm.turn_weight needs an agent.function or agent.environment that rewards its calls"
+            )
         if (name := self.eval.pass_on) and name not in names:
             raise ValueError(
                 f"eval.pass_on is {name!r}, but the rewards are named {', '.join(names) or '(there are none)'}"
@@ -104,8 +121,8 @@ class Config(Section):
                 f"algorithm.updates_per_step ({algorithm.updates_per_step}) must divide "
                 f"rollout.prompts_per_step ({rollout.prompts_per_step}), so that updates are equal"
             )
-        if algorithm.overlong_buffer > self.episode_tokens:
-            limit = "rollout.max_new_tokens" + " × agent.max_turns" * self.agent.is_on
+        if algorithm.overlong_buffer > min(map(self.episode_tokens_of, self.data.weights or [""])):
+            limit = "rollout.max_new_tokens" + " × agent.max_turns" * bool(self.agents)
             raise ValueError(f"algorithm.overlong_buffer cannot exceed {limit}")
         if self.colocated and rollout.lag:
             raise ValueError(
@@ -133,11 +150,11 @@ class Config(Section):
                     f"rewards.{index}.sources has {unknown[0]!r}, but the sources and evaluation sets are named "
                     f"{', '.join(known)}{did_you_mean(unknown[0], known)}"
                 )
-        if not self.rewards or self.agent.function or self.agent.environment:  # these may score every source
+        if not self.data.mixture or (self.teacher.is_on and not self.rewards):
             return
         weighted = [reward for reward in self.rewards if reward.weight] or self.rewards
         for name in (*self.data.weights, *self.data.eval_sets):
-            if not any(reward.covers(name) for reward in weighted):
+            if not self.agent_of(name).reward_path and not any(reward.covers(name) for reward in weighted):
                 raise ValueError(f"no reward with a weight has {name!r} among its sources, so it would get no score")
 
     @property
@@ -147,9 +164,38 @@ class Config(Section):
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        """Each reward's weight by its name. The last is that of an agent's function or environment, if there is one."""
-        own = self.agent.function or self.agent.environment
-        return weights_by_name((*self.rewards, RewardConfig(function=own)) if own else self.rewards)
+        """Each reward's weight by its name. The last are those of agents' functions and environments."""
+        return weights_by_name((*self.rewards, *(RewardConfig(function=path) for path in self._agent_reward_paths)))
+
+    @property
+    def agent_reward_names(self) -> dict[str, str]:
+        """The name of each function's or environment's own reward, by its path."""
+        return dict(zip(self._agent_reward_paths, list(self.reward_weights)[len(self.rewards) :], strict=True))
+
+    @property
+    def _agent_reward_paths(self) -> list[str]:
+        return list(dict.fromkeys(agent.reward_path for agent in self.agents.values() if agent.reward_path))
+
+    def agent_of(self, source: str | None) -> AgentConfig:
+        own = self.data.mixture.get(source or "")
+        return own.agent if own and own.agent else self.agent
+
+    def agent_key(self, source: str | None) -> str:
+        return "agent" if self.agent_of(source) is self.agent else f"data.mixture.{source}.agent"
+
+    @property
+    def agents(self) -> dict[str | None, AgentConfig]:
+        """The agent of each source that has one. Without a mixture, the only source is None."""
+        return {source: agent for source in self.data.source_names if (agent := self.agent_of(source)).is_on}
+
+    @property
+    def agent_paths(self) -> dict[str, str]:
+        """The path of each tool, environment and function that the run uses, by its key."""
+        return {
+            self.agent_key(source) + key.removeprefix("agent"): path
+            for source, agent in self.agents.items()
+            for key, path in agent.import_paths.items()
+        }
 
     @property
     def object_names(self) -> list[str]:
@@ -157,17 +203,33 @@ class Config(Section):
         names = [self.algorithm.objective, self.algorithm.advantage]
         if self.rollout.engine != "replay":
             names += [name for _, name in self.data.named_sources()]
-            names += [*(reward.function for reward in self.rewards), *self.agent.import_paths.values()]
+            names += [*(reward.function for reward in self.rewards), *self.agent_paths.values()]
         return list(filter(is_object, names))
 
     @property
     def episode_tokens(self) -> int:
         """The most that an episode can sample in training."""
-        return self.rollout.max_new_tokens * (self.agent.max_turns if self.agent.is_on else 1)
+        return max(map(self.episode_tokens_of, self.data.weights or [""]))
+
+    def episode_tokens_of(self, source: str | None) -> int:
+        agent = self.agent_of(source)
+        return self.rollout.max_new_tokens * (agent.max_turns if agent.is_on else 1)
 
     @property
     def longest_completion(self) -> int:
-        return max(self.rollout.max_new_tokens, self.eval.max_new_tokens or 0)
+        return max(map(self.room_for_reply, [None, *self.data.eval_sets]))
+
+    def room_for_reply(self, eval_set: str | None) -> int:
+        """The tokens to leave after a prompt of that set. Those of training leave room for `eval_split` too."""
+        own = self.data.eval_sets.get(eval_set or "")
+        return (own and own.max_new_tokens) or max(self.rollout.max_new_tokens, self.eval.max_new_tokens or 0)
+
+    def eval_of(self, name: str) -> EvalConfig:
+        """The `eval` section, with an evaluation set's own settings."""
+        own = self.data.eval_sets.get(name)
+        changes = own.model_dump(include=set(EvalConfig.model_fields), exclude_none=True) if own else {}
+        greedy = {"samples": 1, "top_p": 1.0, "top_k": None} if changes.get("temperature") == 0 else {}
+        return EvalConfig.model_validate(self.eval.model_dump() | greedy | changes)
 
     @property
     def importance_level(self) -> Literal["none", "token", "sequence"]:

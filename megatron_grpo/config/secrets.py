@@ -66,7 +66,7 @@ def without_secrets(settings: Any, found: list[Key] | None = None, key: Key = ()
 
 def advice(key: Key) -> str:
     cause = "looks like a secret, and the config is saved and shown; "
-    if key[0] in ("rewards", "agent"):
+    if key[0] == "rewards" or "agent" in key:
         return (
             cause
             + "put it in an environment variable, and write '${ITS_NAME}' as the value. If it is none, rename its key"

@@ -49,10 +49,10 @@ class Teacher:
         tokens.values[TEACHER_KL] = gap = student - tokens.value(TEACHER_LOGPROBS)
         tokens.advantages = tokens.advantages - self.config.teacher.coef * gap.nan_to_num(0.0)
 
-    def evaluate(self, groups: Sequence[Group], ranks: Ranks) -> dict[str, float | None]:
+    def evaluate(self, groups: Sequence[Group], temperature: float, ranks: Ranks) -> dict[str, float | None]:
         """The mean of (sampler − teacher) over the leaders' groups, at the evaluation's temperature. Collective."""
         if self.network:
-            gaps = self._gaps(self.network, groups)
+            gaps = self._gaps(self.network, groups, temperature)
         else:
             rows = [row for group in groups for episode in group for row in episode.rows]
             gaps = [
@@ -62,11 +62,11 @@ class Teacher:
         total, count = ranks.sum(torch.stack([joined.double().nansum(), (~joined.isnan()).sum()])).tolist()
         return {TEACHER_KL: total / count if count else None}
 
-    def _gaps(self, network: Network, groups: Sequence[Group]) -> list[torch.Tensor]:
+    def _gaps(self, network: Network, groups: Sequence[Group], temperature: float) -> list[torch.Tensor]:
         shares = network.ranks.from_leaders([describe(group, self.config) for group in groups])
         held = dict(enumerate(groups, sum(map(len, shares[: network.ranks.place.data]))))
         rollouts = Rollouts([header for share in shares for header in share], held)
         if not any(episode.loss_tokens for episode in rollouts.episodes):
             return []
-        scored = score_rollouts(network, self.config, rollouts, self.config.eval.temperature or 1.0)
+        scored = score_rollouts(network, self.config, rollouts, temperature or 1.0)
         return [batch.values[LOGPROBS] - logprobs for batch, logprobs in scored if batch.lengths]

@@ -41,35 +41,45 @@ def check_lengths(
     data: Data,
     codec: Codec,
     config: DataConfig,
-    limit: int,
+    room: int | Callable[[str | None, str | None], int],
     shard: tuple[int, int] = (0, 1),
     gather: Callable[[Any], list[Any]] = lambda value: [value],
     vocab_size: float = math.inf,
 ) -> tuple[Data, int]:
     """The data without overlong prompts, and an upper bound on the tokens of the longest one left.
 
+    `room` is the most tokens that fit, or a function of the evaluation set's name and the source's that gives them.
     `shard` is (this leader, leaders). All leaders return the same, or raise the same error.
     """
-    if limit < 1:
-        raise InputError("the model's context leaves no room for a prompt; lower rollout.max_new_tokens")
-    own_limit = config.max_prompt_tokens is not None and config.max_prompt_tokens <= limit
-    limit = min(limit, config.max_prompt_tokens or limit)
-    source = "data.max_prompt_tokens" if own_limit else "the model's context less the longest completion"
-    sets = [data.train, *data.eval.values()]
+    sets = dict([(None, data.train), *data.eval.items()])
     labels = ["data.train", *(f"the evaluation set {name}" for name in data.eval)]
-    meter = _Meter(codec, limit, vocab_size, stops_early=not config.drop_overlong)
-    shards = gather([meter.measure(prompts, range(shard[0], len(prompts), shard[1])) for prompts in sets])
+
+    def limit_of(name: str | None, source: str | None) -> int:
+        if (tokens := room(name, source) if callable(room) else room) < 1:
+            raise InputError("the model's context leaves no room for a prompt; lower rollout.max_new_tokens")
+        return min(tokens, config.max_prompt_tokens or tokens)
+
+    limits = [{source: limit_of(name, source) for source in prompts.spans} for name, prompts in sets.items()]
+    meters = (_Meter(codec, each, vocab_size, stops_early=not config.drop_overlong) for each in limits)
+    own_rows = [(prompts, range(shard[0], len(prompts), shard[1])) for prompts in sets.values()]
+    shards = gather([meter.measure(*rows) for meter, rows in zip(meters, own_rows, strict=True)])
 
     kept, longest, with_repeats = [], 0, data.with_repeats
     warnings: dict[str, str] = {}
-    for prompts, label, parts in zip(sets, labels, zip(*shards, strict=True), strict=True):
+    for prompts, label, of_set, parts in zip(sets.values(), labels, limits, zip(*shards, strict=True), strict=True):
         if errors := [part.error for part in parts if part.error]:
             raise InputError(errors[0])
         longest = max(longest, *(part.longest for part in parts))
         for part in parts:
             warnings = part.warnings | warnings
         if rows := [row for part in parts for row, _ in part.overlong]:
-            message = _describe_overlong(prompts, label, parts, f"{limit:,} ({source})")
+            limit = of_set[prompts[min(rows)].source]
+            cause = (
+                "data.max_prompt_tokens"
+                if limit == config.max_prompt_tokens
+                else "the model's context less the longest completion"
+            )
+            message = _describe_overlong(prompts, label, parts, f"{limit:,} ({cause})")
             if len(rows) == len(prompts):
                 raise InputError(f"{message}. No prompt fits")
             if not config.drop_overlong:
@@ -104,22 +114,23 @@ def _describe_overlong(prompts: PromptSet, label: str, parts: Sequence[_Measured
 @dataclass(frozen=True)
 class _Meter:
     codec: Codec
-    limit: int
+    limits: dict[str | None, int]  # by source
     vocab_size: float
     stops_early: bool
 
     def measure(self, prompts: PromptSet, rows: range) -> _Measured:
         result = _Measured(warnings=self.codec.warnings)
+        limits = [self.limits[source] for source, span in prompts.spans.items() for _ in span]
         try:
             doubtful: Sequence[int] = rows
             if len(prompts) > _EXACT_ROWS:
                 bound = TokenBound(self.codec, self.vocab_size)
-                bounds = [bound(prompts[row]) for row in rows]
-                doubtful = [row for row, tokens in zip(rows, bounds, strict=True) if tokens > self.limit]
-                result.longest = int(max((tokens for tokens in bounds if tokens <= self.limit), default=0))
+                bounds = {row: bound(prompts[row]) for row in rows}
+                doubtful = [row for row in rows if bounds[row] > limits[row]]
+                result.longest = int(max((bounds[row] for row in rows if bounds[row] <= limits[row]), default=0))
             counted = 0.0
             for row, tokens in self._count(prompts, doubtful):
-                if tokens <= self.limit:
+                if tokens <= limits[row]:
                     result.longest = max(result.longest, int(tokens))
                     continue
                 result.overlong.append((row, tokens))
@@ -152,7 +163,7 @@ class _Meter:
         for row, ids in zip(rows, self.codec.encode_batch([prompts[row] for row in rows]), strict=True):
             if not ids:
                 raise InputError(f"{prompts[row].origin}: this prompt is empty once it is tokenized")
-            if len(ids) <= self.limit and (largest := max(ids)) >= self.vocab_size:
+            if len(ids) <= max(self.limits.values()) and (largest := max(ids)) >= self.vocab_size:
                 raise InputError(
                     f"{prompts[row].origin}: this prompt has the token "
                     f"{self.codec.tokenizer.convert_ids_to_tokens(largest)!r} (id {largest}), past the model's "
@@ -184,7 +195,7 @@ class TokenBound:
         # Only an added token is spelled in the text as it is in the vocabulary. Any text may hold another.
         patterns = {re.escape(token) if token in added else "" for token in beyond}
         self._beyond = re.compile("|".join(patterns), re.IGNORECASE) if patterns else None
-        self._templates: dict[tuple[str, ...], float] = {}
+        self._templates: dict[tuple[str | None, ...], float] = {}
         self._thinking: set[tuple[str, ...]] = set()
 
     def __call__(self, prompt: Prompt) -> float:
@@ -201,17 +212,17 @@ class TokenBound:
             text = "".join(message["content"] for message in text)
         if self._beyond and self._beyond.search(text):
             return float("inf")
-        if roles not in self._templates:
-            self._templates[roles] = self._template_tokens(roles, prompt.origin)
+        if (key := (prompt.source, *roles)) not in self._templates:  # each source's agent has its own tools
+            self._templates[key] = self._template_tokens(roles, prompt)
         if text.isascii():
-            return self._templates[roles] + len(text)
+            return self._templates[key] + len(text)
         # A tokenizer may normalise first, and that can lengthen text.
-        return self._templates[roles] + max(len(form.encode()) for form in (text, unicodedata.normalize("NFKD", text)))
+        return self._templates[key] + max(len(form.encode()) for form in (text, unicodedata.normalize("NFKD", text)))
 
-    def _template_tokens(self, roles: tuple[str, ...], origin: str) -> float:
+    def _template_tokens(self, roles: tuple[str, ...], prompt: Prompt) -> float:
         marks = [f'Q{index}"Z' for index in range(max(len(roles), 1))]
         messages = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=False)]
-        probe = Prompt(messages or marks[0], {}, origin)
+        probe = Prompt(messages or marks[0], {}, prompt.origin, source=prompt.source)
         try:
             rendered, ids = self._codec.render(probe), self._codec.encode(probe)
         except InputError:  # the real prompt decides

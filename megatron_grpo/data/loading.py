@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from megatron_grpo.config.sections.data import DataConfig, Sources
+from megatron_grpo.config.sections.data import DataConfig, EvalSetConfig, Sources
 from megatron_grpo.data.latex import check_latex
 from megatron_grpo.data.overlap import PromptHistory, row_keys, shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
@@ -67,7 +67,9 @@ def load_data(config: DataConfig, seed: int, history: PromptHistory | None = Non
     else:
         raise InputError("data.train is required")
     check_latex(config)
-    sets = {name: _read(paths, config, name if config.mixture else None) for name, paths in config.eval_sets.items()}
+    sets = {
+        name: _read(own.path, config, name if config.mixture else None, own) for name, own in config.eval_sets.items()
+    }
     if not config.eval_split:
         return Data(train, sets, weights=config.weights)
     history, seed = history or PromptHistory(), seed if config.split_seed is None else config.split_seed
@@ -88,12 +90,11 @@ def load_data(config: DataConfig, seed: int, history: PromptHistory | None = Non
     )
 
 
-def _read(sources: Sources, config: DataConfig, name: str | None) -> PromptSet:
+def _read(sources: Sources, config: DataConfig, name: str | None, eval_set: EvalSetConfig | None = None) -> PromptSet:
     key, template = config.prompt_key, config.prompt_template
-    if (source_config := config.mixture.get(name or "")) and (
-        source_config.prompt_key or source_config.prompt_template
-    ):
-        key, template = source_config.prompt_key or key, source_config.prompt_template
+    for own in (config.mixture.get(name or ""), eval_set):
+        if own and (own.prompt_key or own.prompt_template):
+            key, template = own.prompt_key or key, own.prompt_template
     prompt_format = PromptFormat(key, template, config.tools_key, config.unseen_columns)
     with suppress(MemoryError), _collector_paused():
         return PromptSet.read(open_sources(sources, prompt_format.columns), prompt_format, name)

@@ -11,12 +11,18 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
+TRAINING = "train"  # the stream of seeds for training
 _BLOCK = 1024  # draws of a mixture that are worked out together
 
 
-def sample_seed(run_seed: int, draw: int, sample: int, stream: str = "train") -> int:
+def sample_seed(run_seed: int, draw: int, sample: int, stream: str = TRAINING) -> int:
     """A seed below 2**63. Streams, such as training and an evaluation set, are independent."""
     return _hash(f"{run_seed}/{draw}/{sample}/{stream}") >> 1
+
+
+def group_seed(run_seed: int, draw: int, stream: str) -> int:
+    """A seed below 2**31, which any library takes."""
+    return _hash(f"{run_seed}/{draw}/group/{stream}") >> 33
 
 
 @functools.lru_cache(maxsize=4096)  # each source of a mixture is in an epoch of its own

@@ -55,9 +55,9 @@ def _find_metric(config: Config, sets: Mapping[str, PromptSet]) -> _Metric:
     metric = config.checkpoint.best or ""
     known = {name: metric_names(config, name, prompts) for name, prompts in sets.items()}
     for name in sets:
-        # What a reward logs shows only in an evaluation's result.
-        logged = tuple(f"eval/{name}/logged/{reward}/" for reward in config.reward_weights)
-        if metric in known[name] or metric.startswith(logged):
+        # What a reward logs, and an agent's roles, show only in an evaluation's result.
+        later = [f"logged/{reward}/" for reward in config.reward_weights] + ["role/"] * bool(config.agents)
+        if metric in known[name] or metric.startswith(tuple(f"eval/{name}/{each}" for each in later)):
             key = metric.removeprefix(f"eval/{name}/")
             if mode := config.checkpoint.best_mode or natural_mode(key, config.reward_weights):
                 return _Metric(metric, name, key, mode)
@@ -89,7 +89,7 @@ class BestChoice:
         self._after = 0
         self._results: list[Result] = []  # those that can be compared with this launch's
         if metric:
-            conditions = fingerprint_conditions(config, sets[metric.set_name])
+            conditions = fingerprint_conditions(config, metric.set_name, sets[metric.set_name])
             if config.data.eval_split and metric.set_name == "held_out":
                 self._after = stage_began  # an earlier stage held out other rows
             first = self._after + 1 if self._after else 0
@@ -147,7 +147,7 @@ class BestChoice:
 
 def natural_mode(key: str, weights: Mapping[str, float]) -> Mode | None:
     """Which way a key of an evaluation is better. None for one that may be wanted either way, such as a length."""
-    key = re.sub(r"^source/[^/]+/", "", key)
+    key = re.sub(r"^(source|role)/[^/]+/", "", key)
     if key.startswith("reward/"):
         return "min" if weights.get(key.removeprefix("reward/"), 0) < 0 else "max"
     if key == "reward" or key.startswith(("pass@", "logged/")):

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from queue import SimpleQueue
@@ -15,7 +15,6 @@ from megatron_grpo.records import MAX_REWARD, Prompt, Score
 from megatron_grpo.rewards.gold import with_ground_truth
 from megatron_grpo.rewards.workers.calls import (
     GroupInput,
-    Outcome,
     Rating,
     RewardTraits,
     RunContext,
@@ -37,21 +36,19 @@ class Scorer:
         self,
         rewards: Sequence[RewardConfig],
         scoring: ScoringConfig,
-        agent_reward: str | None = None,
+        agent_rewards: Sequence[str] = (),
         is_optional: bool = False,
         context: RunContext | None = None,
     ) -> None:
-        """`agent_reward` names one more, of weight 1, which comes with each episode.
+        """`agent_rewards` name some more, of weight 1, which come with the episodes.
 
         With `is_optional`, or with no function, a group that gets no reward at all gets 0 and is not masked.
         """
         self.length = RunLength()  # for `trainer_state`; whoever knows it sets it
         self._is_optional, self._context = is_optional, context or RunContext()
-        self._rewards, self._timeout, self.agent_reward = tuple(rewards), scoring.timeout, agent_reward
+        self._rewards, self._timeout, self._agent_rewards = tuple(rewards), scoring.timeout, agent_rewards
         self.names = reward_names(rewards)
-        self.weights = weights_by_name(rewards)
-        if agent_reward:
-            self.weights[agent_reward] = 1.0
+        self.weights = weights_by_name(rewards) | dict.fromkeys(agent_rewards, 1.0)
         self._traits: list[RewardTraits] = []
         self._closed, self._starting, self._sharing = False, threading.Lock(), threading.Lock()
         self._workers: set[RewardWorker] = set()
@@ -87,7 +84,8 @@ class Scorer:
                 if not columns or columns.isdisjoint(names):
                     raise InputError(f"rewards.{index}: {problem}")
 
-    async def score_group(self, group: GroupInput, from_agent: Sequence[Outcome]) -> list[Score]:
+    async def score_group(self, group: GroupInput, from_agent: Mapping[str, list[Rating]] | None = None) -> list[Score]:
+        """`from_agent` has the ratings of the agent that ran the group, under the name of its reward."""
         calls = self._submit(group)
         all_done = asyncio.gather(*map(asyncio.wrap_future, calls), return_exceptions=True)
         try:
@@ -98,7 +96,7 @@ class Scorer:
             for call in calls:
                 call.cancel()
         self._check_open()
-        return self._scores(calls, from_agent)
+        return self._scores(calls, from_agent or {}, len(group.texts))
 
     def close(self) -> None:
         with self._starting:
@@ -192,12 +190,13 @@ class Scorer:
         self._traits = self._traits or traits
         return worker
 
-    def _scores(self, calls: list[Future[list[Rating]]], from_agent: Sequence[Outcome]) -> list[Score]:
+    def _scores(
+        self, calls: list[Future[list[Rating]]], from_agent: Mapping[str, list[Rating]], size: int
+    ) -> list[Score]:
         ratings = [call.result() for call in calls]
-        if self.agent_reward:
-            ratings.append(list(map(Rating, from_agent)))
+        ratings += [from_agent.get(name, [Rating(None)] * size) for name in self._agent_rewards]
         if (self._is_optional or not ratings) and all(one.outcome is None for each in ratings for one in each):
-            return [Score(0.0)] * len(from_agent)
+            return [Score(0.0)] * size
         return list(map(self._combine, zip(*ratings, strict=True)))
 
     def _combine(self, ratings: Sequence[Rating]) -> Score:

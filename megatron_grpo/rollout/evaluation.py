@@ -14,13 +14,22 @@ from megatron_grpo.credit.teacher import TEACHER_KL
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
-from megatron_grpo.rollout.groups import GroupRunner
-from megatron_grpo.rollout.summary import cost_keys, first_failures, pass_at_k, summarize_episodes, tally_means
+from megatron_grpo.rollout.groups import Draw, GroupRunner
+from megatron_grpo.rollout.summary import (
+    by_attempt,
+    cost_keys,
+    counted,
+    first_failures,
+    pass_at_k,
+    summarize_episodes,
+    tally_means,
+)
 from megatron_grpo.serving.service import Serving
 
 logger = logging.getLogger(__name__)
 
-MeasureGroups = Callable[[Sequence[Group]], Mapping[str, float | None]]  # metrics of the leaders' groups; collective
+# Metrics of the leaders' groups, which were sampled at that temperature. Collective.
+MeasureGroups = Callable[[Sequence[Group], float], Mapping[str, float | None]]
 SaveGroup = Callable[[int, Group], None]  # on a leader, with the prompt's place in its set
 
 _EPISODES_AT_ONCE = 65_536  # on a leader; each that waits takes some memory
@@ -51,17 +60,17 @@ def evaluate(
     `saving` is entered on every rank, with each set's name. Once `must_stop` holds on any rank, all return None.
     """
     sets = runner.task.data.eval if runner and ranks.is_first else {}
-    conditions = ranks.from_first({name: fingerprint_conditions(config, rows) for name, rows in sets.items()})
-    settings, results = config.eval, []
-    is_plain = (settings.temperature, settings.top_p, settings.top_k) == (1, 1, None)
-    if config.teacher.is_on and conditions and step == 0 and ranks.is_first and not is_plain:
+    conditions = ranks.from_first({name: fingerprint_conditions(config, name, rows) for name, rows in sets.items()})
+    results = []
+    is_plain = all((each.temperature, each.top_p, each.top_k) == (1, 1, None) for each in map(config.eval_of, sets))
+    if config.teacher.is_on and step == 0 and not is_plain:
         logger.warning(
             "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
         )
     for name in conditions:
         if ranks.max(must_stop()):  # before the sync, as a preemption may have ended the servers
             return None
-        headers, kept, groups = [], [], None
+        settings, headers, kept, groups = config.eval_of(name), [], [], None
         with (
             serving.sampling_at(step, must_stop),
             ranks.monitor.phase("eval"),
@@ -77,15 +86,15 @@ def evaluate(
             groups = [group for share in ranks.from_leaders(headers) for group in share]
         if groups is None:
             return None
-        episodes = [episode for group in groups for episode in group]
+        episodes = [episode for group in groups for episode in counted(group)]
         if ranks.is_first:
             for subject, cause in first_failures(episodes).items():
                 logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
         with ranks.monitor.phase("eval"):  # only now, as the models beside a colocated server were off their device
-            measured = measure(kept) if measure else {}
+            measured = measure(kept, settings.temperature) if measure else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
-        judged = _judged_by(pass_on, config, groups)
-        sizes = {"prompts": len(groups), "samples": config.eval.samples}
+        judged = _judged_by(pass_on, config, [[roles[0] for roles in by_attempt(group)] for group in groups])
+        sizes = {"prompts": len(groups), "samples": settings.samples}
         sizes |= {"judged_prompts": len(judged)} if len(judged) < len(groups) else {}
         results.append(
             {
@@ -103,11 +112,12 @@ def evaluate(
     return results
 
 
-def fingerprint_conditions(config: Config, prompts: PromptSet) -> str:
+def fingerprint_conditions(config: Config, name: str, prompts: PromptSet) -> str:
     """Two evaluations can be compared only if this is the same."""
-    settings = config.eval.model_dump(include={"samples", "temperature", "top_p", "top_k", "pass_reward", "pass_on"})
-    longest = config.eval.max_new_tokens or config.rollout.max_new_tokens
-    weights = sorted((name, weight) for name, weight in config.reward_weights.items() if weight)
+    own = config.eval_of(name)
+    settings = own.model_dump(include={"samples", "temperature", "top_p", "top_k", "pass_reward", "pass_on"})
+    longest = own.max_new_tokens or config.rollout.max_new_tokens
+    weights = sorted((reward, weight) for reward, weight in config.reward_weights.items() if weight)
     return hashlib.sha256(ascii([prompts.fingerprint, settings, longest, weights]).encode()).hexdigest()[:12]
 
 
@@ -120,11 +130,12 @@ def named_metrics(result: Mapping[str, Any]) -> dict[str, float]:
 def metric_names(config: Config, name: str, prompts: PromptSet) -> list[str]:
     """The numbers in a set's result that are known before any evaluation, from the summary of made-up episodes."""
     functions = dict(zip(config.reward_weights, config.rewards, strict=False))
-    counts, episodes = AgentCounts(1, 0, 0) if config.agent.is_on else None, []
+    episodes = []
     for source in prompts.spans:
+        counts = AgentCounts(1, 0, 0) if source in config.agents else None
         parts = {each: 0.0 for each in config.reward_weights if each not in functions or functions[each].covers(source)}
         episodes.append(EpisodeHeader(Score(0.0, parts), 1, 1, "stop", 0, counts, source))
-    judged = _judged_by(config.eval.pass_on, config, [[episode] * config.eval.samples for episode in episodes])
+    judged = _judged_by(config.eval.pass_on, config, [[episode] * config.eval_of(name).samples for episode in episodes])
     keys = [*(pass_at_k(judged, 1.0) if judged else ()), *summarize_episodes(episodes)]
     return [f"eval/{name}/{key}" for key in ([*keys, TEACHER_KL] if config.teacher.is_on else keys)]
 
@@ -178,7 +189,7 @@ def _complete_share(
 def _start_batches(
     config: Config, ranks: Ranks, runner: GroupRunner, name: str, step: int
 ) -> Iterator[Iterable[tuple[int, Future[Group]]]]:
-    settings, task = config.eval, runner.task
+    settings, task = config.eval_of(name), runner.task
     rows = task.data.eval[name]
     sampling = Sampling(
         max_new_tokens=settings.max_new_tokens or config.rollout.max_new_tokens,
@@ -192,6 +203,6 @@ def _start_batches(
     share, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
     for start in range(0, len(share), size):
         numbers = share[start : start + size]
-        prompts = [(number, rows[number]) for number in numbers]
+        prompts = [Draw(rows[number], number, step, number) for number in numbers]
         futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}", step)
         yield zip(numbers, futures, strict=True)

@@ -4,10 +4,21 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.json_values import shortened, to_json_value
@@ -18,8 +29,10 @@ from megatron_grpo.records import (
     MAX_REWARD,
     ROUTING,
     TEACHER_LOGPROBS,
+    TURN_ADVANTAGES,
     WEIGHT_VERSIONS,
     AgentCounts,
+    Call,
     Choices,
     DataRow,
     Episode,
@@ -38,6 +51,8 @@ _VALUE_TYPES = {
 
 # Without `fail_fast`, a long list of wrong values would cost an error object for each.
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]], Field(fail_fast=True)]
+_Reward = Annotated[float, Field(strict=True, ge=-MAX_REWARD, le=MAX_REWARD)]
+_CALLS = TypeAdapter(Annotated[list[tuple[StrictInt, StrictInt, _Reward | None]], Field(fail_fast=True)])
 
 
 class RolloutLine(BaseModel):
@@ -68,11 +83,13 @@ class RolloutLine(BaseModel):
     origin: str | None = None
     answer: Any = None
     source: str | None = None
-    metrics: dict[str, Annotated[float, Field(strict=True, ge=-MAX_REWARD, le=MAX_REWARD)] | None] | None = None
+    metrics: dict[str, _Reward | None] | None = None
     extras: dict[str, Any] | None = None
+    role: str | None = None
+    turns: Any = None  # see `calls`
 
     @field_validator(
-        "sampled_spans", "counts", "teacher_logprobs", "origin", "source", "metrics", "extras", mode="wrap"
+        "sampled_spans", "counts", "teacher_logprobs", "origin", "source", "metrics", "extras", "role", mode="wrap"
     )
     @classmethod
     def _ignore_another_form(cls, value: Any, read: Callable[[Any], Any]) -> Any:
@@ -113,6 +130,24 @@ class RolloutLine(BaseModel):
             name: each for name, each in fields.items() if each is not None and len(each) == len(self.completion_ids)
         }
         return {name: np.array(each, _VALUE_TYPES[name]) for name, each in whole.items()}
+
+    def calls(self) -> tuple[Call, ...]:
+        """Raises ValueError if `turns` is not in our form, as in a user's file that has such a field of its own."""
+        try:
+            calls = tuple(
+                Call(first, stop, each or 0.0) for first, stop, each in _CALLS.validate_python(self.turns or [])
+            )
+        except ValidationError:
+            raise ValueError(f"must be a list of [first, stop, reward], not {self.turns!r:.60}") from None
+        end = 0
+        for call in calls:
+            if not end <= call.first < call.stop <= len(self.completion_ids):
+                raise ValueError(
+                    f"has {list(call)}, which is empty, overlaps the call before it, or lies outside the "
+                    f"{len(self.completion_ids)} completion tokens"
+                )
+            end = call.stop
+        return calls
 
     def data_row(self) -> DataRow:
         """Without an `origin`, a `source` is a user's own field, and must not split the metrics."""
@@ -158,15 +193,18 @@ def format_group(
 ) -> Iterator[bytes]:
     answers = {id(episode.data_row.answer): episode.data_row.answer for episode in group}  # a live group has one
     answers = {key: shortened(to_json_value(answer), _MAX_ANSWER) for key, answer in answers.items()}
+    attempts = list(accumulate(not episode.joins_previous for episode in group))
     for index, episode in enumerate(group):
         origin, answer, source = episode.data_row
         logged = {"metrics": episode.score.metrics, "extras": episode.score.extras}
         is_trained = any(row.loss_tokens for row in episode.rows)
         for row in episode.rows:
+            gains = row.values.get(TURN_ADVANTAGES) if is_trained and row.calls else None
             record = {
                 "step": step,
                 "group": number,
-                "episode": index,
+                "episode": attempts[index] - 1,
+                **({"role": episode.role} if episode.role else {}),
                 **({"thinned": True} if thinned else {}),
                 "origin": to_json_value(origin),
                 **({"source": to_json_value(source)} if source else {}),
@@ -177,6 +215,8 @@ def format_group(
                 "prompt": row.prompt_text,
                 "completion": row.text,
                 **({"sampled_spans": row.sampled_spans} if row.sampled_spans else {}),
+                **({"turns": row.calls} if row.calls else {}),
+                **({} if gains is None else {TURN_ADVANTAGES: [gains[call.first].item() for call in row.calls]}),
                 **({"counts": episode.counts._asdict()} if episode.counts else {}),
                 "rewards": dict(episode.score.parts),
                 "failures": dict(episode.score.failures),
@@ -186,7 +226,7 @@ def format_group(
                 "completion_ids": row.completion_ids.tolist(),
                 "loss_mask": row.loss_mask.astype(int).tolist(),
                 **{WEIGHT_VERSIONS: None, LOGPROBS: None},  # every line has these two
-                **{name: _with_nulls(values) for name, values in row.values.items()},
+                **{name: _with_nulls(values) for name, values in row.values.items() if name != TURN_ADVANTAGES},
                 **({ROUTING: encode_choices(row.inputs[ROUTING])} if ROUTING in row.inputs else {}),
             }
             yield json.dumps(record, allow_nan=False).encode() + b"\n"
@@ -211,11 +251,28 @@ def _to_group(episodes: Sequence[Sequence[RolloutLine]], routed: Architecture | 
             prompt_text=_text(line.prompt),
             text=_text(line.completion),
             sampled_spans=line.sampled_spans,
+            calls=_calls_if_ours(line),
         )
 
     return tuple(
-        Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts, lines[0].data_row()) for lines in episodes
+        Episode(tuple(map(to_row, lines)), _score(lines), lines[0].counts, lines[0].data_row(), role, place > 0)
+        for all_lines in episodes
+        for place, (role, lines) in enumerate(_by_role(all_lines).items())
     )
+
+
+def _by_role(lines: Iterable[RolloutLine]) -> dict[str | None, list[RolloutLine]]:
+    by_role = defaultdict(list)
+    for line in lines:
+        by_role[line.role].append(line)
+    return by_role
+
+
+def _calls_if_ours(line: RolloutLine) -> tuple[Call, ...]:
+    """A replay that needs them has refused any other form before step 1."""
+    with suppress(ValueError):
+        return line.calls()
+    return ()
 
 
 def _score(lines: Sequence[RolloutLine]) -> Score:

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_grpo.chat.codec import Codec
-from megatron_grpo.data import sample_seed
+from megatron_grpo.data.sampler import TRAINING, group_seed, sample_seed
 from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
@@ -21,18 +21,25 @@ from megatron_grpo.records import (
     DataRow,
     Episode,
     Group,
+    Occasion,
     Prompt,
     Request,
     Row,
     Sample,
     Sampling,
-    Score,
 )
 from megatron_grpo.rewards.gold import gold_answer
-from megatron_grpo.rewards.workers.calls import GroupInput
-from megatron_grpo.rollout.shaping import masked, score_unfinished
+from megatron_grpo.rollout.group_scores import score_episodes
+from megatron_grpo.rollout.shaping import masked
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.telemetry.stopwatch import Stopwatch
+
+
+class Draw(NamedTuple):
+    prompt: Prompt
+    number: int  # which seeds it within its stream
+    step: int  # these two are as in `Occasion`
+    group: int
 
 
 class GroupRunner:
@@ -44,75 +51,47 @@ class GroupRunner:
         self._engine, self._seed, self._annotate = engine, seed, annotate
 
     def start(
-        self, prompts: Sequence[tuple[int, Prompt]], size: int, sampling: Sampling, stream: str, trained_steps: int
+        self, draws: Sequence[Draw], size: int, sampling: Sampling, stream: str, trained_steps: int
     ) -> list[Future[Group]]:
-        """Each prompt comes with the number that seeds it within `stream`."""
-
         # From the loop, so that all requests reach the engine together, and its batches do not depend on timing.
         async def launch() -> list[Future[Group]]:
-            groups = (self._run(number, prompt, size, sampling, stream, trained_steps) for number, prompt in prompts)
+            groups = (self._run(draw, size, sampling, stream, trained_steps) for draw in draws)
             return [asyncio.run_coroutine_threadsafe(group, asyncio.get_running_loop()) for group in groups]
 
         return self._engine.loop.run(launch())
 
-    async def _run(
-        self, number: int, prompt: Prompt, size: int, sampling: Sampling, stream: str, trained_steps: int
-    ) -> Group:
-        codec, agent = self.task.codec, self.task.agent
-        prompt, ids = replace(prompt, rendered=codec.render(prompt)), codec.encode(prompt)
-        array = np.array(ids, np.int32)
-        run = partial(agent.run, prompt) if agent else partial(_single_turn, codec, prompt, array)
+    async def _run(self, draw: Draw, size: int, sampling: Sampling, stream: str, trained_steps: int) -> Group:
+        codec, agent = self.task.codec, self.task.agents.get(draw.prompt.source)
+        prompt, ids = replace(draw.prompt, rendered=codec.render(draw.prompt)), codec.encode(draw.prompt)
+        array, shared_seed = np.array(ids, np.int32), group_seed(self._seed, draw.number, stream)
 
-        async def attempt(index: int) -> Attempt:
-            label = f"sample {index} of {stream} draw {number} ({prompt.origin})"
-            request = Request(label, ids, sampling, sample_seed(self._seed, number, index, stream))
+        async def play(index: int) -> list[Attempt]:
+            label = f"sample {index} of {stream} draw {draw.number} ({prompt.origin})"
+            request = Request(label, ids, sampling, sample_seed(self._seed, draw.number, index, stream))
             try:
-                return await run(request, self._sample)
+                if not agent:
+                    return [await _single_turn(codec, prompt, array, request, self._sample)]
+                occasion = Occasion(draw.step, draw.group, index, shared_seed, is_evaluation=stream != TRAINING)
+                return await agent.run(prompt, request, self._sample, occasion)
             except SampleError as error:
-                return Attempt((), failures={ENGINE: str(error)})
+                return [Attempt((), failures={ENGINE: str(error)})]
 
         try:
             with self.sampling_time.running():
-                attempts = await together(map(attempt, range(size)))
+                played = await together(map(play, range(size)))
         finally:
             if not self.sampling_time.is_running:
                 self._engine.forget_prefixes()
         with self.reward_time.running():
-            given = iter(await self._score(prompt, [each for each in attempts if not each.failures], trained_steps))
-        scores = [Score(None, failures=each.failures) if each.failures else next(given) for each in attempts]
-        if agent:
-            unfinished = [each.is_unfinished for each in attempts]
-            own_name = self.task.scorer.agent_reward
-            scores = score_unfinished(scores, unfinished, own_name, agent.config.unfinished_reward)
+            scores = iter(await score_episodes(self.task, prompt, played, trained_steps))
+        data_row = DataRow(prompt.origin, gold_answer(prompt.columns), prompt.source)
         episodes = [
-            Episode(
-                each.rows or _unanswered(prompt, array),
-                score,
-                each.counts,
-                DataRow(prompt.origin, gold_answer(prompt.columns), prompt.source),
-            )
-            for each, score in zip(attempts, scores, strict=True)
+            Episode(each.rows or _unanswered(prompt, array), next(scores), each.counts, data_row, each.role, place > 0)
+            for roles in played
+            for place, each in enumerate(roles)
         ]
         group = tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
         return await self._annotate(group) if self._annotate else group
-
-    async def _score(self, prompt: Prompt, attempts: Sequence[Attempt], trained_steps: int) -> list[Score]:
-        if not attempts:
-            return []
-        group = GroupInput(
-            prompt,
-            texts=[each.text for each in attempts],
-            completion_ids=[
-                [token for row in each.rows for token in row.completion_ids[row.loss_mask].tolist()]
-                for each in attempts
-            ],
-            finish_reasons=[str(each.rows[-1].finish_reason) for each in attempts],
-            messages=[each.messages for each in attempts if each.messages] or None,
-            environments=[each.environment for each in attempts if each.environment] or None,
-            conversation=self.task.conversation(prompt),
-            state=self.task.scorer.length.state_after(trained_steps),
-        )
-        return await self.task.scorer.score_group(group, [each.reward for each in attempts])
 
     async def _sample(self, request: Request) -> Completion:
         completion = await self._engine.sample(request)

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe
 from megatron_grpo.config import Config
-from megatron_grpo.credit.advantages import has_signal
+from megatron_grpo.credit.peers import teaches
+from megatron_grpo.data.sampler import TRAINING
 from megatron_grpo.errors import RunError
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import ENGINE, Group, Sampling
 from megatron_grpo.rollout.buffer import Buffer
-from megatron_grpo.rollout.groups import GroupRunner
+from megatron_grpo.rollout.groups import Draw, GroupRunner
 from megatron_grpo.rollout.reward_watch import RewardWatch
 from megatron_grpo.rollout.shaping import mask_truncated, penalize_overlong
 from megatron_grpo.rollout.source import Position
-from megatron_grpo.rollout.summary import cost_keys, count_unscored, summarize_rewards
+from megatron_grpo.rollout.summary import cost_keys, count_unscored, counted, summarize_rewards
 from megatron_grpo.serving.service import Serving
 
 logger = logging.getLogger(__name__)
@@ -79,16 +80,17 @@ class LiveRollouts:
             held = {index: self._shaped[draw] for index, draw in enumerate(draws) if draw in self._shaped}
             rollouts = Rollouts(self._remove(draws), held)
             if not rollout.streaming:
-                self._admit(min(rollout.lag, steps_left))
+                self._admit(step + 1, min(rollout.lag, steps_left))
         self._trained = step
         self._watch.observe(step, discarded + rollouts.headers)
         if rollout.max_refills:  # a group whose reward failed is among the first to be discarded
-            dropped = [episode for header in discarded for episode in header.episodes]
+            dropped = counted([episode for header in discarded for episode in header.episodes])
+            kept = counted(rollouts.episodes)
             lost = [episode for episode in dropped if episode.score.reward is None]
             self._metrics = {
-                **summarize_rewards(rollouts.episodes + lost, 1, cost_keys(self._config)),
+                **summarize_rewards(kept + lost, 1, cost_keys(self._config)),
                 "discarded_groups": len(discarded),
-                **count_unscored(dropped + rollouts.episodes),
+                **count_unscored(dropped + kept),
             }
         return rollouts
 
@@ -116,7 +118,7 @@ class LiveRollouts:
         discarded: list[GroupHeader] = []
         refills = self._config.rollout.max_refills
         while True:
-            self._admit(steps_admitted)
+            self._admit(step, steps_admitted)
             self._wait_until(lambda: self._buffer.choose(step) is not None)
             draws = self._buffer.choose(step)
             flat = [draw for draw in draws or () if self._finished[draw].is_flat]
@@ -125,18 +127,21 @@ class LiveRollouts:
             discarded += self._remove(flat)
             refills -= 1
 
-    def _admit(self, steps: int) -> None:
+    def _admit(self, next_step: int, steps: int) -> None:
         config, ranks = self._config, self._ranks
         draws = self._buffer.admit(steps, self._version)
         if self._runner and (local_draws := [draw for draw in draws if draw % ranks.layout.data == ranks.place.data]):
             rollout, task = config.rollout, self._runner.task
+            first = next_step * rollout.prompts_per_step
+            places = {draw: divmod(n, rollout.prompts_per_step) for n, draw in enumerate(self._buffer.untrained, first)}
             prompts = [
-                (draw, task.data.draw(draw - self._first_draw, config.seed, config.data)) for draw in local_draws
+                Draw(task.data.draw(draw - self._first_draw, config.seed, config.data), draw, *places[draw])
+                for draw in local_draws
             ]
             sampling = Sampling(
                 rollout.max_new_tokens, rollout.temperature, task.codec.stop_ids, stop_texts=rollout.stop
             )
-            futures = self._runner.start(prompts, rollout.group_size, sampling, "train", self._version)
+            futures = self._runner.start(prompts, rollout.group_size, sampling, TRAINING, self._version)
             self._running |= zip(local_draws, futures, strict=True)
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> bool:
@@ -170,7 +175,10 @@ class LiveRollouts:
     def _announce(self, groups: dict[int, Group]) -> None:
         self._shaped |= {draw: self._shape(group) for draw, group in groups.items()}
         finished = {
-            draw: _Finished(describe(self._shaped[draw], self._config), not has_signal([e.score.reward for e in group]))
+            draw: _Finished(
+                describe(self._shaped[draw], self._config),
+                is_flat=not teaches([episode.header() for episode in group], self._config.algorithm),
+            )
             for draw, group in groups.items()
         }
         for share in self._ranks.from_leaders(finished):
@@ -201,8 +209,8 @@ class LiveRollouts:
         self._buffer.give_up()
 
     def _shape(self, group: Group) -> Group:
-        algorithm = self._config.algorithm
-        return mask_truncated(penalize_overlong(group, algorithm, self._config.episode_tokens), algorithm)
+        algorithm, limit = self._config.algorithm, self._config.episode_tokens_of(group[0].data_row.source)
+        return mask_truncated(penalize_overlong(group, algorithm, limit), algorithm)
 
 
 def _lost_its_engine(ended: Future[Group]) -> bool:

@@ -82,14 +82,17 @@ def index_replay(config: Config, models: Models) -> list[RecordedStep]:
     assert source
     routed = routed_by_sampler(models.policy, config.algorithm.router_replay)
     steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed))
-    consistency = _ConsistencyCheck()
+    consistency, has_turns = _ConsistencyCheck(), False
     for path in _files(source, config.output_dir):
         for number, offset, text in _lines(path):
             line = parse_line(text, origin := f"{path}:{number}")
             _check_line(line, origin, config, models)
+            has_turns |= bool(line.turns)
             if line.teacher_logprobs and not config.teacher.is_on:
                 consistency.warn_once(origin, "its teacher_logprobs are used only if teacher.urls is set, to any URL")
             steps[line.step].add(line, consistency.check(line, origin), (path, number, offset))
+    if config.algorithm.turn_weight and steps and not has_turns:
+        raise InputError(f"{source}: no line has turns, so algorithm.turn_weight would have no effect")
     used = sorted(steps)[: config.train.steps]
     if len(used) < config.train.steps:
         advice = f"; set train.steps={len(used)}" if used else ""
@@ -120,8 +123,8 @@ class _ConsistencyCheck:
     """Lines that belong together must agree, or they are likely to be from different runs."""
 
     def __init__(self) -> None:
-        self._rewards: dict[tuple[int, int, int], tuple[float | None, str]] = {}
-        self._prompts: dict[tuple[int, int], int] = {}
+        self._rewards: dict[tuple[int, int, int, str | None], tuple[float | None, str]] = {}
+        self._prompts: dict[tuple[int, int, str | None], int] = {}
         self._rows: set[int] = set()
         self._warnings: set[str] = set()
 
@@ -129,19 +132,19 @@ class _ConsistencyCheck:
         """Whether an earlier line is of the same episode."""
         prompt = hash(tuple(line.prompt_ids))
         if line.episode is None:
-            if self._prompts.setdefault((line.step, line.group), prompt) != prompt:
+            if self._prompts.setdefault((line.step, line.group, line.role), prompt) != prompt:
                 self.warn_once(
                     origin,
                     "prompt_ids differ from an earlier line's of its group. It has no `episode`, so it is trained as "
                     "an episode of its own",
                 )
             return False
-        episode = (line.step, line.group, line.episode)
+        episode = (line.step, line.group, line.episode, line.role)
         reward, first = self._rewards.setdefault(episode, (line.reward, origin))
         if reward != line.reward:
             raise InputError(
                 f"{origin}: reward is {line.reward}, but {first} has {reward} for the same step, group and episode; "
-                "the rows of an episode carry one reward"
+                "the rows of an episode carry one reward, or one for each role"
             )
         if (row := hash((episode, prompt, *line.completion_ids))) in self._rows:
             self.warn_once(origin, "it repeats an earlier row of its episode, and both are trained on")
@@ -167,6 +170,11 @@ def _check_line(line: RolloutLine, origin: str, config: Config, models: Models) 
     model.check_length(tokens := len(line.prompt_ids) + len(line.completion_ids), f"{origin}: the sequence")
     for role, frozen in models.frozen.items():
         frozen.check_length(tokens, f"{origin}: for the {role}, the sequence")
+    if config.algorithm.turn_weight:
+        try:
+            line.calls()
+        except ValueError as error:
+            raise InputError(f"{origin}: turns {error}") from None
     if config.teacher.urls and line.mask().any():
         _check_teacher_logprobs(line, origin)
     if line.logprobs is None and config.importance_level != "none" and line.mask().any():

@@ -9,7 +9,7 @@ from megatron_grpo.batching.headers import GroupHeader
 from megatron_grpo.config import Config
 from megatron_grpo.errors import RunError
 from megatron_grpo.records import AGENT, ENGINE, Score
-from megatron_grpo.rollout.summary import first_failures
+from megatron_grpo.rollout.summary import counted, first_failures
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class RewardWatch:
 
     def observe(self, step: int, groups: Sequence[GroupHeader]) -> None:
         """`groups` are all that the step drew, discarded ones included."""
-        episodes = [episode for group in groups for episode in group.episodes]
+        episodes = counted([episode for group in groups for episode in group.episodes])
         for name, cause in first_failures(episodes).items():
             if self._warns and name not in self._reported:
                 logger.warning("step %d: %s failed: %s", step, name, cause)

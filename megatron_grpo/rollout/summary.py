@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megatron_grpo.batching.headers import Rollouts
 from megatron_grpo.config import Config
-from megatron_grpo.credit.advantages import has_signal
+from megatron_grpo.credit.peers import teaches
 from megatron_grpo.records import AGENT, ENGINE, EpisodeHeader
 
 Episodes = Sequence[EpisodeHeader]
@@ -59,6 +59,22 @@ class EpisodeValues(NamedTuple):
         return Tally(fmean(self.found), min(self.found), max(self.found), self.episodes - missing, missing)
 
 
+def counted(episodes: Episodes) -> list[EpisodeHeader]:
+    """Without the roles that are not trained on, which were not lost. Each episode keeps one role at least."""
+    return [each for roles in by_attempt(episodes) for each in roles]
+
+
+def by_attempt(episodes: Episodes) -> list[list[EpisodeHeader]]:
+    """The roles of each attempt that count. Its calls without a role come first, if they are among them."""
+    attempts: list[list[EpisodeHeader]] = []
+    for episode in episodes:
+        if not episode.joins_previous:
+            attempts.append([])
+        attempts[-1].append(episode)
+    ordered = (sorted(roles, key=lambda each: each.role is not None) for roles in attempts)
+    return [[e for e in roles if e.score.reward is not None or e.score.failures] or roles[:1] for roles in ordered]
+
+
 def summarize_episodes(episodes: Episodes, min_sources: int = 2, costs: Collection[str] = ()) -> dict[str, Any]:
     """Each source gets metrics of its own, if there are `min_sources` of them. For `costs`, see `cost_keys`."""
     rewards = [episode.score.reward for episode in episodes if episode.score.reward is not None]
@@ -71,7 +87,7 @@ def summarize_episodes(episodes: Episodes, min_sources: int = 2, costs: Collecti
     }
     if counts := [episode.counts for episode in episodes if episode.counts]:
         metrics["tool_failures"] = sum(each.tool_failures for each in counts)
-    for prefix, of_source in _by_source(episodes, min_sources).items():
+    for prefix, of_source in _shares(episodes, min_sources).items():
         metrics[f"{prefix}share"] = len(of_source) / len(episodes)
         metrics[f"{prefix}completion_length"] = _lengths(of_source).mean()
     return metrics
@@ -80,7 +96,7 @@ def summarize_episodes(episodes: Episodes, min_sources: int = 2, costs: Collecti
 def summarize_rewards(episodes: Episodes, min_sources: int, costs: Collection[str]) -> dict[str, Any]:
     """Each mean reward, and under `unscored` how many episodes gave it no value, if any did."""
     metrics: dict[str, Any] = {}
-    for prefix, share in {"": episodes, **_by_source(episodes, min_sources)}.items():
+    for prefix, share in {"": episodes, **_shares(episodes, min_sources)}.items():
         for key, values in _reward_values(share).items():
             if values.found or key == "reward" or not prefix:
                 metrics[prefix + key] = values.mean_with_lost(lower_is_better=key in costs)
@@ -102,7 +118,7 @@ def cost_keys(config: Config) -> set[str]:
 def tally_means(episodes: Episodes) -> dict[str, dict[str, float]]:
     """A `Tally` for each mean of `summarize_episodes`."""
     by_key = _reward_values(episodes) | _other_values(episodes)
-    for prefix, of_source in _by_source(episodes, 2).items():
+    for prefix, of_source in _shares(episodes, 2).items():
         of_this = _reward_values(of_source) | {"completion_length": _lengths(of_source)}
         by_key |= {prefix + key: values for key, values in of_this.items()}
     return {key: values.tally()._asdict() for key, values in sorted(by_key.items()) if values.found}
@@ -157,13 +173,15 @@ def _ran_to_its_end(episode: EpisodeHeader) -> bool:
     return episode.score.failures.keys().isdisjoint((ENGINE, AGENT))
 
 
-def _by_source(episodes: Episodes, min_sources: int) -> dict[str, Episodes]:
-    """Each source's episodes, under the prefix of its metrics."""
-    by_source = defaultdict(list)
+def _shares(episodes: Episodes, min_sources: int) -> dict[str, Episodes]:
+    """Each source's episodes and each role's, under the prefix of their metrics."""
+    by_source, by_role = defaultdict(list), defaultdict(list)
     for episode in episodes:
         if episode.source is not None:
             by_source[f"source/{episode.source}/"].append(episode)
-    return dict(sorted(by_source.items())) if len(by_source) >= min_sources else {}
+        if episode.role is not None:
+            by_role[f"role/{episode.role}/"].append(episode)
+    return dict([*(sorted(by_source.items()) if len(by_source) >= min_sources else ()), *sorted(by_role.items())])
 
 
 def count_unscored(episodes: Sequence[EpisodeHeader]) -> dict[str, int]:
@@ -180,10 +198,9 @@ def count_unscored(episodes: Sequence[EpisodeHeader]) -> dict[str, int]:
 def summarize_step(step: int, rollouts: Rollouts, config: Config) -> dict[str, Any]:
     replayed = config.rollout.engine == "replay"
     versions = [episode.weight_version for episode in rollouts.episodes if episode.weight_version is not None]
-    rewards = [[episode.score.reward for episode in header.episodes] for header in rollouts.headers]
     return {
-        **summarize_episodes(rollouts.episodes, min_sources=1, costs=cost_keys(config)),
-        "zero_advantage_groups": fmean(not has_signal(group) for group in rewards),
+        **summarize_episodes(counted(rollouts.episodes), min_sources=1, costs=cost_keys(config)),
+        "zero_advantage_groups": fmean(not teaches(each.episodes, config.algorithm) for each in rollouts.headers),
         "staleness": step - 1 - min(versions) if versions and not replayed else None,
     }
 

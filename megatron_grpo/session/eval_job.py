@@ -27,6 +27,7 @@ from megatron_grpo.outputs.rollout_files import saving_completions
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
+from megatron_grpo.records import Group
 from megatron_grpo.rollout.evaluation import MeasureGroups, evaluate
 from megatron_grpo.rollout.task import open_task, run_length
 from megatron_grpo.session.assembly import Assembly
@@ -155,5 +156,8 @@ def _teaching(
     from megatron_grpo.backend.groups import megatron_groups
     from megatron_grpo.backend.network import Network
 
+    def measure(groups: Sequence[Group], temperature: float) -> dict[str, float | None]:
+        return Teacher(config, Network(frozen[TEACHER], config, ranks, dtype)).evaluate(groups, temperature, ranks)
+
     with megatron_groups(ranks, 1):
-        yield lambda groups: Teacher(config, Network(frozen[TEACHER], config, ranks, dtype)).evaluate(groups, ranks)
+        yield measure

@@ -116,7 +116,7 @@ def _require_untouched_inputs(config: Config, source: ModelSource) -> None:
     if replay := config.rollout.replay_path:
         folder.require_untouched("rollout.replay_path", [replay])
     folder.require_untouched("rewards", filter(None, (source_file(reward.function) for reward in config.rewards)))
-    folder.require_untouched("agent", filter(None, map(source_file, config.agent.import_paths.values())))
+    folder.require_untouched("agent", filter(None, map(source_file, config.agent_paths.values())))
     folder.require_untouched("model.path", [source.folder])
 
 
@@ -129,7 +129,7 @@ def _files(name: str) -> list[Path]:
 def _fingerprinted(inputs: Inputs) -> Inputs:
     identity = model_identity(inputs.source)
     sources = {"the files at model.path": ", ".join(sorted(identity))} | (
-        code_sources(inputs.config.rewards, inputs.config.agent) if inputs.task else {}
+        code_sources(inputs.config) if inputs.task else {}
     )
     if inputs.source.adapter:
         identity["lora"] = adapter_identity(inputs.source.adapter)

@@ -55,8 +55,9 @@ def find_unscorable(config: Config, task: Task, with_training: bool) -> Iterator
 
 def _find_problem(config: Config, task: Task, rows: PromptSet, kinds: _Kinds) -> str | None:
     rewards = [reward for reward in config.rewards if reward.weight and reward.covers(rows[0].source)]
-    problems = _lacking_columns(rewards, rows, has_agent_reward=len(task.scorer.weights) > len(config.rewards))
-    if not problems and not config.agent.is_on and any(reward.function not in BUILT_INS for reward in rewards):
+    agent = task.agents.get(rows[0].source)
+    problems = _lacking_columns(rewards, rows, has_agent_reward=bool(agent and agent.reward_name))
+    if not problems and not agent and any(reward.function not in BUILT_INS for reward in rewards):
         problems = _fails_a_trial(config, task, rows, kinds)
     return next(iter(problems), None)
 

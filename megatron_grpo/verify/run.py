@@ -63,7 +63,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
             source = replace(source, adapter=random_adapter(adapter, source.architecture))
         config = _for_one_update(config, source)
         assembly = Assembly(config, source, ranks, stack)
-        longest = min(agent.MAX_TOKENS if config.agent.is_on else subject.MAX_TOKENS, source.architecture.max_positions)
+        longest = min(agent.MAX_TOKENS if config.agents else subject.MAX_TOKENS, source.architecture.max_positions)
         serving = None if skipped else assembly.serving(longest, recovers=False)
         learner = assembly.learner(frozen)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
@@ -83,7 +83,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         if serving:
             serving.connect(learner.policy.weights, learner)
             findings += check_engine(serving, learner, plain, groups, limit)
-            if config.agent.is_on:
+            if config.agents:
                 findings += check_agent(serving, plain, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
             if ranks.is_first:

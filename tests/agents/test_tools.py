@@ -11,7 +11,7 @@ from megatron_grpo.agents.processes import pool
 from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT, AgentCounts
-from megatron_grpo.rewards.workers.calls import GroupInput
+from megatron_grpo.rewards.workers.calls import GroupInput, Rating
 from tests.support.agents.stage import OLD_MISTRAL, PROGRAMS, Script, agent_config, call, staged, trained
 from tests.support.runs import is_gone, wait_for
 
@@ -194,11 +194,13 @@ def test_a_trl_environment_is_new_for_each_episode_and_rewards_can_read_it(count
         attempt, script = counter.play(*[call("increment")] * calls, "Done.")
         attempts.append(attempt)
     assert "Count. Reach 4.<|im_end|>" in script.seen(0)
-    assert [tool["function"]["name"] for tool in counter.task.agent.description.tools] == ["add", "freeze", "increment"]
+    assert [tool["function"]["name"] for tool in counter.agent.description.tools] == ["add", "freeze", "increment"]
     assert list(map(results, attempts)) == [["2", "4"], ["2"]]
     snapshots = [attempt.environment for attempt in attempts]
     group = GroupInput(counter.task.data.train[0], ["", ""], [[], []], ["stop"] * 2, None, snapshots)
-    scores = counter.loop.run(counter.task.scorer.score_group(group, [attempt.reward for attempt in attempts]))
+    scores = counter.loop.run(
+        counter.task.scorer.score_group(group, {"Counter": [Rating(each.reward) for each in attempts]})
+    )
     assert [(s.reward, s.parts) for s in scores] == [
         (3, {"counted": 4, "Counter": 1}),
         (1, {"counted": 2, "Counter": 0}),
@@ -209,7 +211,7 @@ def test_a_reward_gets_the_list_that_a_tool_returned_and_the_model_its_text(tmp_
     with staged(tmp_path, {"tools": [f"{PROGRAMS}:query"]}, rewards=[{"function": f"{PROGRAMS}:rows_seen"}]) as stage:
         attempt, script = stage.play(call("query"), "Done.")
         group = GroupInput(stage.task.data.train[0], [""], [[]], ["stop"], [attempt.messages])
-        assert stage.loop.run(stage.task.scorer.score_group(group, [None]))[0].reward == 1
+        assert stage.loop.run(stage.task.scorer.score_group(group))[0].reward == 1
     assert "[('ash', datetime.date(2020, 1, 2))]" in script.seen()
 
 

@@ -261,7 +261,7 @@ def test_a_change_in_a_file_that_a_reward_imports_is_a_change_of_the_reward(live
     for change in (files, {"unused.py": ""}, {"lib/limits.py": "LIMIT = 2"}):
         for name, text in change.items():
             (tmp_path / name).write_text(text)
-        seen.append(code_sources(config.rewards, config.agent))
+        seen.append(code_sources(config))
     assert seen[0] == seen[1] != seen[2]
 
 

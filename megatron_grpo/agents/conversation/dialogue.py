@@ -2,15 +2,23 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import NamedTuple
 
 from megatron_grpo.agents.conversation.context import Context
 from megatron_grpo.agents.conversation.fitting import fit_reply, fit_roles, require_paired_results
 from megatron_grpo.agents.conversation.history import History, Item, SampledReply, TooLongError
-from megatron_grpo.agents.conversation.transcript import Chain, Recognized, Transcript, add_call, to_rows
+from megatron_grpo.agents.conversation.transcript import (
+    Chain,
+    Recognized,
+    Transcript,
+    add_call,
+    in_order_of_calls,
+    to_rows,
+)
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.parsing.replies import Parsed, ReplyParser
@@ -53,6 +61,17 @@ class Chat:
             )
 
 
+@dataclass
+class _Speaker:
+    """What one role has seen and said."""
+
+    context: Context
+    transcript: Transcript = field(default_factory=Transcript)
+    chains: list[Chain] = field(default_factory=list)
+    tool_calls: int = 0
+    tool_failures: int = 0
+
+
 class Dialogue:
     """Calls may overlap. One that is cancelled leaves no trace, so that its retry is as if it were the first."""
 
@@ -60,10 +79,8 @@ class Dialogue:
         """`opening` is the request that a run without an agent would make."""
         self.chat, self.opening, self._sample = chat, opening, sample
         self.ran_out: LimitError | None = None  # unless a later call succeeded
-        self.tool_calls = self.tool_failures = 0
-        self._transcript, self._context = Transcript(), Context(chat.history, chat.max_tokens)
-        self._chains: list[Chain] = []
-        self._turns = 0
+        self.calls: list[tuple[str | None, str | None]] = []  # the role and reply id of each, as they were answered
+        self._speakers: dict[str | None, _Speaker] = {}
         self._spelled: tuple[list[int], str] = [], ""
         self._seeds: set[int] = set()  # of the calls that were made, or are running
         self._settled = asyncio.Event()
@@ -86,8 +103,8 @@ class Dialogue:
         An agent's result names `role` and `reply_id` to reward this call.
         """
         await self._wait_for_turns(samples)
-        earlier_refusal = self.ran_out
-        conversation, ids = self._encode(messages, tools)
+        earlier_refusal, speaker = self.ran_out, self._speaker(role)
+        conversation, ids = self._encode(speaker, messages, tools)
         usual = self.opening.sampling
         most = min(usual.max_new_tokens, max_new_tokens or usual.max_new_tokens, self.chat.max_tokens - len(ids))
         sampling = replace(usual, max_new_tokens=most, stop_texts=(*usual.stop_texts, *stop))
@@ -107,27 +124,32 @@ class Dialogue:
             message = _without_stop(_with_call_ids(message, seed), stop)
             turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids)))
             replies.append(self.chat.history.reply(message, completion.ids, tools))
-            add_call(self._chains, ids, completion)
-            self._turns += 1
-            self.tool_calls += len(message.get("tool_calls", ()))
-            if malformed:
-                self.tool_calls += 1
-                self.tool_failures += 1
-        self._transcript.add(conversation, replies)
+            add_call(speaker.chains, len(self.calls), ids, completion)
+            self.calls.append((role, reply_id))
+            speaker.tool_calls += len(message.get("tool_calls", ())) + bool(malformed)
+            speaker.tool_failures += bool(malformed)
+        speaker.transcript.add(conversation, replies)
         if self.ran_out is earlier_refusal:
             self.ran_out = None
         return turns
 
-    def attempt(self) -> Attempt:
+    def attempt(self, role: str | None = None, rewards: Mapping[int, float] | None = None) -> Attempt:
+        """One role's part. With `rewards`, by each call's place in `calls`, its rows have the calls in that order."""
+        speaker, codec = self._speaker(role), self.chat.codec
+        chains = speaker.chains if rewards is None else in_order_of_calls(speaker.chains)
         return Attempt(
-            rows=to_rows(self._chains, self.chat.codec, bool(self.ran_out)),
-            text=self.chat.codec.decode(self._chains[-1].calls[-1][1].ids) if self._chains else "",
-            messages=self._transcript.messages,
-            counts=AgentCounts(self._turns, self.tool_calls, self.tool_failures),
+            rows=to_rows(chains, codec, bool(self.ran_out), rewards or {}),
+            text=codec.decode(chains[-1].calls[-1].completion.ids) if chains else "",
+            messages=speaker.transcript.messages,
+            counts=AgentCounts(sum(len(chain.calls) for chain in chains), speaker.tool_calls, speaker.tool_failures),
+            role=role,
         )
 
+    def count_tool_failure(self) -> None:
+        self._speaker(None).tool_failures += 1
+
     def require_turns(self, wanted: int = 1) -> None:
-        if (left := self.chat.max_turns - self._turns) < wanted:
+        if (left := self.chat.max_turns - len(self.calls)) < wanted:
             message = f"the episode has {left} of its {self.chat.max_turns} calls of the model left (agent.max_turns)"
             self.ran_out = LimitError("max_turns_exceeded", message)
             raise self.ran_out
@@ -147,19 +169,28 @@ class Dialogue:
             self._settled.clear()
             await self._settled.wait()
 
-    def _encode(self, messages: Sequence[Message], tools: list[Tool] | None) -> tuple[Recognized, list[int]]:
+    def _speaker(self, role: str | None) -> _Speaker:
+        if role is not None and not re.fullmatch(r"[\w .-]{1,64}", role):
+            raise ConversationError(f"a role names metrics, so use up to 64 letters, digits, _, - and .: {role!r:.80}")
+        if role not in self._speakers:
+            self._speakers[role] = _Speaker(Context(self.chat.history, self.chat.max_tokens))
+        return self._speakers[role]
+
+    def _encode(
+        self, speaker: _Speaker, messages: Sequence[Message], tools: list[Tool] | None
+    ) -> tuple[Recognized, list[int]]:
         size = "far more"
         try:
             if len(messages) >= self.chat.max_tokens:  # each takes a token at least
                 raise TooLongError
             messages = fit_roles(messages, self.chat.history)
-            if not self._turns:
-                self._context.trust(messages)
-            conversation = self._transcript.recognize(messages)
+            if not self.calls:
+                speaker.context.trust(messages)
+            conversation = speaker.transcript.recognize(messages)
             new = slice(conversation.already_added, None)
             require_paired_results(messages[new])
             conversation.items[new] = map(self._fit, conversation.items[new])
-            ids = self._context.encode(conversation.items, tools)
+            ids = speaker.context.encode(conversation.items, tools)
             if ids and len(ids) < self.chat.max_tokens:
                 return conversation, ids
             size = str(len(ids))
@@ -211,7 +242,7 @@ def _with_call_ids(message: Message, seed: int) -> Message:
 
 
 def _without_stop(message: Message, stop: Sequence[str]) -> Message:
-    for field in message.keys() & {"content", *REASONING_FIELDS}:
-        if found := [place for place in map(message[field].find, stop) if place >= 0]:
-            message = message | {field: message[field][: min(found)]}
+    for name in message.keys() & {"content", *REASONING_FIELDS}:
+        if found := [place for place in map(message[name].find, stop) if place >= 0]:
+            message = message | {name: message[name][: min(found)]}
     return message

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from megatron_grpo.agents.conversation.history import SampledReply
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.template import REASONING_FIELDS, reasoning_of
-from megatron_grpo.records import Completion, Message, Row
+from megatron_grpo.records import Call, Completion, Message, Row
 
 
 class Recognized(NamedTuple):
@@ -75,16 +76,22 @@ def _content(message: Message) -> str:
     return json.dumps(written, sort_keys=True, default=str)
 
 
+class ChainedCall(NamedTuple):
+    number: int  # among all the calls of its episode
+    prompt_length: int
+    completion: Completion
+
+
 @dataclass(eq=False)
 class Chain:
     """The calls of one row."""
 
     ids: list[int]  # of the last call's prompt and reply
-    calls: list[tuple[int, Completion]]  # each with the length of its prompt
+    calls: list[ChainedCall]
 
     def leads_to(self, prompt_ids: list[int], completion: Completion) -> bool:
         """Whether a call continues these ids and their routing. Recomputing a context can change its routing."""
-        start, last = self.calls[-1]
+        _, start, last = self.calls[-1]
         if prompt_ids[start : len(self.ids)] != last.ids:  # quick, and rules out most
             return False
         before, now = last.routing, completion.routing
@@ -92,34 +99,46 @@ class Chain:
         return is_routed_alike and prompt_ids[: len(self.ids)] == self.ids
 
 
-def add_call(chains: list[Chain], prompt_ids: list[int], completion: Completion) -> None:
+def add_call(chains: list[Chain], number: int, prompt_ids: list[int], completion: Completion) -> None:
     """Add a call to the longest chain that it continues, or to a new one. That chain becomes the last."""
     extended = (chain for chain in chains if chain.leads_to(prompt_ids, completion))
-    if chain := max(extended, key=lambda chain: chain.calls[-1][0], default=None):
+    if chain := max(extended, key=lambda chain: chain.calls[-1].prompt_length, default=None):
         chains.remove(chain)
     chain = chain or Chain([], [])
     chain.ids = prompt_ids + completion.ids
-    chain.calls.append((len(prompt_ids), completion))
+    chain.calls.append(ChainedCall(number, len(prompt_ids), completion))
     chains.append(chain)
 
 
-def to_rows(chains: Sequence[Chain], codec: Codec, ran_out: bool) -> tuple[Row, ...]:
-    """The last row holds the last call, and counts as cut off if the episode `ran_out` of turns or context."""
-    rows = [_join(chain, codec) for chain in chains]
+def in_order_of_calls(chains: Iterable[Chain]) -> list[Chain]:
+    """Cut each chain wherever another's call came between two of its own."""
+    calls = sorted(((call, chain) for chain in chains for call in chain.calls), key=lambda pair: pair[0].number)
+    runs = [(chain, [call for call, _ in run]) for chain, run in groupby(calls, lambda pair: pair[1])]
+    return [Chain(chain.ids[: run[-1].prompt_length] + run[-1].completion.ids, run) for chain, run in runs]
+
+
+def to_rows(chains: Sequence[Chain], codec: Codec, ran_out: bool, rewards: Mapping[int, float]) -> tuple[Row, ...]:
+    """The last row holds the last call, and counts as cut off if the episode `ran_out` of turns or context.
+
+    `rewards` are those of single calls, by their numbers.
+    """
+    rows = [_join(chain, codec, rewards) for chain in chains]
     return (*rows[:-1], replace(rows[-1], finish_reason="length")) if rows and ran_out else tuple(rows)
 
 
-def _join(chain: Chain, codec: Codec) -> Row:
-    prompt = chain.ids[: chain.calls[0][0]]
+def _join(chain: Chain, codec: Codec, rewards: Mapping[int, float]) -> Row:
+    prompt, calls = chain.ids[: chain.calls[0].prompt_length], []
     logprobs: list[float] = []
     versions: list[int] = []
     texts, spans, end = [], list[tuple[int, int]](), 0
-    for prompt_length, completion in chain.calls:
+    for number, prompt_length, completion in chain.calls:
         context = chain.ids[len(prompt) + len(logprobs) : prompt_length]
         logprobs += [math.nan] * len(context) + completion.logprobs
+        calls.append(Call(prompt_length - len(prompt), len(logprobs), rewards.get(number, 0.0)))
         versions += completion.versions[:1] * len(context) + completion.versions
         texts += [codec.spell(context), codec.decode(completion.ids)]
         spans.append((start := end + len(texts[-2]), end := start + len(texts[-1])))
-    joined = replace(chain.calls[-1][1], ids=chain.ids[len(prompt) :], logprobs=logprobs, versions=versions)
+    joined = replace(chain.calls[-1].completion, ids=chain.ids[len(prompt) :], logprobs=logprobs, versions=versions)
     loss_mask, text = np.isfinite(logprobs), "".join(texts)
-    return Row.from_completion(np.array(prompt, np.int32), joined, loss_mask, codec.spell(prompt), text, tuple(spans))
+    row = Row.from_completion(np.array(prompt, np.int32), joined, loss_mask, codec.spell(prompt), text)
+    return replace(row, sampled_spans=tuple(spans), calls=tuple(calls))

@@ -48,11 +48,11 @@ class _Children:
         self._connection = connection
         self.alive: set[int] = set()
         self._deadlines: dict[int, float] = {}
-        self._generators: list[Generators] = []
+        self._generators = Generators()
 
     def share(self, imports: list[Import]) -> None:
-        import_all(imports)
-        self._generators.append(Generators())
+        with self._generators.finding():
+            import_all(imports)
         gc.freeze()  # a collection would write to every object, and so copy the memory that the processes share
 
     def fork(self) -> int:
@@ -73,9 +73,8 @@ class _Children:
                 die_with_parent(host)
                 outlast_stop_signals()
                 forget_inherited_cleanups()
-                for generators in self._generators:
-                    generators.seed(secrets.randbits(63))
-                answer_questions(channel)
+                self._generators.seed(secrets.randbits(63))
+                answer_questions(channel, self._generators)
             finally:
                 os._exit(1)
 

@@ -46,8 +46,9 @@ class TimedOutError(AgentError):
 
 
 class Processes:
-    def __init__(self, config: AgentConfig, warns: bool) -> None:
-        self.config, self.host, self._warns = config, Host(), warns
+    def __init__(self, config: AgentConfig, warns: bool, pools: int = 1) -> None:
+        """`pools` is the number of agents in the run, which share the memory."""
+        self.config, self.host, self._warns, self._pools = config, Host(), warns, pools
         self._idle: list[Process] = []
         self._has_warned = False
 
@@ -92,7 +93,8 @@ class Processes:
         self.host.close()
 
     def _set_limits(self, loaded: Loaded) -> None:
-        places = self.config.concurrency or max(1, min(_USUAL_CONCURRENCY, host_share() // loaded.own_bytes))
+        fitting = host_share() // self._pools // loaded.own_bytes
+        places = self.config.concurrency or max(1, min(_USUAL_CONCURRENCY, fitting))
         if self._warns and not self.config.concurrency and places < _USUAL_CONCURRENCY:
             logger.warning(
                 "each process of the agent takes %d MiB for its import, so %d episodes run at once. Set "
@@ -101,7 +103,7 @@ class Processes:
                 places,
             )
         # A socket to each process, and a function's connection to the endpoint.
-        reserve_open_files("agent.concurrency", places * (2 if self.config.function else 1))
+        reserve_open_files("agent.concurrency", self._pools * places * (2 if self.config.function else 1))
         core_seconds = (psutil.cpu_count() or 1) * max(loaded.seconds, _WAVE_SECONDS)
         self._places = asyncio.Semaphore(places)
         self._importing = asyncio.Semaphore(math.ceil(core_seconds / max(loaded.cpu_seconds, 1e-3)))

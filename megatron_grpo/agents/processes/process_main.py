@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
+from megatron_grpo.agents.processes.generators import Generators
 from megatron_grpo.agents.processes.libraries import Import, recording_imports
 from megatron_grpo.agents.processes.program import Program
 from megatron_grpo.config.sections.agent import AgentConfig
@@ -45,14 +46,14 @@ class _Interrupted(KeyboardInterrupt):
     """Libraries that retry on every other error let this one through."""
 
 
-def answer_questions(channel: socket.socket) -> None:
+def answer_questions(channel: socket.socket, generators: Generators) -> None:
     """Each (method, arguments) gets ("result", value) or ("failure", cause), and before it perhaps ("stood", place).
 
     The first method is `load`. Any other is the `Program`'s, and None asks the process to exit.
     """
     questions, handle = channel.makefile("rb"), channel.fileno()
     os.register_at_fork(after_in_child=lambda: os.close(handle) if channel.detach() >= 0 else None)
-    process = _Responder(channel)
+    process = _Responder(channel, generators)
     try:
         while (question := pickle.load(questions))[0]:
             process.answer(*question)
@@ -61,8 +62,8 @@ def answer_questions(channel: socket.socket) -> None:
 
 
 class _Responder:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._may_interrupt = channel, False
+    def __init__(self, channel: socket.socket, generators: Generators) -> None:
+        self._channel, self._generators, self._may_interrupt = channel, generators, False
         self._program: Program | None = None
         self._has_environment = False
         self._giving_up: threading.Timer | None = None
@@ -86,7 +87,7 @@ class _Responder:
         started, self._has_environment = (time.monotonic(), time.process_time()), bool(config.environment)
         try:
             with recording_imports(config.preload) as imports:
-                self._program = Program(config)
+                self._program = Program(config, self._generators)
         except InputError as error:
             raise MisuseError(str(error)) from error
         if not measures:

@@ -4,17 +4,16 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from megatron_grpo.agents.limits import Unfinished, blame_policy
 from megatron_grpo.agents.processes.generators import Generators
+from megatron_grpo.agents.results import Result, numbers_in, read_result
 from megatron_grpo.config.secrets import with_secrets
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Message, Prompt
-from megatron_grpo.rewards.workers.calling import to_outcome
-from megatron_grpo.rewards.workers.calls import Outcome
+from megatron_grpo.records import Message, Occasion, Prompt
 from megatron_grpo.rewards.workers.snapshots import pickled_copy, take_snapshot
 from megatron_grpo.usercode.failures import FAILURES, MisuseError, hide_secrets
 from megatron_grpo.usercode.importing import Signature, load_function
@@ -49,21 +48,25 @@ class _Settings(dict[str, Any]):
 class Program:
     """The methods without an underscore are those that the trainer asks for."""
 
-    def __init__(self, config: AgentConfig) -> None:
-        self._config = config
-        loaded = {key: _load(key, path) for key, path in config.import_paths.items()}
+    def __init__(self, config: AgentConfig, generators: Generators) -> None:
+        self._config, self._generators = config, generators
+        with generators.finding():
+            loaded = {key: _load(key, path) for key, path in config.import_paths.items()}
         self._function, self._factory = loaded.pop("agent.function", None), loaded.pop("agent.environment", None)
         self._functions = list(loaded.values())
         methods = {name for name in ("init", "step", "reset") if hasattr(self._factory, name)}
         self._reads_text = methods == {"init", "step"}
         self._environment: Any = None
-        self._step_rewards: list[Outcome] = []
+        self._step_rewards: list[Any] = []
         self._loop = asyncio.Runner()  # one for all calls: async clients are bound to theirs
-        self._generators = Generators()
 
     def describe(self) -> Description:
         if self._function:
-            return Description([], True, False, _required(self._function, "base_url", "api_key", "model"))
+            kwargs, signature = with_secrets(self._config.function_kwargs), Signature(self._function)
+            if not signature.takes_any and (unknown := [name for name in kwargs if name not in signature.named]):
+                raise MisuseError(f"agent.function_kwargs has {unknown[0]!r}, which the function does not take")
+            given = ("base_url", "api_key", "model", *Occasion._fields, *kwargs)
+            return Description([], True, False, _required(self._function, *given))
         if self._reads_text:
             if self._functions:
                 raise MisuseError("a SkyRL-gym environment runs its own tools; remove agent.tools")
@@ -75,33 +78,38 @@ class Program:
                 raise MisuseError(
                     "agent.environment needs the method reset, as in TRL, or init and step, as in SkyRL-gym"
                 )
-            columns = _required(self._environment.reset)
+            columns = _required(self._environment.reset, *Occasion._fields)
         schemas = list(map(_schema, self._tools().values()))
         return Description(schemas, hasattr(self._environment, "get_reward"), False, columns)
 
-    def run(self, seed: int, prompt: Prompt, endpoint: dict[str, str]) -> Outcome | Unfinished:
+    def run(self, seed: int, occasion: Occasion, prompt: Prompt, endpoint: dict[str, str]) -> Result | str | Unfinished:
         assert self._function
         self._generators.seed(seed)
+        arguments = _arguments(self._function, occasion, prompt) | with_secrets(self._config.function_kwargs)
         try:
-            return to_outcome(self._call_with_named(self._function, _row(prompt) | endpoint))
+            return read_result(self._call_with_named(self._function, arguments | endpoint))
         except Exception as error:
             if unfinished := blame_policy(error):
                 return unfinished
             raise
 
-    def begin(self, seed: int, prompt: Prompt, messages: list[Message]) -> list[Message]:
-        """The messages that the model first sees."""
-        self._generators.seed(seed)
+    def begin(self, seed: int, occasion: Occasion, prompt: Prompt, messages: list[Message]) -> list[Message]:
+        """The messages that the model first sees. All the environments of a group draw the same task."""
+        self._generators.seed(occasion.seed if self._factory else seed)
         self._environment, self._step_rewards = None, []
         if not self._factory:
             return messages
         if self._reads_text:
-            extras = dict(prompt.columns) | {"max_turns": prompt.columns.get("max_turns") or self._config.max_turns}
+            usual = {"max_turns": self._config.max_turns, "seed": occasion.seed}
+            extras = dict(prompt.columns) | {
+                key: each for key, each in usual.items() if prompt.columns.get(key) is None
+            }
             arguments = {"env_config": _Settings(self._kwargs()), "extras": extras}
             self._environment = self._call_with_named(self._factory, arguments)
             return _to_messages(self._call(self._environment.init, messages)[0], "init")
         self._environment = self._factory(**self._kwargs())
-        if (observation := self._call_with_named(self._environment.reset, _row(prompt))) is not None:
+        reset = self._environment.reset
+        if (observation := self._call_with_named(reset, _arguments(reset, occasion, prompt))) is not None:
             users = [message for message in messages if message["role"] == "user"] or messages
             users[-1]["content"] += _to_text(observation)
         return messages
@@ -120,19 +128,17 @@ class Program:
         result = self._call(self._environment.step, text)
         if not isinstance(result, Mapping) or not result.keys() >= {"observations", "reward", "done"}:
             raise MisuseError(f"step returned {result!r:.60}, not a mapping with observations, reward and done")
-        self._step_rewards.append(to_outcome(result["reward"]))
+        self._step_rewards.append(result["reward"])
         kept = result.get("postprocessed_action")
         return text if kept is None else str(kept), _to_messages(result["observations"], "step"), bool(result["done"])
 
-    def finish(self, wants_snapshot: bool) -> tuple[Outcome, bytes | None]:
-        environment, reward = self._environment, None
-        if self._reads_text:
-            scores = [each for each in self._step_rewards if isinstance(each, float)]
-            causes = (each for each in self._step_rewards if isinstance(each, str))
-            reward = next(causes, sum(scores) if scores else None)
-        elif hasattr(environment, "get_reward"):
-            reward = to_outcome(self._call(environment.get_reward))
-        return reward, take_snapshot(environment) if wants_snapshot and self._factory else None
+    def finish(self, wants_snapshot: bool) -> tuple[Result | str, bytes | None]:
+        environment = self._environment
+        if not self._reads_text:
+            result = read_result(self._call(environment.get_reward) if hasattr(environment, "get_reward") else None)
+        elif isinstance(result := read_result({"turns": self._step_rewards}), Result):
+            result = replace(result, metrics=numbers_in(self._call(getattr(environment, "get_metrics", dict))))
+        return result, take_snapshot(environment) if wants_snapshot and self._factory else None
 
     def close(self) -> None:
         """Close the environment, however the episode ended."""
@@ -195,8 +201,12 @@ def _required(function: Callable[..., Any], *given: str) -> list[str]:
     return [name for name in Signature(function).required if name not in ("prompt", *given)]
 
 
-def _row(prompt: Prompt) -> dict[str, Any]:
-    return {**prompt.columns, "prompt": prompt.content}
+def _arguments(function: Callable[..., Any], occasion: Occasion, prompt: Prompt) -> dict[str, Any]:
+    """The row, and what the function names of the occasion. A column of such a name comes first."""
+    named = Signature(function).named
+    facts = {name: each for name, each in occasion._asdict().items() if name in named}
+    unclaimed = {name: each for name, each in facts.items() if prompt.columns.get(name) is None}
+    return {**prompt.columns, **unclaimed, "prompt": prompt.content}
 
 
 def _is_closer(close: Any) -> bool:

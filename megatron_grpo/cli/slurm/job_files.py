@@ -35,7 +35,7 @@ def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
         yield "rollout.replay_path", str(config.rollout.replay_path)
     else:
         functions |= {f"rewards.{i}": import_path_of(reward.function) for i, reward in enumerate(config.rewards)}
-        functions |= config.agent.import_paths
+        functions |= config.agent_paths
         for index, reward in enumerate(config.rewards):
             if reward.function == "reward_model":
                 models[f"rewards.{index}.kwargs.path"] = reward.kwargs["path"]

@@ -17,7 +17,9 @@ class AgentConfig(Section):
     environment_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for that class. SkyRL-gym's gets them as `env_config`."""
     function: Annotated[str | None, Location.FUNCTION] = None
-    """Your own agent, which talks to an OpenAI-compatible endpoint."""
+    """Your own agent, which talks to an endpoint with OpenAI's and Anthropic's APIs."""
+    function_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for that function."""
     max_turns: int = Field(8, ge=1, le=10_000)
     """Calls of the model in an episode. `rollout.max_new_tokens` limits each."""
     max_context_tokens: int | None = Field(None, ge=2)
@@ -39,6 +41,8 @@ class AgentConfig(Section):
             raise ValueError("function runs its own tools, so it cannot be combined with tools or environment")
         if self.environment_kwargs and not self.environment:
             raise ValueError("environment_kwargs needs environment")
+        if self.function_kwargs and not self.function:
+            raise ValueError("function_kwargs needs function")
         for key, path in self.import_paths.items():
             if not all(path.rpartition(":")) or path.startswith("__main__:"):
                 raise ValueError(
@@ -52,6 +56,11 @@ class AgentConfig(Section):
         named = {"agent.environment": self.environment, "agent.function": self.function}
         tools = {f"agent.tools.{index}": path for index, path in enumerate(self.tools)}
         return tools | {key: path for key, path in named.items() if path is not None}
+
+    @property
+    def reward_path(self) -> str | None:
+        """The code that may give a reward of its own."""
+        return self.function or self.environment
 
     @property
     def is_on(self) -> bool:

@@ -5,9 +5,10 @@ import string
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
-from megatron_grpo.config.sections.base import Location, Section
+from megatron_grpo.config.sections.agent import AgentConfig
+from megatron_grpo.config.sections.base import MAX_NEW_TOKENS, MAX_SAMPLES, Location, Section
 
 Sources = str | tuple[str, ...]
 
@@ -38,6 +39,32 @@ class SourceConfig(Section):
     """The column with its prompts, in place of `data.prompt_key` and `data.prompt_template`."""
     prompt_template: _Template | None = None
     """Or its own template."""
+    agent: AgentConfig | None = None
+    """In place of the run's whole `agent` section. `{}` gives the source no agent."""
+
+
+class EvalSetConfig(Section):
+    """An evaluation set with settings of its own. A key that is null is as in `data` or `eval`."""
+
+    path: Annotated[Sources, Location.SOURCE] = Field(min_length=1)
+    """Written like `data.train`."""
+    prompt_key: str | None = Field(None, min_length=1)
+    """The column with its prompts."""
+    prompt_template: _Template | None = None
+    """Or its own template."""
+    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
+    """Completions for each prompt."""
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy, and takes one sample whatever `eval` says."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Nucleus sampling."""
+    top_k: int | None = Field(None, ge=1)
+    """Sample from this many tokens at most."""
+    max_new_tokens: int | None = Field(None, ge=1, le=MAX_NEW_TOKENS)
+    """The longest completion."""
+
+
+_EVAL_SETS = TypeAdapter(dict[str, EvalSetConfig], config=ConfigDict(defer_build=True))
 
 
 class DataConfig(Section):
@@ -47,8 +74,8 @@ class DataConfig(Section):
     """A file, a folder, a glob, `hub:NAME:SPLIT` or `generated:NAME`, or a list of them."""
     mixture: dict[str, SourceConfig] = Field(default_factory=dict)
     """In place of `train`: several sources by name, each with a weight and metrics of its own."""
-    eval: Annotated[Sources | dict[str, Sources] | None, Location.SOURCE] = None
-    """One evaluation set, written like `train`, or several as `name: source`."""
+    eval: Annotated[Sources | dict[str, Sources | EvalSetConfig] | None, Location.SOURCE] = None
+    """One evaluation set, written like `train`, or several as `name: source` or `name: {path: source, ...}`."""
     eval_split: int = Field(0, ge=0)
     """Hold this many rows of `train`, or of each source of `mixture`, out for evaluation."""
     split_seed: int | None = Field(None, ge=0)
@@ -80,6 +107,14 @@ class DataConfig(Section):
     drop_overlong: bool = False
     """Drop longer prompts, instead of stopping before step 1. Prompts are never cut."""
 
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _read_sets(cls, sets: Any) -> Any:
+        """Give one message for a mistake in a set, in place of one for each type that `eval` may have."""
+        if not isinstance(sets, dict):
+            return sets
+        return sets | _EVAL_SETS.validate_python({name: each for name, each in sets.items() if isinstance(each, dict)})
+
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
         if self.eval_split and isinstance(self.eval, dict) and "held_out" in self.eval:
@@ -98,14 +133,28 @@ class DataConfig(Section):
         return {name: source.weight for name, source in sorted(self.mixture.items()) if source.weight}
 
     @property
-    def eval_sets(self) -> dict[str, Sources]:
-        """The sources of each evaluation set, apart from the one that `eval_split` makes."""
+    def evaluated(self) -> list[str]:
+        """The names of all the evaluation sets."""
+        return [*self.eval_sets, *["held_out"] * bool(self.eval_split)]
+
+    @property
+    def source_names(self) -> list[str | None]:
+        """Each `Prompt.source` that the run's rows have."""
+        return list(dict.fromkeys([*self.weights, *self.eval_sets])) if self.mixture else [None]
+
+    @property
+    def eval_sets(self) -> dict[str, EvalSetConfig]:
+        """Each evaluation set, apart from the one that `eval_split` makes."""
         named = self.eval if isinstance(self.eval, dict) else {"eval": self.eval}
-        return {name: sources for name, sources in named.items() if sources}
+        return {
+            name: each if isinstance(each, EvalSetConfig) else EvalSetConfig(path=each)
+            for name, each in named.items()
+            if each
+        }
 
     def named_sources(self) -> Iterator[tuple[str, str]]:
         """Each file, glob or other source that a run reads, after its key."""
         mixed = [(f"data.mixture.{name}", self.mixture[name].path) for name in self.weights]
-        evaluated = [("data.eval", sources) for sources in self.eval_sets.values()]
+        evaluated = [("data.eval", each.path) for each in self.eval_sets.values()]
         for key, sources in [("data.train", self.train), *mixed, *evaluated]:
             yield from ((key, name) for name in ([sources] if isinstance(sources, str) else sources or ()))

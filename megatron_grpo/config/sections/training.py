@@ -160,6 +160,10 @@ class AlgorithmConfig(Section):
     """Divide by the standard deviation of the group's rewards, of the step's, or by nothing."""
     whiten_advantages: Literal["none", "step", "update"] = "none"
     """Then normalise over the loss tokens of the step or of the update."""
+    turn_weight: float = Field(0.0, ge=0)
+    """Each call of an agent gains this times its standardised return, which sums the rewards of single calls."""
+    turn_discount: float = Field(1.0, ge=0, le=1)
+    """In that return, the factor for each later call."""
     clip_low: float = Field(0.2, ge=0, le=1)
     """The ratio is clipped below at 1 − clip_low."""
     clip_high: float = Field(0.2, ge=0)

@@ -63,7 +63,8 @@ class VllmEngine(Engine):
         self._asleep = False
         self._scratch = ExitStack()
         check_temperature(config.rollout.temperature)
-        check_temperature(config.eval.temperature)
+        for name in config.data.evaluated:
+            check_temperature(config.eval_of(name).temperature)
         self.loop = BackgroundLoop()
         try:
             self._connect()

@@ -126,8 +126,8 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
     size, tensor = _element_size(config.model, on_gpu=True), config.vllm.tensor
     per_token = sum(layer.mixer.served_cache(tensor) for layer in model.layers)
     tokens = prompt_tokens + config.longest_completion
-    if config.agent.is_on:
-        tokens = config.agent.max_context_tokens or model.max_positions
+    contexts = [agent.max_context_tokens or model.max_positions for agent in config.agents.values()]
+    tokens = max(contexts if len(contexts) == len(config.data.source_names) else [tokens, *contexts])
     return size * model.parameter_count // tensor, size * per_token * tokens + model.state_bytes // tensor
 
 
@@ -140,9 +140,11 @@ def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -
 
 def _row_growth(config: Config, prompt_tokens: int) -> int:
     """The most tokens after a prompt. Without a stated context, what tools return is unknown and left out."""
-    if config.agent.is_on and config.agent.max_context_tokens:
-        return max(0, config.agent.max_context_tokens - prompt_tokens)
-    return config.episode_tokens
+    contexts = {source: agent.max_context_tokens for source, agent in config.agents.items()}
+    return max(
+        max(0, context - prompt_tokens) if (context := contexts.get(source)) else config.episode_tokens_of(source)
+        for source in config.data.source_names
+    )
 
 
 def _element_size(config: ModelConfig, on_gpu: bool) -> int:

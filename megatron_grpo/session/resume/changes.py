@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_grpo.config.sections.agent import AgentConfig
-from megatron_grpo.config.sections.rewards import RewardConfig
+from megatron_grpo.config import Config
 from megatron_grpo.migrations import CHANGED_DEFAULTS
 from megatron_grpo.usercode.code_files import source_file, with_imported_files
 from megatron_grpo.usercode.passed_objects import code_digest, is_object
@@ -17,7 +16,6 @@ _IRRELEVANT = {
     "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"}
     | {"cut_stage_short", "unseen_columns"},
     "rollout": {"max_sequences", "cache_gib", "bucket_mib", "max_refills", "replay_path"},
-    "agent": {"concurrency", "preload", "tools", "environment", "function"},  # the last three, without their folders
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
 }
 
@@ -30,10 +28,10 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], prefix: 
             yield f"{prefix}{key}: {json.dumps(before[key])} -> {json.dumps(now[key])}"
 
 
-def code_sources(rewards: Sequence[RewardConfig], agent: AgentConfig) -> dict[str, str]:
+def code_sources(config: Config) -> dict[str, str]:
     """A digest of the file that defines each reward, tool or agent, with the user's files that it imports."""
-    functions = {f"rewards[{index}]": reward.function for index, reward in enumerate(rewards)}
-    digests = {key: _code_digest(function) for key, function in (functions | agent.import_paths).items()}
+    functions = {f"rewards[{index}]": reward.function for index, reward in enumerate(config.rewards)}
+    digests = {key: _code_digest(function) for key, function in (functions | config.agent_paths).items()}
     return {f"the code of {key}": digest for key, digest in digests.items() if digest}
 
 
@@ -57,11 +55,18 @@ def rollout_settings(settings: Mapping[str, Any], has_failures: bool) -> dict[st
     shaping["seed"] = settings["seed"]
     # A reward's file may move with the run.
     shaping["rewards"] = [reward | {"function": Path(reward["function"]).name} for reward in settings["rewards"]]
-    agent = settings["agent"]
-    shaping["agent"] |= {key: agent[key] and Path(agent[key]).name for key in ("environment", "function")}
-    shaping["agent"]["tools"] = [Path(tool).name for tool in agent["tools"]]
+    shaping["agent"] = _agent_settings(settings["agent"])
+    for name, source in settings["data"]["mixture"].items():
+        shaping[f"data.mixture.{name}.agent"] = source.get("agent") and _agent_settings(source["agent"])
     if settings["rollout"]["engine"] == "vllm":
         shaping["vllm.extra_args"] = settings["vllm"]["extra_args"]
     if has_failures:
         shaping["scoring"] = settings["scoring"]  # a longer timeout may mend them
     return shaping
+
+
+def _agent_settings(agent: Mapping[str, Any]) -> dict[str, Any]:
+    """Its files count without their folders."""
+    files = {key: agent[key] and Path(agent[key]).name for key in ("environment", "function")}
+    shaping = {key: value for key, value in agent.items() if key not in ("concurrency", "preload")}
+    return shaping | files | {"tools": [Path(tool).name for tool in agent["tools"]]}

@@ -201,7 +201,7 @@ def test_an_environment_is_closed_however_its_episode_ends_and_close_is_no_tool(
     rows = [{"prompt": how} for how in ("finish", "raise", "hang", "stick")]
     agent = {"environment": f"{write(tmp_path, SESSIONS)}:Session", "timeout": 2, "max_turns": 2}
     with staged(tmp_path, agent, rows) as stage:
-        assert [tool["function"]["name"] for tool in stage.task.agent.description.tools] == ["serve"]
+        assert [tool["function"]["name"] for tool in stage.agent.description.tools] == ["serve"]
         attempts = []
         for row, reply in [(0, "Done."), (0, call("close")), (1, "Done."), (2, "Done."), (3, "Done.")]:
             attempts.append(stage.play(reply, row=row)[0])

@@ -71,7 +71,7 @@ def test_a_reward_in_a_module_has_a_digest_and_a_built_in_has_none(live):
         {"function": name} for name in ("math_answer", "tests.support.custom:high_tokens", "absent.module:grade")
     ]
     config = parse_config(live(rewards=rewards))
-    assert list(code_sources(config.rewards, config.agent)) == ["the code of rewards[1]"]
+    assert list(code_sources(config)) == ["the code of rewards[1]"]
 
 
 def test_saved_rollouts_are_drawn_again_after_an_edit_of_the_reward_and_a_finished_run_names_changes(

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from megatron_grpo.config import parse_config
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.models import open_model
-from megatron_grpo.records import Completion, Request, Sampling
+from megatron_grpo.records import Completion, Occasion, Request, Sampling
 from megatron_grpo.rollout.task import open_task
 from tests.support.recorded import merged, write_jsonl
 from tests.support.tiny import SIZES
@@ -143,9 +143,18 @@ class Stage:
     def __init__(self, task, loop):
         self.task, self.codec, self.loop = task, task.codec, loop
 
-    def episode(self, sample, row=0, **settings):
+    @property
+    def agent(self):
+        return self.task.agents[None]
+
+    async def episode(self, sample, row=0, **settings):
+        """Its first role."""
+        return (await self.roles(sample, row, **settings))[0]
+
+    def roles(self, sample, row=0, **settings):
         prompt = self.task.data.train[row]
-        return self.task.agent.run(prompt, opening(self.codec, self.codec.encode(prompt), **settings), sample)
+        request = opening(self.codec, self.codec.encode(prompt), **settings)
+        return self.agent.run(prompt, request, sample, Occasion(seed=request.seed))
 
     def play(self, *replies, row=0, seconds=0.0, **settings):
         script = Script(self.codec, *replies, seconds=seconds)

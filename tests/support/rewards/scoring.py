@@ -30,7 +30,7 @@ def group(content="p", texts=("a", "bb"), **columns):
 
 def score_groups(scorer, groups):
     """Score all at once, as a step does."""
-    return asyncio.run(together(scorer.score_group(each, [None] * len(each.texts)) for each in groups))
+    return asyncio.run(together(scorer.score_group(each) for each in groups))
 
 
 def totals(scorer, *groups):
