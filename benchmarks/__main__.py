@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import agents, head, host, planner, sampler, training, whole_run, workload
+from benchmarks import agents, head, host, planner, sampler, sandbox, training, whole_run, workload
 from megatron_grpo.kernels.choice import choose_kernels
 
 IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
@@ -23,6 +23,7 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "dense": training.dense,
     "host": host.host,
     "agents": agents.agents,
+    "unit_tests": sandbox.beside_bare_interpreters,
 }
 NAMES = ("head", *IN_PROCESS, "step", "gsm8k", "long", "tools", "scaling", "streaming", "trees", "traffic", "balance")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")

@@ -56,8 +56,10 @@ class _Tester:
             return _Trial(prompt, self._score(prompt, [_NO_ANSWER]), None)
         gold = str(gold[0] if isinstance(gold, list) and gold else gold)
         shown = self._score(prompt, [gold, _NO_ANSWER])
-        for form in _FORMS:
-            texts = [form.format(gold), form.format(_spoiled(gold))]
+        pairs = [[form.format(gold), form.format(_spoiled(gold))] for form in _FORMS]
+        if any(each.function == "unit_tests" and each.covers(prompt.source) for each in self.config.rewards):
+            pairs.insert(0, [gold if "```" in gold else f"```python\n{gold}\n```", _NO_ANSWER])
+        for texts in pairs:
             scores = shown | self._score(prompt, [text for text in texts if text not in shown])
             right, wrong = (scores[text].reward for text in texts)
             if right is not None and (wrong is None or right > wrong):

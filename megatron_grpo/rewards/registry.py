@@ -16,6 +16,7 @@ BUILT_INS = {
     "countdown": "puzzles:countdown",
     "reward_model": "classifier:RewardModel",
     "judge": "judge.judge:Judge",
+    "unit_tests": "code.reward:UnitTests",
 }
 
 

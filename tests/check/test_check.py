@@ -140,3 +140,12 @@ def test_the_plan_counts_the_experts_that_a_sync_holds_unless_vllm_reloads_direc
         program.touch(0o755)
         status, printed = check(f"vllm.executable={program}", f"vllm.extra_args=[{extra_args}]", *common)
         assert ("whole layers of experts, needs 47.2 GiB" in printed) == is_held == (status == 2), printed
+
+
+def test_unit_tests_are_tried_on_the_rows_own_solution(check, tmp_path):
+    row = {"question": "Write f.", "solution": "def f(): return True", "tests": ["assert f()"]}
+    (tmp_path / "code.jsonl").write_text(json.dumps(row))
+    status, printed = check(f"data.train={tmp_path}/code.jsonl", "rewards=[{function: unit_tests}]")
+    assert status == 0
+    assert "gets 1 (unit_tests 1)" in printed
+    assert "the gold answer scores the same" not in printed

@@ -100,8 +100,22 @@ class JudgeSettings(Section):
         return [name for name in names if name not in ("prompt", "completion")]
 
 
+class UnitTestsSettings(Section):
+    """The kwargs of the built-in `unit_tests`. docs/rewards.md explains each."""
+
+    partial: bool = False
+    timeout: float = Field(5.0, gt=0, le=86_400)
+    memory_mib: int = Field(1024, ge=64, le=1 << 24)
+    concurrency: int | None = Field(None, ge=1, le=64)
+
+
 # The built-ins whose kwargs are checked with the rest of the config.
-SETTINGS: dict[str, type[Section]] = {"reward_model": RewardModelSettings, "judge": JudgeSettings}
+SETTINGS: dict[str, type[Section]] = {
+    "reward_model": RewardModelSettings,
+    "judge": JudgeSettings,
+    "unit_tests": UnitTestsSettings,
+}
+_IMPORTED_UNIT_TESTS = ("megatron_grpo.rewards:unit_tests", "megatron_grpo.rewards.code.reward:unit_tests")
 
 
 class RewardConfig(Section):
@@ -121,6 +135,12 @@ class RewardConfig(Section):
     """Pass a string prompt and its completions as message lists, as open-r1's and TRL's own rewards expect."""
     sources: tuple[str, ...] = ()
     """Score only the prompts of these sources in `data.mixture`, and of these evaluation sets. Empty: all."""
+
+    @field_validator("function")
+    @classmethod
+    def _name_built_in(cls, function: str) -> str:
+        """As the built-in, it is not held to `scoring.timeout`."""
+        return "unit_tests" if function in _IMPORTED_UNIT_TESTS else function
 
     @field_validator("kwargs")
     @classmethod

@@ -41,10 +41,11 @@ class Reward:
         elif "solution_strs" in named and "completions" not in named:
             self._score_lists = self._call_verl_batch
         self._edits_columns = False
-        self.has_own_time_limit = config.function == "judge"  # it waits in a queue for the server
+        self.has_own_time_limit = config.function in ("judge", "unit_tests")  # their calls wait in a queue
         columns: Sequence[str] | None = None if signature.takes_any else list(named)
         if config.function in BUILT_INS:
             columns = [*named, *GOLD_COLUMNS, *(name for each in requirements for name in each.columns)]
+            columns += getattr(self._function, "columns", ())
         elif self._score_lists != self._call_trl:
             columns = [*named, *_VERL_COLUMNS, *GOLD_COLUMNS]
         lowered = None if columns is None else frozenset(map(str.lower, columns))

@@ -1,6 +1,7 @@
 """Make a reward's function, where the config names a factory or a class and not the function itself."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from megatron_grpo.config.secrets import with_secrets
 from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.config.sections.rewards import SETTINGS, RewardConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.rewards.registry import load_reward
+from megatron_grpo.rewards.registry import BUILT_INS, load_reward
 from megatron_grpo.rewards.workers.calls import Requirement, RunContext
 from megatron_grpo.usercode.failures import FAILURES, describe_error
 from megatron_grpo.usercode.importing import Signature
@@ -32,6 +33,8 @@ def make_function(config: RewardConfig, context: RunContext) -> Made:
     if settings := SETTINGS.get(config.function):
         function = named(settings.model_validate(config.kwargs), context)
         return Made(function, {}, function.requirements)
+    if config.function not in BUILT_INS and (code := sys.modules.get("megatron_grpo.rewards.code.reward")):
+        code.require_sandbox()  # a function that wraps `unit_tests` is refused as early as the built-in
     signature = Signature(named)
     for key in config.kwargs:
         if key not in signature.named and not signature.takes_any:
