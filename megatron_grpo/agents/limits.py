@@ -8,7 +8,10 @@ _OWN_LIMITS = {
     *("LengthFinishReasonError", "MaxTurnsExceeded", "UsageLimitExceeded", "GraphRecursionError"),
     *("ModelCallLimitExceededError", "ToolCallLimitExceededError"),
 }
-_USELESS_REPLIES = {"ModelBehaviorError", "UnexpectedModelBehavior", "OutputParserException", "StructuredOutputError"}
+_USELESS_REPLIES = {
+    *("ModelBehaviorError", "UnexpectedModelBehavior", "OutputParserException", "StructuredOutputError"),
+    "UnfinishedError",  # ours
+}
 # They let pydantic's own error through.
 _REPLY_PARSERS = ("openai.lib._parsing", "anthropic.lib._parse", "langchain_core.output_parsers")
 # The words of our refusals, and of the OpenAI client when a stream of Responses ends at `max_output_tokens`.
@@ -21,6 +24,10 @@ class LimitError(Exception):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+class UnfinishedError(Exception):
+    """An agent function raises it if the model stopped short of any reward."""
 
 
 class Unfinished(enum.Enum):

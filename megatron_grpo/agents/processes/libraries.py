@@ -17,8 +17,8 @@ SHAREABLE = frozenset(
     (  # noqa: SIM905
         "numpy scipy pandas pyarrow sympy sklearn networkx matplotlib PIL nltk math_verify gymnasium "
         "torch transformers tokenizers tiktoken datasets huggingface_hub "
-        "pydantic jsonschema jinja2 yaml rich requests httpx httpx2 aiohttp websockets fastapi mcp "
-        "openai anthropic litellm agents smolagents pydantic_ai "
+        "pydantic jsonschema jinja2 yaml rich requests httpx httpx2 aiohttp websockets fastapi mcp fastmcp "
+        "openai anthropic litellm agents smolagents pydantic_ai openenv verifiers "
         "langchain langchain_core langchain_openai langchain_anthropic langgraph langsmith"
     ).split()
 )

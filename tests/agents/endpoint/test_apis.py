@@ -9,13 +9,14 @@ from megatron_grpo.agents.endpoint.anthropic_messages import AnthropicMessages
 from megatron_grpo.agents.endpoint.request import RequestError
 from megatron_grpo.agents.endpoint.responses import Responses
 from megatron_grpo.records import AgentCounts
-from tests.support.agents.stage import call, staged, trained
+from tests.support.agents.stage import Script, call, staged, trained
 
 CONVERSATIONS = [
     *(f"responses {variant}" for variant in ("", "streamed", "chained", "referenced", "interleaved")),
     *("messages", "messages streamed"),
 ]
-OTHERS = [f"{api}_{name}" for api in ("responses", "messages") for name in ("cut_off", "parse", "retry", "err")]
+HABITS = ["cut_off", "parse", "retry", "err", "roles"]
+OTHERS = [f"{api}_{habit}" for api in ("responses", "messages") for habit in HABITS]
 AGENTS = ["chat", "responses_branch", *CONVERSATIONS, *OTHERS]
 TWO_CALLS = "<think>\nthe sum\n</think>\n\nAt once.\n" + "\n".join([call("add", '{"a":1}'), call("add", '{"a":"é"}')])
 ONLY_A_CALL = "<think>\n\n</think>\n\n" + call("add")
@@ -29,16 +30,20 @@ def each(*names):
 
 
 @pytest.fixture(scope="module")
-def play(tmp_path_factory):
+def stage(tmp_path_factory):
     agent = {"function": "tests.support.agents.apis:dispatch", "max_turns": 3, "max_context_tokens": 4000}
     with staged(tmp_path_factory.mktemp("apis"), agent, [{"prompt": name} for name in AGENTS], "qwen3") as stage:
+        yield stage
 
-        def play(name, *replies):
-            attempt, script = stage.play(*replies or [DONE], row=AGENTS.index(name))
-            assert (attempt.failures, trained(attempt)) == ({}, script.sampled)
-            return attempt, script
 
-        yield play
+@pytest.fixture
+def play(stage):
+    def play(name, *replies):
+        attempt, script = stage.play(*replies or [DONE], row=AGENTS.index(name))
+        assert (attempt.failures, trained(attempt)) == ({}, script.sampled)
+        return attempt, script
+
+    return play
 
 
 @each(*CONVERSATIONS)
@@ -85,6 +90,12 @@ def test_a_schema_is_shown_and_a_reply_that_misses_it_is_left_to_be_scored(play,
 def test_a_retry_or_a_refusal_in_the_apis_own_form_costs_no_turn(play, name):
     attempt, _ = play(name)
     assert (attempt.reward, attempt.counts.turns, attempt.is_unfinished) == (1, 1, False)
+
+
+@each("responses_roles", "messages_roles")
+def test_a_result_names_a_role_and_the_id_that_the_client_saw(stage, name):
+    attempts = stage.loop.run(stage.roles(Script(stage.codec, DONE), AGENTS.index(name)))
+    assert [(attempt.role, attempt.reward) for attempt in attempts] == [("player", 1.5), ("judge", None)]
 
 
 CALL = {"type": "function_call", "call_id": "a", "name": "b"}

@@ -192,3 +192,14 @@ def messages_err(client, model):
         stranger.messages.create(**usual)
     stranger.messages.create(**usual, extra_headers={"X-Api-Key": client.api_key})
     return [each.id for each in client.models.list()] == [model]
+
+
+def responses_roles(client, model):
+    first, _ = (client.responses.create(model=f"{model}:{role}", input="Go.") for role in ("player", "judge"))
+    return {"roles": {"player": 1}, "turns": {first.id: 0.5}}
+
+
+def messages_roles(client, model):
+    settings = {"messages": [QUESTION], "max_tokens": 99}
+    first, _ = (client.messages.create(model=f"{model}:{role}", **settings) for role in ("player", "judge"))
+    return {"roles": {"player": 1}, "turns": {first.id: 0.5}}

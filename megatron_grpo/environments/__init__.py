@@ -1,0 +1,1 @@
+"""Agent functions that play other frameworks' environments. Each module needs its framework installed."""
