@@ -25,6 +25,13 @@ TURN_ADVANTAGES = "turn_advantages"  # what each token gains from the rewards of
 ROUTING = "routing"  # the sampler's `Choices`, for `router_replay: sampler`
 
 
+class Demonstration(NamedTuple):
+    """What SFT teaches the model to say."""
+
+    completion: str | list[Message]  # it follows the prompt
+    covers_prompt: bool = False  # the prompt's own assistant messages are taught too
+
+
 @dataclass(frozen=True)
 class Prompt:
     """One row of a data set."""
@@ -34,6 +41,7 @@ class Prompt:
     origin: str  # file:line
     rendered: str | None = field(default=None, kw_only=True)  # the text that the model continued, once it is drawn
     source: str | None = field(default=None, kw_only=True)  # its name in `data.mixture`, or its evaluation set's
+    demonstration: Demonstration | None = field(default=None, kw_only=True)  # only for SFT
 
 
 @dataclass(frozen=True)
@@ -156,8 +164,10 @@ class Row:
     @property
     def sampled_tokens(self) -> int:
         """The tokens that the model sampled, whether or not they are trained on."""
-        if self.sampled_spans is None or LOGPROBS not in self.values:
+        if self.sampled_spans is None:
             return len(self.completion_ids)
+        if LOGPROBS not in self.values:
+            return sum(call.stop - call.first for call in self.calls) or len(self.completion_ids)
         return int(np.isfinite(self.values[LOGPROBS]).sum())
 
     @property

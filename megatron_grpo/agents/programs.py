@@ -1,7 +1,7 @@
 """Start the user's code for each of a run's agents, and make the agents once the tokenizer and the data are there."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 
 from megatron_grpo.agents.agent import Agent
@@ -14,7 +14,7 @@ from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.tools import Tool, tools_of
 from megatron_grpo.config import Config
 from megatron_grpo.config.sections.agent import AgentConfig
-from megatron_grpo.data import Data
+from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.engines.loop import BackgroundLoop, together
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
@@ -58,17 +58,14 @@ class AgentPrograms:
         return self._toolboxes[self._first[prompt.source]].tools_for(prompt) if has_agent else tools_of(prompt)
 
     def agents(
-        self, codec: Codec, data: Data, contexts: Mapping[str | None, int], wants_snapshots: bool
+        self, codec: Codec, sampled: Sequence[PromptSet], contexts: Mapping[str | None, int], wants_snapshots: bool
     ) -> dict[str | None, Agent]:
         """By source. `contexts` has the most tokens of each one's conversations."""
         config, agents, endpoint = self._config, {}, None
         if any(agent.function for agent in config.agents.values()):
             endpoint = self._stack.enter_context(closing(Endpoint(config.model.path, self._warns)))
         parts = [
-            (name, rows.select(span))
-            for rows in (data.train, *data.eval.values())
-            for name, span in rows.spans.items()
-            if name in self._first
+            (name, rows.select(span)) for rows in sampled for name, span in rows.spans.items() if name in self._first
         ]
         for name, toolbox in self._toolboxes.items():
             settings, chat = toolbox.config, Chat(codec, toolbox.config.max_turns, contexts[name])
@@ -93,7 +90,7 @@ class AgentPrograms:
             description = await self._pools[name].prepare()
         except InputError as error:  # whose message begins with the key `agent`
             raise InputError(key + str(error).removeprefix("agent")) from None
-        if not description.gives_reward and not config.rewards and not config.teacher.is_on:
+        if not description.gives_reward and not config.rewards and not config.teacher.is_on and config.engine:
             raise InputError(f"rewards needs at least one function, as {key}.environment has no get_reward")
         return description
 

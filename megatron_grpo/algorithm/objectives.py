@@ -72,7 +72,7 @@ class LossTokens:
 
 def couples_tokens(config: Config) -> bool:
     """Whether a token's loss depends on the others of its episode, which must then be in its micro-batch."""
-    return config.algorithm.objective not in ("clip", "cispo") or config.importance_level == "sequence"
+    return config.algorithm.objective not in ("clip", "cispo", "sft") or config.importance_level == "sequence"
 
 
 def has_gradient_at_zero_advantage(algorithm: AlgorithmConfig) -> bool:
@@ -88,7 +88,7 @@ class Objective:
         self._custom = load_function(self._name) if ":" in self._name else None
         self._token_local = not couples_tokens(config)
         self._settings = LossSettings(
-            objective="cispo" if self._name == "cispo" else "clip",
+            objective="cispo" if self._name in ("cispo", "sft") else "clip",  # −logp, at a ratio and advantage of 1
             clip_low=algorithm.clip_low,
             clip_high=algorithm.clip_high,
             dual_clip=algorithm.dual_clip,
@@ -113,7 +113,7 @@ class Objective:
             head.targets,
             local(tokens.advantages),
             local(tokens.weights),
-            old_logprobs=local(tokens.old),
+            old_logprobs=None if self._name == "sft" else local(tokens.old),
             ref_logprobs=local(tokens.ref),
             sampler_logprobs=local(tokens.value(LOGPROBS)) if self._importance == "token" else None,
             weight_grad=head.weight_grad,

@@ -11,7 +11,7 @@ from megatron_grpo.chat.tokenizer import load_tokenizer, read_stop_ids
 from megatron_grpo.chat.tools import Tool, tools_of
 from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Prompt
+from megatron_grpo.records import Message, Prompt
 
 
 class Codec:
@@ -77,6 +77,16 @@ class Codec:
         if len(ids) and int(ids[-1]) in self.silent_stops:
             ids = ids[:-1]  # a stop token is not always marked as special
         return [token for token in map(int, ids) if token in self._text_ids]
+
+    def with_demonstration(self, prompt: Prompt) -> str | list[Message]:
+        """The prompt and its completion, as one text or one conversation."""
+        assert prompt.demonstration
+        completion = prompt.demonstration.completion
+        if isinstance(completion, str) and not self.is_chat(prompt):
+            return f"{prompt.content}{completion}"
+        replies = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        opening = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+        return self.template.messages([*opening, *replies])
 
     def is_chat(self, prompt: Prompt) -> bool:
         config = self._config

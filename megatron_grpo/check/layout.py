@@ -33,7 +33,7 @@ def describe_layout(plan: MemoryPlan) -> Iterator[str]:
     for need in plan.needs:
         verdict = f" This {'fits' if need.fits else 'does not fit'} in {need.room_gib or 0:.1f} GiB, {need.room}."
         yield f"{need.holder} needs {need.gib:.1f} GiB." + (verdict if need.room_gib else "")
-    if plan.config.rollout.engine == "vllm" and target.on_gpu and plan.reloads_directly and plan.layerwise_bytes:
+    if plan.config.engine == "vllm" and target.on_gpu and plan.reloads_directly and plan.layerwise_bytes:
         yield (
             "That is for servers with VLLM_RELOAD_MODE=direct, which needs vLLM 0.34. On others a sync takes "
             f"{plan.layerwise_bytes / GIB:.1f} GiB more of each GPU."

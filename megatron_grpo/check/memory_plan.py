@@ -155,7 +155,7 @@ class MemoryPlan:
 
     @property
     def starts_servers(self) -> bool:
-        return self.config.rollout.engine == "vllm" and not self.config.vllm.urls
+        return self.config.engine == "vllm" and not self.config.vllm.urls
 
     @property
     def _models(self) -> Models:

@@ -2,10 +2,11 @@
 
 import heapq
 import textwrap
+from dataclasses import replace
 
 import torch
 
-from megatron_grpo.chat.codec import Codec
+from megatron_grpo.agents.conversation.demonstrator import Demonstrator
 from megatron_grpo.check.agent import try_agent
 from megatron_grpo.check.description import describe_batch, describe_data, describe_models
 from megatron_grpo.check.layout import describe_layout
@@ -38,14 +39,14 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
     with rehearse_inputs(config) as inputs:
         config = inputs.config
         if task := inputs.task:
-            longest = _longest_prompt(task.data, task.codec)
-            _show("Data", *describe_data(task.data, longest))
-            warnings, environments, first = _show_first_episodes(task, config.rollout)
-            longest = max(longest, first)  # an agent may add to it
-            if config.rewards:
-                lines, more = try_rewards(config, task, environments)
-                _show("Rewards, tried on that prompt", *lines)
-                warnings += more
+            longest = _longest_prompt(task)
+            _show("Data", *describe_data(task.data, longest, "row" if task.demonstrator else "prompt"))
+            if task.demonstrator:
+                _show_demonstration(task.data.train[0], task.demonstrator)
+                longest = max(longest - config.episode_tokens, 1)  # the plan adds a completion
+            if config.engine:
+                warnings, first = _try_sampling(config, task)
+                longest = max(longest, first)  # an agent may add to it
             _show("Each step", *describe_batch(config, task.data, inputs.stage_began))
         else:
             prompt, tokens = replayed_sizes(inputs.recorded, config)
@@ -65,6 +66,28 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
 
 def _show(title: str, *lines: str) -> None:
     print(title, textwrap.indent("\n".join(lines), "  "), "", sep="\n", flush=True)
+
+
+def _try_sampling(config: Config, task: Task) -> tuple[list[str], int]:
+    """Returns warnings, and the tokens of the longest prompt that was tried."""
+    if task.demonstrator:  # only its evaluations sample
+        task = replace(task, data=Data(next(iter(task.data.eval.values())), task.data.eval))
+    warnings, environments, longest = _show_first_episodes(task, config.rollout)
+    if config.rewards:
+        lines, more = try_rewards(config, task, environments)
+        _show("Rewards, tried on that prompt", *lines)
+        warnings += more
+    return warnings, longest
+
+
+def _show_demonstration(prompt: Prompt, demonstrator: Demonstrator) -> None:
+    rows = demonstrator.rows(prompt)
+    text = rows[-1].text or ""
+    for start, end in reversed(rows[-1].sampled_spans or ()):
+        text = f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}"
+    cut = f", the last of the {len(rows)} that the chat template's rewriting makes" if len(rows) > 1 else ""
+    title = f"First row ({prompt.origin}{cut}), with the replies that are trained on in ⟦ ⟧"
+    _show(title, _printable(f"{rows[-1].prompt_text}{text}"))
 
 
 def _show_first_episodes(task: Task, rollout: RolloutConfig) -> tuple[list[str], dict[str | None, bytes | None], int]:
@@ -90,16 +113,27 @@ def _show_first_episodes(task: Task, rollout: RolloutConfig) -> tuple[list[str],
 
 
 def _show_prompt(prompt: Prompt, text: str, tokens: int) -> None:
+    _show(f"First prompt ({prompt.origin}, {tokens:,} tokens)", _printable(text))
+
+
+def _printable(text: str) -> str:
     text = text if len(text) <= 3000 else f"{text[:1500]}\n[{len(text) - 3000:,} characters]\n{text[-1500:]}"
-    text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text).rstrip("\n")
-    _show(f"First prompt ({prompt.origin}, {tokens:,} tokens)", text)
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text).rstrip("\n")
 
 
-def _longest_prompt(data: Data, codec: Codec) -> int:
-    """The tokens of the longest prompt. The bound that `train` finds for a large set is too loose for a plan."""
-    sets = (data.train, *data.eval.values())
-    longest = (heapq.nlargest(_MEASURED_PROMPTS, prompts, key=lambda row: len(str(row.content))) for prompts in sets)
-    return max(len(codec.encode(prompt)) for prompts in longest for prompt in prompts)
+def _longest_prompt(task: Task) -> int:
+    """Its tokens, with any demonstration. The bound that `train` finds for a large set is too loose for a plan."""
+
+    def tokens(prompt: Prompt) -> int:
+        if task.demonstrator and prompt.demonstration:
+            return len(task.demonstrator.longest_row(prompt))
+        return len(task.codec.encode(prompt))
+
+    def characters(prompt: Prompt) -> int:
+        return len(str(prompt.content)) + len(str(prompt.demonstration))
+
+    sets = (task.data.train, *task.data.eval.values())
+    return max(tokens(row) for prompts in sets for row in heapq.nlargest(_MEASURED_PROMPTS, prompts, key=characters))
 
 
 def check_run_folder(config: Config, inputs: Inputs, layout: Layout) -> None:
@@ -121,7 +155,7 @@ def check_this_machine(config: Config, target: Hardware) -> None:
     if 0 < gpus < ranks:
         raise InputError(f"{ranks} ranks need a GPU each, but this machine has {gpus}; --world-size plans for others")
     choose_kernels(config.train.kernels, device.type, resolve_dtype(config.model.dtype, device))
-    if config.rollout.engine == "vllm" and not config.vllm.urls:
+    if config.engine == "vllm" and not config.vllm.urls:
         from megatron_grpo.engines.vllm.launch.command import assign_gpus, find_executable
 
         find_executable(config.vllm)

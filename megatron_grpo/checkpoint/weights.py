@@ -3,7 +3,8 @@
 import pickle
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -23,6 +24,7 @@ from megatron_grpo.checkpoint.manifest import (
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.models.lora import Adapter, LoraSize
+from megatron_grpo.models.storage.tensor_files import Region
 from megatron_grpo.sync.buckets import Bucket, Shapes, on_host, plan_buckets
 from megatron_grpo.sync.folder import SHARD_BYTES, read_constants
 
@@ -84,6 +86,20 @@ def read_for_engine(
     """The stream that a run without LoRA sent at that step. `base` is the model that it began with."""
     yield from (each.to(device) for each in read_tensors(folder, base.architecture.shapes(), dtype, bucket_bytes))
     yield from read_constants(base, device, bucket_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InCheckpoint(ModelSource):
+    """The model that a run without LoRA began with, with the weights that it had at a checkpoint."""
+
+    checkpoint: Path
+
+    def read(self, name: str, region: Region = ()) -> torch.Tensor:
+        return self._trained[name][region] if name in self._trained else super().read(name, region)
+
+    @cached_property
+    def _trained(self) -> dict[str, torch.Tensor]:
+        return on_host(read_tensors(self.checkpoint, self.architecture.shapes(), torch.float32, SHARD_BYTES))
 
 
 class SafeReader(dcp.FileSystemReader):

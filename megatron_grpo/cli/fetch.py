@@ -25,7 +25,7 @@ def fetch(config: Config) -> None:
     from megatron_grpo.session.models import open_frozen, open_policy
 
     if config.rollout.engine != "replay":
-        load_data(config.data, config.seed)
+        load_data(config.data, config.seed, for_sft=config.is_supervised)
     source = open_policy(config, None, weights=True)
     logger.info("the data is readable, and the model is in %s", source.folder)
     for role, model in open_frozen(config, source, None, weights=True).items():

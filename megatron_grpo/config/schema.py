@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from megatron_grpo.config.secrets import Key, advice, without_secrets
 from megatron_grpo.config.sections.agent import AgentConfig
@@ -52,13 +52,24 @@ class Config(Section):
     logging: LoggingConfig = LoggingConfig()
     slurm: SlurmConfig = SlurmConfig()
 
-    @field_validator("rollout")
-    @classmethod
-    def _check_group_size(cls, rollout: RolloutConfig, info: ValidationInfo) -> RolloutConfig:
-        if rollout.group_size > 1 or "teacher" not in info.data or info.data["teacher"].is_on:
-            return rollout
+    @model_validator(mode="after")
+    def _check_group_size(self) -> Self:
+        if self.rollout.group_size > 1 or self.teacher.is_on or self.is_supervised:
+            return self
         cause = "must be at least 2 without a teacher, because an advantage compares the completions of one prompt"
-        raise _errors_at({("group_size",): cause})
+        raise _errors_at({("rollout", "group_size"): cause})
+
+    @model_validator(mode="after")
+    def _check_supervised(self) -> Self:
+        unusable = {
+            "a teacher": self.teacher.is_on,
+            "data.assistant_prefix": self.data.assistant_prefix,
+            "algorithm.turn_weight": self.algorithm.turn_weight,
+            "algorithm.router_replay: sampler": self.algorithm.router_replay == "sampler",
+        }
+        if self.is_supervised and (found := [name for name, is_set in unusable.items() if is_set]):
+            raise ValueError(f"algorithm.objective: sft trains on given completions, so it cannot use {found[0]}")
+        return self
 
     @model_validator(mode="after")
     def _refuse_secrets(self) -> Self:
@@ -90,14 +101,14 @@ class Config(Section):
             return self
         if not self.data.train and not self.data.mixture:
             raise ValueError("data.train is required, unless there is a data.mixture or rollout.engine is replay")
-        if not (names := list(self.reward_weights)) and not self.teacher.is_on:
+        if not (names := list(self.reward_weights)) and not self.teacher.is_on and not self.is_supervised:
             raise ValueError(
                 "rewards needs at least one function, unless agent.function or agent.environment gives the reward, "
-                "there is a teacher, or rollout.engine is replay"
+                "there is a teacher, algorithm.objective is sft, or rollout.engine is replay"
             )
-        if rollout.max_refills and (not names or rollout.group_size == 1):
+        if rollout.max_refills and not self.is_supervised and (not names or rollout.group_size == 1):
             raise ValueError("rollout.max_refills needs rewards and a group_size above 1, or it discards every group")
-        if not names and not self.teacher.coef:
+        if not names and self.teacher.is_on and not self.teacher.coef:
             raise ValueError("with no rewards and a teacher.coef of 0, there is nothing to learn from")
         if self.agents and self.data.assistant_prefix:
             raise ValueError("data.assistant_prefix cannot be combined with an agent, whose replies are whole messages")
@@ -128,7 +139,7 @@ class Config(Section):
             raise ValueError(
                 f"rollout.lag: {rollout.lag} needs servers on devices of their own; set vllm.colocate=false"
             )
-        if rollout.engine == "vllm":
+        if self.engine == "vllm":
             self._check_timeout_outlasts_servers()
         return self
 
@@ -150,7 +161,7 @@ class Config(Section):
                     f"rewards.{index}.sources has {unknown[0]!r}, but the sources and evaluation sets are named "
                     f"{', '.join(known)}{did_you_mean(unknown[0], known)}"
                 )
-        if not self.data.mixture or (self.teacher.is_on and not self.rewards):
+        if not self.data.mixture or self.is_supervised or (self.teacher.is_on and not self.rewards):
             return
         weighted = [reward for reward in self.rewards if reward.weight] or self.rewards
         for name in (*self.data.weights, *self.data.eval_sets):
@@ -158,9 +169,27 @@ class Config(Section):
                 raise ValueError(f"no reward with a weight has {name!r} among its sources, so it would get no score")
 
     @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.objective == "sft"
+
+    @property
+    def engine(self) -> Literal["torch", "vllm"] | None:
+        """The one that samples. A replay has none, and SFT only to evaluate with rewards."""
+        if self.rollout.engine == "replay" or (
+            self.is_supervised and not (self.data.evaluated and self.reward_weights)
+        ):
+            return None
+        return self.rollout.engine
+
+    @property
+    def temperature(self) -> float:
+        """That of the loss's log-probs."""
+        return 1.0 if self.is_supervised else self.rollout.temperature
+
+    @property
     def colocated(self) -> bool:
         """Whether trainer and engine take turns on the same devices."""
-        return self.rollout.engine == "vllm" and self.vllm.colocate
+        return self.engine == "vllm" and self.vllm.colocate
 
     @property
     def reward_weights(self) -> dict[str, float]:
@@ -233,6 +262,8 @@ class Config(Section):
 
     @property
     def importance_level(self) -> Literal["none", "token", "sequence"]:
+        if self.is_supervised:
+            return "none"
         if self.algorithm.importance == "auto":
             return "token" if self.rollout.lag else "none"
         return self.algorithm.importance

@@ -20,6 +20,8 @@ from megatron_grpo.learner.update_batch import CreditedRollouts, TokenCredit, co
 def assign_credit(rollouts: Rollouts, config: Config, frozen: Mapping[str, Network]) -> CreditedRollouts:
     """It reads only the headers, so every rank gets the same. `frozen` is the learner's."""
     algorithm = config.algorithm
+    if config.is_supervised:
+        return CreditedRollouts(rollouts, torch.ones(len(rollouts.episodes), dtype=torch.float64))
     groups = zip(rollouts.headers, rollouts.first_episodes, strict=False)
     comparisons = [[first + place for place in peers] for each, first in groups for peers in peers_in(each.episodes)]
     advantages = _episode_advantages(rollouts, comparisons, algorithm)

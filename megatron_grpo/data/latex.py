@@ -28,6 +28,7 @@ _NO_ARGUMENT = re.compile(
 def check_latex(config: DataConfig) -> None:
     templates = {"data.prompt_template": config.prompt_template}
     templates |= {f"data.mixture.{name}.prompt_template": each.prompt_template for name, each in config.mixture.items()}
+    templates |= {f"data.eval.{name}.prompt_template": each.prompt_template for name, each in config.eval_sets.items()}
     texts = templates | {"data.system_prompt": config.system_prompt, "data.assistant_prefix": config.assistant_prefix}
     for key, text in texts.items():
         if eaten := _EATEN.search(text or ""):

@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_grpo.chat.codec import Codec
@@ -41,26 +41,30 @@ def check_lengths(
     data: Data,
     codec: Codec,
     config: DataConfig,
-    room: int | Callable[[str | None, str | None], int],
+    room: int | Callable[[str | None, str | None], int | None],
     shard: tuple[int, int] = (0, 1),
     gather: Callable[[Any], list[Any]] = lambda value: [value],
     vocab_size: float = math.inf,
+    longest_row: Callable[[Prompt], list[int]] | None = None,
 ) -> tuple[Data, int]:
     """The data without overlong prompts, and an upper bound on the tokens of the longest one left.
 
-    `room` is the most tokens that fit, or a function of the evaluation set's name and the source's that gives them.
+    `room` is the most tokens that fit, or a function of the evaluation set's name and the source's that gives them,
+    or None for rows that are not to be measured. With `longest_row`, each prompt is measured with its demonstration.
     `shard` is (this leader, leaders). All leaders return the same, or raise the same error.
     """
     sets = dict([(None, data.train), *data.eval.items()])
     labels = ["data.train", *(f"the evaluation set {name}" for name in data.eval)]
 
-    def limit_of(name: str | None, source: str | None) -> int:
-        if (tokens := room(name, source) if callable(room) else room) < 1:
+    def limit_of(name: str | None, source: str | None) -> float:
+        if (tokens := room(name, source) if callable(room) else room) is None:
+            return math.inf
+        if tokens < 1:
             raise InputError("the model's context leaves no room for a prompt; lower rollout.max_new_tokens")
         return min(tokens, config.max_prompt_tokens or tokens)
 
     limits = [{source: limit_of(name, source) for source in prompts.spans} for name, prompts in sets.items()]
-    meters = (_Meter(codec, each, vocab_size, stops_early=not config.drop_overlong) for each in limits)
+    meters = (_Meter(codec, each, vocab_size, not config.drop_overlong, longest_row) for each in limits)
     own_rows = [(prompts, range(shard[0], len(prompts), shard[1])) for prompts in sets.values()]
     shards = gather([meter.measure(*rows) for meter, rows in zip(meters, own_rows, strict=True)])
 
@@ -74,12 +78,11 @@ def check_lengths(
             warnings = part.warnings | warnings
         if rows := [row for part in parts for row, _ in part.overlong]:
             limit = of_set[prompts[min(rows)].source]
-            cause = (
-                "data.max_prompt_tokens"
-                if limit == config.max_prompt_tokens
-                else "the model's context less the longest completion"
+            cause = "the model's context" + ("" if longest_row else " less the longest completion")
+            cause = "data.max_prompt_tokens" if limit == config.max_prompt_tokens else cause
+            message = _describe_overlong(
+                prompts, label, parts, f"{limit:,} ({cause})", "row" if longest_row else "prompt"
             )
-            message = _describe_overlong(prompts, label, parts, f"{limit:,} ({cause})")
             if len(rows) == len(prompts):
                 raise InputError(f"{message}. No prompt fits")
             if not config.drop_overlong:
@@ -96,14 +99,14 @@ def check_lengths(
     return Data(kept[0], dict(zip(data.eval, kept[1:], strict=True)), with_repeats, data.weights), longest
 
 
-def _describe_overlong(prompts: PromptSet, label: str, parts: Sequence[_Measured], limit: str) -> str:
+def _describe_overlong(prompts: PromptSet, label: str, parts: Sequence[_Measured], limit: str, noun: str) -> str:
     overlong = sorted(pair for part in parts for pair in part.overlong)
     row, tokens = overlong[0]
     size = f"has {tokens:,} tokens, over the limit of {limit}"
     if tokens == math.inf:
         size = f"is over the limit of {MAX_PROMPT_BYTES >> 20} MiB"
     count = f"{len(overlong):,}" if all(part.is_complete for part in parts) else f"at least {len(overlong):,}"
-    message = f"{prompts[row].origin}: this prompt {size}. Overlong in {label}: {count} of {len(prompts):,}"
+    message = f"{prompts[row].origin}: this {noun} {size}. Overlong in {label}: {count} of {len(prompts):,}"
     if len(overlong) > 1:
         if (most := max(tokens for _, tokens in overlong)) < math.inf:
             message += f", up to {most:,} tokens"
@@ -114,18 +117,19 @@ def _describe_overlong(prompts: PromptSet, label: str, parts: Sequence[_Measured
 @dataclass(frozen=True)
 class _Meter:
     codec: Codec
-    limits: dict[str | None, int]  # by source
+    limits: dict[str | None, float]  # by source
     vocab_size: float
     stops_early: bool
+    longest_row: Callable[[Prompt], list[int]] | None
 
-    def measure(self, prompts: PromptSet, rows: range) -> _Measured:
+    def measure(self, prompts: PromptSet, rows: Sequence[int]) -> _Measured:
         result = _Measured(warnings=self.codec.warnings)
         limits = [self.limits[source] for source, span in prompts.spans.items() for _ in span]
+        doubtful = rows = [row for row in rows if limits[row] < math.inf]
         try:
-            doubtful: Sequence[int] = rows
-            if len(prompts) > _EXACT_ROWS:
+            if rows and (len(prompts) > _EXACT_ROWS or self.longest_row):  # SFT needs no tight bound
                 bound = TokenBound(self.codec, self.vocab_size)
-                bounds = {row: bound(prompts[row]) for row in rows}
+                bounds = {row: bound(self._whole(prompts[row])) for row in rows}
                 doubtful = [row for row in rows if bounds[row] > limits[row]]
                 result.longest = int(max((bounds[row] for row in rows if bounds[row] <= limits[row]), default=0))
             counted = 0.0
@@ -146,7 +150,7 @@ class _Meter:
         batch: list[int] = []
         batch_bytes = 0
         for row in rows:
-            prompt = prompts[row]
+            prompt = self._whole(prompts[row])
             if (size := _bytes(prompt.content) + _bytes(tools_of(prompt))) > MAX_PROMPT_BYTES:
                 yield row, math.inf
                 continue
@@ -160,7 +164,9 @@ class _Meter:
 
     def _tokenize(self, prompts: PromptSet, rows: list[int]) -> Iterator[tuple[int, int]]:
         heartbeat.beat()
-        for row, ids in zip(rows, self.codec.encode_batch([prompts[row] for row in rows]), strict=True):
+        batch = [prompts[row] for row in rows]
+        encoded = map(self.longest_row, batch) if self.longest_row else self.codec.encode_batch(batch)
+        for row, ids in zip(rows, encoded, strict=True):
             if not ids:
                 raise InputError(f"{prompts[row].origin}: this prompt is empty once it is tokenized")
             if len(ids) <= max(self.limits.values()) and (largest := max(ids)) >= self.vocab_size:
@@ -170,6 +176,9 @@ class _Meter:
                     f"{self.vocab_size} embeddings; resize the model's embeddings, or use its own tokenizer"
                 )
             yield row, len(ids)
+
+    def _whole(self, prompt: Prompt) -> Prompt:
+        return replace(prompt, content=self.codec.with_demonstration(prompt)) if self.longest_row else prompt
 
 
 def _bytes(value: Any) -> int:

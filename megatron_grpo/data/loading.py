@@ -6,9 +6,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 from megatron_grpo.config.sections.data import DataConfig, EvalSetConfig, Sources
+from megatron_grpo.data.demonstration_format import DemonstrationFormat
 from megatron_grpo.data.latex import check_latex
 from megatron_grpo.data.overlap import PromptHistory, row_keys, shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
@@ -58,18 +60,16 @@ class Data:
         return rows[PromptSampler(len(rows), seed, config.shuffle, stream).row(turn)]
 
 
-def load_data(config: DataConfig, seed: int, history: PromptHistory | None = None) -> Data:
+def load_data(config: DataConfig, seed: int, history: PromptHistory | None = None, for_sft: bool = False) -> Data:
+    read = partial(_read, config, for_sft)
     if config.mixture:
-        parts = {name: _read(config.mixture[name].path, config, name) for name in config.weights}
-        train = PromptSet.join(list(parts.values()))
+        train = PromptSet.join([read(config.mixture[name].path, name) for name in config.weights])
     elif config.train:
-        train = _read(config.train, config, None)
+        train = read(config.train, None)
     else:
         raise InputError("data.train is required")
     check_latex(config)
-    sets = {
-        name: _read(own.path, config, name if config.mixture else None, own) for name, own in config.eval_sets.items()
-    }
+    sets = {name: read(own.path, name if config.mixture else None, own) for name, own in config.eval_sets.items()}
     if not config.eval_split:
         return Data(train, sets, weights=config.weights)
     history, seed = history or PromptHistory(), seed if config.split_seed is None else config.split_seed
@@ -90,14 +90,19 @@ def load_data(config: DataConfig, seed: int, history: PromptHistory | None = Non
     )
 
 
-def _read(sources: Sources, config: DataConfig, name: str | None, eval_set: EvalSetConfig | None = None) -> PromptSet:
+def _read(
+    config: DataConfig, for_sft: bool, sources: Sources, name: str | None, eval_set: EvalSetConfig | None = None
+) -> PromptSet:
     key, template = config.prompt_key, config.prompt_template
     for own in (config.mixture.get(name or ""), eval_set):
         if own and (own.prompt_key or own.prompt_template):
             key, template = own.prompt_key or key, own.prompt_template
     prompt_format = PromptFormat(key, template, config.tools_key, config.unseen_columns)
+    if for_sft:
+        prompt_format = DemonstrationFormat(prompt_format, config.completion_key)
+    columns = [each.columns for each in prompt_format.choices()]
     with suppress(MemoryError), _collector_paused():
-        return PromptSet.read(open_sources(sources, prompt_format.columns), prompt_format, name)
+        return PromptSet.read(open_sources(sources, *columns), prompt_format, name)
     # Only here are the rows read so far freed.
     names = sources if isinstance(sources, str) else ", ".join(sources)
     raise InputError(f"{names}: the rows do not fit in the memory that this process may use")
@@ -135,6 +140,18 @@ def check_template_is_used(data: Data, config: DataConfig) -> None:
                     f"data.chat_template_kwargs would have no effect on {label}, whose prompts are plain text; "
                     "set data.chat_template=true, or remove it"
                 )
+
+
+def require_demonstrations(data: Data, config: DataConfig, is_sampled: bool) -> None:
+    """An evaluation set that `is_sampled` may do without, if all its rows do."""
+    for prompts in (data.train, *data.eval.values()):
+        lacking = [prompt.origin for prompt in prompts if not prompt.demonstration]
+        if lacking and (prompts is data.train or not is_sampled or len(lacking) < len(prompts)):
+            hint = "" if prompts is data.train or is_sampled else ". To evaluate on it by sampling, add rewards"
+            raise InputError(
+                f"{lacking[0]}: SFT needs `messages` with an assistant message, or a completion under "
+                f"{config.completion_key!r} (data.completion_key), which {len(lacking):,} row(s) lack{hint}"
+            )
 
 
 def warn_of_overlap(data: Data, config: DataConfig) -> None:

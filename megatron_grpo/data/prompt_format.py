@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.data.media import UNSUPPORTED, media_in_message
-from megatron_grpo.records import Message
+from megatron_grpo.records import Demonstration, Message
 
 MAX_PROMPT_BYTES = 4 << 20  # about a million tokens; tokenizing takes some 200 times its size
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -61,6 +61,13 @@ class PromptFormat:
         # Tools that the template writes into the text are shown already.
         self.tools_column = fold(tools_key) if tools_key and fold(tools_key) not in self.columns else None
 
+    def choices(self) -> Sequence["PromptFormat"]:
+        """The formats that a file may be in: the first whose columns it has. The last refuses any other."""
+        return [self]
+
+    def demonstration(self, values: Sequence[Any]) -> Demonstration | None:
+        return None
+
     def missing(self, column: str, present: Sequence[str]) -> str:
         fix = "set data.prompt_key to the one with the prompts"
         if self._parts is not None:
@@ -70,7 +77,7 @@ class PromptFormat:
     def build(self, values: Sequence[Any]) -> str | list[Message]:
         """Make the prompt from the values of `columns`. Raises ValueError with the cause."""
         if self._parts is None:
-            return _checked(values[0], self.columns[0])
+            return checked_content(values[0], self.columns[0])
         pieces = []
         for literal, name, spec, conversion in self._parts:
             pieces.append(literal)
@@ -89,32 +96,32 @@ class PromptFormat:
         return _checked_text("".join(pieces))
 
 
-def _checked(value: Any, column: str) -> str | list[Message]:
+def checked_content(value: Any, column: str, noun: str = "prompt") -> str | list[Message]:
     if isinstance(value, str):
         if not (_WRITTEN_MESSAGES.match(value) and value.rstrip().endswith("]")):
-            return _checked_text(value)
+            return _checked_text(value, noun)
         if isinstance(value := parse_cell(value), str):
-            raise ValueError(f"the prompt looks like a list of chat messages, but is not valid JSON: {value!r:.80}")
+            raise ValueError(f"the {noun} looks like a list of chat messages, but is not valid JSON: {value!r:.80}")
     if value is None or value == []:
-        raise ValueError("the prompt is empty")
+        raise ValueError(f"the {noun} is empty")
     if is_nan(value):
-        raise ValueError("the prompt is empty: it is NaN, which pandas writes for a missing value")
+        raise ValueError(f"the {noun} is empty: it is NaN, which pandas writes for a missing value")
     if not isinstance(value, list):
         raise ValueError(f"the column {column!r} must hold text or a list of chat messages, not {value!r:.80}")
     messages = [_checked_message(message) for message in value]
-    if not any(message.get("content", "").strip() for message in messages):
-        raise ValueError("the prompt is empty: no message has any text")
+    if not any(message.get("content", "").strip() or message.get("tool_calls") for message in messages):
+        raise ValueError(f"the {noun} is empty: no message has any text")
     return messages
 
 
-def _checked_text(text: str) -> str:
+def _checked_text(text: str, noun: str = "prompt") -> str:
     if not text or text.isspace():
-        raise ValueError("the prompt is empty")
+        raise ValueError(f"the {noun} is empty")
     if not text.isascii():
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt has half a surrogate pair, {text[error.start]!a}, which is no text") from None
+            raise ValueError(f"the {noun} has half a surrogate pair, {text[error.start]!a}, which is no text") from None
     return text
 
 

@@ -15,7 +15,7 @@ from megatron_grpo.data.prompt_format import PromptFormat, fold, is_nan
 from megatron_grpo.data.readers.arrow_values import ArrowRow, Restore
 from megatron_grpo.data.tools import read_tools
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Message, Prompt
+from megatron_grpo.records import Demonstration, Message, Prompt
 
 Rows = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line, or its number where there are no lines
 
@@ -40,6 +40,9 @@ class _FileColumns(NamedTuple):
 
     def content(self, values: tuple[Any, ...]) -> str | list[Message]:
         return self.prompt_format.build([self.shown(values, position) for position in self.prompt_positions])
+
+    def demonstration(self, values: tuple[Any, ...]) -> Demonstration | None:
+        return self.prompt_format.demonstration([self.shown(values, position) for position in self.prompt_positions])
 
     def columns(self, values: tuple[Any, ...]) -> dict[str, Any]:
         by_folded_name = {key: value for key, value in zip(self.folded, values, strict=True) if not is_nan(value)}
@@ -79,10 +82,11 @@ class PromptSet(Sequence[Prompt]):
                         header = headers[keys] = _header(source, name, record, prompt_format)
                         columns |= dict.fromkeys(header.folded + header.written)
                     row = dict(zip(header.folded, values, strict=True))
-                    require_no_media(row, prompt_format.columns, prompt_format.unseen_columns)
+                    require_no_media(row, header.prompt_format.columns, prompt_format.unseen_columns)
                     content = header.content(values)
                     # These are built again for each draw, to save memory. Here a broken one is refused with its line.
                     header.tools(values)
+                    header.demonstration(values)
                     if header.for_rewards:
                         header.columns(values)
                 except (ValueError, TypeError) as error:
@@ -112,10 +116,10 @@ class PromptSet(Sequence[Prompt]):
             {name: by_folded_name.get(key) for name, key in self._columns.items()},
             f"{header.source}:{line}",
         )
-        tools = header.tools(values)
-        if tools:
-            return PromptWithTools(content, columns, origin, tools, source=header.source_name)
-        return Prompt(content, columns, origin, source=header.source_name)
+        source, demonstration = header.source_name, header.demonstration(values)
+        if tools := header.tools(values):
+            return PromptWithTools(content, columns, origin, tools, source=source, demonstration=demonstration)
+        return Prompt(content, columns, origin, source=source, demonstration=demonstration)
 
     def contents(self) -> Iterable[str | list[Message]]:
         """Each row's text or messages. This is much faster than building each `Prompt`."""
@@ -164,6 +168,8 @@ def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_for
     if len(set(folded)) < len(folded):
         twins = [key for key in keys if folded.count(fold(key)) > 1]
         raise ValueError(f"the columns {' and '.join(map(repr, twins))} differ only in case or spaces; rename one")
+    choices = prompt_format.choices()
+    prompt_format = next((each for each in choices if set(each.columns) <= set(folded)), choices[-1])
     for column in prompt_format.columns:
         if column not in folded:
             raise ValueError(prompt_format.missing(column, keys))

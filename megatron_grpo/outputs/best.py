@@ -108,7 +108,7 @@ class BestChoice:
 
     def __str__(self) -> str:
         assert self.record
-        lost = sum(result["unscored"] for result in self._results if result["step"] == self.record.step)
+        lost = sum(result.get("unscored", 0) for result in self._results if result["step"] == self.record.step)
         text = f"{self.record.folder(self._checkpoints)}, with {self.record.metric} {self.record.value:.4g}"
         return f"{text} and {lost} unscored" if lost else text
 
@@ -117,7 +117,7 @@ class BestChoice:
         if not (metric := self._metric):
             return None
         (result,) = (each for each in results if each["set"] == metric.set_name)
-        if result["reward"] is None or any(metric.key in each for each in (result, *self._results)):
+        if result.get("reward") is None or any(metric.key in each for each in (result, *self._results)):
             return None
         known = list(named_metrics(result))
         return f"{_describe_unknown(metric.name, known)}. A reward must log it from the first evaluation on"
@@ -152,7 +152,7 @@ def natural_mode(key: str, weights: Mapping[str, float]) -> Mode | None:
         return "min" if weights.get(key.removeprefix("reward/"), 0) < 0 else "max"
     if key == "reward" or key.startswith(("pass@", "logged/")):
         return "max"
-    return "min" if key in ("teacher_kl", "truncated", "tool_failures") or _COUNT.fullmatch(key) else None
+    return "min" if key in ("loss", "teacher_kl", "truncated", "tool_failures") or _COUNT.fullmatch(key) else None
 
 
 def choose_step(results: Sequence[Mapping[str, Any]], steps: set[int], key: str, mode: Mode) -> int | None:
@@ -180,6 +180,8 @@ def _tally(result: Mapping[str, Any], key: str) -> Tally | None:
         return None
     if key in result.get("tallies", {}):
         return Tally(**result["tallies"][key])
+    if key == "loss":
+        return Tally(value, value, value, result["prompts"], 0)
     # A pass rate and a count of failures have the lost episodes in them. Any other figure left them out.
     is_whole = key.startswith("pass@") or _COUNT.fullmatch(key)
     missing = 0 if is_whole else result["unscored"]

@@ -36,7 +36,7 @@ def place(config: Config, nodes: int, gpus: int) -> Placement:
         raise InputError(f"the job trains on {trainer_nodes} node(s) with {ranks} rank(s) each: {error}") from None
     if slurm.vllm_nodes:
         _check_server_nodes(config, gpus)
-    elif config.rollout.engine == "vllm" and not config.vllm.urls:
+    elif config.engine == "vllm" and not config.vllm.urls:
         _check_servers_beside_trainer(config.vllm, nodes, spare_gpus=gpus - ranks if gpus else None)
     tensor = config.vllm.tensor
     return Placement(trainer_nodes, ranks, layout, gpus // tensor or 1, tensor if gpus else 0)
@@ -44,7 +44,7 @@ def place(config: Config, nodes: int, gpus: int) -> Placement:
 
 def has_server_gpus(config: Config) -> bool:
     """Whether some of the job's GPUs only generate."""
-    return config.rollout.engine == "vllm" and not config.vllm.urls and not config.vllm.colocate
+    return config.engine == "vllm" and not config.vllm.urls and not config.vllm.colocate
 
 
 def _check_server_nodes(config: Config, gpus: int) -> None:

@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_grpo.config import Config
 from megatron_grpo.credit.teacher import TEACHER_KL
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
+from megatron_grpo.rollout.demonstrations import measure_loss
 from megatron_grpo.rollout.groups import Draw, GroupRunner
 from megatron_grpo.rollout.summary import (
     by_attempt,
@@ -24,7 +26,11 @@ from megatron_grpo.rollout.summary import (
     summarize_episodes,
     tally_means,
 )
+from megatron_grpo.rollout.task import Task
 from megatron_grpo.serving.service import Serving
+
+if TYPE_CHECKING:
+    from megatron_grpo.backend.network import Network
 
 logger = logging.getLogger(__name__)
 
@@ -45,29 +51,49 @@ def is_evaluated(step: int, config: Config) -> bool:
     return step in (0, config.train.steps) or (config.eval.every is not None and step % config.eval.every == 0)
 
 
-def evaluate(
-    config: Config,
-    ranks: Ranks,
-    serving: Serving,
-    runner: GroupRunner | None,
-    step: int,
-    saving: Callable[[str], AbstractContextManager[SaveGroup]],
-    measure: MeasureGroups | None = None,
-    must_stop: Callable[[], bool] = lambda: False,
-) -> list[dict[str, Any]] | None:
-    """One result for each set, from one version of the weights. Collective; only leaders have a `runner`.
+@dataclass(frozen=True)
+class Evaluator:
+    """On every rank, though only leaders have a `task` and a `runner`. Every method is collective."""
 
-    `saving` is entered on every rank, with each set's name. Once `must_stop` holds on any rank, all return None.
-    """
-    sets = runner.task.data.eval if runner and ranks.is_first else {}
-    conditions = ranks.from_first({name: fingerprint_conditions(config, name, rows) for name, rows in sets.items()})
-    results = []
-    is_plain = all((each.temperature, each.top_p, each.top_k) == (1, 1, None) for each in map(config.eval_of, sets))
-    if config.teacher.is_on and step == 0 and not is_plain:
-        logger.warning(
-            "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
-        )
-    for name in conditions:
+    config: Config
+    ranks: Ranks
+    task: Task | None
+    serving: Serving | None  # if the sets are sampled from
+    runner: GroupRunner | None
+    step: int
+    saving: Callable[[str], AbstractContextManager[SaveGroup]]  # entered with each set's name
+    measure: MeasureGroups | None = None
+    policy: Callable[[], "Network"] | None = None  # for the loss of SFT
+    must_stop: Callable[[], bool] = lambda: False
+
+    def run(self) -> list[dict[str, Any]] | None:
+        """One result for each set, from one version of the weights; or None, once `must_stop` holds on any rank."""
+        config, ranks = self.config, self.ranks
+        sets = self.task.data.eval if self.task and ranks.is_first else {}
+        is_plain = all((each.temperature, each.top_p, each.top_k) == (1, 1, None) for each in map(config.eval_of, sets))
+        if config.teacher.is_on and self.step == 0 and not is_plain:
+            logger.warning(
+                "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
+            )
+        facts = {
+            name: (fingerprint_conditions(config, name, rows), rows[0].demonstration) for name, rows in sets.items()
+        }
+        results = []
+        for name, (conditions, demonstration) in ranks.from_first(facts).items():
+            loss = self._loss(name) if demonstration else {}
+            sampled = self._sample(self.serving, name) if self.serving and loss is not None else {}
+            if loss is None or sampled is None:
+                return None
+            results.append({"step": self.step, "set": name, **loss, **sampled, "conditions": conditions})
+        return results
+
+    def _loss(self, name: str) -> dict[str, float] | None:
+        assert self.policy
+        with self.ranks.monitor.phase("eval"):
+            return measure_loss(self.policy(), self.config, self.task, name, self.must_stop)
+
+    def _sample(self, serving: Serving, name: str) -> dict[str, Any] | None:
+        config, ranks, step, must_stop = self.config, self.ranks, self.step, self.must_stop
         if ranks.max(must_stop()):  # before the sync, as a preemption may have ended the servers
             return None
         settings, headers, kept, groups = config.eval_of(name), [], [], None
@@ -75,13 +101,13 @@ def evaluate(
             serving.sampling_at(step, must_stop),
             ranks.monitor.phase("eval"),
             suppress(_Stopped),
-            saving(name) as save,
+            self.saving(name) as save,
         ):
-            with closing(_complete_share(config, ranks, serving, runner, name, step, must_stop)) as finished:
+            with closing(_complete_share(config, ranks, serving, self.runner, name, step, must_stop)) as finished:
                 for number, group in finished:
                     save(number, group)
                     headers.append([episode.header() for episode in group])
-                    if measure:
+                    if self.measure:
                         kept.append(group)
             groups = [group for share in ranks.from_leaders(headers) for group in share]
         if groups is None:
@@ -91,25 +117,19 @@ def evaluate(
             for subject, cause in first_failures(episodes).items():
                 logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
         with ranks.monitor.phase("eval"):  # only now, as the models beside a colocated server were off their device
-            measured = measure(kept, settings.temperature) if measure else {}
+            measured = self.measure(kept, settings.temperature) if self.measure else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
         judged = _judged_by(pass_on, config, [[roles[0] for roles in by_attempt(group)] for group in groups])
-        sizes = {"prompts": len(groups), "samples": settings.samples}
-        sizes |= {"judged_prompts": len(judged)} if len(judged) < len(groups) else {}
-        results.append(
-            {
-                "step": step,
-                "set": name,
-                **sizes,
-                "pass_on": pass_on,
-                **(pass_at_k(judged, config.eval.pass_reward, pass_on) if judged else {}),
-                **summarize_episodes(episodes, costs=cost_keys(config)),
-                **measured,
-                "conditions": conditions[name],
-                "tallies": tally_means(episodes),
-            }
-        )
-    return results
+        return {
+            "prompts": len(groups),
+            "samples": settings.samples,
+            **({"judged_prompts": len(judged)} if len(judged) < len(groups) else {}),
+            "pass_on": pass_on,
+            **(pass_at_k(judged, config.eval.pass_reward, pass_on) if judged else {}),
+            **summarize_episodes(episodes, costs=cost_keys(config)),
+            **measured,
+            "tallies": tally_means(episodes),
+        }
 
 
 def fingerprint_conditions(config: Config, name: str, prompts: PromptSet) -> str:
@@ -137,7 +157,12 @@ def metric_names(config: Config, name: str, prompts: PromptSet) -> list[str]:
         episodes.append(EpisodeHeader(Score(0.0, parts), 1, 1, "stop", 0, counts, source))
     judged = _judged_by(config.eval.pass_on, config, [[episode] * config.eval_of(name).samples for episode in episodes])
     keys = [*(pass_at_k(judged, 1.0) if judged else ()), *summarize_episodes(episodes)]
-    return [f"eval/{name}/{key}" for key in ([*keys, TEACHER_KL] if config.teacher.is_on else keys)]
+    keys = (
+        (keys if config.engine else [])
+        + [TEACHER_KL] * config.teacher.is_on
+        + ["loss"] * bool(prompts[0].demonstration)
+    )
+    return [f"eval/{name}/{key}" for key in keys]
 
 
 def _only_reward(config: Config, episodes: list[EpisodeHeader]) -> str | None:

@@ -196,6 +196,8 @@ def count_unscored(episodes: Sequence[EpisodeHeader]) -> dict[str, int]:
 
 
 def summarize_step(step: int, rollouts: Rollouts, config: Config) -> dict[str, Any]:
+    if config.is_supervised:
+        return {"completion_length": _lengths(rollouts.episodes).mean()}
     replayed = config.rollout.engine == "replay"
     versions = [episode.weight_version for episode in rollouts.episodes if episode.weight_version is not None]
     return {

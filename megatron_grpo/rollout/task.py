@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from megatron_grpo.agents.agent import Agent
+from megatron_grpo.agents.conversation.demonstrator import Demonstrator
 from megatron_grpo.agents.programs import AgentPrograms
 from megatron_grpo.chat.codec import Codec
-from megatron_grpo.chat.tools import Tool, tools_of
+from megatron_grpo.chat.tools import Tool
 from megatron_grpo.config import Config
 from megatron_grpo.data import Data, check_lengths, load_data
-from megatron_grpo.data.loading import check_template_is_used, warn_of_overlap
+from megatron_grpo.data.loading import check_template_is_used, require_demonstrations, warn_of_overlap
 from megatron_grpo.data.overlap import PromptHistory
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
@@ -32,6 +33,7 @@ class Task:
     scorer: Scorer
     max_tokens: int  # of any prompt with its completion
     agents: dict[str | None, Agent]  # by the source of a prompt
+    demonstrator: Demonstrator | None  # for SFT
 
     def conversation(self, prompt: Prompt) -> list[Message] | None:
         """The messages that the chat template is given, if it is used."""
@@ -55,14 +57,20 @@ def open_task(
         scorer = stack.enter_context(
             Scorer(config.rewards, config.scoring, programs.reward_names, programs.may_give_no_reward, context)
         )
-        codec, data, longest = load_prompts(config, source, now, shard, gather, programs.tools_for, history)
+        codec, data = _load_data(config, source, now, programs.tools_for, history)
+        demonstrator = Demonstrator(codec) if config.is_supervised else None
+        data, most = _check_lengths(config, model, data, codec, demonstrator, shard, gather)
+        if shard[0] == 0:
+            warn_of_overlap(data, config.data)
+        sampled = list(data.eval.values()) if demonstrator else [data.train, *data.eval.values()]
         contexts = {name: context_limit(config, model, name) for name in config.agents}
-        agents = programs.agents(codec, data, contexts, wants_snapshots=scorer.reads("environments"))
-        scorer.require_columns([data.train, *data.eval.values()])
+        agents = programs.agents(codec, sampled, contexts, wants_snapshots=scorer.reads("environments"))
+        if sampled:
+            scorer.require_columns(sampled)
         scorer.length = run_length(config, data)
-        single_turn = min(longest + config.longest_completion, model.max_positions)
-        most = max(contexts.get(name, single_turn) for name in config.data.source_names)
-        yield Task(codec, data, scorer, most, agents)
+        if config.engine:
+            most = max(contexts.get(name, most) for name in config.data.source_names)
+        yield Task(codec, data, scorer, most, agents, demonstrator)
 
 
 def run_length(config: Config, data: Data, stage_began: int = 0) -> RunLength:
@@ -74,40 +82,61 @@ def _alone(value: Any) -> list[Any]:
     return [value]
 
 
-def load_prompts(
+def _load_data(
     config: Config,
     source: ModelSource,
-    now: datetime | None = None,
-    shard: tuple[int, int] = (0, 1),
-    gather: Callable[[Any], list[Any]] = _alone,
-    tools_for: Callable[[Prompt], list[Tool] | None] = tools_of,
-    history: PromptHistory | None = None,
-) -> tuple[Codec, Data, int]:
-    """The codec, the prompts that are kept, and a bound on the tokens of the longest.
-
-    Every check on prompts and tokenizer is made here, so that `check` and `train` agree.
-    `shard` is (this leader, leaders), and `gather` collects one value from each.
-    """
-    source.architecture.check_length(config.longest_completion + 1, "a one-token prompt with max_new_tokens")
-    limit = partial(prompt_limit, config, source.architecture)
+    now: datetime | None,
+    tools_for: Callable[[Prompt], list[Tool] | None],
+    history: PromptHistory | None,
+) -> tuple[Codec, Data]:
+    if config.engine:
+        source.architecture.check_length(config.longest_completion + 1, "a one-token prompt with max_new_tokens")
     settings = config.data.model_copy(update={"chat_template": True}) if config.agents else config.data
     codec = Codec(source.description, settings, now, tools_for)
-    data = load_data(config.data, config.seed, history)
+    data = load_data(config.data, config.seed, history, config.is_supervised)
     check_template_is_used(data, settings)
-    data, longest = check_lengths(data, codec, config.data, limit, shard, gather, source.architecture.vocab_size)
+    if config.is_supervised:
+        require_demonstrations(data, config.data, is_sampled=bool(config.engine))
     for name, prompts in data.eval.items():
         if len(prompts) * (samples := config.eval_of(name).samples) > MAX_EVAL_SAMPLES:
             raise InputError(
                 f"the evaluation set {name} has {len(prompts):,} prompts, which with eval.samples "
                 f"({samples:,}) is over the limit of {MAX_EVAL_SAMPLES:,} completions"
             )
-    if shard[0] == 0:
-        warn_of_overlap(data, config.data)
-    return codec, data, longest
+    return codec, data
 
 
-def prompt_limit(config: Config, model: Architecture, eval_set: str | None, source: str | None) -> int:
-    return context_limit(config, model, source) - config.room_for_reply(eval_set)
+def _check_lengths(
+    config: Config,
+    model: Architecture,
+    data: Data,
+    codec: Codec,
+    demonstrator: Demonstrator | None,
+    shard: tuple[int, int],
+    gather: Callable[[Any], list[Any]],
+) -> tuple[Data, int]:
+    """The data that is kept, and a bound on a sampled completion with its prompt, or else on a demonstration.
+
+    `shard` is (this leader, leaders), and `gather` collects one value from each.
+    """
+
+    def room_for_row(eval_set: str | None, source: str | None) -> int | None:
+        return model.max_positions if eval_set is None or data.eval[eval_set][0].demonstration else None
+
+    def room_for_prompt(eval_set: str | None, source: str | None) -> int | None:
+        is_sampled = eval_set is not None or not demonstrator
+        return context_limit(config, model, source) - config.room_for_reply(eval_set) if is_sampled else None
+
+    check = partial(
+        check_lengths, codec=codec, config=config.data, shard=shard, gather=gather, vocab_size=model.vocab_size
+    )
+    if demonstrator:
+        data, longest = check(data, room=room_for_row, longest_row=demonstrator.longest_row)
+        if not config.engine:
+            return data, longest
+        codec.warnings.clear()  # they have been shown
+    data, longest = check(data, room=room_for_prompt)
+    return data, min(longest + config.longest_completion, model.max_positions)
 
 
 def context_limit(config: Config, model: Architecture, source: str | None) -> int:

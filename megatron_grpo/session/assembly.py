@@ -62,7 +62,8 @@ class Assembly:
         score = partial(score_tokens, learner.policy, learner.config)
         if not task:
             return Prober(self._config, self._ranks, [], frozenset(), score)
-        return Prober(self._config, self._ranks, task.codec.encode(task.data.train[0]), task.codec.stop_ids, score)
+        sampled = next(iter(task.data.eval.values())) if task.demonstrator else task.data.train
+        return Prober(self._config, self._ranks, task.codec.encode(sampled[0]), task.codec.stop_ids, score)
 
     def _teacher_servers(self, task: Task) -> TeacherServers:
         config, ranks = self._config, self._ranks

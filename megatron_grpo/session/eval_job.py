@@ -1,19 +1,19 @@
 """What the `eval` command does: evaluate `model.path` with any `lora.path`, or a checkpoint, and save the outcome."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.manifest import MODEL_FILES, PROMPTS, Manifest, readable_checkpoints
-from megatron_grpo.checkpoint.weights import find_checkpoint, read_adapter, read_for_engine, read_verified
+from megatron_grpo.checkpoint.weights import InCheckpoint, find_checkpoint, read_adapter, read_for_engine, read_verified
 from megatron_grpo.config import Config, dump_config
 from megatron_grpo.config.sections.lora import LoraConfig
 from megatron_grpo.config.sections.training import ParallelConfig, ReferenceConfig
@@ -28,7 +28,7 @@ from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Group
-from megatron_grpo.rollout.evaluation import MeasureGroups, evaluate
+from megatron_grpo.rollout.evaluation import Evaluator
 from megatron_grpo.rollout.task import open_task, run_length
 from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.inputs import sized_by_epochs
@@ -37,6 +37,9 @@ from megatron_grpo.session.resume.identity import read_history
 from megatron_grpo.session.scorable import find_unscorable
 from megatron_grpo.sync.buckets import Bucket, Form
 from megatron_grpo.sync.folder import read_buckets
+
+if TYPE_CHECKING:
+    from megatron_grpo.backend.network import Network
 
 logger = logging.getLogger(__name__)
 
@@ -78,13 +81,27 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         is_unchecked = checkpoint is not None and config.data.eval_split and PROMPTS not in manifest.files
         if is_unchecked and ranks.is_first and manifest.identity.get("data") != task.data.fingerprint:
             logger.warning("the data or its split is not the run's, so held_out may have rows that it trained on")
-        serving, runner = Assembly(config, source, ranks, stack).sampling(task)
-        serving.connect(weights)
-        measure = stack.enter_context(_teaching(frozen, config, ranks, dtype)) if config.teacher.is_on else None
+        serving, runner = Assembly(config, source, ranks, stack).sampling(task) if config.engine else (None, None)
+        if serving:
+            serving.connect(weights)
+        load = stack.enter_context(_loading(config, ranks, dtype)) if config.is_supervised or frozen else None
+        trained = (
+            source
+            if checkpoint is None or source.adapter
+            else InCheckpoint(source.folder, source.architecture, checkpoint=path)
+        )
+
+        def measure(groups: Sequence[Group], temperature: float) -> dict[str, float | None]:
+            return Teacher(config, load(frozen[TEACHER]) if load else None).evaluate(groups, temperature, ranks)
+
         made = _make_folder(config, ranks)
         folder, most_groups = RunFolder(made or config.output_dir), config.logging.eval_groups if made else 0
         saving = partial(saving_completions, folder, ranks, most_groups, step)
-        results = evaluate(config, ranks, serving, runner, step, saving, measure) or []
+        policy = partial(load, trained) if load else None
+        evaluator = Evaluator(
+            config, ranks, task, serving, runner, step, saving, measure if config.teacher.is_on else None, policy
+        )
+        results = evaluator.run() or []
     if made and ranks.is_first:
         durable.write_bytes(made / "config.yaml", [dump_config(given).encode()])
         for result in results:
@@ -145,19 +162,11 @@ def _make_numbered(parent: Path) -> Path:
 
 
 @contextmanager
-def _teaching(
-    frozen: Mapping[str, ModelSource], config: Config, ranks: Ranks, dtype: torch.dtype
-) -> Iterator[MeasureGroups]:
-    """A local teacher is loaded anew for each set, and so is off the device while a colocated server is awake."""
-    if TEACHER not in frozen:
-        yield partial(Teacher(config, None).evaluate, ranks=ranks)
-        return
-    # Megatron takes seconds to import, and only such a teacher needs it.
+def _loading(config: Config, ranks: Ranks, dtype: torch.dtype) -> Iterator[Callable[[ModelSource], "Network"]]:
+    """A model is loaded anew for each set, and so is off the device while a colocated server is awake."""
+    # Megatron takes seconds to import, and only a local teacher and the loss of SFT need it.
     from megatron_grpo.backend.groups import megatron_groups
     from megatron_grpo.backend.network import Network
 
-    def measure(groups: Sequence[Group], temperature: float) -> dict[str, float | None]:
-        return Teacher(config, Network(frozen[TEACHER], config, ranks, dtype)).evaluate(groups, temperature, ranks)
-
     with megatron_groups(ranks, 1):
-        yield measure
+        yield lambda source: Network(source, config, ranks, dtype)

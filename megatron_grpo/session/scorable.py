@@ -29,7 +29,7 @@ _Kinds = dict[frozenset[str], Prompt]  # a row for each set of columns that some
 
 def require_scorable(config: Config, task: Task) -> None:
     """A stage that has begun may go on: to mend its prompts would change its identity."""
-    for problem in find_unscorable(config, task, with_training=True):
+    for problem in find_unscorable(config, task, with_training=not config.is_supervised):
         newest = next(readable_checkpoints(RunFolder(config.output_dir).checkpoints), None)
         if newest is None or begins_stage(newest[1].identity, config):
             raise InputError(problem)

@@ -30,7 +30,8 @@ from megatron_grpo.parallel.heap import return_freed_memory
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
-from megatron_grpo.rollout.evaluation import evaluate
+from megatron_grpo.rollout.demonstrations import Demonstrations
+from megatron_grpo.rollout.evaluation import Evaluator
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.live import LiveRollouts
 from megatron_grpo.rollout.replay import Replay
@@ -64,8 +65,8 @@ class Session:
     best: BestChoice | None  # likewise
     checkpoints: Checkpoints
     stops: Stops
-    serving: Serving | None  # unless the run replays
-    runner: GroupRunner | None  # on the leaders, unless the run replays
+    serving: Serving | None  # if the run samples
+    runner: GroupRunner | None  # likewise, on the leaders
     rollouts: RolloutSource
     learner: Learner
     recorder: Recorder
@@ -98,16 +99,25 @@ class Session:
 
     def evaluate(self, step: int) -> bool:
         """False if a stop cut it short, which leaves it to the resume."""
-        if self.serving:
+        if self.config.rollout.engine != "replay":
             if not self.config.rollout.streaming:  # there, weights never change under a request
                 self.rollouts.wait_for_pending()
-            teacher = Teacher(self.learner.config, self.learner.frozen.get(TEACHER))  # with the fitted token budget
-            measure = partial(teacher.evaluate, ranks=self.ranks) if self.config.teacher.is_on else None
-            saving = partial(saving_completions, self.folder, self.ranks, self.config.logging.eval_groups, step)
+            config = self.learner.config  # with the fitted token budget
+            teacher = Teacher(config, self.learner.frozen.get(TEACHER))
             # A launch always gets past its first evaluation, and the last step is saved already.
-            heeds_budget = self.start < step < self.config.train.steps
-            must_stop = partial(self.stops.must_leave_evaluation, heeds_budget)
-            results = evaluate(self.config, self.ranks, self.serving, self.runner, step, saving, measure, must_stop)
+            heeds_budget = self.start < step < config.train.steps
+            results = Evaluator(
+                config,
+                self.ranks,
+                self.inputs.task,
+                self.serving,
+                self.runner,
+                step,
+                saving=partial(saving_completions, self.folder, self.ranks, config.logging.eval_groups, step),
+                measure=partial(teacher.evaluate, ranks=self.ranks) if config.teacher.is_on else None,
+                policy=lambda: self.learner.policy,
+                must_stop=partial(self.stops.must_leave_evaluation, heeds_budget),
+            ).run()
             if results is None:
                 if self.ranks.is_first:
                     logger.warning("the evaluation of step %d is given up, as the run was asked to stop", step)
@@ -255,7 +265,7 @@ def _build(
             logger.info("LoRA: %s", inputs.source.adapter)
         if late := [number for number in config.logging.profile_steps if number > config.train.steps]:
             logger.warning("logging.profile_steps has %d, but the run ends at step %d", late[0], config.train.steps)
-    serving, runner = (None, None) if config.rollout.engine == "replay" else assembly.sampling(inputs.task)
+    serving, runner = assembly.sampling(inputs.task) if config.engine else (None, None)
     learner = assembly.learner(inputs.frozen)
     if ranks.is_first and config.train.micro_batch_tokens == "auto" and ranks.device.type == "cuda":
         logger.info("micro-batches hold up to %d tokens", learner.config.train.token_budget)
@@ -263,9 +273,12 @@ def _build(
     rollouts: RolloutSource
     if serving:
         serving.connect(learner.policy.weights, learner, assembly.prober(learner, inputs.task))
+    if config.rollout.engine == "replay":
+        rollouts = Replay(inputs.recorded, config, ranks, position)
+    elif serving and not config.is_supervised:
         rollouts = LiveRollouts(config, ranks, serving, runner, step, position, stops.grace_left)
     else:
-        rollouts = Replay(inputs.recorded, config, ranks, position)
+        rollouts = Demonstrations(config, ranks, inputs.task, position)
     if start:
         start.begin(step)
     recorder = stack.enter_context(closing(Recorder(config, ranks, folder, step)))

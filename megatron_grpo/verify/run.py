@@ -67,6 +67,8 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         serving = None if skipped else assembly.serving(longest, recovers=False)
         learner = assembly.learner(frozen)
         groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
+        if config.algorithm.turn_weight:
+            groups = subject.with_random_calls(groups)
         if config.algorithm.router_replay == "sampler":
             groups = subject.with_random_routing(groups, source.architecture)
         if config.teacher.urls:
@@ -112,6 +114,8 @@ def _conclude(findings: list[Finding], gradient_errors: dict[str, float], engine
 def _why_no_engine(config: Config, full: bool) -> str | None:
     if config.rollout.engine == "replay":
         return "replay has none"
+    if not config.engine:
+        return "SFT needs none, unless it evaluates with rewards"
     if config.rollout.engine == "vllm" and config.vllm.urls and not full:
         return "the servers at vllm.urls hold the real model, so that needs --full"
     return None
@@ -140,7 +144,7 @@ def _check_update(
         kl_findings = check_kl_reference(
             learner.frozen[REFERENCE],
             plain_models.get(REFERENCE),
-            config.rollout.temperature,
+            config.temperature,
             groups,
             update_batch,
             limit,

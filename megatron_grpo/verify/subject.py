@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_grpo.batching.tree import RowId
 from megatron_grpo.models import Architecture
-from megatron_grpo.records import ROUTING, TEACHER_LOGPROBS, Episode, Group, Row, Score
+from megatron_grpo.records import ROUTING, TEACHER_LOGPROBS, Call, Episode, Group, Row, Score
 
 MAX_NEW_TOKENS = 48
 MAX_TOKENS = 96
@@ -18,7 +18,8 @@ MICRO_BATCH_TOKENS = 40  # some groups split, and some rows exceed it
 
 def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
     """Skewed lengths, one-token prompts and completions, masks with holes, unscored episodes and equal rewards; and
-    episodes of several rows, with prefixes shared across turns, episodes and groups."""
+    episodes of several rows, with prefixes shared across turns, episodes and groups; and one group of two players
+    and a judge."""
     draw = random.Random(0)
 
     def ids(count: int) -> list[int]:
@@ -51,6 +52,13 @@ def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
         ),
         (dialogue(second, [ids(14), ids(16), ids(12)], 0.9, forgets=True), single(second, 2, 0.3)),
     ]
+    sides = [("first", first, 1.0), ("second", second, -0.5)]
+    games = [
+        replace(dialogue(prompt, [ids(2), ids(3)], sign * result), role=role, joins_previous=role != "first")
+        for result in (1.0, 0.2, -0.4)
+        for role, prompt, sign in sides
+    ]
+    groups.append((*games, replace(single(plain, 3, None), role="judge", joins_previous=True)))
     for _ in range(min(data_parallel + 1, 64)):
         prompt = system[: draw.randint(0, 6)] + ids(draw.randint(2, 14))
         lengths = [min(MAX_NEW_TOKENS, 1 + int(draw.expovariate(0.1))) for _ in range(4)]
@@ -64,6 +72,18 @@ def with_random_teacher(groups: list[Group]) -> list[Group]:
     return _each_row(
         groups, lambda row: row.with_value(TEACHER_LOGPROBS, draw.normal(-7, 1, len(row.loss_mask)).astype(np.float32))
     )
+
+
+def with_random_calls(groups: list[Group]) -> list[Group]:
+    """As from an agent. A longer row has two calls, with a token between them that is in neither."""
+    draw = random.Random(0)
+
+    def with_calls(row: Row) -> Row:
+        length = len(row.completion_ids)
+        spans = [(0, length // 2), (length // 2 + 1, length)] if length > 3 else [(0, length)]
+        return replace(row, calls=tuple(Call(first, stop, draw.random()) for first, stop in spans))
+
+    return _each_row(groups, with_calls)
 
 
 def with_random_routing(groups: list[Group], model: Architecture) -> list[Group]:

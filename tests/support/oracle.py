@@ -25,6 +25,8 @@ DEFAULTS = {
     "router_aux_coef": 0.0,
     "updates_per_step": 1,
     "epochs": 1,
+    "turn_weight": 0.0,
+    "turn_discount": 1.0,
     "importance": "none",
     "importance_mode": "truncate",
     "importance_cap": 2.0,
@@ -72,8 +74,9 @@ def episodes_of(records):
     """A record for each episode, whose `rows` are its lines. Each formula below then takes it as one sequence."""
     episodes = {}
     for line, record in enumerate(records):
-        key = (record["group"], record["episode"]) if "episode" in record else line
-        episodes.setdefault(key, {"group": record["group"], "reward": record["reward"], "rows": []})["rows"] += [record]
+        key = (record["group"], record["episode"], record.get("role")) if "episode" in record else line
+        shared = {name: record.get(name) for name in ("group", "role", "reward")}
+        episodes.setdefault(key, shared | {"rows": []})["rows"] += [record]
     for episode in episodes.values():
         episode["logprobs"] = [value for row in episode["rows"] for value in row.get("logprobs") or ()] or None
     return list(episodes.values())
@@ -136,11 +139,38 @@ def route(model, mlp, given, seen, experts, args):
     return hidden, chosen, gates * getattr(model.config, "routed_scaling_factor", 1)
 
 
+def peers_of(record, records):
+    return [
+        other
+        for other in records
+        if other["reward"] is not None and (other["group"], other.get("role")) == (record["group"], record.get("role"))
+    ]
+
+
+def turn_gains(episode, episodes, settings):
+    """What each loss token gains from the rewards of single calls."""
+
+    def returns(of):
+        rewards = [reward or 0 for row in of["rows"] for _, _, reward in row.get("turns", ())]
+        calls = range(len(rewards))
+        return [math.fsum(settings["turn_discount"] ** (k - t) * rewards[k] for k in calls[t:]) for t in calls]
+
+    own, others, gains = iter(enumerate(returns(episode))), list(map(returns, peers_of(episode, episodes))), []
+    for row in episode["rows"]:
+        of_row = torch.zeros(len(row["completion_ids"]), dtype=torch.float64)
+        for (first, stop, _), (call, value) in zip(row.get("turns", ()), own, strict=False):
+            if len(set(values := [each[call] for each in others if call < len(each)])) > 1:
+                scale = 1 if settings["advantage_scale"] == "none" else statistics.stdev(values) + 1e-6
+                of_row[first:stop] = (value - statistics.fmean(values)) / scale
+        gains.append(of_row[mask_of(row)])
+    return settings["turn_weight"] * torch.cat(gains)
+
+
 def advantages_of(records, settings):
     scored = [record for record in records if record["reward"] is not None]
     result = []
     for record in records:
-        peers = [other["reward"] for other in scored if other["group"] == record["group"]]
+        peers = [other["reward"] for other in peers_of(record, records)]
         if record["reward"] is None or len(set(peers)) < 2:
             result.append(0.0)
             continue
@@ -183,7 +213,9 @@ def weights_of(records, reduction, max_new_tokens, chunk=2):
 def token_losses(logp, entropy, advantage, old, ref, sampler, settings):
     low, high = 1 - settings["clip_low"], 1 + settings["clip_high"]
     ratio = (logp - old).mean().exp().expand(len(logp)) if settings["objective"] == "gspo" else (logp - old).exp()
-    if settings["objective"] == "cispo":
+    if settings["objective"] == "sft":
+        losses = -logp
+    elif settings["objective"] == "cispo":
         losses = -ratio.detach().clamp(max=high) * advantage * logp
     elif ":" in settings["objective"]:  # tests/support/custom.py:bounded_sequence_ratio
         losses = -advantage * (logp - old).mean().tanh() * torch.ones_like(logp)
@@ -240,6 +272,8 @@ def train_step(
             chosen, outputs, part_advantages, weights, strict=True
         ):
             advantage = advantage + gains[index]
+            if settings["turn_weight"]:
+                advantage = advantage + turn_gains(records[index], records, settings)
             recorded = records[index].get("logprobs")
             sampler = recorded and torch.from_numpy(np.array(recorded, float))[mask_of(records[index])]  # null is NaN
             if weight:

@@ -63,7 +63,7 @@ class History:
         """
         kept = {item.mark: item for item in conversation if isinstance(item, SampledReply)}
         while True:
-            text = self._write(list(self._messages(conversation, kept, trusted)), self.escaper.tools(tools))
+            text = self.write(list(self._messages(conversation, kept, trusted)), self.escaper.tools(tools))
             if self._is_far_over(text, limit):
                 raise TooLongError
             pieces, intact = _cut_at_replies(text, kept)
@@ -178,14 +178,14 @@ class History:
             if not has_ended or self._ends_replies_alike or text.endswith(self._codec.spell([last_id]), 0, end):
                 yield text[len(opening) : end]
 
-    def _write(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
+    def write(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
         if self._takes_arguments_as_text:
             messages = list(map(_with_arguments_as_text, messages))
         return self._codec.template.write(messages, tools, opens_reply)
 
     def _try(self, messages: list[Message], tools: list[Tool] | None, opens_reply: bool = True) -> str:
         try:
-            return self._write(messages, tools, opens_reply)
+            return self.write(messages, tools, opens_reply)
         except ValueError:
             return ""
 

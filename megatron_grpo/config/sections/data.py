@@ -88,6 +88,8 @@ class DataConfig(Section):
     """The column with the prompt: a string, or a list of chat messages."""
     prompt_template: _Template | None = None
     """Build the prompt from columns instead, as in `Solve: {question}`. Double a brace to keep it."""
+    completion_key: str = Field("completion", min_length=1)
+    """For SFT, the column with the text or the messages that follow the prompt. Without it, `messages` has both."""
     system_prompt: str | None = None
     """A system message for prompts that have none. It turns the chat template on."""
     assistant_prefix: str | None = None
@@ -103,7 +105,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Draw the prompts in a new order each epoch."""
     max_prompt_tokens: int | None = Field(None, ge=1)
-    """The longest prompt. null: what the model's context leaves beside a completion."""
+    """The longest prompt. null: what the model's context leaves beside a completion. For SFT, the longest row."""
     drop_overlong: bool = False
     """Drop longer prompts, instead of stopping before step 1. Prompts are never cut."""
 

@@ -87,13 +87,13 @@ class RolloutConfig(Section):
     engine: Literal["torch", "vllm", "replay"] = "torch"
     """torch: embedded in the trainer. vllm: servers. replay: recorded rollouts."""
     prompts_per_step: int = Field(8, ge=1)
-    """Groups in a step, over all ranks. Times `group_size`, at most 1,048,576."""
+    """Groups in a step, or for SFT rows, over all ranks. Times `group_size`, at most 1,048,576."""
     group_size: int = Field(8, ge=1, le=MAX_SAMPLES)
     """Completions for each prompt; at least 2 without a teacher."""
     max_new_tokens: int = Field(256, ge=1, le=MAX_NEW_TOKENS)
     """The longest completion, EOS included. With an agent, the longest reply."""
     temperature: float = Field(1.0, gt=0)
-    """For sampling, and for every log-prob and entropy in the loss."""
+    """For sampling, and for every log-prob and entropy in the loss. SFT uses 1."""
     replay_path: Annotated[Path | None, Location.PATH] = None
     """A rollouts file, or a folder of them, for `engine: replay`."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
@@ -149,7 +149,7 @@ class AlgorithmConfig(Section):
     """The loss. docs/algorithm.md has the formulas."""
 
     objective: Annotated[str, Location.FUNCTION] = "clip"
-    """clip, gspo, cispo, or your own as file.py:name or module:name."""
+    """clip, gspo, cispo, sft, or your own as file.py:name or module:name."""
     reduction: Reduction = "token_mean"
     """The weight of each loss token."""
     baseline_micro_batch: int = Field(2, ge=1)
@@ -201,7 +201,8 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        for key, known in (("objective", ("clip", "gspo", "cispo")), ("advantage", ("group_mean", "leave_one_out"))):
+        names = {"objective": ("clip", "gspo", "cispo", "sft"), "advantage": ("group_mean", "leave_one_out")}
+        for key, known in names.items():
             value = getattr(self, key)
             if value not in known and ":" not in value:
                 raise ValueError(f"{key} {value!r} is not one of {', '.join(known)}, file.py:name or module:name")

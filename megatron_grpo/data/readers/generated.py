@@ -18,15 +18,14 @@ _COUNTDOWN_PROMPT = (
 
 def generate(source: str) -> Iterator[dict[str, Any]]:
     name, _, size = source.removeprefix("generated:").partition(":")
-    if name == "addition" and not size:
-        return addition()
-    if name == "multiplication" and not size:
-        return multiplication()
+    fixed = {"addition": addition, "multiplication": multiplication, "nim": nim}
+    if name in fixed and not size:
+        return fixed[name]()
     if name == "countdown" and (not size or (size.isdecimal() and 1 <= float(size) <= _MAX_COUNTDOWN_ROWS)):
         return islice(countdown(), int(size or _COUNTDOWN_ROWS))
     raise InputError(
-        f"{source}: the generated sources are generated:addition, generated:multiplication, generated:countdown, "
-        f"and generated:countdown:ROWS with up to {_MAX_COUNTDOWN_ROWS} rows"
+        f"{source}: the generated sources are generated:addition, generated:multiplication, generated:nim, "
+        f"generated:countdown, and generated:countdown:ROWS with up to {_MAX_COUNTDOWN_ROWS} rows"
     )
 
 
@@ -41,6 +40,12 @@ def multiplication() -> Iterator[dict[str, Any]]:
     for index in range(1000):
         a, b = (100 + part for part in divmod((index + 1) * 500_609 % 900**2, 900))
         yield {"prompt": f"What is {a} * {b}? Reply with the number only.", "answer": str(a * b)}
+
+
+def nim() -> Iterator[dict[str, Any]]:
+    """Games that the first player can win. There are four positions to start from, which repeat."""
+    for game in range(400):
+        yield {"prompt": f"Game {game}", "stones": (2, 4, 5, 7)[game % 4]}
 
 
 def countdown() -> Iterator[dict[str, Any]]:

@@ -4,10 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.config.sections.data import Sources
+from megatron_grpo.data.prompt_format import fold
 from megatron_grpo.data.prompts import Rows
 from megatron_grpo.data.readers.csv_rows import read_csv
 from megatron_grpo.data.readers.generated import generate
@@ -21,8 +24,8 @@ from megatron_grpo.usercode.passed_objects import is_object
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
-def open_sources(sources: Sources, columns: Sequence[str]) -> Iterator[tuple[str, Rows]]:
-    """Each source's name and rows. `columns` are the ones that every row must have."""
+def open_sources(sources: Sources, *choices: Sequence[str]) -> Iterator[tuple[str, Rows]]:
+    """Each source's name and rows. Every row must have the columns of one of the `choices`."""
     for source in [sources] if isinstance(sources, str) else sources:
         if source.startswith("generated:"):
             yield source, enumerate(generate(source), 1)
@@ -32,7 +35,7 @@ def open_sources(sources: Sources, columns: Sequence[str]) -> Iterator[tuple[str
             yield source, read_object(source)
         else:
             for path in find_files(Path(source)):
-                yield str(path), _read_file(path, columns)
+                yield str(path), _read_file(path, _columns_of(path, choices))
 
 
 def _extension(path: Path) -> str:
@@ -64,6 +67,15 @@ def find_files(path: Path) -> list[Path]:
     if not (files := sorted(match for match in matches if match.is_file())):
         raise InputError(f"{path}: no file matches")
     return files
+
+
+def _columns_of(path: Path, choices: Sequence[Sequence[str]]) -> Sequence[str]:
+    """A reader finds the header or the layout of a file by its columns, so each choice takes a reading of its own."""
+    for columns in choices[:-1]:
+        with suppress(InputError):
+            if any(set(columns) <= set(map(fold, row)) for _, row in islice(_read_file(path, columns), 1)):
+                return columns
+    return choices[-1]
 
 
 def _read_file(path: Path, columns: Sequence[str]) -> Rows:

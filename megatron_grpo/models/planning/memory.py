@@ -101,7 +101,7 @@ def estimate_memory(
         activations = int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing]))
         head = (head if last else 0) + embedding_gradient
         engine = 0
-        if first and config.rollout.engine == "torch":
+        if first and config.engine == "torch":
             engine = _engine_weights(model, config.rollout.lag, layout, adapter) * size
             cache = longest * model.cache_width * size + model.row_state_bytes
             # At lag 0, the weights arrive in the activations' room, and the cache takes the gradients' too.
@@ -226,7 +226,7 @@ def fit_budget(models: Models, config: Config, layout: Layout, room: float) -> C
         stages = estimate_memory(models, with_budget(tokens), layout, True, None)
         return max(stage.total + slack * stage.activations for stage in stages) + scratch * tokens
 
-    if config.rollout.engine == "torch" and config.rollout.lag:
+    if config.engine == "torch" and config.rollout.lag:
         room -= (config.rollout.cache_gib or 0) * 2**30 or _CACHE_SHARE * max(room - peak(1), 0)
     budgets = [tokens for tokens in _BUDGETS if tokens <= _most_for_a_pipeline(config, layout)]
     return with_budget(budgets[max(bisect_right(budgets, room, key=peak) - 1, 0)])

@@ -12,10 +12,10 @@ import torch
 
 from megatron_grpo.batching.tree import RowId
 from megatron_grpo.config import Config
-from megatron_grpo.credit.advantages import compute_advantages, whiten
 from megatron_grpo.records import Group
 from megatron_grpo.usercode.importing import load_function
 from megatron_grpo.verify.findings import relative_error
+from megatron_grpo.verify.plain.credit import token_advantages
 from megatron_grpo.verify.plain.model import PlainModel, Trace
 from megatron_grpo.verify.subject import trained_rows
 
@@ -77,20 +77,18 @@ class PlainUpdate:
     def _differentiate_loss(self, groups: Sequence[Group], config: Config) -> float:
         """Leaves its gradient in the head and in the traces, and returns the loss."""
         algorithm = config.algorithm
-        advantages = compute_advantages([[episode.score.reward for episode in group] for group in groups], algorithm)
+        advantages = token_advantages(groups, algorithm)
         counts = [[sum(row.loss_tokens for row in episode.rows) for episode in group] for group in groups]
-        if algorithm.whiten_advantages != "none":
-            advantages = whiten(advantages, torch.tensor([count for group in counts for count in group]))
         weights = _token_weights(counts, config)
         slopes = self._router_slopes() if algorithm.router_aux_coef else None
-        total = 0.0
+        total, temperature = 0.0, 1.0 if algorithm.objective == "sft" else config.rollout.temperature
         for index, members in groupby(self._traces, lambda name: name.episode):
             names = list(members)
             rows = [(self._traces[name], self._predictors[name]) for name in names]
             states = torch.cat([trace.states[-1].requires_grad_()[places] for trace, places in rows])
             targets = torch.cat([trace.ids[places + 1] for trace, places in rows])
-            logprobs, entropy = _predict(self._model, states, targets, config.rollout.temperature)
-            advantage = torch.full_like(logprobs, advantages[index].item())
+            logprobs, entropy = _predict(self._model, states, targets, temperature)
+            advantage = advantages[index].to(logprobs)
             if self._teacher_logprobs:
                 teacher = torch.cat([self._teacher_logprobs[name] for name in names]).to(logprobs)
                 with torch.no_grad():
@@ -173,7 +171,7 @@ def _policy_term(logprobs: torch.Tensor, advantage: torch.Tensor, objective: str
         return -advantage * (logprobs - old).exp()
     if objective == "gspo":
         return -advantage * (logprobs - old).mean().exp().expand(len(old))
-    if objective == "cispo":
+    if objective in ("cispo", "sft"):
         return -advantage * logprobs
     return load_function(objective)(logprobs=logprobs, old_logprobs=old, advantages=advantage)
 
@@ -189,6 +187,5 @@ def _token_weights(loss_tokens: Sequence[Sequence[int]], config: Config) -> list
         for i, (g, _) in enumerate(members)
     ]
     tokens = Counter(unit for unit, (_, count) in zip(units, members, strict=True) for _ in range(count))
-    limit = config.rollout.max_new_tokens * (config.agent.max_turns if config.agent.is_on else 1)
-    sizes = [limit if reduction == "constant" else tokens[unit] for unit in units]
+    sizes = [config.episode_tokens if reduction == "constant" else tokens[unit] for unit in units]
     return [1 / (len(tokens) * size) if size else 0.0 for size in sizes]
