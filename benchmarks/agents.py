@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-from megatron_grpo.agents.endpoint.openai_format import RequestError, RequestReader
+from megatron_grpo.agents.endpoint.chat_completions import ChatCompletions
+from megatron_grpo.agents.endpoint.request import RequestError
 from megatron_grpo.data.sampler import Mixture
 from megatron_grpo.records import Completion, Request
 from tests.support.agents.stage import Script, Stage, call, staged
@@ -65,7 +66,7 @@ def agents(rounds: int) -> Iterator[dict[str, Any]]:
                 yield {"work": f"{turns} turns with {kind}", **_turns(folder, agent | {"max_turns": turns})}
     body, started = json.dumps({"messages": [{}] * 1_500_000}).encode(), time.perf_counter()
     try:
-        RequestReader().read(body)
+        ChatCompletions().read(body)
     except RequestError:
         yield {"work": "refusing 6 MB of invalid messages", "seconds": time.perf_counter() - started}
     for sources in (10, 100, 1000):

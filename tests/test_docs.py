@@ -24,6 +24,7 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 SECTIONS = "|".join(Config.model_fields)
 DOTTED_KEY = re.compile(rf"(?<![\w./-])(?:{SECTIONS})(?:\.\w+)+")
 FILE_ENDINGS = (".json", ".jsonl", ".md", ".parquet", ".py", ".yaml")
+OPTIONAL_PACKAGES = ("openenv", "verifiers")  # only `make test-clients` has them
 REMOVED_KEYS = set()  # only the changelog may name these
 
 
@@ -148,8 +149,9 @@ def unknown_python_names(page, text):
     for name in names:
         try:
             pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            yield name
+        except (ImportError, AttributeError) as error:
+            if error.name not in OPTIONAL_PACKAGES:
+                yield name
 
 
 def unknown_benchmarks(page, text):

@@ -9,7 +9,6 @@ import pytest
 import megatron_grpo
 from megatron_grpo.records import AGENT
 from tests.support.agents.stage import Script, call, staged, trained
-from tests.support.recorded import write_jsonl
 from tests.support.runs import Run
 
 pytestmark = pytest.mark.clients
@@ -136,7 +135,7 @@ def test_a_run_shares_a_full_server_and_each_group_faces_one_task(servers, tiny_
     settings = {
         "output_dir": str(tmp_path / "run"),
         "model": {"path": str(tiny_model("qwen3"))},
-        "data": {"train": write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Play."}])},
+        "data": {"train": "generated:seeds:2"},
         "agent": {"function": FUNCTION, "function_kwargs": {"url": f"{servers.address}/echo"}},
         "rollout": {"prompts_per_step": 2, "group_size": 3, "max_new_tokens": 4},
         "train": {"steps": 1},
@@ -144,6 +143,6 @@ def test_a_run_shares_a_full_server_and_each_group_faces_one_task(servers, tiny_
     megatron_grpo.train(settings)
     (metrics,) = (run := Run(settings)).metrics
     assert (metrics["agent_failures"], metrics["unscored"], metrics["grad_norm"] > 0) == (0, 0, True)
-    assert list(Counter(reset["seed"] for reset in servers.RESETS).values()) == [3, 3]
+    assert Counter(reset["seed"] for reset in servers.RESETS) == {0: 3, 1: 3}
     assert len({(line["group"], tuple(line["prompt_ids"])) for line in run.rollouts}) == 2
     assert all_close(servers)

@@ -11,7 +11,6 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.records import AGENT
 from tests.support import ROOT
 from tests.support.agents.stage import Script, call, staged, trained
-from tests.support.recorded import write_jsonl
 from tests.support.runs import Run
 
 pytestmark = pytest.mark.clients
@@ -136,7 +135,7 @@ def test_a_run_trains_on_a_taskset(adapter, tiny_model, tmp_path):
     settings = {
         "output_dir": str(tmp_path / "run"),
         "model": {"path": str(tiny_model("qwen3"))},
-        "data": {"train": write_jsonl(tmp_path / "rows.jsonl", adapter.tasks("sums?limit=2"))},
+        "data": {"train": "generated:verifiers:sums?limit=2"},
         "agent": {"function": FUNCTION, "function_kwargs": {"env": {"agent": {"max_turns": 1}}}},
         "rollout": {"prompts_per_step": 1, "group_size": 3, "max_new_tokens": 4},
         "train": {"steps": 1},

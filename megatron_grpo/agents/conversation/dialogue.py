@@ -38,6 +38,7 @@ class Turn(NamedTuple):
     malformed: str | None  # what is wrong with its tool call
     prompt_tokens: int
     completion_tokens: int
+    stop: str | None  # the stop string that ended it
 
 
 @dataclass
@@ -122,7 +123,8 @@ class Dialogue:
         for seed, completion in zip(seeds, completions, strict=True):
             message, malformed = self._read(completion, ids, callable_tools, as_text)
             message = _without_stop(_with_call_ids(message, seed), stop)
-            turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids)))
+            ended_by = _first_stop(self.chat.codec.decode(completion.ids), stop) if stop else None
+            turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids), ended_by))
             replies.append(self.chat.history.reply(message, completion.ids, tools))
             add_call(speaker.chains, len(self.calls), ids, completion)
             self.calls.append((role, reply_id))
@@ -241,8 +243,12 @@ def _with_call_ids(message: Message, seed: int) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
+def _first_stop(text: str, stop: Sequence[str]) -> str | None:
+    return min((each for each in stop if each in text), key=text.index, default=None)
+
+
 def _without_stop(message: Message, stop: Sequence[str]) -> Message:
     for name in message.keys() & {"content", *REASONING_FIELDS}:
-        if found := [place for place in map(message[name].find, stop) if place >= 0]:
-            message = message | {name: message[name][: min(found)]}
+        if found := _first_stop(message[name], stop):
+            message = message | {name: message[name].partition(found)[0]}
     return message

@@ -132,8 +132,10 @@ class AnthropicMessages(Api):
 
 
 def _ending(turn: Turn) -> Json:
-    reason = "max_tokens" if turn.finish_reason == "length" else "end_turn"
-    return {"stop_reason": "tool_use" if "tool_calls" in turn.message else reason, "stop_sequence": None}
+    if "tool_calls" in turn.message:
+        return {"stop_reason": "tool_use", "stop_sequence": None}
+    reason = "stop_sequence" if turn.stop else "max_tokens" if turn.finish_reason == "length" else "end_turn"
+    return {"stop_reason": reason, "stop_sequence": turn.stop}
 
 
 def refuse_prefill(request: ChatRequest) -> None:

@@ -101,4 +101,5 @@ def _variables() -> dict[str, str]:
     """Hundreds run at once, and OpenMP's threads do not survive a fork. No proxy can reach our loopback."""
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     direct = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
-    return os.environ | {"OMP_NUM_THREADS": "1", "no_proxy": direct, "NO_PROXY": direct}
+    unless_set = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # the Agents SDK would send each conversation to OpenAI
+    return unless_set | os.environ | {"OMP_NUM_THREADS": "1", "no_proxy": direct, "NO_PROXY": direct}

@@ -6,9 +6,10 @@ from itertools import islice
 from typing import Any
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.usercode.importing import load_function
 
 _COUNTDOWN_ROWS = 20_000
-_MAX_COUNTDOWN_ROWS = 1_000_000
+_MAX_ROWS = 1_000_000
 _COUNTDOWN_PROMPT = (
     "Combine the numbers {nums} into an expression that equals {target}. Use each number exactly once, with + - * / "
     "and parentheses. Reason inside <think> </think> tags, then give only the expression inside <answer> </answer> "
@@ -21,11 +22,16 @@ def generate(source: str) -> Iterator[dict[str, Any]]:
     fixed = {"addition": addition, "multiplication": multiplication, "nim": nim}
     if name in fixed and not size:
         return fixed[name]()
-    if name == "countdown" and (not size or (size.isdecimal() and 1 <= float(size) <= _MAX_COUNTDOWN_ROWS)):
+    is_count = size.isdecimal() and 1 <= float(size) <= _MAX_ROWS
+    if name == "countdown" and (not size or is_count):
         return islice(countdown(), int(size or _COUNTDOWN_ROWS))
+    if name == "seeds" and is_count:
+        return ({"prompt": f"Task {seed}", "task_seed": seed} for seed in range(int(size)))
+    if name == "verifiers" and size:  # an optional package
+        return iter(load_function("megatron_grpo.environments.verifiers:tasks")(size))
     raise InputError(
-        f"{source}: the generated sources are generated:addition, generated:multiplication, generated:nim, "
-        f"generated:countdown, and generated:countdown:ROWS with up to {_MAX_COUNTDOWN_ROWS} rows"
+        f"{source}: the generated sources are {', '.join(f'generated:{each}' for each in (*fixed, 'countdown'))}, "
+        f"generated:verifiers:TASKSET, generated:countdown:ROWS and generated:seeds:ROWS, with up to {_MAX_ROWS} ROWS"
     )
 
 

@@ -118,7 +118,7 @@ def messages_cut_off(client, model):
     reply = client.messages.create(model=model, messages=[QUESTION], max_tokens=3)
     assert (reply.stop_reason, reply.usage.output_tokens) == ("max_tokens", 3)
     reply = client.messages.create(model=model, messages=[QUESTION], max_tokens=99, stop_sequences=["never", "ne."])
-    return reply.content[-1].text == "Do"
+    return (reply.content[-1].text, reply.stop_reason, reply.stop_sequence) == ("Do", "stop_sequence", "ne.")
 
 
 def responses_parse(client, model):

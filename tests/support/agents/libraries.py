@@ -4,7 +4,6 @@ import os
 
 os.environ |= {  # before the imports, which read them
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "MSWEA_SILENT_STARTUP": "1",
     "MSWEA_COST_TRACKING": "ignore_errors",
@@ -61,6 +60,7 @@ def gardener(**settings):
 
 
 def run_config(base_url, api_key, model, **settings):
+    assert type(agents.trace("never started")).__name__ == "NoOpTrace", "traces would be sent to OpenAI"
     provider = agents.OpenAIProvider(base_url=base_url, api_key=api_key, **settings)
     return agents.RunConfig(model=model, model_provider=provider)
 
