@@ -21,13 +21,13 @@ import torch
 import transformers
 import yaml
 
-from benchmarks import workload
+from benchmarks import sft, workload
 from benchmarks.random_models import shaped_like
 from benchmarks.workload import GROUP_SIZE, MODEL, Workload
 from megatron_grpo.models import open_model
 from megatron_grpo.telemetry.utilization import peak_resident_bytes
 from tests.support import tiny
-from tests.support.recorded import merged
+from tests.support.recorded import merged, write_jsonl
 
 Command = Callable[[Path], list[str]]  # from an empty folder, into whose `run` it writes
 
@@ -60,6 +60,15 @@ def step_beside_trl(rounds: int) -> Iterator[dict[str, Any]]:
         tiny.tiny_tokenizer().save_pretrained(folder)
         job = Workload(prompts, *((512, 32) if on_gpu else (16, 2)), model=folder, at_defaults=True)
         yield from beside_trl(job, rounds, None)
+
+
+def sft_beside_trl(questions: list[str], rounds: int) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as shared:
+        path = Path(write_jsonl(Path(shared, "chats.jsonl"), sft.chats(questions)))
+        commands: dict[str, Command] = {"ours": partial(_train, sft.settings(path))}
+        if find_spec("trl"):
+            commands["TRL"] = lambda folder: [sys.executable, "-m", "benchmarks.sft", str(path), str(folder / "run")]
+        yield from _interleaved(commands, rounds, ("seconds", "peak GiB"))
 
 
 def at_ten_times(prompts: list[str], rounds: int) -> Iterator[dict[str, Any]]:
@@ -113,7 +122,11 @@ def _ours(job: Workload, folder: Path, **changes: Any) -> list[str]:
     if job.max_turns:
         config["agent"] = {"tools": [f"{workload.__file__}:multiply"], "max_turns": job.max_turns}
         config["rewards"] = [{"function": f"{workload.__file__}:varied_episode_reward"}]
-    (folder / "config.yaml").write_text(yaml.safe_dump(merged(config, changes)))
+    return _train(merged(config, changes), folder)
+
+
+def _train(config: dict[str, Any], folder: Path) -> list[str]:
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return [sys.executable, "-m", "megatron_grpo", "train", str(folder / "config.yaml")]
 
 
@@ -144,5 +157,5 @@ def _measure(command: list[str], output_dir: Path, may_use_gpu: bool) -> dict[st
         "peak GiB": (parent + children) / 2**30,
         **{key: sum(step[key] for step in steps) for key in ("loss_tokens", *phases)},
         "last step": steps[-1]["time/step"],
-        **{key: steps[-1][key] for key in ["logprob_gap"] if key in steps[-1]},
+        **{key: steps[-1][key] for key in ("logprob_gap", "loss") if key in steps[-1]},
     }

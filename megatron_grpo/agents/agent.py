@@ -95,7 +95,7 @@ class Agent:
     async def _serve(
         self, endpoint: Endpoint, dialogue: Dialogue, process: Process, prompt: Prompt, occasion: Occasion
     ) -> Result | str | Unfinished:
-        caller, seed = Caller(dialogue), dialogue.opening.seed
+        caller, seed = Caller(dialogue, endpoint.model), dialogue.opening.seed
         with endpoint.admitting(caller) as arguments:
             try:
                 outcome: Result | str | Unfinished = await process.ask(

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from megatron_grpo.outputs.logs import Record
-from megatron_grpo.report.runs import Episode
+from megatron_grpo.report.charts import show
+from megatron_grpo.report.runs import Episode, number
 
 
 class Passage(NamedTuple):
@@ -32,8 +33,14 @@ def passages(rows: Episode, prompt: Any) -> Iterator[Passage]:
 
 def sampled_tokens(rows: Episode) -> int:
     """Count the tokens that the model sampled. In an agent's row, context between two calls has no log-prob."""
-    lists = ((_spans(row) and row.get("logprobs")) or row.get("completion_ids") for row in rows)
-    return sum(value is not None for values in lists if isinstance(values, list) for value in values)
+
+    def of_row(row: Record) -> int:
+        if _spans(row) and not row.get("logprobs") and isinstance(mask := row.get("loss_mask"), list):  # SFT
+            return sum(map(bool, mask))
+        values = (_spans(row) and row.get("logprobs")) or row.get("completion_ids")
+        return sum(value is not None for value in values) if isinstance(values, list) else 0
+
+    return sum(map(of_row, rows))
 
 
 def _within(row: Record) -> Iterator[Passage]:
@@ -44,11 +51,22 @@ def _within(row: Record) -> Iterator[Passage]:
         yield Passage(label, None, row.get("completion_ids"), is_trained)
         return
     done = 0
-    for start, end in _spans(row) or [[0, len(text)]]:
+    for call, (start, end) in enumerate(_spans(row) or [[0, len(text)]]):
         if start > done:
             yield Passage("context", text[done:start])
-        yield Passage(label, text[start:end], None, is_trained)
+        yield Passage(label + _credit(row, call), text[start:end], None, is_trained)
         done = end
+
+
+def _credit(row: Record, call: int) -> str:
+    """The end of a call's label: its own reward, and what its tokens gained by the rewards of single calls."""
+    turn = _item(row.get("turns"), call)
+    figures = {"reward": number(_item(turn, 2)), "turn advantage": number(_item(row.get("turn_advantages"), call))}
+    return "".join(f", {name} {show(value)}" for name, value in figures.items() if value)
+
+
+def _item(values: Any, index: int) -> Any:
+    return values[index] if isinstance(values, list) and index < len(values) else None
 
 
 def _spans(row: Record) -> list[list[int]]:

@@ -127,5 +127,5 @@ def _episodes(group: list[Record]) -> list[Episode]:
     episodes: dict[str, Episode] = {}
     for line, record in enumerate(group):
         number = record.get("episode")
-        episodes.setdefault(f"line {line}" if number is None else str(number), []).append(record)
+        episodes.setdefault(f"line {line}" if number is None else f"{number} {record.get('role')}", []).append(record)
     return list(episodes.values())

@@ -14,6 +14,8 @@ import megatron_grpo
 from megatron_grpo.agents.conversation import dialogue
 from megatron_grpo.agents.conversation.transcript import to_rows
 from megatron_grpo.cli.main import main
+from megatron_grpo.credit import assignment
+from megatron_grpo.credit.turns import call_advantages
 from megatron_grpo.engines.embedded import EmbeddedEngine
 from megatron_grpo.errors import RunError
 from megatron_grpo.report import render_report
@@ -24,6 +26,7 @@ from tests.support.runs import Run, train, write_config
 from tests.support.tiny import save_tiny_model
 
 SGD = {"name": "sgd", "lr": 0.1, "max_grad_norm": None}
+GAMES = "tests.support.agents.games"
 SUMMARISES = {"function": "tests.support.agents.clients:summarises", "max_turns": 3}
 NAGGING = {"environment": f"{PROGRAMS}:Nagging", "environment_kwargs": {"remark": "<b>more</b>"}, "max_turns": 3}
 
@@ -215,3 +218,95 @@ def save_tiny_weights(folder):
     transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
         folder
     )
+
+
+def test_self_play_trains_each_role_and_call_as_the_oracle_does_and_replays_at_another_layout(config, capsys):
+    algorithm = {"turn_weight": 0.5, "turn_discount": 0.9, "reduction": "sequence_mean"}
+    agent = {"function": f"{GAMES}:duel", "function_kwargs": {"rounds": 2}, "concurrency": 3}
+    played = config(agent, algorithm=algorithm, data={"eval_split": 2}, eval={"samples": 2, "temperature": 1})
+    megatron_grpo.train(played)
+    run, model = Run(played), oracle.load(played["model"]["path"])
+    seeds = set()
+    for lines in by_episode(run.rollouts):
+        roles = {line["role"]: line for line in lines}
+        assert list(roles) == ["x", "judge", "o"]
+        assert (roles["judge"]["reward"], any(roles["judge"]["loss_mask"])) == (None, False)
+        facts = {key.removeprefix("duel/"): value for key, value in lines[0]["metrics"].items()}
+        seeds.add((facts["step"], facts["group"], facts.pop("seed")))
+        assert facts == {key: lines[0][key] for key in ("step", "group", "episode")} | {"is_evaluation": 0}
+        turns = [turn for line in lines if line["role"] == "o" for turn in line["turns"]]
+        assert [reward for _, _, reward in turns] == [(stop - first) / 10 for first, stop, _ in turns]
+        own = 5 - (facts["episode"] + facts["group"]) % 2
+        assert (len(turns), roles["o"]["reward"]) == (2, pytest.approx(own + turns[0][2] + turns[1][2]))
+    assert len(seeds) == len({seed for _, _, seed in seeds}) == 4
+    for step, metrics in enumerate(run.metrics, 1):
+        records = [line for line in run.rollouts if line["step"] == step]
+        oracle.train_step(model, None, records, algorithm, lr=0.1, temperature=0.9)
+        assert (metrics["unscored"], metrics["turns"], "role/judge/reward" in metrics) == (0, 2, False)
+        assert metrics["reward"] == pytest.approx((metrics["role/x/reward"] + metrics["role/o/reward"]) / 2)
+    assert oracle.worst_error(run.weights, oracle.hub_tensors(model))[0] < 1e-6
+    last = read_jsonl(run.folder / "eval.jsonl")[-1]
+    assert (last["logged/duel/is_evaluation"], last["logged/duel/step"], last["unscored"]) == (1, 2, 0)
+
+    replay = {"rollout": {"engine": "replay", "replay_path": str(run.folder)}, "parallel": {"data": 2}}
+    again = train(merged(played, replay, {"output_dir": f"{run.folder}-again"}))
+    assert oracle.worst_error(again.weights, run.weights)[0] < 1e-6
+    assert [line.get("turn_advantages") for line in again.rollouts] == [
+        line.get("turn_advantages") for line in run.rollouts
+    ]
+    assert again.column("role/o/reward") == run.column("role/o/reward")
+
+    page = render_report([run.folder])
+    assert all(text in page for text in ("By role", "<small>judge</small>", "model, trained, reward 0."))
+    assert main(["check", write_config(played)]) == 0
+    assert "the role judge has 1 call(s) in 1 row(s), and no reward" in capsys.readouterr().out
+
+
+def test_verify_sees_a_wrong_credit_for_roles_or_calls(config, capsys, monkeypatch):
+    path = write_config(config(SUMMARISES, algorithm={"turn_weight": 0.5, "turn_discount": 0.8}))
+    assert main(["verify", path]) == 0
+    faults = {
+        "peers_in": lambda group: [list(range(len(group)))],
+        "call_advantages": lambda peers, config: call_advantages(peers, config.model_copy(update={"turn_discount": 1})),
+    }
+    for name, fault in faults.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(assignment, name, fault)
+            assert main(["verify", path]) != 0
+        assert "gradients" in capsys.readouterr().err
+
+
+def test_each_source_has_its_own_agent_and_a_group_faces_one_task_through_a_streamed_resume(config, tmp_path):
+    path = write_jsonl(tmp_path / "mixed.jsonl", [{"prompt": f"row {row}"} for row in range(10)])
+    steps = {"environment": f"{GAMES}:Steps", "environment_kwargs": {"steps": 3}}
+    mixture = {"dice": {"path": path}, "steps": {"path": path, "agent": steps}, "plain": {"path": path, "agent": {}}}
+    sections = {
+        "data": {"train": None, "mixture": mixture, "eval_split": 1},
+        "rewards": [{"function": "tests.support.custom:high_tokens", "sources": ["plain"]}],
+        "rollout": {"prompts_per_step": 3, "streaming": True, "lag": 1},
+        "algorithm": {"turn_weight": 1},
+    }
+    mixed = config({"environment": f"{GAMES}:Dice"}, **sections)
+    megatron_grpo.train(mixed)
+    megatron_grpo.train(merged(mixed, {"train": {"steps": 3}}))
+    run, tasks = Run(mixed), defaultdict(set)
+    model = oracle.load(mixed["model"]["path"])
+    for lines in by_episode(run.rollouts):
+        first, turns = lines[0], [turn for line in lines for turn in line.get("turns", ())]
+        owner = {"dice": "Dice", "steps": "Steps", "plain": "high_tokens"}[first["source"]]
+        assert {name: value for name, value in first["rewards"].items() if value is not None} == {
+            owner: first["reward"]
+        }
+        assert bool(turns) == (owner != "high_tokens")
+        if owner == "Steps":
+            assert sum(reward for _, _, reward in turns) == pytest.approx(first["reward"])
+        if owner != "high_tokens":
+            tasks[first["step"], first["group"]].add(first["metrics"].get("Steps/seed", first["prompt"]))
+    assert {len(each) for each in tasks.values()} == {1}
+    assert len(set.union(*tasks.values())) == len(tasks) > 3
+    for step in (1, 2, 3):
+        records = [line for line in run.rollouts if line["step"] == step]
+        oracle.train_step(model, None, records, {"turn_weight": 1, "importance": "token"}, lr=0.1, temperature=0.9)
+    assert oracle.worst_error(run.weights, oracle.hub_tensors(model))[0] < 1e-5
+    last = read_jsonl(run.folder / "eval.jsonl")[-1]
+    assert (last["reward/Dice"], last["logged/Dice/sides"], last["unscored"]) == (0.5, 6, 0)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import megatron_grpo
 from megatron_grpo.checkpoint.best import Best
 from megatron_grpo.cli.main import main
+from megatron_grpo.config import parse_config
 from megatron_grpo.errors import InputError
 from tests.support import oracle
 from tests.support.ranks import Job
@@ -269,3 +270,35 @@ def test_a_wrong_metric_or_a_users_file_in_the_way_is_refused_before_training(li
         megatron_grpo.train(config)
     assert set(files_under(Run(config).folder)) - {".lock"} == {file}
     assert path.read_text() == "mine"
+
+
+def test_each_set_has_its_own_prompts_and_sampling_in_a_run_and_in_evaluate(live, prompts, tmp_path):
+    problems = [{"problem": f"problem {number}"} for number in range(3)]
+    sets = {
+        "hard": {"path": problems, "prompt_key": "problem", "samples": 4, "max_new_tokens": 11},
+        "greedy": {"path": prompts, "temperature": 0},
+        "usual": prompts,
+    }
+    config = live(data={"eval": sets}, eval={"samples": 2, "temperature": 0.8, "max_new_tokens": 3}, train={"steps": 1})
+    run = megatron_grpo.train(config)
+    sizes = [(r["set"], r["prompts"], r["samples"], r["completion_length_max"]) for r in run.evaluations[3:]]
+    assert sizes == [("hard", 3, 4, 11), ("greedy", 10, 1, 3), ("usual", 10, 2, 3)]
+    model = oracle.load(config["model"]["path"])
+    for name, temperature in (("hard", 0.8), ("greedy", 1.0)):
+        line = read_jsonl(run.folder / "evaluations" / name / "step-000000.jsonl")[0]
+        assert line["logprobs"] == pytest.approx(oracle.forward(model, line, temperature)[0].tolist(), abs=1e-4)
+    assert megatron_grpo.evaluate(config) == run.evaluations[:3]
+    assert megatron_grpo.evaluate(config, checkpoint="latest") == run.evaluations[3:]
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        ({"samples": 4}, "data.eval.aime: samples needs a temperature above 0"),
+        ({"samples": 0}, r"^[^\n]*data.eval.aime.samples: should be greater than or equal to 1, not 0$"),
+        ({"sample": 4}, "unknown key data.eval.aime.sample; did you mean .*samples"),
+    ],
+)
+def test_a_mistake_in_a_sets_own_settings_is_named_once(live, prompts, own, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_config(live(data={"eval": {"aime": {"path": prompts, **own}}}))

@@ -20,8 +20,8 @@ _SPARE_ATTEMPTS = 8  # beyond the calls that may be running at once
 
 
 class Caller:
-    def __init__(self, dialogue: Dialogue) -> None:
-        self.dialogue = dialogue
+    def __init__(self, dialogue: Dialogue, model: str) -> None:
+        self.dialogue, self._model = dialogue, model
         self._apis: dict[type[Api], Api] = {}
         self._running: set[asyncio.Task[Any]] = set()
         self._answers: dict[int, Json] = {}  # the latest, by the hash of the request
@@ -129,6 +129,6 @@ class Caller:
             samples=request.n or 1,
             max_new_tokens=request.max_completion_tokens or request.max_tokens,
             stop=request.stops,
-            role=request.role,
+            role=request.role(self._model),
             reply_id=reply_id,
         )

@@ -123,9 +123,10 @@ class ChatRequest(BaseModel):
     def conversation(self) -> list[Message]:
         return self.messages
 
-    @property
-    def role(self) -> str | None:
-        return self.model.partition(":")[2] or None
+    def role(self, served: str) -> str | None:
+        """What follows our model's name. An agent may send any other name, such as `qwen2.5:7b`, which has none."""
+        name, _, role = self.model.partition(":")
+        return role if role and name.rpartition("/")[2] == served else None
 
     @property
     def stops(self) -> list[str]:

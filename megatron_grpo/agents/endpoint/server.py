@@ -36,7 +36,7 @@ _APIS: dict[str, type[Api]] = {
 class Endpoint:
     def __init__(self, model_path: str, warns: bool) -> None:
         # Clients take what comes before a slash or a colon for a provider.
-        self._model = re.sub(r"[^\w.-]", "-", PurePath(model_path).name, flags=re.ASCII) or "model"
+        self.model = re.sub(r"[^\w.-]", "-", PurePath(model_path).name, flags=re.ASCII) or "model"
         self._warns = warns
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._server: asyncio.Task[None] | None = None
@@ -51,7 +51,7 @@ class Endpoint:
         self._callers[key] = caller
         try:
             base_url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
-            yield {"base_url": base_url, "api_key": key, "model": self._model}
+            yield {"base_url": base_url, "api_key": key, "model": self.model}
         finally:
             del self._callers[key]
             caller.hang_up()
@@ -83,7 +83,7 @@ class Endpoint:
         if not (caller := self._callers.get(keys[0]) or self._callers.get(keys[1])):
             return _error(api, 401, "invalid_api_key", "the API key is not that of a running episode")
         if (http.method, path) == ("GET", "/v1/models"):
-            model = {"id": self._model, "object": "model", "created": 0, "owned_by": "megatron-grpo"}
+            model = {"id": self.model, "object": "model", "created": 0, "owned_by": "megatron-grpo"}
             return web.json_response({"object": "list", "data": [model], "has_more": False})
         if http.method != "POST" or path not in _APIS:
             return _error(api, 404, "unknown_url", f"only POST {', '.join(_APIS)} and GET /v1/models are served")

@@ -203,7 +203,9 @@ class Process:
                     await self._kill(pid)
                 raise TimedOutError(seconds, self._stood, was_killed)
             kind, value = exchange.result()
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
+            if clock.done() and clock.exception() is error:  # the engine's, and no sign of a crash
+                raise
             raise AgentError(describe_exit(await self._kill(pid))) from None
         finally:
             clock.cancel()
