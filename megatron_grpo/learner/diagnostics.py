@@ -22,6 +22,7 @@ class UpdateResult:
     skipped: str | None = None  # the reason
     router_aux_loss: float | None = None
     routing_mismatch: float | None = None
+    size: float = 0.0  # the root mean square of the change in a trained weight
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def summarize(
     return {
         "loss": mean(total("loss", applied), len(applied)),
         "grad_norm": mean(sum(update.grad_norm for update in applied), len(applied)),
+        "update_size": mean(sum(update.size for update in applied), len(applied)),
         "loss_tokens": sum(update.loss_tokens for update in first_epoch),
         "logprob_gap": token_mean("logprob_gap"),
         "entropy": mean(total("entropy", applied), tokens),

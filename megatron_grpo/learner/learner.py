@@ -14,6 +14,7 @@ from megatron_grpo.backend.balance import balancing_loss
 from megatron_grpo.backend.network import Network
 from megatron_grpo.backend.offload import Offloader, has_room
 from megatron_grpo.backend.policy import Policy
+from megatron_grpo.backend.update_size import UpdateMeter
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.errors import RunError
@@ -41,6 +42,7 @@ class Learner:
         self.config, self._ranks = config, ranks
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype)
+        self._meter = UpdateMeter(self.policy)
         if config.algorithm.kl_coef and not source.adapter:  # with LoRA, the policy's own base serves
             frozen = {REFERENCE: source, **frozen}
         self.frozen = {role: Network(each, config, ranks, dtype) for role, each in frozen.items()}
@@ -146,8 +148,7 @@ class Learner:
         # Without a sharded optimizer, a replica measures only its own copy of the gradient. So ranks agree first.
         if not self._ranks.max(not math.isfinite(update.grad_norm)):
             self.nonfinite_in_a_row = 0
-            self.policy.step(lr, update.grad_norm)
-            return update
+            return replace(update, size=self._meter.step(lr, update.grad_norm))
         self.nonfinite_in_a_row += 1
         if self.nonfinite_in_a_row >= self.config.train.max_nonfinite_updates:
             raise RunError(

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from megatron_grpo.outputs.logs import Record
+from megatron_grpo.report.causes import causes
 from megatron_grpo.report.runs import ReportedRun, number, series
 
 _RECENT_STEPS = 10
 
 
 def findings(run: ReportedRun) -> Iterator[str]:
+    yield from causes(run)
     # Of a short run, the later half: it may well have got over how it began.
     count = min(_RECENT_STEPS, (len(run.metrics) + 1) // 2)
     if count:

@@ -39,6 +39,7 @@ _SECTIONS = {
     "Update": {
         "loss": "Loss",
         "grad_norm": "Gradient norm",
+        "update_size": "Change of a weight in an update",
         "lr": "Learning rate",
         "kl": "KL to the reference",
         "teacher_kl": "Reverse KL to the teacher",

@@ -1,5 +1,7 @@
 """What optimizer steps do, and leave undone, across ranks."""
 
+from statistics import fmean
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -38,9 +40,13 @@ def test_adamw_with_clipping_and_decay_tracks_torch(tiny_model, family, parallel
     groups = [{"params": matrices, "weight_decay": ADAM["weight_decay"]}, {"params": vectors, "weight_decay": 0}]
     adam = torch.optim.AdamW(groups, lr=ADAM["lr"], eps=ADAM["eps"])
 
+    sizes = []
+
     def clip_and_step():
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), ADAM["max_grad_norm"]) > ADAM["max_grad_norm"]
+        before = {name: tensor.clone() for name, tensor in oracle.hub_tensors(model).items()}
         adam.step()
+        sizes.append(_sampled_size(before, oracle.hub_tensors(model)))
 
     for records in STEPS[:2]:
         oracle.train_step(model, None, records, algorithm, optimizer=clip_and_step)
@@ -49,6 +55,37 @@ def test_adamw_with_clipping_and_decay_tracks_torch(tiny_model, family, parallel
         {name: w[name] - start[name] for name in start} for w in (result["weights"], oracle.hub_tensors(model))
     )
     assert oracle.worst_error(moved, expected)[0] < 2e-4
+    assert [step["update_size"] for step in result["metrics"]] == pytest.approx(
+        [fmean(sizes[:2]), fmean(sizes[2:])], rel=1e-4
+    )
+
+
+def _sampled_size(before, after):
+    """The root mean square of the change, from every 61st row of each tensor."""
+    changes = [(after[name] - before[name]).movedim(max(after[name].ndim - 2, 0), 0) for name in after]
+    return (sum(each[::61].square().mean() * each.numel() for each in changes) / sum(map(torch.numel, changes))) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("parallel", "sections"),
+    swept_after(
+        1,
+        [
+            ({"data": 2}, [{"optimizer": {"name": "sgd"}}, {"optimizer": {"offload": True}}, {"lora": {"rank": 4}}]),
+            ({"tensor": 2, "pipeline": 2}, [{"optimizer": {"name": "sgd"}}, {"lora": {"rank": 4}}]),
+        ],
+    ),
+    ids=named,
+)
+def test_the_size_of_an_update_is_the_same_at_any_layout_with_any_optimizer(tiny_model, parallel, sections):
+    def sizes(layout):
+        configs = [
+            merged(replay_config(tiny_model("qwen3"), parallel=layout, optimizer=ADAM), each) for each in sections
+        ]
+        return [result["metrics"][0]["update_size"] for result in train_steps(configs, STEPS[:1])]
+
+    assert min(alone := sizes({})) > 0
+    assert sizes(parallel) == pytest.approx(alone, rel=1e-4)
 
 
 def _parameters_after_training(build, config):
