@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -17,6 +17,8 @@ _NO_ANSWER = "I do not know."
 _FORMS = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>", "#### {}", "Answer: {}")  # a function may need one of them
 _ROWS, _FILES = 6, 16  # few, as a function may call a paid service
 
+Snapshots = Mapping[str | None, bytes | None]  # of an environment, by source
+
 
 @dataclass(frozen=True)
 class _Trial:
@@ -25,13 +27,13 @@ class _Trial:
     gold_wins: bool | None  # over a wrong answer in the same form; None if the row has no gold answer
 
 
-def try_rewards(config: Config, task: Task, environment: bytes | None = None) -> tuple[list[str], list[str]]:
+def try_rewards(config: Config, task: Task, environments: Snapshots | None = None) -> tuple[list[str], list[str]]:
     """Returns lines on what the first prompt of each training source got, and warnings.
 
     A function of some weight that fails on all of a source or an evaluation set is an error. With an agent it is a
-    warning, as the completions tried have no tool calls, and all have the same `environment`.
+    warning, as the completions tried have no tool calls, and all of a source have its one of `environments`.
     """
-    tester = _Tester(config, task, environment)
+    tester = _Tester(config, task, environments)
     training, *evaluations = (
         [[tester.try_on(row) for row in _spread(source_rows)] for source_rows in _by_source(rows)]
         for rows in (task.data.train, *task.data.eval.values())
@@ -48,7 +50,7 @@ def try_rewards(config: Config, task: Task, environment: bytes | None = None) ->
 class _Tester:
     config: Config
     task: Task
-    environment: bytes | None
+    environments: Snapshots | None
 
     def try_on(self, prompt: Prompt) -> _Trial:
         gold = gold_answer(prompt.columns)
@@ -69,7 +71,7 @@ class _Tester:
     def _score(self, prompt: Prompt, texts: list[str]) -> dict[str, Score]:
         """Score each text as a group of its own, so that a function that raises on one still scores the others."""
         size = self.config.rollout.group_size
-        return {text: score_text(self.task, prompt, text, size, self.environment) for text in texts}
+        return {text: score_text(self.task, prompt, text, size, self.environments) for text in texts}
 
     def warnings(self, trials: list[_Trial]) -> Iterator[str]:
         weighted = [name for name, weight in self.task.scorer.weights.items() if weight]

@@ -21,9 +21,12 @@ class _Sizes(NamedTuple):
     usual_rates: str
 
 
-_OF_WEIGHTS = _Sizes(2e-8, 3e-5, 2e-4, "1e-6 to 1e-5")
+_OF_WEIGHTS = _Sizes(2e-8, 3e-5, 1e-4, "1e-6 to 1e-5")
 _OF_ADAPTERS = _Sizes(4e-6, 1e-3, 3e-3, "1e-5 to 5e-4")
-_STRONG_PULL = 0.2  # of the KL penalty on a token, over an advantage's
+_RUINOUS_SIZE = 2e-2  # about the size of a weight itself, so no rise in the reward excuses it
+# The KL penalty's pull on a token, over an advantage's. The lesser is named only if the run is not learning.
+_STRONG_PULL, _CRUSHING_PULL = 0.2, 0.6
+_CLEAR_LOSS_RATIO = 1.1
 _NEAR_KL = 0.5  # beyond this, the penalty is plainly not holding the policy
 
 
@@ -31,6 +34,12 @@ def causes(run: ReportedRun) -> Iterator[str]:
     yield from _of_hacked_reward(run)
     # Updates that wreck the model also give a large KL, and the penalty is then not to blame.
     yield from list(_of_update_size(run)) or _of_kl_penalty(run)
+
+
+def is_learning(run: ReportedRun) -> bool:
+    """Whether some measure has clearly improved, and none has clearly got worse."""
+    progress = _progress(run)
+    return max(progress) > _CLEAR and min(progress) > -_CLEAR
 
 
 def _of_hacked_reward(run: ReportedRun) -> Iterator[str]:
@@ -50,7 +59,7 @@ def _of_hacked_reward(run: ReportedRun) -> Iterator[str]:
                 before, after = (value for _, value in held_out) if rose_here else _ends(risen)
                 yield (
                     f"The reward may be hacked: it rose from {before:.3g} to {after:.3g}, while held-out "
-                    f"{'accuracy' if key == 'pass@1' else key} on {name} fell from {best:.0%} at step {start} to "
+                    f"{'accuracy' if key == 'pass@1' else key} ({name}) fell from {best:.0%} at step {start} to "
                     f"{last:.0%} at step {end}. Read the latest samples for what it pays for. If they are right, the "
                     "model is overfitting its prompts."
                 )
@@ -62,7 +71,6 @@ def _of_update_size(run: ReportedRun) -> Iterator[str]:
     # For runs from before `update_size` was logged: AdamW moves a weight by about half its rate.
     rates = [] if run.settings.get("optimizer.name") == "sgd" else series(trained, "lr")
     sizes = series(trained, "update_size") or [(step, rate / 2) for step, rate in rates]
-    progress = _progress(run)
     if not sizes or len(run.metrics) < 2:
         return
     is_lora = any(run.settings.get(key, "null") not in ("null", "") for key in ("lora.rank", "lora.path"))
@@ -72,14 +80,15 @@ def _of_update_size(run: ReportedRun) -> Iterator[str]:
     advice = (
         f"optimizer.lr ({run.settings.get('optimizer.lr', 'not known')}); with AdamW, {bounds.usual_rates} is usual"
     )
-    has_improved, got_worse = max(progress) > _CLEAR, min(progress) < -_CLEAR
-    if (size > bounds.too_large and not has_improved) or (size > bounds.risky and got_worse):
+    has_improved, got_worse = is_learning(run), min(_progress(run)) < -_CLEAR
+    if size > (_RUINOUS_SIZE if has_improved else bounds.risky if got_worse else bounds.too_large):
         yield (
-            f"The learning rate is too high: an update in step {step} moved the {subject} by {size:.1e} each, and the "
-            f"model {'got worse' if got_worse else 'has not improved'}. Lower {advice}."
+            f"The learning rate is too high: an update in step {step} moved the {subject} by {size:.1e} each"
+            f"{', and the model got worse' if got_worse else ''}. Lower {advice}."
         )
     is_warming_up = run.metrics[-1]["step"] < _setting(run, "optimizer.warmup_steps", 0)
-    if scaled < bounds.too_small and not has_improved and not is_warming_up and len(run.metrics) >= _MIN_STEPS:
+    is_still = max(map(abs, _progress(run))) <= _CLEAR and len(run.metrics) >= _MIN_STEPS
+    if scaled < bounds.too_small and is_still and not is_warming_up:
         yield (
             f"The learning rate is too low: no update moved the {subject} by more than {size:.1e} each, and the model "
             f"has not improved. Raise {advice}{' for LoRA' if is_lora else ''}."
@@ -94,7 +103,7 @@ def _of_kl_penalty(run: ReportedRun) -> Iterator[str]:
         advantage = max((value for _, value in series(run.metrics, "reward_std")), default=0) or 1.0
     if len(kls) < 2 or (kl := median(kls[len(kls) // 2 :])) > _NEAR_KL:
         return
-    if (pull := coef * math.sqrt(2 * kl) / advantage) > _STRONG_PULL:
+    if (pull := coef * math.sqrt(2 * kl) / advantage) > (_CRUSHING_PULL if is_learning(run) else _STRONG_PULL):
         yield (
             f"The KL penalty is too strong: at a KL of {kl:.2g}, it pulls each token back to the reference {pull:.2g} "
             f"times as hard as a typical advantage pushes it. Lower algorithm.kl_coef ({coef:g}); 0 to 0.04 is usual."
@@ -106,7 +115,11 @@ def _progress(run: ReportedRun) -> list[float]:
     rewards = series(run.metrics, "reward")
     falling = series(run.metrics, "teacher_kl") or ([] if rewards else series(run.metrics, "loss"))
     changes = [_trend(rewards), -_trend(falling)]
+    if falling and _ends(falling)[1] > 2 * falling[0][1] > 0:  # it leapt, and may since have sunk a little
+        changes.append(-math.inf)
     for results in map(_comparable, run.evaluations.values()):
+        if losses := [value for _, value in series(results, "loss") if value > 0]:
+            changes.append(_CLEAR * math.log(losses[0] / losses[-1], _CLEAR_LOSS_RATIO))
         if shares := _shares(results, "pass@1"):
             changes.append(_change_of_share(shares[0][1], shares[-1][1], results[-1]))
     return changes

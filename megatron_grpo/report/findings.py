@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from megatron_grpo.outputs.logs import Record
-from megatron_grpo.report.causes import causes
+from megatron_grpo.report.causes import causes, is_learning
 from megatron_grpo.report.runs import ReportedRun, number, series
 
 _RECENT_STEPS = 10
@@ -15,7 +15,10 @@ def findings(run: ReportedRun) -> Iterator[str]:
     # Of a short run, the later half: it may well have got over how it began.
     count = min(_RECENT_STEPS, (len(run.metrics) + 1) // 2)
     if count:
-        yield from _of_recent_steps(run.metrics[-count:], run.settings)
+        # A short run that learns may have just solved its task, or be about to stop running into the length limit.
+        if count == _RECENT_STEPS or not is_learning(run):
+            yield from _of_wasted_samples(run.metrics[-count:], run.settings)
+        yield from _of_stale_samples(run.metrics[-count:], run.settings)
         yield from _of_entropy(run.metrics)
         yield from _of_failures(run.metrics)
     for name, results in run.evaluations.items():
@@ -27,7 +30,7 @@ def findings(run: ReportedRun) -> Iterator[str]:
             )
 
 
-def _of_recent_steps(recent: list[Record], settings: dict[str, str]) -> Iterator[str]:
+def _of_wasted_samples(recent: list[Record], settings: dict[str, str]) -> Iterator[str]:
     """Findings from the recent steps alone, so that no earlier step can raise a warning or hide one."""
     is_taught = series(recent, "teacher_kl") and settings.get("teacher.coef") not in ("0", "0.0")
     if (share := _mean(recent, "zero_advantage_groups")) > 0.7 and not is_taught:
@@ -38,6 +41,9 @@ def _of_recent_steps(recent: list[Record], settings: dict[str, str]) -> Iterator
     if (share := _mean(recent, "truncated")) > 0.3:
         others = ", or ran out of turns or context" if series(recent, "turns") else ""
         yield f"In {_span(recent)}, {share:.0%} of completions were cut off at rollout.max_new_tokens{others}."
+
+
+def _of_stale_samples(recent: list[Record], settings: dict[str, str]) -> Iterator[str]:
     if (gap := _mean([step for step in recent if not number(step.get("staleness"))], "logprob_gap")) > 0.05:
         yield (
             f"In {_span(recent)}, the engine's and the trainer's log-probs differed by {gap:.2f} a token, so training "
