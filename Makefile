@@ -30,6 +30,7 @@ quickstart: $(VENV)/.installed
 	$(BIN)/megatron-grpo train quickstart output_dir=runs/quickstart-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.installed-dev
+	scripts/install_bubblewrap.sh
 	$(PYTEST) -q $(ON_BOTH_CORES) -k 'not sweep'
 
 # Repeats of what CI checks: at more layouts, families and seeds, for more GPUs, and on the newest Triton.

@@ -25,7 +25,8 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "agents": agents.agents,
     "unit_tests": sandbox.beside_bare_interpreters,
 }
-NAMES = ("head", *IN_PROCESS, "step", "gsm8k", "long", "tools", "scaling", "streaming", "trees", "traffic", "balance")
+WHOLE_RUNS = ("step", "gsm8k", "long", "tools", "sft", "scaling", "streaming")
+NAMES = ("head", *IN_PROCESS, *WHOLE_RUNS, "trees", "traffic", "balance")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")
 PACKAGES = ("torch", "megatron-core", "transformers", "trl", "triton", "liger_kernel", "transformer_engine")
 
@@ -74,6 +75,8 @@ def _run(name: str, options: argparse.Namespace) -> Iterable[dict[str, Any]]:
         return getattr(planner, name)()
     if name == "streaming":
         return whole_run.with_slow_rewards(options.rounds or 1)
+    if name == "sft":
+        return whole_run.sft_beside_trl(workload.gsm8k_questions(options.gsm8k), options.rounds or 1)
     if name == "scaling":
         return whole_run.at_ten_times(workload.gsm8k_questions(options.gsm8k), options.rounds or 1)
     jobs = {"long": workload.stories, "tools": workload.products}

@@ -54,7 +54,7 @@ class Network:
             self.shards |= {name: self.adapter.shard_of(name, ranks.layout, ranks.rank) for name in self.factors}
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._softmax = Softmax(
-            config.rollout.temperature * self.model.logit_divisor,
+            config.temperature * self.model.logit_divisor,
             self.model.vocab_size,
             self._groups.tp,
             kernels=config.train.kernels,

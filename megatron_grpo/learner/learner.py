@@ -64,7 +64,7 @@ class Learner:
         for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
             for credit in update_batch.token_credits:
                 credit.prepare(update_batch)
-            if index > 0:  # the first update's own forward pass gives its `old`
+            if index > 0 and not self.config.is_supervised:  # the first update's own pass gives its `old`
                 self._take_old(update_batch)
             if self.config.algorithm.kl_coef:
                 for tokens, ref in zip(update_batch.tokens, self.reference_logprobs(update_batch.batches), strict=True):

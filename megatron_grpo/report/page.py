@@ -27,6 +27,7 @@ _SECTIONS = {
     },
     "Logged by rewards": {"logged/": ""},
     "By source": {"source/": ""},
+    "By role": {"role/": ""},
     "Completions": {
         "completion_length": "Mean length in tokens",
         "completion_length_max": "Longest completion",
@@ -103,17 +104,21 @@ def _summary(runs: list[ReportedRun]) -> Iterator[tuple[str, list[str]]]:
 
     yield "Model", [run.settings.get("model.path", "–") for run in runs]
     yield "Steps", [f"{run.metrics[-1]['step'] if run.metrics else 0:,}" for run in runs]
-    yield "Reward, first → last step", [change(series(run.metrics, "reward")) for run in runs]
+    if any("reward" in step for run in runs for step in run.metrics):
+        yield "Reward, first → last step", [change(series(run.metrics, "reward")) for run in runs]
+    if any("reward" not in step for run in runs for step in run.metrics):  # SFT
+        yield "Loss, first → last step", [change(series(run.metrics, "loss")) for run in runs]
     if any(value for run in runs for _, value in series(run.metrics, "unscored")):
         yield "Samples with no score, first → last step", [change(series(run.metrics, "unscored")) for run in runs]
-    evaluated = ["reward", "pass@1"]
+    evaluated = ["loss", "reward", "pass@1"]
     if any(series(run.metrics, "teacher_kl") for run in runs):
         evaluated.append("teacher_kl")
         yield "Reverse KL to the teacher", [change(series(run.metrics, "teacher_kl")) for run in runs]
     for name in _set_names(runs):
         has_lost = any(value for run in runs for _, value in series(run.evaluations.get(name, []), "unscored"))
         for key in [*evaluated, "unscored"] if has_lost else evaluated:
-            yield f"{name}: {key}", [change(series(run.evaluations.get(name, []), key)) for run in runs]
+            if any(by_run := [series(run.evaluations.get(name, []), key) for run in runs]):
+                yield f"{name}: {key}", list(map(change, by_run))
     seconds = [round(sum(value for _, value in series(run.metrics, "time/step"))) for run in runs]
     yield "Time in steps", [f"{s // 3600}:{s // 60 % 60:02}:{s % 60:02}" for s in seconds]
 

@@ -19,7 +19,11 @@ from megatron_grpo.session.resume.identity import begins_stage
 
 # A built-in needs one column of each tuple. Where it is empty, these give None, and the others fail or give 0.
 _ABSTAINING: dict[str, list[tuple[str, ...]]] = {"math_answer": [GOLD_COLUMNS], "exact_match": [("answer",)]}
-_NEEDS = _ABSTAINING | {"addition_sentence": [("answer",)], "countdown": [("nums",), ("target",)]}
+_NEEDS: dict[str, list[tuple[str, ...]]] = _ABSTAINING | {
+    "addition_sentence": [("answer",)],
+    "countdown": [("nums",), ("target",)],
+    "unit_tests": [("tests", "test_list", "test", "outputs")],
+}
 _OF_FORM_ALONE = ("regex_format", "think_answer_format")
 _REFUSED_SHARE = 0.1  # a smaller file is like a few rows with no gold answer, which are masked and counted
 _TRIAL_TEXT, _TRIAL_ROWS = "1", 3

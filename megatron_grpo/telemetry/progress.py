@@ -61,6 +61,11 @@ class Progress:
 
 
 def describe_evaluation(result: Mapping[str, Any]) -> str:
+    loss = [f"loss {result['loss']:.4f}"] if "loss" in result else []
+    return f"{result['set']}: {', '.join(loss + (_describe_samples(result) if 'samples' in result else []))}"
+
+
+def _describe_samples(result: Mapping[str, Any]) -> list[str]:
     attempts = result.get("judged_prompts", result["prompts"]) * result["samples"]
     if result["pass_on"] and attempts:
         parts = [f"accuracy {round(result['pass@1'] * attempts)}/{attempts} ({result['pass@1']:.1%})"]
@@ -73,7 +78,7 @@ def describe_evaluation(result: Mapping[str, Any]) -> str:
     parts += [f"teacher kl {result['teacher_kl']:.3f}"] if result.get("teacher_kl") is not None else []
     parts += [f"{result['unscored']} unscored"] if result["unscored"] else []
     parts += [f"{count} unscored by {name}" for name, count in _unscored_by_function(result)]
-    return f"{result['set']}: {', '.join(parts)}"
+    return parts
 
 
 def _describe_rewards(metrics: Mapping[str, Any], names: Iterable[str]) -> str:
@@ -93,7 +98,9 @@ def _unscored_by_function(record: Mapping[str, Any]) -> list[tuple[str, int]]:
 
 
 def _has_rewards(record: Mapping[str, Any]) -> bool:
-    """Whether there are rewards to show. A run with a teacher may have none, and its `reward` is then always 0."""
+    """Whether there are rewards to show. SFT has none. Nor need a run with a teacher, whose `reward` is then 0."""
+    if "reward" not in record:
+        return False
     return "teacher_kl" not in record or bool(record["reward"]) or any(key.startswith("reward/") for key in record)
 
 
@@ -107,6 +114,8 @@ def describe_sample(step: int, episode: Episode) -> str | None:
         facts.append(f"gold answer {_shorten(repr(answer), *_LABEL)}")
     if row.finish_reason == "length":
         facts.append("cut off")
+    if episode.role:
+        facts.append(f"the role {_shorten(episode.role, *_LABEL)}")
     if len(episode.rows) > 1:
         facts.append(f"the last of {len(episode.rows)} rows")
     source = f", from {_shorten(origin, *_LABEL)}" if origin else ""

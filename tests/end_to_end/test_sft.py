@@ -167,8 +167,8 @@ def test_each_form_of_trls_data_gives_the_same_conversation(tmp_path):
         ({"prompt": "Q", "completion": " "}, "the completion is empty"),
         ({"prompt": "Q", "completion": chat(0)[:-1]}, "the completion has no assistant message"),
         (
-            {"prompt": "Q", "completion": "A" * 2000},
-            "this row has 2,00. tokens, over the limit of .*the model's context",
+            {"prompt": "Q", "completion": "A" * 50_000},
+            "this row has 50,00. tokens, over the limit of .*the model's context",
         ),
     ],
 )
