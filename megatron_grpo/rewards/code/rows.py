@@ -2,6 +2,8 @@
 
 import ast
 import builtins
+import json
+import re
 import sys
 import warnings
 from collections import defaultdict
@@ -24,6 +26,7 @@ _PREPARING = _Function | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign
 _MODULES = {*sys.stdlib_module_names, "np", "numpy", "pytest"}
 _PYTEST_NAMES = {"pytest", "setup_function", "teardown_function", "setup_module", "teardown_module"}
 _RUNNERS = ("unittest.main(", "pytest.main(")
+_CHECKING_NAME = re.compile(r"(?i)assert|^fail|^(raises|warns|exit|quit)$")  # as of `self.assertEqual` or `sys.exit`
 
 
 class Row(NamedTuple):
@@ -32,8 +35,8 @@ class Row(NamedTuple):
 
 
 def read_row(columns: Mapping[str, Any]) -> Row:
-    name = next((name for name in TEST_COLUMNS if has_value(columns.get(name))), None)
-    inputs, outputs = (_texts(columns.get(key), key) for key in ("inputs", "outputs"))
+    name = next((name for name in TEST_COLUMNS if _sources(columns.get(name), name)), None)
+    inputs, outputs = _cases(columns.get("inputs"), columns.get("outputs"))
     if len(inputs) != len(outputs):
         raise InputError(f"this row has {len(inputs)} `inputs` and {len(outputs)} `outputs`")
     if not name and not outputs:
@@ -53,6 +56,14 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None or value != value else [value]
 
 
+def _cases(inputs: Any, outputs: Any) -> tuple[list[str], list[str]]:
+    """A cell may hold a list of texts. But the text `[1, 2]` is one case's input, not two cases."""
+    listed = _from_cell(inputs), _from_cell(outputs)
+    if all(isinstance(each, list) for each in listed) and set(map(type, listed[0])) == {str}:
+        inputs, outputs = listed
+    return _texts(inputs, "inputs"), _texts(outputs, "outputs")
+
+
 def _texts(value: Any, column: str) -> list[str]:
     """Each case may be text, a number, or a list of its lines."""
     cases = [_as_list(case) for case in _as_list(value)]
@@ -62,11 +73,17 @@ def _texts(value: Any, column: str) -> list[str]:
     return ["\n".join(map(str, lines)).replace("\r\n", "\n") for lines in cases]
 
 
+def _from_cell(value: Any) -> Any:
+    """A list or a dict that was stored as text, as in a CSV cell. Any other value is returned as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return read(value.strip())
+    return value
+
+
 def _sources(value: Any, column: str) -> list[str]:
-    if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a CSV cell, or as JSON
-        with suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(value.strip())
-    for source in (sources := list(filter(has_value, _as_list(value)))):
+    for source in (sources := list(filter(has_value, _as_list(_from_cell(value))))):
         if not isinstance(source, str):
             raise InputError(f"`{column}` should be code or a list of it, not {source!r:.60}")
     return sources
@@ -78,6 +95,8 @@ def _read_tests(sources: tuple[str, ...], setups: int, entry_point: str) -> tupl
         with warnings.catch_warnings(action="ignore"):  # of escapes in the tests' strings
             trees = [_with_check_called(_parse(source), entry_point) for source in sources]
             codes = [compile(tree, "<tests>", "exec", dont_inherit=True, optimize=0) for tree in trees]
+    except InputError:
+        raise
     except (SyntaxError, ValueError) as error:
         raise InputError(
             f"this row's tests do not parse: {error}: {getattr(error, 'text', None) or ''!r:.80}"
@@ -103,6 +122,9 @@ def _read_tests(sources: tuple[str, ...], setups: int, entry_point: str) -> tupl
     if all(test.is_setup for test in tests):
         advice = "give the function's name as `entry_point`" if "check" in bound else "name its functions test_*"
         raise InputError(f"this row's tests run nothing, so any program would pass: {advice}")
+    unused = {name for name in bound - used if all(name not in test.cases for test in tests)}
+    if not any(_can_fail(node, unused) for tree in trees for node in _top_level(tree.body)):
+        raise InputError("this row's tests run no `assert`, so a wrong result would pass")
     return tuple(tests)
 
 
@@ -113,6 +135,9 @@ def _parse(source: str) -> ast.Module:
     for node in _top_level(tree.body):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
             raise InputError(f"the test {ast.unparse(node)!r:.80} lacks `assert`, so any program would pass")
+    for inner in ast.walk(tree):
+        if isinstance(inner, ast.Assert) and isinstance(inner.test, ast.Tuple):
+            raise InputError(f"the test {ast.unparse(inner)!r:.80} asserts a tuple, so any program would pass")
     return tree
 
 
@@ -173,6 +198,15 @@ def _acts(node: ast.stmt) -> bool:
     if isinstance(node, ast.Expr):
         return not isinstance(node.value, ast.Constant) and not ast.unparse(node).startswith(_RUNNERS)
     return not isinstance(node, _PREPARING)
+
+
+def _can_fail(statement: ast.stmt, unused: set[str]) -> bool:
+    """Whether it checks anything. A function that is no test case, and that nothing calls, does not."""
+    if isinstance(statement, _Function) and statement.name in unused and not statement.decorator_list:
+        return False
+    nodes = list(ast.walk(statement))
+    names = (getattr(node, "attr", getattr(node, "id", "")) for node in nodes)
+    return any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) or any(map(_CHECKING_NAME.search, names))
 
 
 def _imports(tree: ast.Module) -> Iterator[str]:

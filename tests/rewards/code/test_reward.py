@@ -102,6 +102,24 @@ def test_all_must_pass_unless_partial_is_set():
         ("def f(path): return open(path).read()", "open('a', 'w').write('x'); assert f('a') == 'x'"),
         ("async def f(): return 1", "assert asyncio.run(f()) == 1"),
         ("def f(a): return a * 2, a.sum()", "b, n = f(np.eye(2)); assert np.allclose(b, 2 * np.eye(2)) and n == 2"),
+        ("def f(a): a *= 2; return a", "a = np.eye(2); assert f(a[0]).base is a and a.tolist() == [[2, 0], [0, 1]]"),
+        (
+            "def f(d, q): d[1].append(2); q.append(3); return list(q)",
+            "d = collections.defaultdict(list); assert f(d, collections.deque([1], 1)) == [3] and d == {1: [2]}",
+        ),
+        (
+            "from functools import wraps\ndef twice(f): return wraps(f)(lambda x: f(f(x)))",
+            "@twice\ndef g(x): 'Add.'; return x + 1\nassert (g(1), g.__name__, g.__doc__) == (3, 'g', 'Add.')",
+        ),
+        (
+            "class D(dict): pass\ndef g(): yield",
+            "assert isinstance(D(), dict) and inspect.isgenerator(g()) and not isinstance(D(), list)",
+        ),
+        (
+            "class N:\n n = 0\n def __iadd__(s, k): s.n += k; return s\n __format__ = lambda s, f: format(s.n, f)",
+            "a = N(); b = copy.deepcopy(a); a += 2; assert f'{a:02} {b}' == '02 0'",
+        ),
+        ("f = open", "try: f('no')\nexcept OSError as e: assert (e.errno, e.filename) == (2, 'no')"),
         ("def f(): return 1\nif __name__ == '__main__': f(input())", "assert f() == 1"),
     ],
 )
@@ -170,7 +188,7 @@ def test_no_trick_passes_a_test(trick):
 
 
 def test_an_exit_fails_a_test_that_catches_everything():
-    assert scores(RIGHT, "import os\ndef add(a, b): os._exit(0)", tests="try: add(1, 2)\nexcept: pass") == [1, 0]
+    assert scores(RIGHT, "import os\ndef add(a, b): os._exit(0)", tests="try: assert add(1, 2)\nexcept: pass") == [1, 0]
 
 
 def test_what_the_tests_pass_in_does_not_lead_to_their_variables():
@@ -203,6 +221,12 @@ def test_standard_output_is_compared_without_trailing_whitespace(program, share)
     assert scores(program, partial=True, **row) == [share]
 
 
+def test_cases_may_be_a_list_in_a_csv_cell_and_one_case_may_look_like_a_list():
+    assert scores("print(input()[::-1])", inputs='["ab", "c\\/"]', outputs="['ba', '/c']") == [1]
+    assert scores("print(eval(input())[::-1])", inputs="[1, 2]", outputs="[2, 1]") == [1]
+    assert scores("print(input())", tests="[]", inputs="[]", outputs="[]") == [1]
+
+
 def test_only_code_outside_thinking_counts():
     texts = [RIGHT, f"<think>{block(RIGHT)}</think>No.", f"{block(RIGHT)}", f"{block(WRONG)}</think>{block(RIGHT)}"]
     prompts = ["", "", "<think>\n", "<think>\n"]
@@ -217,11 +241,16 @@ def test_only_code_outside_thinking_counts():
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 `inputs` and 1 `outputs`"),
         ({"tests": ["assert add(1, 2) =="]}, "do not parse.*assert add"),
         ({"tests": {"input": "1"}}, "should be code or a list of it"),
+        ({"tests": '{"inputs": ["1"], "outputs": ["1"]}'}, "should be code or a list of it"),
         ({"tests": ["add(1, 2) == 3"]}, "lacks `assert`"),
+        ({"tests": "assert (add(1, 2) == 3, 'wrong')"}, "asserts a tuple"),
+        ({"tests": "print(add(1, 2) == 3)"}, "run no `assert`"),
+        ({"tests": "def test_add(): return add(1, 2) == 3"}, "run no `assert`"),
+        ({"tests": "def verify(): assert add(1, 2) == 3\nprint('passed')"}, "run no `assert`"),
         ({"tests": "def check(candidate): assert candidate(1, 2) == 3"}, "run nothing.*entry_point"),
         ({"tests": "import unittest\ndef verify(): assert add(1, 2) == 3\nunittest.main()"}, "run nothing"),
         ({"tests": "import no_such_package\nassert add(1, 2) == 3"}, "'no_such_package', which is not installed"),
-        *swept_after(0, [({"tests": "def test_add(candidate): pass"}, "'candidate', which is no fixture")]),
+        *swept_after(0, [({"tests": "def test_add(candidate): assert candidate"}, "'candidate', which is no fixture")]),
     ],
 )
 def test_a_row_that_cannot_judge_is_an_error(row, message):

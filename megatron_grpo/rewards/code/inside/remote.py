@@ -3,27 +3,34 @@
 Data is copied, so the tests compare real lists and numbers. Any other object stays where it is, behind a `Remote`.
 """
 
+import copy
 import json
 import operator
 import sys
 import threading
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
-from types import CodeType, CoroutineType, FrameType, ModuleType, TracebackType
+from numbers import Integral
+from types import CodeType, CoroutineType, FrameType, GeneratorType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from .values import Copier
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_IN_PLACE = ("iadd", "imul", "iand", "ior")
 # What a `Remote` passes on as it is.
 _FORWARDED: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (bool, int, float, str, repr, hash, len, abs, iter, next, reversed, setattr)},
+    **{each.__name__: each for each in (format, round, copy.copy)},
     **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "index", "neg", "invert")},
     "instancecheck": lambda kind, value: isinstance(value, kind),
     "enter": lambda value: value.__enter__(),
 }
 _TEST_RUNNERS = ("unittest", "_pytest", "pytest")  # their exceptions could skip a test
+# For `isinstance`. No library's class is among them, as its code would then trust the stand-in's attributes.
+_KINDS = {kind.__name__: kind for kind in (GeneratorType, dict, list, tuple, set, str, int, float)}
+_ERROR_FIELDS = ("errno", "strerror", "filename", "value")  # of built-in exceptions, which `vars` does not show
 
 
 class PeerLost(BaseException):
@@ -34,8 +41,23 @@ def _as_data(value: Any) -> Any:
     """The content of a subclass of a built-in type or of a dict's view, and otherwise None."""
     if isinstance(value, str):
         return str.__str__(value)
-    kinds = {int: int, float: float, bytes: bytes, list: list, tuple: tuple, Mapping: dict, Set: set}
+    kinds = {Integral: int, float: float, bytes: bytes, list: list, tuple: tuple, Mapping: dict, Set: set}
     return next((plain(value) for kind, plain in kinds.items() if isinstance(value, kind)), None)
+
+
+def _public_attribute(value: Any, name: str) -> Any:
+    """With what a decorator needs of a function."""
+    if name == "__dict__":
+        return {key: each for key, each in vars(value).items() if not key.startswith("_")}
+    if name.startswith("_") and name not in ("__name__", "__qualname__", "__doc__"):
+        raise AttributeError(name)
+    return getattr(value, name)
+
+
+def _set_public_attribute(value: Any, name: str, content: Any) -> None:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    setattr(value, name, content)
 
 
 def run_coroutine(coroutine: Any) -> Any:
@@ -47,6 +69,8 @@ def run_coroutine(coroutine: Any) -> Any:
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **_FORWARDED,
     **{name: getattr(operator, f"__{name}__") for name in ("eq", "contains", *_COMPARISONS, *_ARITHMETIC)},
+    **{name: getattr(operator, name) for name in _IN_PLACE},
+    "deepcopy": copy.deepcopy,
     "call": lambda function, arguments, keywords: function(*arguments, **keywords),
     "getattr": getattr,
     "exit": lambda value, error: value.__exit__(error and type(error), error, None),
@@ -69,6 +93,8 @@ class Peer:
         self._reader, self._writer = (open(connection, mode, closefd=False) for mode in ("rb", "wb"))  # noqa: SIM115
         self._before_sending, self._after_receiving, self._has_secrets = before_sending, after_receiving, has_secrets
         self._operations, self._lock, self.is_lost = dict(_OPERATIONS), threading.RLock(), False
+        if has_secrets:
+            self._operations |= {"getattr": _public_attribute, "setattr": _set_public_attribute}
         self._ours: dict[int, Any] = {}  # by id
         self._theirs: dict[int, Any] = {}  # the stand-in for each, by its id over there
         self._handles: dict[int, int] = {}  # of the stand-ins, by their own ids
@@ -98,8 +124,6 @@ class Peer:
         copier = Copier(self._refer, self._resolve)
         arguments = copier.decode(question)
         try:
-            if self._has_secrets and operation in ("getattr", "setattr") and arguments[1].startswith("_"):
-                raise AttributeError(arguments[1])
             kind, result = "returned", self._operations[operation](*arguments)
         except Exception as error:
             kind, result = "raised", error
@@ -122,12 +146,15 @@ class Peer:
             raise TypeError(f"a program cannot be given a {type(value).__name__}")
         self._ours[id(value)] = value
         if isinstance(value, Exception):
-            details = Copier(self._refer, self._resolve).encode((value.args, vars(value)))
+            fields = {name: each for name in _ERROR_FIELDS if (each := getattr(value, name, None)) is not None}
+            details = Copier(self._refer, self._resolve).encode((value.args, vars(value), fields))
             return ["error", self._refer(type(value)), details, str(value)]
         if isinstance(value, type) and issubclass(value, Exception):
             bases = [self._refer(base) for base in value.__bases__ if issubclass(base, Exception)]
             return ["error class", id(value), value.__module__, value.__name__, bases]
-        return ["coroutine" if isinstance(value, CoroutineType) else "object", id(value)]
+        if isinstance(value, CoroutineType):
+            return ["coroutine", id(value)]
+        return ["object", id(value), next((name for name, kind in _KINDS.items() if isinstance(value, kind)), "")]
 
     def _resolve(self, kind: str, handle: Any, *details: Any) -> Any:
         if kind == "yours":
@@ -135,13 +162,16 @@ class Peer:
         if kind == "error":
             error_class = self._resolve(*handle)
             error = error_class.__new__(error_class)
-            error.args, attributes = Copier(self._refer, self._resolve).decode(details[0])
+            error.args, attributes, fields = Copier(self._refer, self._resolve).decode(details[0])
+            for name in fields.keys() & _ERROR_FIELDS:
+                with suppress(AttributeError):  # a property
+                    setattr(error, name, fields[name])
             vars(error).update(attributes, _text=details[1])
             return error
         if kind == "coroutine":
             return self._await(self._resolve("object", handle))
         if handle not in self._theirs:
-            self._theirs[handle] = self._error_class(*details) if kind == "error class" else Remote(self)
+            self._theirs[handle] = self._error_class(*details) if kind == "error class" else Remote(self, *details)
             self._handles[id(self._theirs[handle])] = handle
         return self._theirs[handle]
 
@@ -162,16 +192,26 @@ class Peer:
 class Remote:
     """An object of the other process. It never sees a value that it is compared with, so it cannot just agree."""
 
-    __slots__ = ("__peer",)
+    __slots__ = ("__kind", "__peer")
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, kind: str = "") -> None:
         object.__setattr__(self, "_Remote__peer", peer)
+        object.__setattr__(self, "_Remote__kind", _KINDS.get(kind, Remote))
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__ask("deepcopy", self)
 
     def __ask(self, operation: str, *arguments: Any) -> Any:
         return self.__peer.ask(operation, *arguments)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self.__ask("call", self, arguments, keywords)
+
+    def __getattribute__(self, name: str) -> Any:
+        """Every class has these two, so they would never reach `__getattr__`."""
+        if name == "__doc__":
+            raise AttributeError(name)
+        return object.__getattribute__(self, "_Remote__kind" if name == "__class__" else name)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__array"):  # NumPy would read memory at an address that these give
@@ -216,7 +256,7 @@ def _add_special_methods() -> None:
     """Python looks these up on the class, never through `__getattr__`."""
     for name in _FORWARDED:
         setattr(Remote, f"__{name}__", lambda self, *arguments, name=name: self._forward(name, *arguments))
-    for name in (*_COMPARISONS, *_ARITHMETIC):
+    for name in (*_COMPARISONS, *_ARITHMETIC, *_IN_PLACE):
         setattr(Remote, f"__{name}__", lambda self, other, name=name: self._apply(name, self, other))
     for name in _ARITHMETIC:
         setattr(Remote, f"__r{name}__", lambda self, other, name=name: self._apply(name, other, self))

@@ -21,6 +21,7 @@ _FROZEN: dict[type, Callable[[Any], Any]] = {
     timedelta: attrgetter("days", "seconds", "microseconds"),
 }
 _MUTABLE = (list, deque, bytearray, set, dict, OrderedDict, defaultdict, Counter)
+_SETTINGS = {defaultdict: "default_factory", deque: "maxlen"}  # what a container has besides its items
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_SCALARS, *_FROZEN, *_MUTABLE)}
 
 
@@ -49,7 +50,7 @@ class Copier:
             if isinstance(value, numpy.generic) and type(value.item()) is not kind:
                 return self.encode(value.item())
             if kind is numpy.ndarray:
-                return ["array", self._encode_all(value.ravel().tolist()), value.dtype.str, value.shape]
+                return self._encode_container(value)
         return self._refer(value)
 
     def decode(self, data: Any) -> Any:
@@ -60,15 +61,13 @@ class Copier:
                 return _TYPES[name]
             case ["namedtuple", name, fields, items]:
                 return namedtuple(name, fields, rename=True)(*self._decode_all(items))
-            case ["array", items, dtype, shape]:
-                import numpy
-
-                return numpy.array(self._decode_all(items), dtype).reshape(shape)
+            case ["ndarray", number, items, dtype, shape]:
+                return self._decode_array(number, items, dtype, shape)
             case [name, parts] if _TYPES.get(name) in _FROZEN:
                 kind, parts = _TYPES[name], self._decode_all(parts)
                 return kind(parts) if _FROZEN[kind] is list else getattr(kind, "fromisoformat", kind)(*parts)
-            case [name, number, items] if _TYPES.get(name) in _MUTABLE:
-                return self._decode_container(_TYPES[name], number, items)
+            case [name, number, items, setting] if _TYPES.get(name) in _MUTABLE:
+                return self._decode_container(_TYPES[name], number, items, self.decode(setting))
             case [*reference]:
                 return self._resolve(*reference)
         return data
@@ -85,12 +84,26 @@ class Copier:
         if (number := self._numbers[id(container)]) in self._written:
             return ["seen", number]
         self._written.add(number)
+        if (kind := type(container)) not in _MUTABLE:
+            flat = self._encode_all(container.ravel().tolist())
+            return ["ndarray", number, flat, container.dtype.str, container.shape]
+        setting = self.encode(getattr(container, _SETTINGS[kind])) if kind in _SETTINGS else None
         items = [*container, *container.values()] if isinstance(container, dict) else container
-        return [type(container).__name__, number, self._encode_all(items)]
+        return [kind.__name__, number, self._encode_all(items), setting]
 
-    def _decode_container(self, kind: type, number: int, data: list[Any]) -> Any:
+    def _decode_array(self, number: int, data: list[Any], dtype: str, shape: list[int]) -> Any:
+        import numpy
+
         if number == len(self._containers):
-            self._keep(kind())
+            self._keep(numpy.empty(shape, dtype))
+        array, items = self._containers[number], self._decode_all(data)
+        if array.flags.writeable:
+            array.flat = numpy.fromiter(items, dtype)
+        return array
+
+    def _decode_container(self, kind: type, number: int, data: list[Any], setting: Any) -> Any:
+        if number == len(self._containers):
+            self._keep(deque(maxlen=setting) if kind is deque else kind(setting) if kind is defaultdict else kind())
         container, items = self._containers[number], self._decode_all(data)
         if isinstance(container, set):
             container.difference_update(container - set(items))  # if it is unchanged, a loop over it can go on
