@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator
 
 from megatron_grpo.agents.conversation.dialogue import Turn
-from megatron_grpo.agents.endpoint.api import Api, Json, named_event
+from megatron_grpo.agents.endpoint.api import Api, Json, named_event, refuse_chat_calls
 from megatron_grpo.agents.endpoint.request import (
     MAX_TOOLS,
     ChatRequest,
@@ -26,7 +26,10 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "reque
 
 
 class _Request(TranslatedRequest):
-    refused: ClassVar = dict.fromkeys(("mcp_servers", "container"), "hosted tools are not supported")
+    refused: ClassVar = {
+        **dict.fromkeys(("mcp_servers", "container"), "hosted tools are not supported"),
+        **dict.fromkeys(("thread", "compaction"), "it is not supported; send the whole conversation each time"),
+    }
     function_types, schema_field = (None, "custom"), "input_schema"
 
     stop: Stops | None = Field(None, validation_alias="stop_sequences")
@@ -60,6 +63,7 @@ class AnthropicMessages(Api):
     request_type, id_prefix = _Request, "msg_"
 
     def _add(self, messages: list[Message], sent: Any, place: str) -> None:
+        refuse_chat_calls(sent, place, "a tool_use block")
         given, length = validate(_Message, sent, place), len(messages)
         texts: dict[str, list[str]] = {"text": [], "thinking": []}
         calls = []
@@ -125,10 +129,10 @@ class AnthropicMessages(Api):
     def error(status: int, code: str, message: str, field: str | None) -> Json:
         if code == "context_length_exceeded":  # this API has no codes, so its clients look for these words
             message = f"prompt is too long: {message}"
-        return {
-            "type": "error",
-            "error": {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message},
-        }
+        error: Json = {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
+        if field == "thread":  # with this, the client's tool runner goes on without one
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
 
 def _ending(turn: Turn) -> Json:

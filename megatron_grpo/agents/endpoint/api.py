@@ -88,5 +88,11 @@ class Api(ABC):
         return message
 
 
+def refuse_chat_calls(sent: Any, place: str, own_form: str) -> None:
+    """A message in the form of chat completions would otherwise lose its calls."""
+    if isinstance(sent, dict) and sent.get("tool_calls"):
+        raise RequestError(f"{place}.tool_calls", f"this API takes each call as {own_form}")
+
+
 def named_event(kind: str, **fields: Any) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"

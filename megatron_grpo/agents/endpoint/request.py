@@ -165,6 +165,8 @@ class TranslatedRequest(ChatRequest):
 
     @classmethod
     def _as_chat_tool(cls, tool: Tool) -> Tool:
+        if "function" in tool:
+            raise ValueError(f"a tool has its name and {cls.schema_field} at its top, not under `function`")
         if tool.get("type") not in cls.function_types:
             return {}
         function = {

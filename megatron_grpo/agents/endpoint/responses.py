@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasPath, BaseModel, Field, field_validator
 
 from megatron_grpo.agents.conversation.dialogue import Turn
-from megatron_grpo.agents.endpoint.api import Api, Json, named_event
+from megatron_grpo.agents.endpoint.api import Api, Json, named_event, refuse_chat_calls
 from megatron_grpo.agents.endpoint.request import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -103,6 +103,7 @@ class Responses(Api):
                 raise RequestError(f"{place}.id", "it is not the id of an item in this episode")
             self._add(messages, self._items[sent["id"]], place)
         elif kind in (None, "message"):
+            refuse_chat_calls(sent, place, "a function_call item")
             given = validate(_Message, sent, place)
             if given.role == "assistant" and _lacks_text(messages):
                 messages[-1] = messages[-1] | {"content": given.content}

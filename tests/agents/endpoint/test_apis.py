@@ -17,7 +17,7 @@ CONVERSATIONS = [
 ]
 HABITS = ["cut_off", "parse", "retry", "err", "roles"]
 OTHERS = [f"{api}_{habit}" for api in ("responses", "messages") for habit in HABITS]
-AGENTS = ["chat", "responses_branch", *CONVERSATIONS, *OTHERS]
+AGENTS = ["chat", "responses_branch", "messages_runner", *CONVERSATIONS, *OTHERS]
 TWO_CALLS = "<think>\nthe sum\n</think>\n\nAt once.\n" + "\n".join([call("add", '{"a":1}'), call("add", '{"a":"é"}')])
 ONLY_A_CALL = "<think>\n\n</think>\n\n" + call("add")
 DONE = "<think>\nenough\n</think>\n\nDone."
@@ -59,6 +59,13 @@ def test_a_conversation_with_thinking_and_several_calls_is_the_one_row_that_chat
 def test_an_agent_that_runs_out_of_turns_is_truncated_and_not_failed(play, name):
     attempt, _ = play(name, TWO_CALLS)
     assert (attempt.reward, attempt.is_unfinished, attempt.rows[-1].finish_reason) == (None, True, "length")
+
+
+@each("messages_runner")
+def test_the_model_sees_the_whole_conversation_under_anthropics_tool_runner(play, name):
+    attempt, script = play(name, TWO_CALLS, DONE)
+    assert (attempt.reward, len(attempt.rows), attempt.counts.turns) == (1, 1, 2)
+    assert all(words in script.seen() for words in ("Be brief.", "At once.", "got é"))
 
 
 def test_a_response_can_be_continued_twice_and_its_instructions_are_not_kept(play):
@@ -123,6 +130,15 @@ def test_a_large_invalid_request_is_refused_at_its_first_fault(api, body, cause)
         assert tracemalloc.get_traced_memory()[1] < 30 * len(sent)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("api", [Responses, AnthropicMessages])
+def test_tools_and_calls_in_the_form_of_chat_completions_are_refused_by_name(api):
+    nested = [{"type": "function", "function": {"name": "add"}}]
+    for message, tools, cause in [({}, nested, "not under `function`"), ({"tool_calls": nested}, [], "0.tool_calls")]:
+        body = {api.messages_field: [{"role": "assistant", "content": "."} | message], "tools": tools}
+        with pytest.raises(RequestError, match=cause):
+            api().read(json.dumps(body).encode())
 
 
 @pytest.mark.parametrize("api", [Responses, AnthropicMessages])

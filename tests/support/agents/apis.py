@@ -101,6 +101,19 @@ def messages(client, model, variant=None):
         settings["messages"] += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
 
 
+def messages_runner(client, model):
+    """It first asks the server to hold the conversation."""
+    import anthropic
+
+    @anthropic.beta_tool
+    def add(a: int | str = 0) -> str:
+        """Add."""
+        return f"got {a}"
+
+    settings = {"model": model, "system": SYSTEM, "messages": [QUESTION], "max_tokens": 1000}
+    return client.beta.messages.tool_runner(tools=[add], **settings).until_done().content[-1].text == "Done."
+
+
 def responses_branch(client, model):
     first = client.responses.create(model=model, instructions="Only at first.", input="One.")
     for text in ("Two.", "Three."):
