@@ -55,7 +55,8 @@ def play(
         except openai.APIStatusError as error:
             if not blame_policy(error):  # at a limit, the steps so far still count
                 raise
-    if not episode.rewards and not episode.is_done:
+    # Many games give 0 until the end. Were that the score, stalling would beat a loss.
+    if not any(episode.rewards.values()) and not episode.is_done:
         raise UnfinishedError("the model stopped before the environment gave a reward")
     metrics = as_metrics(episode.metadata | {"done": episode.is_done, "rejected_actions": episode.rejected})
     return metrics | {"score": 0.0, "turns": episode.rewards}
@@ -103,7 +104,8 @@ class _Episode:
     def take_actions(self, first: dict[str, Any], schema: dict[str, Any]) -> None:
         properties = {name: value for name, value in schema.get("properties", {}).items() if name != "metadata"}
         names = schema.get("required") or list(properties)
-        text_field = names[0] if len(names) == 1 and properties[names[0]].get("type") == "string" else None
+        only = properties[names[0]] if len(names) == 1 else {}
+        text_field = names[0] if only.get("type") == "string" and "enum" not in only else None  # choices must be shown
         shown = json.dumps(schema | {"properties": properties}, ensure_ascii=False)
         self._begin(self._text(first), "" if text_field else f"Reply with one action, as JSON of this schema: {shown}")
         while not self.is_done:

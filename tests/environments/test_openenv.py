@@ -18,7 +18,7 @@ ROWS = {
     "guessing": {"url": "guessing"},
     "chosen": {"url": "guessing", "task_seed": 5, "reset": {"secret": 3}, "fields": ["hint"]},
     "misspelt": {"url": "guessing", "fields": ["hints"]},
-    **{name: {"url": name} for name in ("echo", "safe", "dropping", "nowhere")},
+    **{name: {"url": name} for name in ("echo", "moves", "safe", "dropping", "nowhere")},
 }
 
 
@@ -88,6 +88,12 @@ def test_an_action_of_one_text_is_the_reply_itself(play):
     attempt, script = play("echo", "<think>hm</think>\nab", "c")
     assert call_rewards(attempt) == [0.5, 0.9]
     assert ("[ab]" in script.seen(), "schema" in script.seen()) == (True, False)
+
+
+def test_the_choices_of_an_action_are_shown_and_rewards_of_0_leave_a_stalled_episode_to_be_scored(play):
+    attempt, script = play("moves", '{"message": "P"}', "Hm.")
+    assert '"enum": ["<", "P"]' in script.seen()
+    assert (attempt.failures, attempt.reward, attempt.is_unfinished) == ({}, None, True)
 
 
 def test_mcp_tools_are_the_models_tools(play):

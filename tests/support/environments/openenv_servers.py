@@ -4,6 +4,7 @@ import random
 import socket
 import threading
 from contextlib import contextmanager
+from typing import Literal
 
 import uvicorn
 from fastapi import FastAPI
@@ -33,6 +34,10 @@ class Guess(Action):
 
 class Saying(Action):
     message: str
+
+
+class Move(Action):
+    message: Literal["<", "P"]
 
 
 class Hint(Observation):
@@ -122,6 +127,7 @@ def serving():
     app.mount("/guessing", guessing)
     app.mount("/dropping", dropping_each_connection(create_app(Guessing, Guess, Hint, max_concurrent_envs=4)))
     app.mount("/echo", create_app(Echo, Saying, Hint))
+    app.mount("/moves", create_app(Echo, Move, Hint))
     app.mount("/safe", create_app(Safe, CallToolAction, CallToolObservation))
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
