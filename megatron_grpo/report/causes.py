@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean, linear_regression, median
 from typing import NamedTuple
 
+from megatron_grpo.config.sections.rewards import RewardConfig, reward_names
 from megatron_grpo.outputs.logs import Record
 from megatron_grpo.report.runs import Points, ReportedRun, number, series
 
@@ -26,7 +27,8 @@ _OF_ADAPTERS = _Sizes(4e-6, 1e-3, 3e-3, "1e-5 to 5e-4")
 _RUINOUS_SIZE = 2e-2  # about the size of a weight itself, so no rise in the reward excuses it
 # The KL penalty's pull on a token, over an advantage's. The lesser is named only if the run is not learning.
 _STRONG_PULL, _CRUSHING_PULL = 0.2, 0.6
-_CLEAR_LOSS_RATIO = 1.1
+_CLEAR_LOSS_FALL, _CLEAR_LOSS_RISE = 1.02, 1.1  # ratios of the held-out loss, which has no noise of sampling
+_LEAST_KL = 1e-3  # a policy that has learnt anything is at least this far from the reference
 _NEAR_KL = 0.5  # beyond this, the penalty is plainly not holding the policy
 
 
@@ -48,7 +50,7 @@ def _of_hacked_reward(run: ReportedRun) -> Iterator[str]:
         results = _comparable(results)
         # Without `eval.pass_on`, a pass goes by the sum that was hacked, so each of its parts is looked at.
         parts = [key for key in results[-1] if key.startswith("reward/") and not results[-1].get("pass_on")]
-        for key in ("pass@1", *parts):
+        for key in ("pass@1", *(key for key in parts if key not in _penalties(run))):
             if not (fall := _clear_fall(results, key)):
                 continue
             (start, best), (end, last) = fall
@@ -64,6 +66,17 @@ def _of_hacked_reward(run: ReportedRun) -> Iterator[str]:
                     "model is overfitting its prompts."
                 )
                 break
+
+
+def _penalties(run: ReportedRun) -> set[str]:
+    """The metrics of the rewards with a negative weight, which ought to fall."""
+    rewards: list[RewardConfig] = []
+    while function := run.settings.get(f"rewards.{len(rewards)}.function"):
+        name = run.settings.get(f"rewards.{len(rewards)}.name", "null")
+        weight = _setting(run, f"rewards.{len(rewards)}.weight", 1)
+        given = None if name == "null" else name
+        rewards.append(RewardConfig.model_construct(function=function, name=given, weight=weight))
+    return {f"reward/{name}" for name, each in zip(reward_names(rewards), rewards, strict=True) if each.weight < 0}
 
 
 def _of_update_size(run: ReportedRun) -> Iterator[str]:
@@ -103,7 +116,8 @@ def _of_kl_penalty(run: ReportedRun) -> Iterator[str]:
         advantage = max((value for _, value in series(run.metrics, "reward_std")), default=0) or 1.0
     if len(kls) < 2 or (kl := median(kls[len(kls) // 2 :])) > _NEAR_KL:
         return
-    if (pull := coef * math.sqrt(2 * kl) / advantage) > (_CRUSHING_PULL if is_learning(run) else _STRONG_PULL):
+    kl, bound = (kl, _CRUSHING_PULL) if is_learning(run) else (max(kl, _LEAST_KL), _STRONG_PULL)
+    if (pull := coef * math.sqrt(2 * kl) / advantage) > bound:
         yield (
             f"The KL penalty is too strong: at a KL of {kl:.2g}, it pulls each token back to the reference {pull:.2g} "
             f"times as hard as a typical advantage pushes it. Lower algorithm.kl_coef ({coef:g}); 0 to 0.04 is usual."
@@ -114,12 +128,15 @@ def _progress(run: ReportedRun) -> list[float]:
     """How much better the run got by each of its measures, in standard errors."""
     rewards = series(run.metrics, "reward")
     falling = series(run.metrics, "teacher_kl") or ([] if rewards else series(run.metrics, "loss"))
-    changes = [_trend(rewards), -_trend(falling)]
-    if falling and _ends(falling)[1] > 2 * falling[0][1] > 0:  # it leapt, and may since have sunk a little
-        changes.append(-math.inf)
+    changes = [_trend(rewards)]
+    if changes[0] <= _CLEAR:  # a rising reward may well lead away from the teacher
+        changes.append(-_trend(falling))
+        if falling and min(value for _, value in falling[len(falling) // 2 :]) > 2 * falling[0][1] > 0:
+            changes.append(-math.inf)  # it leapt, and may since have sunk a little
     for results in map(_comparable, run.evaluations.values()):
         if losses := [value for _, value in series(results, "loss") if value > 0]:
-            changes.append(_CLEAR * math.log(losses[0] / losses[-1], _CLEAR_LOSS_RATIO))
+            ratio = losses[0] / losses[-1]
+            changes.append(_CLEAR * math.log(ratio, _CLEAR_LOSS_FALL if ratio > 1 else _CLEAR_LOSS_RISE))
         if shares := _shares(results, "pass@1"):
             changes.append(_change_of_share(shares[0][1], shares[-1][1], results[-1]))
     return changes

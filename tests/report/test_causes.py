@@ -55,6 +55,20 @@ def test_without_pass_on_a_falling_part_of_the_reward_shows_the_hack():
     assert "reward/addition_sentence (held_out) fell from 19% at step 0 to 0% at step 8" in finding
 
 
+def test_a_falling_penalty_is_no_hack():
+    evaluations = [{"step": n, "prompts": 500, "reward": n / 2, "reward/long_2": 0.5 - n / 2} for n in (0, 1)]
+    settings = {"rewards.0.function": "a.py:long", "rewards.1.function": "b.py:long", "rewards.1.name": "null"}
+    runs = [run_of({"reward": [0]}, settings | {"rewards.1.weight": weight}, evaluations) for weight in ("-1.0", "0.0")]
+    assert list(map(named, runs)) == [[], [HACKED]]
+
+
+@pytest.mark.parametrize(("size", "cause"), [(1e-9, LOW), (2e-4, HIGH)])
+def test_a_held_out_loss_that_fell_by_a_few_percent_shows_learning(size, cause):
+    metrics = {"loss": [1.5, 1.2, 1.7, 1.4, 1.5], "grad_norm": [1] * 5, "update_size": [size] * 5}
+    runs = [run_of(metrics, (), [{"step": 0, "loss": 1.5}, {"step": 5, "loss": last}]) for last in (1.42, 1.499)]
+    assert list(map(named, runs)) == [[], [cause]]
+
+
 def long_run(gain, size, accuracies=(), settings=(), **constants):
     noise = random.Random(0)
     rewards = [0.4 + gain * step / 300 + noise.gauss(0, 0.05) for step in range(300)]
@@ -82,8 +96,11 @@ LORA = {"lora.rank": "16"}
         (long_run(-0.3, 5e-5), [HIGH]),
         (long_run(0.3, 5e-4), []),
         (long_run(0, 3e-7, settings={"algorithm.kl_coef": "2"}, kl=0.01), [STRONG_KL]),
+        (long_run(0, 3e-7, settings={"algorithm.kl_coef": "10"}, kl=5e-5), [STRONG_KL]),
         (long_run(0, 3e-7, settings={"algorithm.kl_coef": "0.04"}, kl=40), []),
         (run_of({"loss": [2, 30, 20, 14, 11, 9, 8, 7], "grad_norm": [1] * 8, "update_size": [5e-3] * 8}), [HIGH]),
+        (run_of({"loss": [0.4, 1, 1.2, 0.9, 0.5, 1.1, 1, 0.9], "grad_norm": [1] * 8, "update_size": [4e-5] * 8}), []),
+        (run_of({"reward": range(8), "teacher_kl": range(1, 9), "grad_norm": [1] * 8, "update_size": [4e-5] * 8}), []),
         (run_of({"loss": [8, 7, 6, 5, 4, 3, 2, 1], "grad_norm": [1] * 8, "update_size": [2e-4] * 8}), []),
     ],
 )
