@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.errors import InputError
 from megatron_grpo.parallel import heartbeat
-from megatron_grpo.records import Prompt
+from megatron_grpo.records import Demonstration, Message, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -191,6 +191,12 @@ def _bytes(value: Any) -> int:
     return int(value is not None)
 
 
+def _shape(messages: list[Message], demonstration: Demonstration | None) -> Hashable:
+    completion, covers_prompt = demonstration or ("", False)
+    each = ((message["role"], has_thought(message), message["content"].count("</think>")) for message in messages)
+    return covers_prompt, len(completion) if isinstance(completion, list) else 1, *each
+
+
 class TokenBound:
     """A token covers at least one byte, so a prompt is no longer than its bytes plus its template's tokens.
 
@@ -205,7 +211,7 @@ class TokenBound:
         patterns = {re.escape(token) if token in added else "" for token in beyond}
         self._beyond = re.compile("|".join(patterns), re.IGNORECASE) if patterns else None
         self._templates: dict[tuple[str | None, ...], float] = {}
-        self._thinking: set[tuple[str, ...]] = set()
+        self._shapes: set[Hashable] = set()
 
     def __call__(self, prompt: Prompt) -> float:
         if tools_of(prompt):
@@ -215,8 +221,10 @@ class TokenBound:
             if any(len(message) > 2 or "content" not in message for message in text):  # tool calls, for one
                 return float("inf")
             roles = tuple(message["role"] for message in text)
-            if roles not in self._thinking and any(map(has_thought, text)):
-                self._thinking.add(roles)  # one is rendered, to see whether the template drops its think block
+            # One of each shape is rendered, to see whether the template drops its think block, or SFT refuses it.
+            is_doubtful = prompt.demonstration or any(map(has_thought, text))
+            if is_doubtful and (shape := _shape(text, prompt.demonstration)) not in self._shapes:
+                self._shapes.add(shape)
                 return float("inf")
             text = "".join(message["content"] for message in text)
         if self._beyond and self._beyond.search(text):

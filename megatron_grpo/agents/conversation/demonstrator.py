@@ -1,11 +1,13 @@
 """From a demonstration to the rows that an agent would have given, had the model sampled each of its replies."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from functools import partial
+from itertools import pairwise, takewhile
 
+from megatron_grpo.agents.conversation.context import SHORT
 from megatron_grpo.agents.conversation.fitting import fit_reply, fit_roles
 from megatron_grpo.agents.conversation.history import History, tool_message
 from megatron_grpo.agents.conversation.transcript import Chain, add_call, to_rows
@@ -17,13 +19,15 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.records import Completion, Message, Prompt, Row
 
 _QUESTION = {"role": "user", "content": "zzq"}
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+# A sample has no opening tag if its prompt had it.
+_THOUGHT = re.compile(r"(?:\s*<think>)?(.*?)</think>\s*", re.DOTALL)
 # What a template writes for a reply before the model's turn: an open think block, or an empty one.
 _SCAFFOLD = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 _EMPTY_THOUGHT = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
 _SEAM = 32  # characters on which the tokens that follow a text may depend
 
 _Call = tuple[list[int], list[int]]  # the ids of a prompt, and of its reply
+_Turn = tuple[str, str]  # their texts
 
 
 class Demonstrator:
@@ -72,26 +76,42 @@ class Demonstrator:
                 "the chat template leaves the tools out; describe them in a message, or set data.tools_key=null"
             )
         messages, tools = list(self._fitted(given)), history.escaper.tools(tools)
-        completion = prompt.demonstration.completion
-        first = (
-            1
-            if prompt.demonstration.covers_prompt
-            else len(messages) - (1 if isinstance(completion, str) else len(completion))
-        )
-        lead = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages), _QUESTION]
+        completion, covers_prompt = prompt.demonstration
+        first = 1 if covers_prompt else len(messages) - (1 if isinstance(completion, str) else len(completion))
+        taught = [index for index in range(first, len(messages)) if _is_taught(messages[index])]
         text, ids = "", list[int]()
-        for index, message in enumerate(messages[first:], first):
-            if message["role"] != "assistant" or message.get("weight") == 0:
-                continue
-            opening = history.write(messages[:index], tools)
+        for opening, reply in self._turns(messages, taught, tools):
             if text and opening.startswith(text):
                 ids = ids + self._encode(opening[len(text) :], False)
             else:
                 ids = self._encode(opening, True)
                 ids = ids[1:] if ids[:2] == [history.bos] * 2 else ids
-            reply = self._reply(lead, message, tools, opening)
             yield ids, (reply_ids := self._following(opening, reply))
             text, ids = opening + reply, ids + reply_ids
+
+    def _turns(self, messages: list[Message], taught: list[int], tools: list[Tool] | None) -> Iterable[_Turn]:
+        lead = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages), _QUESTION]
+
+        def turn(index: int, opening: str) -> _Turn:
+            reply = self._reply(lead, messages[index], tools, opening)
+            _require_content(messages[index], reply)
+            return opening, reply
+
+        def appended() -> list[_Turn] | None:
+            """Each round is rendered alone, in linear time. None unless that adds up to what the whole gives."""
+            turns, usual = [turn(taught[0], write(messages[: taught[0]]))], write(lead)
+            for previous, index in pairwise(taught):
+                opening, reply = turns[-1]
+                if not (alone := write([*lead, *messages[previous:index]])).startswith(usual + reply):
+                    return None
+                turns.append(turn(index, opening + alone[len(usual) :]))
+            return turns if turns[-1][0] == write(messages[: taught[-1]]) else None
+
+        write = partial(self._history.write, tools=tools)
+        with suppress(ValueError):  # the whole decides
+            if len(taught) > SHORT and (turns := appended()):
+                return turns
+        return (turn(index, write(messages[:index])) for index in taught)
 
     def _fitted(self, given: list[Message]) -> Iterator[Message]:
         follows_reply = False
@@ -120,7 +140,10 @@ class Demonstrator:
         before, is_open = usual.removesuffix(_scaffold(usual)), bool(scaffold) and "</think>" not in scaffold
         for form in (message, answer | dict.fromkeys(REASONING_FIELDS, thought)) if block else (message,):
             reply = (whole := self._history.write([*lead, form], tools, False)).removeprefix(before + scaffold)
-            if reply != whole and thought in reply and not (is_open and "<think>" in reply[:_SEAM]):
+            thinks_twice = (is_open and "<think>" in reply[:_SEAM]) or (
+                block and reply.count("</think>") > str(message).count("</think>")
+            )
+            if reply != whole and thought in reply and not thinks_twice:
                 return self._through_stop(reply, [*lead, form], tools)
         # The template shows a finished reply otherwise than the model writes it, as DeepSeek's drops its thinking.
         if thought and not block and "think>" not in self._codec.template.source(tools):
@@ -148,6 +171,21 @@ class Demonstrator:
         return joined[len(head) :] if joined[: len(head)] == head else self._encode(text, False)
 
 
+def _is_taught(message: Message) -> bool:
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise ValueError(f"a message's weight must be 0 or 1, not {weight!r:.40}")
+    return message["role"] == "assistant" and weight == 1
+
+
+def _require_content(message: Message, reply: str) -> None:
+    """Templates trim it, and `_reply` has seen to its thinking."""
+    block = _THOUGHT.match(message["content"])
+    answer = message["content"][block.end() if block else 0 :]
+    if "".join(answer.split()) not in "".join(reply.split()):
+        place = "beside its tool call" if "tool_calls" in message else "in whole or in part"
+        raise ValueError(f"the chat template leaves an assistant message's text out {place}: {answer!r:.60}")
+
+
 def _scaffold(opening: str) -> str:
     match = _SCAFFOLD.search(opening[-_SEAM:])
     return match[0] if match else ""
@@ -155,6 +193,8 @@ def _scaffold(opening: str) -> str:
 
 def _with_read_arguments(message: Message) -> Message:
     """OpenAI's data has them as JSON text, which a template would quote again."""
+    if message.get("function_call"):
+        raise ValueError("chat templates leave a message's function_call out; give it under tool_calls")
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) and "name" in function_of(call) for call in calls):
         raise ValueError(f"tool_calls must be a list of objects that name a function, not {calls!r:.80}")

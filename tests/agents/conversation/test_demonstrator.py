@@ -105,8 +105,31 @@ def test_each_reply_is_taught_after_what_the_model_would_have_seen(open_codec, t
 )
 def test_thinking_is_taught_in_either_form_even_where_the_template_drops_it(open_codec, template, plain, thoughtful):
     forms = [assistant("A"), assistant("<think>\nT\n</think>\n\nA"), assistant("A", reasoning_content="T")]
+    forms.append(assistant("T\n</think>\n\nA"))  # as it is sampled after a prompt that opens the block
     codec = open_codec(template)
-    assert [replies(codec, user("Q"), form)[0] for form in forms] == [plain, thoughtful, thoughtful]
+    assert [replies(codec, user("Q"), form)[0] for form in forms] == [plain, *[thoughtful] * 3]
+
+
+@pytest.mark.parametrize(
+    ("template", "is_linear"),
+    [
+        ("qwen2_5", True),
+        ("qwen3", False),
+        # It forgets all but the last ten messages, which no single round shows.
+        (
+            "{% for m in messages[-10:] %}{{ m.role }} {{ m.content }}</s>{% endfor %}"
+            "{{ 'assistant ' * add_generation_prompt }}",
+            False,
+        ),
+    ],
+)
+def test_a_long_conversation_is_rendered_a_round_at_a_time_if_that_changes_nothing(open_codec, template, is_linear):
+    codec, sizes = open_codec(template), []
+    messages, write = [m for n in range(40) for m in (user(f"Q{n}"), assistant(f"A{n}"))], codec.template.write
+    codec.template.write = lambda given, *rest: sizes.append(len(given)) or write(given, *rest)
+    contexts = [codec.spell(context) for context, _ in calls_of(rows_of(codec, messages))]
+    assert contexts == [write(messages[:end], None) for end in range(1, 80, 2)]
+    assert (sum(sizes) < 10 * len(messages)) == is_linear
 
 
 def test_glm_ends_a_call_with_the_token_that_opens_its_result(open_codec):
@@ -161,6 +184,9 @@ def test_only_the_completion_of_a_pair_is_taught(open_codec):
     [
         ("qwen3_5_nothink", [user("Q"), assistant("A", reasoning_content="T")], "closes the think block"),
         ("llama3_1", [user("Q"), assistant("A", reasoning_content="T")], "leaves an assistant message's reasoning out"),
+        ("llama3_1", [user("Q"), assistant("I look.", tool_calls=[CALL])], "text out beside its tool call: 'I look.'"),
+        ("qwen2_5", [user("Q"), assistant("", function_call=CALL["function"])], "give it under tool_calls"),
+        ("qwen2_5", [user("Q"), assistant("A", weight=0.5)], "weight must be 0 or 1, not 0.5"),
         ("smollm2", WITH_TOOLS, "does not show tool_calls"),
         ("qwen2_5", [user("Q"), assistant("", tool_calls=["look"])], "objects that name a function"),
         ("qwen2_5", [user("Q"), assistant("A", weight=0)], "no assistant message"),
