@@ -13,7 +13,7 @@ async def score_episodes(
     task: Task, prompt: Prompt, episodes: Sequence[Sequence[Attempt]], trained_steps: int
 ) -> list[Score]:
     """One for each role of each episode, in order. A role that is not trained on gets no reward, and no failure."""
-    rewarded = {each.role for roles in episodes for each in roles if isinstance(each.reward, float)}
+    rewarded = trained_roles(episodes)
     attempts = [each for roles in episodes for each in roles]
     is_scored = [flag for roles in episodes for flag in _scored_roles(roles, rewarded)]
     by_role: dict[str | None, list[int]] = {}
@@ -29,15 +29,22 @@ async def score_episodes(
     return scores
 
 
+def trained_roles(episodes: Sequence[Sequence[Attempt]]) -> set[str | None]:
+    return {None, *(each.role for roles in episodes for each in roles if isinstance(each.reward, float))}
+
+
 def _scored_roles(roles: Sequence[Attempt], rewarded: set[str | None]) -> list[bool]:
-    """An episode that failed or ran out does not say which roles it trains, so its group's other episodes do."""
+    """An episode that failed or ran out does not say which roles it trains, so its group's other episodes do.
+
+    If none does, it counts against every role, or a role's mean would gain from it.
+    """
     first = roles[0]
     if any(isinstance(each.reward, float) for each in roles) or not (
         first.failures or first.reward or first.is_unfinished
     ):
         return [each.role is None or each.reward is not None for each in roles]
-    flags = [each.role is None or each.role in rewarded for each in roles]
-    return flags if any(flags) else [True, *flags[1:]]
+    flags = [each.role in rewarded for each in roles]
+    return flags if any(flags) else [True] * len(roles)
 
 
 async def _score_peers(task: Task, prompt: Prompt, attempts: Sequence[Attempt], trained_steps: int) -> list[Score]:

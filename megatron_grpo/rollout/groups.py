@@ -29,7 +29,7 @@ from megatron_grpo.records import (
     Sampling,
 )
 from megatron_grpo.rewards.gold import gold_answer
-from megatron_grpo.rollout.group_scores import score_episodes
+from megatron_grpo.rollout.group_scores import score_episodes, trained_roles
 from megatron_grpo.rollout.shaping import masked
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.telemetry.stopwatch import Stopwatch
@@ -90,7 +90,8 @@ class GroupRunner:
             for roles in played
             for place, each in enumerate(roles)
         ]
-        group = tuple(masked(episode) if episode.score.reward is None else episode for episode in episodes)
+        trained = trained_roles(played)
+        group = tuple(e if e.score.reward is not None and e.role in trained else masked(e) for e in episodes)
         return await self._annotate(group) if self._annotate else group
 
     async def _sample(self, request: Request) -> Completion:

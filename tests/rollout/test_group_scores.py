@@ -1,9 +1,12 @@
 """What each role and each call of a group gets from an agent's result."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from megatron_grpo.rollout.group_scores import score_episodes
-from tests.support.agents.stage import Script, staged
+from megatron_grpo.rollout.groups import Draw, GroupRunner
+from tests.support.agents.stage import Script, opening, staged
 
 GAMES = "tests.support.agents.games"
 PLAYERS = [":x", ":o", ":judge"]
@@ -21,7 +24,7 @@ CASES = [
     ([""], "{'turns': [1, 2]}", {None: "turns has 1, which is neither"}),
     ([""], "{'turns': {ids[0]: float('nan')}}", {None: "returned nan"}),
     ([":x"], "{'roles': ['x']}", {"x": "roles is ['x'], not a dict"}),
-    ([":x", ":o"], "{'roles': {'X': 1}}", {"x": "its calls were made as x, o, and", "o": None}),
+    ([":x", ":o"], "{'roles': {'X': 1}}", dict.fromkeys("xo", "its calls were made as x, o, and")),
     ([":x/y"], "1", {None: "BadRequestError"}),
 ]
 ENDINGS = [(PLAYERS, "{'roles': {'x': -2, 'o': 3}}"), (PLAYERS, "1 / 0"), (PLAYERS * 2, "1")]
@@ -62,6 +65,15 @@ def test_an_episode_that_fails_or_runs_out_costs_only_the_roles_that_its_group_t
         *[("x", -2, False), ("o", 3, False), ("judge", None, False)],
         *[("x", None, True), ("o", None, True), ("judge", None, False)],
         *[("x", -2, False), ("o", 0, False), ("judge", None, False)],
+    ]
+
+
+def test_a_group_that_all_ran_out_counts_for_each_role_and_trains_none(stage):
+    engine = SimpleNamespace(loop=stage.loop, sample=Script(stage.codec, "a"), forget_prefixes=lambda: None)
+    draws, sampling = [Draw(stage.task.data.train[2], 0, 1, 0)], opening(stage.codec).sampling
+    group = GroupRunner(engine, stage.task, 0).start(draws, 1, sampling, "train", 0)[0].result()
+    assert [(each.role, each.score.reward, each.header().loss_tokens) for each in group] == [
+        (role, 0, 0) for role in ("x", "o", "judge")
     ]
 
 
