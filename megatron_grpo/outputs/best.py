@@ -30,13 +30,15 @@ class _Metric(NamedTuple):
     mode: Mode
 
 
-def check_best_metric(config: Config, sets: Mapping[str, PromptSet]) -> None:
+def check_best_metric(config: Config, sets: Mapping[str, PromptSet], loss_only_sets: Sequence[str]) -> None:
     """Refuse a name that no evaluation of these sets can give, and a `best.json` that is not ours."""
     if not config.checkpoint.best:
         return
     if not sets:
         raise InputError("checkpoint.best needs an evaluation set: set data.eval or data.eval_split")
     metric = _find_metric(config, sets)
+    if metric.set_name in loss_only_sets and metric.key != "loss":
+        raise InputError(f"checkpoint.best is {metric.name}, but that set gives only its loss")
     if metric.key.startswith("pass@") and not config.eval.pass_on and _sums_rewards(config):
         raise InputError(
             f"checkpoint.best is {metric.name}, and a format reward alone could reach the sum that passes; "

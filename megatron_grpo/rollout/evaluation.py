@@ -76,12 +76,15 @@ class Evaluator:
                 "an evaluation's teacher_kl is the reverse KL only with eval.temperature=1 and no top_p or top_k"
             )
         facts = {
-            name: (fingerprint_conditions(config, name, rows), rows[0].demonstration) for name, rows in sets.items()
+            name: (fingerprint_conditions(config, name, rows), bool(rows[0].demonstration))
+            for name, rows in sets.items()
         }
+        facts, loss_only = ranks.from_first((facts, self.task.loss_only_sets if self.task else ()))
         results = []
-        for name, (conditions, demonstration) in ranks.from_first(facts).items():
-            loss = self._loss(name) if demonstration else {}
-            sampled = self._sample(self.serving, name) if self.serving and loss is not None else {}
+        for name, (conditions, has_loss) in facts.items():
+            loss = self._loss(name) if has_loss else {}
+            serving = None if name in loss_only else self.serving
+            sampled = self._sample(serving, name) if serving and loss is not None else {}
             if loss is None or sampled is None:
                 return None
             results.append({"step": self.step, "set": name, **loss, **sampled, "conditions": conditions})

@@ -34,6 +34,7 @@ class Task:
     max_tokens: int  # of any prompt with its completion
     agents: dict[str | None, Agent]  # by the source of a prompt
     demonstrator: Demonstrator | None  # for SFT
+    loss_only_sets: tuple[str, ...] = ()  # SFT's evaluation sets that the rewards cannot score
 
     def conversation(self, prompt: Prompt) -> list[Message] | None:
         """The messages that the chat template is given, if it is used."""

@@ -34,7 +34,7 @@ from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.inputs import sized_by_epochs
 from megatron_grpo.session.models import check_contexts, open_frozen, open_policy
 from megatron_grpo.session.resume.identity import read_history
-from megatron_grpo.session.scorable import find_unscorable
+from megatron_grpo.session.scorable import find_unscorable, with_loss_only_sets
 from megatron_grpo.sync.buckets import Bucket, Form
 from megatron_grpo.sync.folder import read_buckets
 
@@ -73,6 +73,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
 
     with ExitStack() as stack:
         task = stack.enter_context(open_task(config, source, ranks, began, history))
+        task = with_loss_only_sets(config, task, ranks.is_first)
         if ranks.is_first and (problem := next(find_unscorable(config, task, with_training=False), None)):
             raise InputError(problem)
         check_contexts(frozen, task.max_tokens)

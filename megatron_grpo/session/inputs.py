@@ -26,6 +26,7 @@ from megatron_grpo.rollout.task import Task, open_task, run_length
 from megatron_grpo.session.models import check_contexts, check_settings, open_frozen, open_policy
 from megatron_grpo.session.resume.changes import code_sources
 from megatron_grpo.session.resume.identity import read_history, stage_identity
+from megatron_grpo.session.scorable import with_loss_only_sets
 from megatron_grpo.telemetry.loggers import require_loggers
 from megatron_grpo.usercode.code_files import source_file
 from megatron_grpo.usercode.passed_objects import find_object
@@ -96,9 +97,10 @@ def _check_inputs(config: Config, ranks: Ranks | None, stack: ExitStack, began: 
     if is_leader and not replays:
         history = read_history(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
         task = stack.enter_context(open_task(config, source, ranks, began, history))
+        task = with_loss_only_sets(config, task, is_first)
         check_contexts(frozen, task.max_tokens)
         if is_first:
-            check_best_metric(config, task.data.eval)
+            check_best_metric(config, task.data.eval, task.loss_only_sets)
     found = (stage_identity(config), len(task.data.train) if task else 0) if is_first else ({}, 0)
     stage, prompts = ranks.from_first(found) if ranks else found
     stage_began = int(stage.get("stage_began", 0))

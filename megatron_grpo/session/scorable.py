@@ -1,6 +1,7 @@
 """Find a source or a file of prompts that the rewards cannot score, before any of it is generated."""
 
-from collections.abc import Collection, Iterator
+import logging
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from megatron_grpo.checkpoint.manifest import readable_checkpoints
@@ -16,6 +17,8 @@ from megatron_grpo.rewards.registry import BUILT_INS
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.rollout.trial import score_text
 from megatron_grpo.session.resume.identity import begins_stage
+
+logger = logging.getLogger(__name__)
 
 # A built-in needs one column of each tuple. Where it is empty, these give None, and the others fail or give 0.
 _ABSTAINING: dict[str, list[tuple[str, ...]]] = {"math_answer": [GOLD_COLUMNS], "exact_match": [("answer",)]}
@@ -40,21 +43,49 @@ def require_scorable(config: Config, task: Task) -> None:
         warn_of_newer_rule(problem)
 
 
+def with_loss_only_sets(config: Config, task: Task, warns: bool) -> Task:
+    """SFT's held-out chats often have no gold answer, beside a benchmark that has. They are not sampled from."""
+    if not (config.is_supervised and config.engine):
+        return task
+    files = {name: prompts.by_file() for name, prompts in task.data.eval.items()}
+    kinds = _kinds_of(files)
+
+    def is_scorable(rows: PromptSet) -> bool:
+        source = rows[0].source
+        is_covered = config.agent_of(source).reward_path or any(reward.covers(source) for reward in config.rewards)
+        return bool(is_covered) and not _find_problem(config, task, rows, kinds)
+
+    names = tuple(name for name, own in files.items() if own[0][0].demonstration and not any(map(is_scorable, own)))
+    if len(names) == len(files):
+        raise InputError(
+            "the rewards can score no evaluation set, whose rows lack their columns or sources; "
+            "SFT uses rewards only to evaluate, so add such a set or remove them"
+        )
+    if warns and names:
+        logger.warning("the rewards cannot score the rows of %s, so only the loss is evaluated", ", ".join(names))
+    return replace(task, loss_only_sets=names)
+
+
 def find_unscorable(config: Config, task: Task, with_training: bool) -> Iterator[str]:
     """A message for each source or evaluation set in which such files hold more than a few of the rows."""
-    sets = {f"the evaluation set {name}": task.data.eval[name] for name in config.data.eval_sets}
+    names = (name for name in config.data.eval_sets if name not in task.loss_only_sets)
+    sets = {f"the evaluation set {name}": task.data.eval[name] for name in names}
     if with_training:  # these also stand for the rows that `eval_split` took from them
         train = task.data.train
         sources = {f"data.mixture.{name}" if name else "data.train": rows for name, rows in train.spans.items()}
         sets = {key: train.select(rows) for key, rows in sources.items()} | sets
     files = {key: prompts.by_file() for key, prompts in sets.items()}
-    kinds = {frozenset(_filled(rows[0])): rows[0] for own in files.values() for rows in own}
+    kinds = _kinds_of(files)
     for key, own in files.items():
         found = [(rows, problem) for rows in own if (problem := _find_problem(config, task, rows, kinds))]
         if sum(len(rows) for rows, _ in found) >= _REFUSED_SHARE * len(sets[key]):
             rows, problem = found[0]
             advice = ", or list the sources that each reward is for under its `sources`" if config.data.mixture else ""
             yield f"{key}: no row of {rows[0].origin.rpartition(':')[0]} {problem}. Add or rename the column{advice}"
+
+
+def _kinds_of(files: Mapping[str, list[PromptSet]]) -> _Kinds:
+    return {frozenset(_filled(rows[0])): rows[0] for own in files.values() for rows in own}
 
 
 def _find_problem(config: Config, task: Task, rows: PromptSet, kinds: _Kinds) -> str | None:

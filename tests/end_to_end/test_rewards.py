@@ -74,7 +74,7 @@ def test_check_tries_each_source_of_a_mixture_however_small(tiny_model, config):
         parsed = parse_config(config).model_copy(update={"rewards": [RewardConfig(function="exact_match", **settings)]})
         with Scorer(parsed.rewards, parsed.scoring) as scorer:
             data = SimpleNamespace(train=rows, eval={})
-            return try_rewards(parsed, Task(Codec(tiny_model("llama"), parsed.data), data, scorer, 100))
+            return try_rewards(parsed, Task(Codec(tiny_model("llama"), parsed.data), data, scorer, 100, {}, None))
 
     with pytest.raises(InputError, match=r"a:2: .*needs the column 'answer'.* If it is not for chat, list the others"):
         tried()
@@ -118,7 +118,7 @@ def test_each_file_must_have_what_its_rewards_need(config, tiny_model, tmp_path,
     with (
         Scorer(parsed.rewards, parsed.scoring) if needs_workers else nullcontext(SimpleNamespace(weights={})) as scorer
     ):
-        task = Task(Codec(tiny_model("llama"), parsed.data), load_data(parsed.data, 0), scorer, 100)
+        task = Task(Codec(tiny_model("llama"), parsed.data), load_data(parsed.data, 0), scorer, 100, {}, None)
         problems = list(find_unscorable(parsed, task, with_training=True))
     places = ["data.train", "the evaluation set test"] if message else []
     assert [problem.partition(":")[0] for problem in problems] == places

@@ -137,6 +137,19 @@ def test_the_recipe_trains_an_adapter_samples_its_evaluation_and_goes_on_to_rl(o
     assert megatron_grpo.train(reinforced).metrics[0]["loss_tokens"] > 0
 
 
+def test_chats_with_no_gold_answer_give_their_loss_beside_a_benchmark_that_is_sampled(config, tmp_path):
+    chats, sums = config()["data"]["eval"], write_jsonl(tmp_path / "sums.jsonl", [{"prompt": "1+1", "answer": "2"}])
+    settings = config(
+        data={"eval": {"chats": chats, "sums": sums}, "eval_split": 2}, rewards=[{"function": "exact_match"}]
+    )
+    found = {result["set"]: result.keys() & {"loss", "reward"} for result in megatron_grpo.evaluate(settings)}
+    assert found == {"chats": {"loss"}, "sums": {"reward"}, "held_out": {"loss"}}
+    with pytest.raises(InputError, match="gives only its loss"):
+        megatron_grpo.train(settings | {"checkpoint": {"best": "eval/chats/reward"}})
+    with pytest.raises(InputError, match="can score no evaluation set"):
+        megatron_grpo.evaluate(config(rewards=settings["rewards"]))
+
+
 def test_each_form_of_trls_data_gives_the_same_conversation(tmp_path):
     messages = chat(1)
     forms = {
@@ -164,6 +177,7 @@ def test_each_form_of_trls_data_gives_the_same_conversation(tmp_path):
         ({"prompt": "Q", "response": "A"}, "or a completion under 'completion' .data.completion_key."),
         ({"prompt": chat(1)[:-1], "response": "A"}, "or a completion under 'completion'"),
         ({"messages": chat(0)[:-1]}, "SFT needs `messages` with an assistant message"),
+        ({"messages": chat(0)[:0:-1]}, "no assistant message here is one that the model could be taught"),
         ({"prompt": "Q", "completion": " "}, "the completion is empty"),
         ({"prompt": "Q", "completion": chat(0)[:-1]}, "the completion has no assistant message"),
         (

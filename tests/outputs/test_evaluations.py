@@ -302,3 +302,8 @@ def test_each_set_has_its_own_prompts_and_sampling_in_a_run_and_in_evaluate(live
 def test_a_mistake_in_a_sets_own_settings_is_named_once(live, prompts, own, cause):
     with pytest.raises(InputError, match=cause):
         parse_config(live(data={"eval": {"aime": {"path": prompts, **own}}}))
+
+
+def test_a_sets_settings_without_its_name_are_not_taken_for_sets(live, prompts):
+    with pytest.raises(InputError, match="a set with settings of its own needs a name"):
+        parse_config(live(data={"eval": {"path": prompts, "prompt_key": "problem"}}))

@@ -115,6 +115,8 @@ class DataConfig(Section):
         """Give one message for a mistake in a set, in place of one for each type that `eval` may have."""
         if not isinstance(sets, dict):
             return sets
+        if "path" in sets and len(sets) > 1 and sets.keys() <= EvalSetConfig.model_fields.keys():
+            raise ValueError("a set with settings of its own needs a name, as in `eval: {NAME: {path: ...}}`")
         return sets | _EVAL_SETS.validate_python({name: each for name, each in sets.items() if isinstance(each, dict)})
 
     @model_validator(mode="after")
