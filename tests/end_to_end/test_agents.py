@@ -144,7 +144,7 @@ def test_an_environment_streams_resumes_replays_evaluates_and_is_reported(config
 
     page = render_report([run.folder])
     turns = re.findall(r'<div class="turn (\w+)"><small>([^<]+)</small>\s*<pre>\n(.*?)</pre>', page, re.DOTALL)
-    assert {turn[:2] for turn in turns} == {
+    assert {(kind, label.partition(", reward")[0]) for kind, label, _ in turns} == {
         ("trained", "model, trained"),
         ("untrained", "model, masked"),
         ("untrained", "context"),
