@@ -73,6 +73,9 @@ class Agent:
             )
             for role in dict.fromkeys(role for role, _ in dialogue.calls)
         ]
+        if self.weighs_turns and is_unfinished and not isinstance(outcome, Result):
+            # Its calls' rewards are not known. As zeros, they would beat those of episodes that pay for each turn.
+            attempts = [replace(each, rows=tuple(replace(row, calls=()) for row in each.rows)) for each in attempts]
         # The metrics go to one role, so that each episode counts once in their means.
         lead = next((place for place, each in enumerate(attempts) if each.role in of_roles), 0)
         unclaimed = {"score": result.score} if result.score is not None and None not in of_roles else {}

@@ -1,6 +1,7 @@
 """Measure how far an optimizer step moves the weights, on a sample of them that does not depend on the layout."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -21,19 +22,28 @@ class UpdateMeter:
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> float:
         """Step the policy. Returns the root mean square of the change in a trained weight. Collective."""
-        rows = [view for view, _ in self._sample]
-        changes = [view.clone() for view in rows]
+        before = [rows[starts] for rows, starts, _ in self._sample]
         self._policy.step(lr, gradient_norm)
-        squares = torch.zeros((), dtype=torch.float64)
-        if rows:
-            torch._foreach_sub_(changes, rows)
-            norms = torch.stack(torch._foreach_norm(changes, 2, torch.float64)).cpu()
-            squares += norms.square() @ torch.tensor([scale for _, scale in self._sample], dtype=torch.float64)
+        squares = torch.zeros((), dtype=torch.float64, device=self._policy.ranks.device)
+        for copy, (rows, starts, scale) in zip(before, self._sample, strict=True):
+            squares.add_(copy.sub_(rows[starts]).square_().sum().double(), alpha=scale)
         return math.sqrt(self._policy.ranks.sum(squares).item() / sum(map(math.prod, self._policy.shapes.values())))
 
     @cached_property
-    def _sample(self) -> list[tuple[torch.Tensor, float]]:
-        return list(self._own_rows())
+    def _sample(self) -> list[tuple[torch.Tensor, torch.Tensor, float]]:
+        """Each buffer as if a row began at every element, where its sampled rows do, and what one stands for.
+
+        Like rows of one buffer are read in one operator, as a layer may have hundreds of experts.
+        """
+        alike = defaultdict(list)
+        for view, scale in self._own_rows():
+            alike[view.untyped_storage().data_ptr(), view.shape[1:], view.stride()[1:], scale].append(view)
+        sample = []
+        for (_, shape, strides, scale), views in alike.items():
+            starts = [view.storage_offset() + row * view.stride(0) for view in views for row in range(len(view))]
+            rows = views[0].as_strided((max(starts) + 1, *shape), (1, *strides), storage_offset=0)
+            sample.append((rows, torch.tensor(starts, device=rows.device), scale))
+        return sample
 
     def _own_rows(self) -> Iterator[tuple[torch.Tensor, float]]:
         """Views of the sampled rows that this rank updates, each with the number of rows that one stands for."""

@@ -5,8 +5,9 @@ from typing import Any
 
 import aiohttp
 
-_RULES = "We take 1 or 2 stones in turn. Reply with the number that you take."
-_EXAMPLES = [("many stones", "2"), ("some stones", "1")]  # they show the form of a move, and no good one
+_RULES = "Take 1 or 2 stones."
+_QUESTION = "Take 1 or 2 of {}"
+_EXAMPLES = [(9, "2"), (8, "1")]  # they show only the form of a move
 
 
 async def play(base_url: str, api_key: str, model: str, stones: int, is_evaluation: bool) -> dict[str, Any]:
@@ -27,9 +28,9 @@ async def play(base_url: str, api_key: str, model: str, stones: int, is_evaluati
 async def _ask(session: aiohttp.ClientSession, base_url: str, model: str, stones: int) -> int:
     """The model's move, or 0 if its reply is none."""
     messages = [{"role": "system", "content": _RULES}]
-    for question, answer in _EXAMPLES:
-        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    messages.append({"role": "user", "content": f"{stones} stones"})
+    for pile, move in _EXAMPLES:
+        messages += [{"role": "user", "content": _QUESTION.format(pile)}, {"role": "assistant", "content": move}]
+    messages.append({"role": "user", "content": _QUESTION.format(stones)})
     async with session.post(f"{base_url}/chat/completions", json={"model": model, "messages": messages}) as response:
         reply = (await response.json())["choices"][0]["message"]["content"]
     return int(reply) if reply in ("1", "2") else 0

@@ -1,5 +1,7 @@
 """No held-out prompt is trained on, and an evaluation set that is trained on says so."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from megatron_grpo.config import parse_config
@@ -7,7 +9,7 @@ from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.data import check_lengths, load_data
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
-from megatron_grpo.rollout.task import load_prompts
+from megatron_grpo.rollout.task import open_task
 from tests.support.prompts import contents, json_lines, message
 
 TEXTS = ["x" * length for length in range(1, 21)]
@@ -52,9 +54,16 @@ def test_fingerprints_are_those_that_stopped_runs_hold(write, make_codec):
 
 @pytest.fixture
 def load(tiny_model, tmp_path):
-    def load(shard=(0, 1), **sections):
-        required = {"output_dir": tmp_path, "model": {"path": tiny_model()}, "rewards": [{"function": "math_answer"}]}
-        return load_prompts(parse_config(required | sections), open_model(tiny_model()), shard=shard)
+    def load(leader=0, **sections):
+        required = {
+            "output_dir": tmp_path,
+            "model": {"path": tiny_model()},
+            "rewards": [{"function": "regex_format", "kwargs": {"pattern": "."}}],
+        }
+        place, layout = SimpleNamespace(data=leader), SimpleNamespace(data=2)
+        ranks = SimpleNamespace(place=place, layout=layout, gather_among_leaders=lambda own: [own])
+        with open_task(parse_config(required | sections), open_model(tiny_model()), ranks):
+            pass
 
     return load
 
@@ -63,7 +72,7 @@ def test_the_first_leader_alone_says_what_overlaps(load, write, caplog):
     path = write("a.jsonl", TEXTS)
     data = {"train": [path, path], "eval_split": 1, "eval": write("e.jsonl", ["new", *TEXTS])}
     load(data=data)
-    load(data=data, shard=(1, 2))
+    load(data=data, leader=1)
     assert caplog.text.count("1 row(s) of data.train repeat a prompt that data.eval_split holds out") == 1
     assert caplog.text.count("also in data.train. Trained on in the evaluation set eval: 19 of 21") == 1
 

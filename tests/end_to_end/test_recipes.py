@@ -7,8 +7,10 @@ import pytest
 
 import megatron_grpo
 from megatron_grpo.config import load_config, parse_config, shipped_configs
+from megatron_grpo.records import Occasion
 from megatron_grpo.report import render_report
 from tests.support import ROOT
+from tests.support.agents.stage import Script, opening, staged
 
 RECIPES = ["gsm8k", "grpo", "dr_grpo", "dapo", "gspo", "countdown", "ab_token_mean", "ab_micro_batch_mean"]
 WEIGHTS = runpy.run_path(str(ROOT / "scripts/reduction_weights.py"))
@@ -82,3 +84,17 @@ def test_the_weights_of_short_and_long_completions():
     assert "| `micro_batch_mean` | 25.0% (×5.00) | 25.0% (×5.00) | 25.0% (×0.56) | 25.0% (×0.56) |" in rows
     documented = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
     assert WEIGHTS["table"]([WEIGHTS["made_up_update"]()], 1024, 2) in documented
+
+
+def test_nim_rewards_the_winner_and_meets_a_perfect_opponent_in_an_evaluation(tmp_path):
+    with staged(tmp_path, load_config("self_play").agent.model_dump()) as stage:
+
+        def rewards(*moves, is_evaluation=False):
+            prompt, occasion = stage.task.data.train[0], Occasion(is_evaluation=is_evaluation)
+            game = stage.agent.run(prompt, opening(stage.codec), Script(stage.codec, *moves), occasion)
+            return {each.role: each.reward for each in stage.loop.run(game)}
+
+        assert rewards("1", "2", "1") == rewards("1", "3") == {"first": 1, "second": 0}
+        assert rewards("2", "2") == {"first": 0, "second": 1}
+        assert rewards("1", "2", is_evaluation=True) == {"first": 1}
+        assert rewards("1", is_evaluation=True) == rewards("2", is_evaluation=True) == {"first": 0}

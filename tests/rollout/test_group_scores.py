@@ -95,3 +95,10 @@ def test_calls_keep_their_order_when_a_helper_speaks_between_two_of_one_row(tmp_
     assert calls == [(completion.ids, reward) for completion, reward in zip(script.completions, (1, 2, 3), strict=True)]
     assert [row.prompt_ids.tolist() for row in attempt.rows] == [request.prompt_ids for request in script.requests]
     assert attempt.reward == 7
+
+
+def test_a_function_that_ran_out_with_no_result_has_no_calls_to_compare(tmp_path):
+    agent, cases = {"function": f"{GAMES}:returning", "max_turns": 1}, [([""], "{'turns': [-1]}"), (["", ""], "1")]
+    with staged(tmp_path, agent, rows(cases), algorithm={"turn_weight": 1}) as stage:
+        finished, ran_out = (stage.play("a", row=row)[0] for row in (0, 1))
+    assert [[row.calls for row in each.rows] for each in (finished, ran_out)] == [[((0, 2, -1),)], [()]]

@@ -19,7 +19,7 @@ _COUNTDOWN_PROMPT = (
 
 def generate(source: str) -> Iterator[dict[str, Any]]:
     name, _, size = source.removeprefix("generated:").partition(":")
-    fixed = {"addition": addition, "multiplication": multiplication, "nim": nim}
+    fixed = {"addition": addition, "multiplication": multiplication}
     if name in fixed and not size:
         return fixed[name]()
     is_count = size.isdecimal() and 1 <= float(size) <= _MAX_ROWS
@@ -46,12 +46,6 @@ def multiplication() -> Iterator[dict[str, Any]]:
     for index in range(1000):
         a, b = (100 + part for part in divmod((index + 1) * 500_609 % 900**2, 900))
         yield {"prompt": f"What is {a} * {b}? Reply with the number only.", "answer": str(a * b)}
-
-
-def nim() -> Iterator[dict[str, Any]]:
-    """Games that the first player can win. There are four positions to start from, which repeat."""
-    for game in range(400):
-        yield {"prompt": f"Game {game}", "stones": (2, 4, 5, 7)[game % 4]}
 
 
 def countdown() -> Iterator[dict[str, Any]]:

@@ -75,7 +75,7 @@ class Model:
     def __init__(self, folder, template):
         self.codec = Codec(save_chat_model(folder, template), DataConfig())
         self.chat, self.template = Chat(self.codec, 8, 10_000), template
-        self.prompt = self.chat.history._write([QUESTION], TOOLS)
+        self.prompt = self.chat.history.write([QUESTION], TOOLS)
 
     def render(self, functions):
         """What the model has to write for these calls, as its template has it."""
@@ -83,7 +83,7 @@ class Model:
             return "<|tool_call|>" + json.dumps(functions)
         calls = [{"type": "function", "id": f"functions.{each['name']}:0", "function": each} for each in functions]
         message = {"role": "assistant", "content": "", "tool_calls": calls}
-        whole = self.chat.history._write([QUESTION, message], TOOLS, opens_reply=False)
+        whole = self.chat.history.write([QUESTION, message], TOOLS, opens_reply=False)
         shared = next((i for i, pair in enumerate(zip(self.prompt, whole, strict=False)) if len(set(pair)) > 1), None)
         if shared is not None:  # the prompt opens or closes a thought, which this message has not
             shared = self.prompt.rfind("<", 0, shared + 1)
