@@ -15,7 +15,7 @@ rollout:
   group_size: 32
   max_new_tokens: 2
 train:
-  steps: 30
+  steps: 20
 optimizer:
   lr: 5.0e-6
 eval:

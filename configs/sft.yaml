@@ -1,4 +1,4 @@
-# A supervised warm start, which `sft_then_rl` goes on from. It takes about a minute on two CPU cores.
+# A supervised warm start, which `sft_then_rl` goes on from.
 output_dir: runs/sft
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,6 +15,6 @@ rollout:
   prompts_per_step: 8
   max_new_tokens: 12
 train:
-  steps: 3
+  steps: 1  # more would leave RL nothing to learn
 optimizer:
   lr: 1.0e-5

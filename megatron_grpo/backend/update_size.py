@@ -25,24 +25,25 @@ class UpdateMeter:
         before = [rows[starts] for rows, starts, _ in self._sample]
         self._policy.step(lr, gradient_norm)
         squares = torch.zeros((), dtype=torch.float64, device=self._policy.ranks.device)
-        for copy, (rows, starts, scale) in zip(before, self._sample, strict=True):
-            squares.add_(copy.sub_(rows[starts]).square_().sum().double(), alpha=scale)
+        for copy, (rows, starts, scales) in zip(before, self._sample, strict=True):
+            squares += copy.sub_(rows[starts]).square_().reshape(len(starts), -1).sum(1).double() @ scales
         return math.sqrt(self._policy.ranks.sum(squares).item() / sum(map(math.prod, self._policy.shapes.values())))
 
     @cached_property
-    def _sample(self) -> list[tuple[torch.Tensor, torch.Tensor, float]]:
-        """Each buffer as if a row began at every element, where its sampled rows do, and what one stands for.
+    def _sample(self) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Each buffer as if a row began at every element, where its sampled rows do, and what each stands for.
 
         Like rows of one buffer are read in one operator, as a layer may have hundreds of experts.
         """
         alike = defaultdict(list)
         for view, scale in self._own_rows():
-            alike[view.untyped_storage().data_ptr(), view.shape[1:], view.stride()[1:], scale].append(view)
+            alike[view.untyped_storage().data_ptr(), view.shape[1:], view.stride()[1:]].append((view, scale))
         sample = []
-        for (_, shape, strides, scale), views in alike.items():
-            starts = [view.storage_offset() + row * view.stride(0) for view in views for row in range(len(view))]
-            rows = views[0].as_strided((max(starts) + 1, *shape), (1, *strides), storage_offset=0)
-            sample.append((rows, torch.tensor(starts, device=rows.device), scale))
+        for (_, shape, strides), views in alike.items():
+            starts = [view.storage_offset() + row * view.stride(0) for view, _ in views for row in range(len(view))]
+            scales = torch.tensor([scale for view, scale in views for _ in range(len(view))], dtype=torch.float64)
+            rows = views[0][0].as_strided((max(starts) + 1, *shape), (1, *strides), storage_offset=0)
+            sample.append((rows, torch.tensor(starts, device=rows.device), scales.to(rows.device)))
         return sample
 
     def _own_rows(self) -> Iterator[tuple[torch.Tensor, float]]:
