@@ -10,8 +10,8 @@ from typing import Any
 
 from benchmarks.workload import MODEL
 
-SYSTEM_TOKENS, ROWS_PER_STEP, STEPS = 500, 16, 4
-TRL_MICRO_BATCH = 2  # its fastest on two cores
+SYSTEM_TOKENS, ROWS_PER_STEP, STEPS = 500, 16, 2
+TRL_MICRO_BATCH = 1  # faster and smaller than 2, as it has no padding
 
 
 def chats(questions: list[str]) -> list[dict[str, Any]]:
@@ -24,14 +24,14 @@ def chats(questions: list[str]) -> list[dict[str, Any]]:
     return [{"messages": [system, *({"role": role, "content": next(texts)} for role in roles)]} for roles in sides]
 
 
-def settings(path: Path) -> dict[str, Any]:
+def settings(path: Path, micro_batch_tokens: int | str) -> dict[str, Any]:
     return {
         "output_dir": "run",
         "model": {"path": MODEL, "dtype": "float32"},
         "data": {"train": str(path), "shuffle": False},
         "algorithm": {"objective": "sft"},
         "rollout": {"prompts_per_step": ROWS_PER_STEP},
-        "train": {"steps": STEPS},
+        "train": {"steps": STEPS, "micro_batch_tokens": micro_batch_tokens},
         "optimizer": {"lr": 1e-5},
         "checkpoint": {"every": None},
     }

@@ -65,7 +65,9 @@ def step_beside_trl(rounds: int) -> Iterator[dict[str, Any]]:
 def sft_beside_trl(questions: list[str], rounds: int) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as shared:
         path = Path(write_jsonl(Path(shared, "chats.jsonl"), sft.chats(questions)))
-        commands: dict[str, Command] = {"ours": partial(_train, sft.settings(path))}
+        commands: dict[str, Command] = {
+            f"ours, budget {tokens}": partial(_train, sft.settings(path, tokens)) for tokens in (2048, "auto")
+        }
         if find_spec("trl"):
             commands["TRL"] = lambda folder: [sys.executable, "-m", "benchmarks.sft", str(path), str(folder / "run")]
         yield from _interleaved(commands, rounds, ("seconds", "peak GiB"))
