@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_grpo.images import PlacedImage, token_keys
+
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 # The experts of each token but a sequence's last, prompt included, sorted: [tokens, expert layers, per token].
@@ -63,6 +65,7 @@ class Request:
     prompt_ids: list[int]
     sampling: Sampling
     seed: int  # below 2**63
+    images: tuple[PlacedImage, ...] = ()  # those of the prompt, in order
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,7 @@ class Row:
     text: str | None = None
     sampled_spans: tuple[tuple[int, int], ...] | None = None  # the characters of `text` that each call of an agent gave
     calls: tuple[Call, ...] = ()  # only with an agent
+    images: tuple[PlacedImage, ...] = ()  # in order. An agent's may lie in the completion, between two calls
 
     @classmethod
     def from_ids(cls, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> "Row":
@@ -137,6 +141,7 @@ class Row:
         loss_mask: NDArray[np.bool_],
         prompt_text: str | None,
         text: str,
+        images: tuple[PlacedImage, ...] = (),
     ) -> "Row":
         oldest, newest = min(completion.versions), max(completion.versions)
         values: dict[str, np.ndarray] = {LOGPROBS: np.array(completion.logprobs, np.float32)}
@@ -152,6 +157,7 @@ class Row:
             weight_version=oldest,
             prompt_text=prompt_text,
             text=text,
+            images=images,
         )
 
     def with_value(self, name: str, values: np.ndarray) -> "Row":
@@ -180,8 +186,8 @@ class Row:
         return np.concatenate([self.prompt_ids, self.completion_ids[:last]], dtype=np.int32)
 
     def merge_keys(self) -> np.ndarray:
-        """A key for each fed token, of its id and inputs. Rows are computed as one for as long as these agree."""
-        ids = self.fed_ids()
+        """A key for each fed token, of its id, image and inputs. Rows are computed as one while these agree."""
+        ids = token_keys(self.fed_ids(), self.images, [self.inputs[name] for name in sorted(self.inputs)])
         if not self.inputs:
             return ids
         columns = [ids, *(np.ascontiguousarray(self.inputs[name][: len(ids)]) for name in sorted(self.inputs))]

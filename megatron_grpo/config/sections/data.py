@@ -98,6 +98,8 @@ class DataConfig(Section):
     """Make a string prompt a user message in the model's chat template. Message lists always use it."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking: false`."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """For the model's image processor, such as `max_pixels` or `do_image_splitting`."""
     tools_key: str | None = Field("tools", min_length=1)
     """The column whose tool schemas go to the chat template. null: no column does."""
     unseen_columns: tuple[str, ...] = ()

@@ -28,6 +28,8 @@ class ModelConfig(Section):
     """local: Megatron's own. transformer_engine needs the `te` extra and a GPU; see docs/gpu.md."""
     float32_logits: bool = False
     """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows vLLM's `logprob_gap`."""
+    vision: Literal["frozen", "trained"] = "frozen"
+    """Whether the vision tower, with its projector, is trained. See docs/images.md."""
 
 
 class ReferenceConfig(Section):
