@@ -1,12 +1,12 @@
 """Attention over a forest of packed sequences, in plain torch and in memory that is linear in tokens."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
 
-from megatron_grpo.kernels.attention.paths import Paths, Span
+from megatron_grpo.kernels.attention.paths import Lookahead, Paths, Span
 
 _TILE = 64  # queries that share a call under a window; each pays for as many keys that it does not see
 
@@ -21,7 +21,8 @@ def attend(
 ) -> torch.Tensor:
     """Attend `query` [T, heads, dim] to `entries` [S, the key heads and then the value heads, dim].
 
-    A query sees the last `window` tokens of its row, itself included. `sinks` [heads] are logits without a value.
+    A query sees the last `window` tokens of its row, itself included, and the rest of its block in `paths`.
+    `sinks` [heads] are logits without a value.
     """
     if paths.slots is not None:
         entries = entries.index_select(0, paths.slots)
@@ -30,7 +31,7 @@ def attend(
     elif window is not None and paths.longest <= window:
         window = None
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, *entries.chunk(2, 1)))
-    return _MergedBlocks.apply(query, key, value, sinks, paths.spans, scale, window)[0].transpose(0, 1)
+    return _MergedBlocks.apply(query, key, value, sinks, paths, scale, window)[0].transpose(0, 1)
 
 
 def attention_dtype(query: torch.Tensor) -> torch.dtype:
@@ -78,10 +79,7 @@ class _ScoreBlock(NamedTuple):
     keys: Sequence[range]
     causal: bool = False
     mask: torch.Tensor | None = None
-
-    def is_first(self) -> bool:
-        """Whether it is its queries' first block. Each query has one block with a mask of either kind, the first."""
-        return self.causal or self.mask is not None
+    is_first: bool = False  # of its queries' blocks
 
 
 class _MergedBlocks(torch.autograd.Function):
@@ -94,7 +92,7 @@ class _MergedBlocks(torch.autograd.Function):
         key: torch.Tensor,
         value: torch.Tensor,
         sinks: torch.Tensor | None,
-        spans: Sequence[Span],
+        paths: Paths,
         scale: float,
         window: int | None,
     ) -> torch.Tensor:
@@ -102,11 +100,11 @@ class _MergedBlocks(torch.autograd.Function):
         dtype = torch.promote_types(queries.dtype, torch.float32)
         output = torch.empty_like(query, dtype=dtype)
         logsumexp = query.new_empty(query.shape[:3], dtype=dtype)
-        for block in _blocks(spans, window, queries):
+        for block in _blocks(paths, window, queries):
             inputs = _rows(queries, block.queries), _joined(keys, block.keys), _joined(values, block.keys)
             part, part_logsumexp = attend_block(*inputs, block.causal, block.mask, scale)
             merged, merged_logsumexp = _rows(output, block.queries), _rows(logsumexp, block.queries)
-            if block.is_first():
+            if block.is_first:
                 merged.copy_(part)
                 merged_logsumexp.copy_(part_logsumexp)
             else:
@@ -117,14 +115,14 @@ class _MergedBlocks(torch.autograd.Function):
             logsumexp = torch.logaddexp(logsumexp, sinks.to(dtype)[:, None])
         output, logsumexp = output.to(query.dtype), logsumexp.to(torch.promote_types(query.dtype, torch.float32))
         ctx.save_for_backward(query, key, value, sinks, output, logsumexp)
-        ctx.spans, ctx.scale, ctx.window = spans, scale, window
+        ctx.paths, ctx.scale, ctx.window = paths, scale, window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> Any:
         query, key, value, sinks, output, logsumexp = ctx.saved_tensors
         totals = [torch.zeros_like(tensor, dtype=logsumexp.dtype) for tensor in (query, key, value)]
-        for block in _blocks(ctx.spans, ctx.window, query):
+        for block in _blocks(ctx.paths, ctx.window, query):
             inputs = _rows(query, block.queries), _joined(key, block.keys), _joined(value, block.keys)
             results = _rows(output, block.queries), _rows(logsumexp, block.queries)
             parts = _block_gradients(_rows(grad_output, block.queries), *inputs, *results, block=block, scale=ctx.scale)
@@ -137,13 +135,14 @@ class _MergedBlocks(torch.autograd.Function):
         return *totals, grad_sinks, None, None, None
 
 
-def _blocks(spans: Sequence[Span], window: int | None, like: torch.Tensor) -> Iterator[_ScoreBlock]:
-    return _whole_rows(spans) if window is None else _tiles(spans, window, like)
+def _blocks(paths: Paths, window: int | None, like: torch.Tensor) -> Iterator[_ScoreBlock]:
+    causal = _whole_rows(paths.spans) if window is None else _tiles(paths.spans, window, like)
+    return chain(causal, _later_tiles(paths.lookaheads, like))
 
 
 def _whole_rows(spans: Sequence[Span]) -> Iterator[_ScoreBlock]:
     for span in spans:
-        yield _ScoreBlock(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True)
+        yield _ScoreBlock(span.queries, [span.causal_keys[-len(span.queries) :]], causal=True, is_first=True)
         if earlier := span.causal_keys[: -len(span.queries)]:
             yield _ScoreBlock(span.queries, [earlier])
     # Neighbours that see the same piece of a prefix share one block.
@@ -164,7 +163,16 @@ def _tiles(spans: Sequence[Span], window: int, like: torch.Tensor) -> Iterator[_
             queries = span.queries[start : start + _TILE]
             keys = Span(queries, span.causal_keys[: before + start + len(queries)], span.context).keys(window)
             end = len(queries) + window - 1
-            yield _ScoreBlock(queries, keys, mask=band[: len(queries), end - sum(map(len, keys)) : end].contiguous())
+            mask = band[: len(queries), end - sum(map(len, keys)) : end].contiguous()
+            yield _ScoreBlock(queries, keys, mask=mask, is_first=True)
+
+
+def _later_tiles(lookaheads: Sequence[Lookahead], like: torch.Tensor) -> Iterator[_ScoreBlock]:
+    """Yield a few queries at a time, with the keys after their own. Each sees at least one, and no window hides any."""
+    for lookahead in lookaheads:
+        for start in range(0, len(lookahead.queries), _TILE):
+            queries, keys = lookahead.queries[start : start + _TILE], lookahead.keys[start:]
+            yield _ScoreBlock(queries, [keys], mask=like.new_full((len(queries), len(keys)), -torch.inf).tril(-1))
 
 
 def _rows(tensor: torch.Tensor, rows: range) -> torch.Tensor:

@@ -75,7 +75,7 @@ class _Attend(torch.autograd.Function):
         shared = query, entries, paths.positions, grad.contiguous(), logsumexp, deltas, tokens, scale * LOG2_E.value
         with torch.cuda.device_of(query):
             query_gradients_kernel[(len(items) * kv_heads,)](
-                *shared, paths.table, items, output, grad_query, window, **sizes | query_tiles.options()
+                *shared, paths.reaches, paths.table, items, output, grad_query, window, **sizes | query_tiles.options()
             )
             key_gradients_kernel[(len(readers.items) * kv_heads,)](
                 *shared, *readers, grad_entries, len(entries), window, **sizes | key_tiles.options()
@@ -101,14 +101,14 @@ def _scan_keys(
     N: tl.constexpr,
     MASK: tl.constexpr,
 ) -> tl.tensor:
-    query, grad, position, logsumexp, delta, entries, slots, scale = tile
+    query, grad, position, reach, logsumexp, delta, entries, slots, scale = tile
     for start in range(first, stop, N):
         index = start + tl.arange(0, N)
         place = tl.load(slots + (tl.minimum(index, stop - 1) if MASK else index)).to(tl.int64) * (2 * KV)
         keys = load_heads(entries, place, DIM, WIDTH)
         shares = tl.exp2(dot(query, tl.trans(keys), None, WIDEN) * scale - logsumexp[:, None])
         if MASK:
-            shares = tl.where(sees(position[:, None], index[None, :], WINDOW), shares, 0.0)
+            shares = tl.where(sees(position[:, None], reach[:, None], index[None, :], WINDOW), shares, 0.0)
         pulls = dot(grad, tl.trans(load_heads(entries + KV * DIM, place, DIM, WIDTH)), None, WIDEN) - delta[:, None]
         total = dot((shares * pulls).to(keys.dtype), keys, total, WIDEN)
     return total
@@ -124,6 +124,7 @@ def query_gradients_kernel(
     deltas: tl.tensor,
     tokens: int,
     scale: float,
+    reaches: tl.tensor,
     table: tl.tensor,
     items: tl.tensor,
     outputs: tl.tensor,
@@ -145,13 +146,14 @@ def query_gradients_kernel(
     delta = tl.sum(grad.to(tl.float32) * load_heads(outputs, place, DIM, WIDTH).to(tl.float32), 1)
     tl.store(deltas + by_key, delta, live)
     query, logsumexp = load_heads(queries, place, DIM, WIDTH), tl.load(logsumexps + by_key)
-    tile = query, grad, position, logsumexp, delta, entries + kv * DIM, table + tl.load(item + 2), scale
+    reach = position if reaches is None else tl.load(reaches + token)
+    tile = query, grad, position, reach, logsumexp, delta, entries + kv * DIM, table + tl.load(item + 2), scale
     first, total = first_block(position, WINDOW, N), tl.zeros([M, WIDTH], tl.float32)
     if WINDOW is None:
-        seen_by_all = (tl.min(position, 0) + 1) // N * N
+        seen_by_all = (tl.min(reach, 0) + 1) // N * N
         total = _scan_keys(total, tile, first, seen_by_all, None, KV, DIM, WIDTH, WIDEN, N, False)
         first = seen_by_all
-    total = _scan_keys(total, tile, first, tl.max(position, 0) + 1, WINDOW, KV, DIM, WIDTH, WIDEN, N, True)
+    total = _scan_keys(total, tile, first, tl.max(reach, 0) + 1, WINDOW, KV, DIM, WIDTH, WIDEN, N, True)
     store_heads(grad_queries, place, total * (scale / LOG2_E), live, DIM, WIDTH)
 
 

@@ -92,8 +92,8 @@ def attend_paths(
     )
     with torch.cuda.device_of(query):
         attend_kernel[(len(items) * kv_heads,)](
-            *(query, entries, paths.table, paths.positions, items, sinks, None, None, output, logsumexp, tokens, 0),
-            *(scale * LOG2_E.value, window, STRETCH, paths.longest > STRETCH),
+            *(query, entries, paths.table, paths.positions, paths.reaches, items, sinks, None, None, output, logsumexp),
+            *(tokens, 0, scale * LOG2_E.value, window, STRETCH, paths.longest > STRETCH),
             **sizes(query, entries) | tiles.options(),
             enable_fp_fusion=False,
         )
@@ -123,7 +123,7 @@ def attend_rows(
                 **options | _shared_prefix_tiles(group, dim, query.dtype, is_large(query.device)).options(),
             )
         attend_kernel[(rows * kv_heads,)](
-            *(query, cache, reads.table, reads.positions, reads.own, sinks, sums, statistics, output, None),
+            *(query, cache, reads.table, reads.positions, None, reads.own, sinks, sums, statistics, output, None),
             *(rows, stretches, scale * LOG2_E.value, window, STRETCH, stretches > 1),
             **options | Tiles(16, key_block(dim, query.dtype), warps, 3).holding(group).options(),
         )
@@ -162,8 +162,9 @@ def first_block(position: tl.tensor, WINDOW: tl.constexpr, N: tl.constexpr) -> t
 
 
 @triton.jit
-def sees(query_position: tl.tensor, key_position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    seen = key_position <= query_position
+def sees(query_position: tl.tensor, reach: tl.tensor, key_position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """`reach` is the position of the last key that the query sees."""
+    seen = key_position <= reach
     if WINDOW is not None:
         seen &= key_position > query_position - WINDOW
     return seen
@@ -174,7 +175,7 @@ def _scan(
     query: tl.tensor,
     keys: tl.tensor,
     slots: tl.tensor,
-    position: tl.tensor,
+    bounds: tl.tuple,
     peak: tl.tensor,
     total: tl.tensor,
     output: tl.tensor,
@@ -189,14 +190,15 @@ def _scan(
     N: tl.constexpr,
     MASK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Move a softmax on over some keys. `total` has 16 equal columns."""
+    """Move a softmax on over some keys. `total` has 16 equal columns. Only a mask reads the queries' `bounds`."""
     ones = tl.full([N, 16], 1.0, tl.float32).to(query.dtype)
     for start in range(first, stop, N):
         index = start + tl.arange(0, N)
         place = tl.load(slots + (tl.minimum(index, stop - 1) if MASK else index)).to(tl.int64) * (2 * KV)
         scores = dot(query, tl.trans(load_heads(keys, place, DIM, WIDTH)), None, WIDEN)
         if MASK:
-            scores = tl.where(sees(position[:, None], index[None, :], WINDOW), scores, -float("inf"))
+            position, reach = bounds
+            scores = tl.where(sees(position[:, None], reach[:, None], index[None, :], WINDOW), scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         shares = tl.exp2(tl.fma(scores, scale, -higher[:, None])).to(query.dtype)
         fade = tl.exp2(peak - higher)[:, None]
@@ -234,7 +236,7 @@ def ahead_kernel(
         peak, total = tl.full([M], _NO_PEAK, tl.float32), tl.zeros([M, 16], tl.float32)
         output, stop = tl.zeros([M, WIDTH], tl.float32), tl.load(item + 4)
         peak, total, output = _scan(
-            query, keys, slots, token, peak, total, output, first, stop, scale, None, KV, DIM, WIDTH, WIDEN, N, False
+            query, keys, slots, None, peak, total, output, first, stop, scale, None, KV, DIM, WIDTH, WIDEN, N, False
         )
         part = place * stretches + first // STRETCH
         store_heads(sums, part, output, live, DIM, WIDTH)
@@ -248,6 +250,7 @@ def attend_kernel(
     entries: tl.tensor,
     table: tl.tensor,
     positions: tl.tensor,
+    reaches: tl.tensor,
     items: tl.tensor,
     sinks: tl.tensor,
     sums: tl.tensor,
@@ -274,8 +277,9 @@ def attend_kernel(
     head = kv * (HEADS // KV) + member
     place, position = token * HEADS + head, tl.load(positions + token).to(tl.int32)
     query, keys, slots = load_heads(queries, place, DIM, WIDTH), entries + kv * DIM, table + tl.load(item + 2)
-    first, stop = first_block(position, WINDOW, N), tl.max(position, 0) + 1
-    seen_by_all = (tl.min(position, 0) + 1) // N * N
+    reach = position if reaches is None else tl.load(reaches + token)
+    bounds, first, stop = (position, reach), first_block(position, WINDOW, N), tl.max(reach, 0) + 1
+    seen_by_all = (tl.min(reach, 0) + 1) // N * N
     all_peak, all_total = tl.full([M], _NO_PEAK, tl.float32), tl.zeros([M], tl.float32)
     all_output = tl.zeros([M, WIDTH], tl.float32)
     if sinks is not None:
@@ -297,7 +301,7 @@ def attend_kernel(
                 query,
                 keys,
                 slots,
-                position,
+                None,
                 peak,
                 total,
                 output,
@@ -314,7 +318,7 @@ def attend_kernel(
             )
             start = middle
         peak, total, output = _scan(
-            query, keys, slots, position, peak, total, output, start, end, scale, WINDOW, KV, DIM, WIDTH, WIDEN, N, True
+            query, keys, slots, bounds, peak, total, output, start, end, scale, WINDOW, KV, DIM, WIDTH, WIDEN, N, True
         )
         higher = tl.maximum(all_peak, peak)
         fade_all, fade = tl.exp2(all_peak - higher), tl.exp2(peak - higher)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_grpo.batching.packing import TokenSplit, pack
 from megatron_grpo.kernels.attention import forest, paths
-from megatron_grpo.kernels.attention.paths import Paths
+from megatron_grpo.kernels.attention.paths import Paths, Span
 from megatron_grpo.kernels.attention.shared_reads import KeyReads, SharingLimits, find_shared_prefixes, list_items
 from megatron_grpo.kernels.choice import choose_kernels
 from tests.support.gpu import DEVICE
@@ -41,19 +41,22 @@ def packed(shape, rank=0, context=1, multiple=1):
     return pack(rows_of(groups_of(shape)), True, TokenSplit(rank, context, multiple)).spans
 
 
-def projections(spans, heads, kv_heads, dim, dtype):
+def projections(spans, heads, kv_heads, dim, dtype, blocks=()):
     """The queries, and the keys beside the values."""
-    shapes = (spans[-1].queries.stop, heads, dim), (max(span.causal_keys.stop for span in spans), 2 * kv_heads, dim)
+    keys = max(each.stop for each in (*blocks, *(span.causal_keys for span in spans)))
+    shapes = (spans[-1].queries.stop, heads, dim), (keys, 2 * kv_heads, dim)
     return [torch.randn(shape, device=DEVICE).to(dtype).requires_grad_() for shape in shapes]
 
 
-def dense(query, entries, spans, scale, window=None, sinks=None):
+def dense(query, entries, spans, scale, window=None, sinks=None, blocks=()):
     key, value = entries.chunk(2, 1)
     seen = torch.zeros(len(query), len(key), dtype=torch.bool)
     for span in spans:
         for row, own_key in zip(reversed(span.queries), reversed(span.causal_keys), strict=False):
             path = list(chain(*span.context, range(span.causal_keys.start, own_key + 1)))
             seen[row, path[-window:] if window else path] = True
+            for block in blocks:
+                seen[row, own_key : block.stop] |= own_key in block
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~seen.to(query.device), -torch.inf) * scale
     if sinks is not None:
@@ -61,13 +64,13 @@ def dense(query, entries, spans, scale, window=None, sinks=None):
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(key)], value)
 
 
-def assert_matches(kernels, spans, heads, kv_heads, dim, dtype, window=None, sinks=False):
-    inputs = projections(spans, heads, kv_heads, dim, dtype)
+def assert_matches(kernels, spans, heads, kv_heads, dim, dtype, window=None, sinks=False, blocks=()):
+    inputs = projections(spans, heads, kv_heads, dim, dtype, blocks)
     inputs += [(2 * torch.randn(heads)).to(DEVICE, dtype).requires_grad_()] if sinks else []
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
     scale = 0.8 * dim**-0.5  # not the default
-    output = kernels.attend(*inputs[:2], Paths(spans, torch.device(DEVICE)), scale, window, *inputs[2:])
-    expected = dense(*exact[:2], spans, scale, window, *exact[2:])
+    output = kernels.attend(*inputs[:2], Paths(spans, torch.device(DEVICE), None, blocks), scale, window, *inputs[2:])
+    expected = dense(*exact[:2], spans, scale, window, *exact[2:], blocks=blocks)
     assert output.dtype == dtype
     direction = torch.randn_like(output)
     ours, theirs = (
@@ -142,6 +145,44 @@ def test_rows_of_several_tiles_and_stretches(kernels, window, dim, context, dtyp
     for rank in range(context):
         spans = packed([(140, [1, 140, 30]), (3, [65, 2])], rank, context, 4)
         assert_matches(kernels, spans, 2, 1, dim, dtype, window, window != 100)
+
+
+@pytest.mark.parametrize(
+    ("window", "context", "dtype"),
+    [
+        (*case, dtype)
+        for number, case in enumerate([(None, 1), (None, 3), (9, 2), (100, 1)])
+        for dtype in dtype_for(number)
+    ],
+    ids=str,
+)
+def test_attention_goes_both_ways_within_a_block(kernels, window, context, dtype):
+    """Blocks begin and end a prompt, touch, hold one key, exceed the window and a tile, and cross a stretch's end."""
+    shape = [(140, [31, 12]), (3, [21])]
+    first, second, third = (span.causal_keys for span in packed(shape))
+    assert (first, second.stop, len(third)) == (range(170), 181, 23)
+    blocks = [range(4), range(4, 20), range(25, 26), range(40, 140), range(150, 169), range(172, 178), range(183, 204)]
+    for rank in range(context):
+        assert_matches(kernels, packed(shape, rank, context, 4), 2, 1, 16, dtype, window, window == 9, blocks)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@torch.no_grad()
+def test_a_block_has_the_same_bits_however_its_row_is_cut(kernels, window):
+    """The first part ends inside a block, before the stretch's end, and reads a cache in which the keys are mixed."""
+    blocks, device = [range(10, 50), range(100, 150)], torch.device(DEVICE)
+    whole = [Span(range(160), range(160))]
+    query, entries = projections(whole, 2, 1, 16, torch.bfloat16)
+    expected = dense(query.double(), entries.double(), whole, 0.3, window, blocks=blocks)
+    together = kernels.attend(query, entries, Paths(whole, device, None, blocks), 0.3, window)
+    slots = np.random.default_rng(0).permutation(160)
+    cache = torch.empty_like(entries).index_copy_(0, torch.from_numpy(slots).to(device), entries)
+    for part in (range(30, 120), range(120, 160)):
+        tables = Paths([Span(range(len(part)), range(part.stop))], device, slots, blocks)
+        output = kernels.attend(query[part], cache, tables, 0.3, window)
+        assert (output - expected[part]).norm() <= DTYPES[torch.bfloat16] * expected[part].norm()
+        if kernels.is_triton or forest._is_fused(query):
+            assert torch.equal(output, together[part])
 
 
 def decode(kernels, query, entries, spans, window, sinks, sharing):
