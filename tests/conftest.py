@@ -47,6 +47,18 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    """The folder of a tiny model that sees images, with changes to its text config."""
+    from tests.support.tiny_vision import save_tiny_vision_model
+
+    @functools.cache
+    def folder(family="qwen3_vl", **overrides):
+        return str(save_tiny_vision_model(tmp_path_factory.mktemp(family), family, **overrides))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def prompts(tmp_path_factory):
     """Ten rows, whose text ends in their number."""
     from tests.support.recorded import write_jsonl

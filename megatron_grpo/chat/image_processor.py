@@ -1,0 +1,130 @@
+"""The model's own processor: what its tower is fed for an image, and the text that stands for the image."""
+
+import difflib
+import inspect
+import itertools
+import json
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megatron_grpo.chat.image_files import Size, decode
+from megatron_grpo.chat.tokenizer import load_tokenizer
+from megatron_grpo.errors import InputError
+from megatron_grpo.images import Image
+
+if TYPE_CHECKING:
+    import torch
+
+_OF_TEXT = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
+_QWEN_BOUNDS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+_SHAPES_ONLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
+
+
+class Expansion(NamedTuple):
+    """What takes the place of the template's mark for one image."""
+
+    text: str
+    runs: tuple[int, ...]  # how many placeholders each tile has
+    grid: tuple[int, int] | None  # as `PlacedImage.grid`
+    tokens: int  # of `text`
+
+
+class ImageProcessor:
+    """It loads nothing until it is first used. Any thread may use it."""
+
+    def __init__(self, folder: Path, kwargs: Mapping[str, Any]) -> None:
+        self._folder, self._kwargs = Path(folder), dict(kwargs)
+        self._lock = threading.Lock()
+        self._processor: Any = None
+        self.expansion = lru_cache(maxsize=4096)(self._expansion)
+
+    @property
+    def mark(self) -> str:
+        """What the chat template writes for an image."""
+        return str(self._loaded().image_token)
+
+    @property
+    def placeholder(self) -> str:
+        processor = self._loaded()
+        return str(getattr(processor.tokenizer, "image_token", processor.image_token))
+
+    def tower_inputs(self, image: Image) -> "dict[str, torch.Tensor]":
+        """The processor's tensors for a batch of this one image."""
+        outputs = self._process(decode(image), return_tensors="pt")
+        return {name: tensor for name, tensor in outputs.items() if name not in _OF_TEXT}
+
+    def _expansion(self, size: Size) -> Expansion:
+        import PIL.Image
+
+        blank = PIL.Image.new("RGB", size)  # no processor looks at the pixels to lay an image out
+        outputs = self._process(blank, **_SHAPES_ONLY, return_text_replacement_offsets=True)
+        processor = self._loaded()
+        ids, placeholder = outputs["input_ids"][0], processor.tokenizer.convert_tokens_to_ids(self.placeholder)
+        runs = tuple(len(list(run)) for token, run in itertools.groupby(ids) if token == placeholder)
+        grid = None
+        if "image_grid_thw" in outputs:
+            _, rows, columns = (
+                int(side) // processor.image_processor.merge_size for side in outputs["image_grid_thw"][0]
+            )
+            grid = rows, columns
+        return Expansion(outputs["text_replacement_offsets"][0][0]["replacement"], runs, grid, len(ids))
+
+    def _process(self, picture: Any, **options: Any) -> Any:
+        processor = self._loaded()
+        try:
+            options = {**self._kwargs, **options, "add_special_tokens": False}
+            return processor(images=[picture], text=[processor.image_token], **options)
+        except Exception as error:  # a wrong setting fails anywhere inside it
+            settings = " with these data.processor_kwargs" if self._kwargs else ""
+            raise InputError(
+                f"the model's processor refuses an image of {picture.width} x {picture.height}{settings}: {error}"
+            ) from error
+
+    def _loaded(self) -> Any:
+        with self._lock:
+            if self._processor is None:
+                processor = _load(self._folder)
+                self._kwargs = _call_kwargs(processor.image_processor, self._kwargs)
+                self._processor = processor
+        return self._processor
+
+
+def _load(folder: Path) -> Any:
+    """The family's processor without its parts for video and audio, which need torchvision."""
+    import transformers
+
+    try:
+        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+        # SmolVLM's own class differs from this only for video, and needs num2words for that.
+        family = transformers.CONFIG_MAPPING["idefics3" if model_type == "smolvlm" else model_type]
+        whole = transformers.PROCESSOR_MAPPING[family]
+        partial = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+        stored, _ = whole.get_processor_dict(folder)
+        settings = {name: value for name, value in stored.items() if name in inspect.signature(whole).parameters}
+        parts = dict.fromkeys(whole.get_attributes()) | {
+            "image_processor": transformers.AutoImageProcessor.from_pretrained(
+                folder, backend="pil", trust_remote_code=False
+            ),
+            "tokenizer": load_tokenizer(folder),  # not the codec's, as a processor may add tokens to it
+        }
+        return partial(**settings | parts)
+    except Exception as error:
+        raise InputError(
+            f"{folder}: cannot load the image processor, from preprocessor_config.json or processor_config.json: "
+            f"{error!s:.500}"
+        ) from error
+
+
+def _call_kwargs(image_processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    known = sorted(image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors", "return_row_col_info"})
+    for name in sorted(kwargs.keys() - set(known)):
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+        hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+        raise InputError(f"data.processor_kwargs.{name} is not a setting of this model's image processor; {hint}")
+    # In a call, Qwen's processor ignores or fails on one bound without the other.
+    bounds = {edge: kwargs[name] for name, edge in _QWEN_BOUNDS.items() if kwargs.get(name) is not None}
+    rest = {name: value for name, value in kwargs.items() if name not in _QWEN_BOUNDS}
+    return rest | {"size": dict(rest.get("size") or image_processor.size) | bounds} if bounds else rest
