@@ -10,7 +10,7 @@ import torch
 
 from megatron_grpo.checkpoint import durable
 from megatron_grpo.checkpoint.manifest import MODEL_FILES, UNTRAINED, Manifest
-from megatron_grpo.checkpoint.weights import read_adapter, read_tensors, read_verified
+from megatron_grpo.checkpoint.weights import read_adapter, read_tensors, read_verified, stored_shapes
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource, open_model
 from megatron_grpo.models.lora import Adapter
@@ -42,6 +42,7 @@ def export_checkpoint(
     if not manifest.adapter and (as_adapter or base):
         raise InputError(f"{folder} holds a whole model; --adapter and --model are for runs with LoRA")
     model = open_model(str(folder / MODEL_FILES), weights=False, audit=False).architecture
+    model = model.with_trained_tower(stored_shapes(folder))
     adapter, base = read_adapter(folder, manifest, model, dtype), base or manifest.config["model"]["path"]
     with durable.building(destination, draft):
         if adapter and as_adapter:

@@ -72,6 +72,13 @@ def read_tensors(folder: Path, shapes: Shapes, dtype: torch.dtype, bucket_bytes:
         yield bucket
 
 
+def stored_shapes(folder: Path) -> Shapes:
+    """The shapes of the weights that a checkpoint holds."""
+    entries = SafeReader(folder / TENSORS).read_metadata().state_dict_metadata.items()
+    kinds = ((*key.split(".", 1), entry) for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata))
+    return {name: tuple(entry.size) for kind, name, entry in kinds if kind == "weights"}
+
+
 def read_adapter(folder: Path, manifest: Manifest, model: Architecture, dtype: torch.dtype) -> Adapter | None:
     if not manifest.adapter:
         return None

@@ -1,7 +1,8 @@
 """A model as a sequence of layer descriptions. The trainer, the engines, the plans and export all read it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.layers import Experts, Layer, Norm
 from megatron_grpo.models.rope import Rope
+from megatron_grpo.models.vision.description import Vision
 from megatron_grpo.models.weights import Shape
 
 _WIDE = 2048  # with a narrower window, attention costs about the same for every token
@@ -20,7 +22,7 @@ class TensorNames:
 
     trunk: str = "model."  # the start of all but the head
     head: str = "lm_head.weight"
-    carried: tuple[str, ...] = ()  # the starts of parts that are exported and never run, such as a vision tower
+    carried: tuple[str, ...] = ()  # the starts of parts that are exported and never run, such as a draft head
     # What `trunk` is called in each class that transformers loads the folder as, the folder's own first.
     modules: tuple[str, ...] = ("model.",)
 
@@ -34,6 +36,22 @@ class Architecture:
     names: TensorNames = TensorNames()
     embedding_multiplier: float = 1.0
     logit_divisor: float = 1.0  # the trainer's head takes it as a factor of the temperature
+    vision: Vision | None = None
+
+    @cached_property
+    def trained_tower(self) -> dict[str, Shape]:
+        return dict(self.vision.trained) if self.vision else {}
+
+    def with_trained_tower(self, shapes: Mapping[str, Shape]) -> "Architecture":
+        """The same model, in which those of these tensors that are the tower's are trained."""
+        if not (vision := self.vision):
+            return self
+        trained = tuple((name, shape) for name, shape in shapes.items() if vision.holds(name))
+        return replace(self, vision=replace(vision, trained=trained))
+
+    def carries(self, name: str) -> bool:
+        """Whether a stored tensor that is not trained belongs in an export."""
+        return name.startswith(self.names.carried) or bool(self.vision and self.vision.holds(name))
 
     @property
     def hidden_size(self) -> int:
@@ -100,7 +118,7 @@ class Architecture:
 
     def shapes(self) -> dict[str, Shape]:
         """Every trained tensor by its Hugging Face name, in layer order. A tied head is left out."""
-        shapes: dict[str, Shape] = {self.embedding_name: (self.vocab_size, self.hidden_size)}
+        shapes = self.trained_tower | {self.embedding_name: (self.vocab_size, self.hidden_size)}
         for index, layer in enumerate(self.layers):
             shapes |= {self.layer_prefix(index) + name: shape for name, shape in layer.shapes.items()}
         shapes[self.final_norm_name] = (self.hidden_size,)

@@ -1,7 +1,8 @@
 """Rotary position embeddings, with the frequencies that transformers computes."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,20 +25,35 @@ class Rope:
     theta: float = 10_000.0
     stretched_to: int = 0  # the context that YaRN gives
     changes_after: int = 0  # the length beyond which longrope has other frequencies
+    axes: tuple[int, ...] = ()  # in a multimodal rope, whether each frequency reads a token's time, row or column
 
     def __hash__(self) -> int:
         return hash(self.theta)  # each layer looks its rope up in every pass
 
     def rotation(self, positions: torch.Tensor) -> Rotation:
-        """Return the cosines and sines of these positions. A pass takes them once, for all its layers."""
-        angles = positions[:, None].float() * _on_device(self.frequencies, positions.device)
+        """Return the cosines and sines of these positions. A pass takes them once, for all its layers.
+
+        With `axes`, positions may be [tokens, 3]. Text has the same in all three, and needs only one.
+        """
+        positions = positions[:, None] if positions.ndim == 1 else positions[:, _on_device(self.axes, positions.device)]
+        angles = positions.float() * _on_device(self.frequencies, positions.device)
         cos, sin, factor = angles.cos(), angles.sin(), self.attention_factor
         return Rotation(cos, sin) if factor == 1 else Rotation(cos * factor, sin * factor)
 
 
 @cache  # a copy in each micro-batch could make the host wait
-def _on_device(frequencies: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    return torch.tensor(frequencies, dtype=torch.float32, device=device)
+def _on_device(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int64 if isinstance(values[0], int) else torch.float32, device=device)
+
+
+def with_sections(rope: Rope, sections: Sequence[int], interleaved: bool) -> Rope:
+    """Give time, rows and columns as many frequencies as `sections` says: in turns, or one stretch each."""
+    count = len(rope.frequencies)
+    if len(sections) != 3 or (not interleaved and sum(sections) != count):
+        raise InputError(f"mrope_section must be three numbers that add up to {count}, not {list(sections)}")
+    if interleaved:
+        return replace(rope, axes=tuple(at % 3 if at < 3 * sections[at % 3] else 0 for at in range(count)))
+    return replace(rope, axes=tuple(axis for axis, length in enumerate(sections) for _ in range(length)))
 
 
 def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None) -> Rope:
@@ -69,6 +85,7 @@ def check_rope_fields(fields: dict[str, Any], rope: Rope, path: Path) -> None:
         return
     block = old or new
     is_renamed = _kind(block) == "longrope" and block.get("type") in ("su", "yarn")  # as early Phi-3 configs called it
+    is_renamed |= block.get("type") == "mrope"  # Qwen2.5-VL's, which is the default one in sections
     if block.get("type", _kind(block)) != _kind(block) and not is_renamed:
         raise InputError(f"{path}: rope has type {block['type']!r}, but rope_type {_kind(block)!r}; remove one")
     if old and new:

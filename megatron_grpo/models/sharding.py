@@ -10,7 +10,7 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.weights import Role, Shape, Weight
 from megatron_grpo.parallel.layout import Layout
 
-# Parameters have one of these names, or `layers.N.` and a key of that layer's table.
+# Parameters have one of these names, or that of a trained tower's tensor, or `layers.N.` and a key of that layer's table.
 EMBEDDING, FINAL_NORM, HEAD = "embedding.weight", "final_norm.weight", "head.weight"
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores
@@ -61,6 +61,8 @@ def shard_of(parameter: str, model: Architecture, layout: Layout, rank: int) -> 
         name = model.head_name if parameter == HEAD else model.embedding_name
         pieces = (Piece(name, (rows.start, 0), (0, 0), (len(rows), hidden)),) if rows else ()
         return Shard(Role.COLUMN, (share, hidden), pieces, 0)
+    if shape := model.trained_tower.get(parameter):
+        return Shard(Role.WHOLE, shape, (Piece(parameter, corner := (0,) * len(shape), corner, shape),), None)
     _, number, key = parameter.split(".", 2)
     return layer_shard(model.layers[int(number)].table[key], model, int(number), layout, rank)
 

@@ -38,7 +38,7 @@ class ModelSource:
     def read(self, name: str, region: Region = ()) -> torch.Tensor:
         if self.adapter and name in self.adapter.shapes:
             return self.adapter.initial(name)[region]
-        return self.weights.tensors[name].read(region)
+        return (self.weights.tensors.get(name) or self.weights.carried[name]).read(region)
 
     @cached_property
     def weights(self) -> StoredWeights:

@@ -18,6 +18,7 @@ from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.lineage import is_merged_into, other_base
+from megatron_grpo.models.vision.tower import with_trained_tower
 from megatron_grpo.outputs.ledger import Ledger
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.session.adapter_tokenizer import with_adapters_tokenizer
@@ -29,6 +30,10 @@ Opened = TypeVar("Opened", ModelSource, Adapter)
 def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
     """The model that is trained, with its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
+    if config.model.vision == "trained":
+        if config.lora.is_on:
+            raise InputError("model.vision is trained, but with LoRA only the adapter is; set model.vision=frozen")
+        source = with_trained_tower(source)
     if config.lora.is_on:
         lora, model = config.lora, source.architecture
         adapter = _shared(ranks, lora.path, lambda path: open_adapter(lora, path, model, config.seed))

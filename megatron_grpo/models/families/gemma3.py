@@ -1,14 +1,16 @@
-"""Gemma 3 with a vision tower, which is exported as it is."""
+"""Gemma 3 with a vision tower. An image's tokens see each other both ways."""
 
 from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.families import gemma3_text
+from megatron_grpo.models.vision.description import Vision
 
-_VISION = ("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector.")
-_NAMES = TensorNames("language_model.model.", "language_model.lm_head.weight", _VISION, ("model.language_model.",))
+_NAMES = TensorNames("language_model.model.", "language_model.lm_head.weight", modules=("model.language_model.",))
 
 
 def describe(config: Any) -> Architecture:
-    return replace(gemma3_text.describe(config.text_config), tied=config.tie_word_embeddings, names=_NAMES)
+    vision = Vision(config.image_token_id, ("vision_tower", "multi_modal_projector"), two_way="all")
+    text = gemma3_text.describe(config.text_config)
+    return replace(text, tied=config.tie_word_embeddings, names=_NAMES, vision=vision)

@@ -1,10 +1,11 @@
-"""Dense Qwen3.5 as the hub has it. Its vision tower and multi-token prediction are exported as they are."""
+"""Dense Qwen3.5 as the hub has it. Its multi-token prediction is exported as it is."""
 
 from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.families import qwen3_5_text
+from megatron_grpo.models.vision.description import Vision
 
 
 def describe(config: Any) -> Architecture:
@@ -13,5 +14,6 @@ def describe(config: Any) -> Architecture:
 
 def with_vision(config: Any, text: Architecture) -> Architecture:
     trunk = "model.language_model."
-    names = TensorNames(trunk, carried=("model.visual.", *text.names.carried), modules=(trunk, "model."))
-    return replace(text, tied=text.tied or config.tie_word_embeddings, names=names)
+    names = TensorNames(trunk, carried=text.names.carried, modules=(trunk, "model."))
+    vision = Vision(config.image_token_id, ("visual",))
+    return replace(text, tied=text.tied or config.tie_word_embeddings, names=names, vision=vision)

@@ -7,6 +7,7 @@ from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp, require
 from megatron_grpo.models.layers import DeltaNet, Layer, Norm
 from megatron_grpo.models.layers.block import Block
+from megatron_grpo.models.rope import read_rope, with_sections
 
 
 def describe(config: Any) -> Architecture:
@@ -19,11 +20,10 @@ def with_mlp(config: Any, mlp: Block) -> Architecture:
     if config.linear_num_value_heads % config.linear_num_key_heads != 0:
         raise InputError("linear_num_key_heads must divide linear_num_value_heads")
     bias, norm = config.attention_bias, Norm(config.rms_norm_eps, centered=True)
+    sections = config.rope_parameters.get("mrope_section", (11, 11, 10))
+    rope = with_sections(read_rope(config, config.head_dim, partial=True), sections, interleaved=True)
     mixers = {
-        # For text, the three sections of its multimodal rope have the same position, which makes it an ordinary one.
-        "full_attention": read_attention(
-            config, partial_rope=True, gated=True, qk_norm=norm, qkv_bias=bias, output_bias=bias
-        ),
+        "full_attention": read_attention(config, rope=rope, gated=True, qk_norm=norm, qkv_bias=bias, output_bias=bias),
         "linear_attention": DeltaNet(
             heads=config.linear_num_key_heads,
             value_heads=config.linear_num_value_heads,

@@ -12,7 +12,7 @@ from megatron_grpo.models.storage.quantized import with_scales
 from megatron_grpo.models.storage.tensor_files import StoredTensor, Unstacked, list_tensors
 
 # transformers adds or removes a `model.`, and a `language_model.` beside a vision tower.
-_TEXT_MODEL = re.compile(r"(?:(?:language_)?model\.){0,3}((?:layers|embed_tokens|norm|lm_head)\..*)")
+_TEXT_MODEL = re.compile(r"(?:(?:language_|text_)?model\.){0,3}((?:layers|embed_tokens|norm|lm_head)\..*)")
 _FUSED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)")
 # transformers skips these too, but a model is not what its maker meant without a layer, a bias or a scale.
 _PARAMETER = re.compile(r".*\.\w*(weight|bias|scale|proj)\w*")
@@ -22,7 +22,7 @@ _BUFFER = re.compile(r".*(rotary_emb\.\w+|\._extra_state|attn\.(masked_)?bias|\.
 @dataclass(frozen=True)
 class StoredWeights:
     tensors: dict[str, StoredTensor]  # by the names of `Architecture.streamed`; a tied model may have a head as well
-    carried: dict[str, StoredTensor]  # parts that are only exported
+    carried: dict[str, StoredTensor]  # parts that are exported and never trained, such as a frozen vision tower
     files: dict[str, Path]  # by each name that the files use
     unused: list[str]  # apart from buffers that follow from the config
 
@@ -43,7 +43,7 @@ def find_weights(folder: Path, model: Architecture) -> StoredWeights:
                 tensors[name] = stored
             elif _BUFFER.fullmatch(name):
                 continue
-            elif name.startswith(model.names.carried):
+            elif model.carries(name):
                 carried[name] = stored
             else:
                 _require_not_a_parameter(name, entry)

@@ -1,0 +1,1 @@
+"""Images in a model: its tower, and the placing of what that computes."""
