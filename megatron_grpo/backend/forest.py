@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from megatron_grpo.backend.vision import Features
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.kernels.attention.paths import Paths
@@ -15,8 +16,9 @@ from megatron_grpo.kernels.delta.segments import SegmentedForest
 from megatron_grpo.kernels.layers.norms import Rotation
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
-from megatron_grpo.models.layers.site import Routing
+from megatron_grpo.models.layers.site import AttentionSpec, Routing
 from megatron_grpo.models.rope import Rope
+from megatron_grpo.models.vision.placing import PlacedFeatures
 
 
 @dataclass(kw_only=True)
@@ -32,19 +34,42 @@ class Forest:
     is_initial: bool  # use the adapter as it was before step 1
     tape: RoutingTape | None
     watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts
+    features: Features
+    sequence_share: tuple[int, int]  # this rank's place, and the ranks among which SP cuts the residual stream
 
     @cached_property
     def key_order(self) -> torch.Tensor | None:
         return None if self.batch.key_order is None else upload(self.batch.key_order, self.device)
 
+    def paths(self, attention: AttentionSpec) -> Paths:
+        is_two_way = self.batch.images and self.model.vision and self.model.vision.is_two_way(attention)
+        return self._two_way_paths if is_two_way else self._causal_paths
+
     @cached_property
-    def paths(self) -> Paths:
+    def _causal_paths(self) -> Paths:
         return Paths(self.batch.spans, self.device)
+
+    @cached_property
+    def _two_way_paths(self) -> Paths:
+        assert self.batch.images
+        return Paths(self.batch.spans, self.device, blocks=self.batch.images.runs)
+
+    def placed_features(self, first_layer: int, dtype: torch.dtype) -> PlacedFeatures | None:
+        """Return those of this rank's tokens, if the chunk that starts with this layer takes any."""
+        images, vision = self.batch.images, self.model.vision
+        if not (images and vision) or first_layer >= max(vision.depth - 1, 1):
+            return None
+        place, parts = self.sequence_share
+        numbers = images.feature_numbers.chunk(parts)[place]
+        rows = numbers.nonzero()[:, 0]
+        features = torch.cat([self.features[image] for image in images.placeholders])[numbers[rows] - 1]
+        return PlacedFeatures(upload(rows, self.device), upload(features, self.device).to(dtype))
 
     @cached_property
     def rotations(self) -> dict[Rope | None, Rotation]:
         positions = upload(self.batch.positions, self.device)
-        return {rope: rope.rotation(positions) for rope in self.model.ropes}
+        in_grids = upload(self.batch.images.positions, self.device) if self.batch.images else positions
+        return {rope: rope.rotation(in_grids if rope.axes else positions) for rope in self.model.ropes}
 
     @cached_property
     def segmented(self) -> SegmentedForest:

@@ -155,14 +155,18 @@ class PipelineChunk(GPTModel):
 
     def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
         """Return [rows, 1, H]: the next stage's input or, on the last stage, the normed hidden states."""
-        hidden = self.decoder.input_tensor
+        images = forest.placed_features(self.decoder.layers[0].index, self.config.params_dtype)
         if self.pre_process:
-            hidden = self._model.scale_embeddings(self.embedding(tokens[None], None))
+            hidden = self._model.scale_embeddings(self.embedding(tokens[None], None)).squeeze(1)
+            hidden = images.embed(hidden) if images else hidden
             if torch.is_grad_enabled() and not hidden.requires_grad:
                 hidden = hidden.detach().requires_grad_()  # after a frozen embedding, recomputation would skip backward
-        stream = ResidualStream(hidden.squeeze(1))
+        else:
+            hidden = self.decoder.input_tensor.squeeze(1)
+        stream = ResidualStream(hidden)
         for layer in self.decoder.layers:  # Megatron's own loop passes only one tensor on
             stream = layer(stream, forest)
+            stream = images.after_layer(layer.index, stream) if images else stream
         if not self.post_process:
             return stream.total().unsqueeze(1)
         _, normed = forest.kernels.add_norm(*stream, self.final_norm().weight, self._model.final_norm)

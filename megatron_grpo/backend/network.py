@@ -16,6 +16,7 @@ from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.build import build_chunks, megatron_config
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.backend.layers import LayerModule
+from megatron_grpo.backend.vision import Features, features_of
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.choice import choose_kernels
@@ -24,6 +25,7 @@ from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.layers.site import Routing
 from megatron_grpo.models.sharding import Shard, shard_of
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Ranks
 
@@ -36,8 +38,12 @@ RouterWatch = Callable[[int, int, Routing], Routing]
 class Network:
     replays_routing = False  # a frozen model has routers of its own
 
-    def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype, tower: Tower | None = None
+    ) -> None:
+        """`tower` is the model's own, if something else on this rank uses it too."""
         self.model, self.adapter, self.ranks = source.architecture, source.adapter, ranks
+        self.tower = tower or Tower(source, config.data.processor_kwargs, dtype, ranks.device)
         self.settings = megatron_config(self.model, config.model, config.parallel, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
         self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
@@ -85,6 +91,12 @@ class Network:
 
     def run(self, batches: Sequence[MicroBatch], head_function: HeadFunction, is_initial: bool = False) -> None:
         """Run forward, and backward if gradients are enabled. `is_initial` uses the adapter of before step 1."""
+        self._run(batches, head_function, features_of(batches, self.tower, self.ranks), is_initial)
+
+    def _run(
+        self, batches: Sequence[MicroBatch], head_function: HeadFunction, features: Features, is_initial: bool = False
+    ) -> None:
+        layout, place = self.ranks.layout, self.ranks.place
 
         def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
             heartbeat.beat()
@@ -94,11 +106,13 @@ class Network:
                 model=self.model,
                 kernels=self._kernels,
                 device=self.ranks.device,
-                context_size=self.ranks.layout.context,
+                context_size=layout.context,
                 recompute=self._recompute,
                 is_initial=is_initial,
                 tape=batch.tape if self.replays_routing and not is_initial else None,
                 watch=partial(self._watch, index) if self._watch else None,
+                features=features,
+                sequence_share=(place.tensor, layout.tensor) if self.settings.sequence_parallel else (0, 1),
             )
             return module(self._to_device(batch.tokens), forest), partial(loss, index)
 
@@ -106,13 +120,13 @@ class Network:
             count = torch.full((), len(batches[index].targets), dtype=torch.int, device=hidden.device)
             return head_function(index, self._head_input(batches[index], hidden)), count, {}
 
-        pipelined = self.ranks.layout.pipeline > 1
+        pipelined = layout.pipeline > 1
         get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(range(len(batches))) for _ in self.modules],
             model=self.modules,
             num_microbatches=len(batches),
-            seq_length=len(batches[0].tokens) * self.ranks.layout.context,  # overridden by the communicator
+            seq_length=len(batches[0].tokens) * layout.context,  # overridden by the communicator
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
             p2p_communicator=self._communicator(batches) if pipelined else None,

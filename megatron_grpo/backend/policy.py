@@ -16,11 +16,13 @@ from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.network import HeadFunction, Network
 from megatron_grpo.backend.optimizer import Optimizer, shards_state
+from megatron_grpo.backend.vision import TowerTrainer, features_of
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer, mark_gradient_ready
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.sharding import HEAD, is_whole, shard_of
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.models.weights import Role
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.adapter import merged
@@ -40,25 +42,33 @@ class Policy(Network):
 
     replays_routing = True
 
-    def __init__(self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype) -> None:
-        super().__init__(source, config, ranks, dtype)
+    def __init__(
+        self, source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype, tower: Tower | None = None
+    ) -> None:
+        super().__init__(source, config, ranks, dtype, tower)
         parallel, model = config.parallel, self.model
         self.parameters = self.factors if self.adapter else self.base  # those that are trained
         self.shapes = self.adapter.shapes if self.adapter else self.model.shapes()  # of the whole trained tensors
         if self.adapter:
             is_own_reference = config.algorithm.kl_coef and not config.reference.path
             self._freeze_base(keeps_initial=bool(is_own_reference and self.adapter.stored))
-        for name, parameter in self.parameters.items():
-            workarounds.mark_tensor_parallel(parameter, self.shards[name].dim, self._is_tensor_copy(name))
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=shards_state(config.optimizer),
             overlap_grad_reduce=parallel.overlap_grad_reduce,
             overlap_param_gather=parallel.overlap_param_gather,
         )
+        self._tower_trainer = TowerTrainer(self.tower, self.settings, reduction, ranks) if model.trained_tower else None
+        if self._tower_trainer:
+            self.base |= self._tower_trainer.parameters
+            self.shards |= {name: shard_of(name, model, ranks.layout, ranks.rank) for name in model.trained_tower}
+        for name, parameter in self.parameters.items():
+            workarounds.mark_tensor_parallel(parameter, self.shards[name].dim, self._is_tensor_copy(name))
         self.modules = [DistributedDataParallel(self.settings, reduction, chunk) for chunk in self.chunks]
+        self._tower_modules = self._tower_trainer.modules if self._tower_trainer else []
+        self._all_modules = self.modules + self._tower_modules
         self.optimizer = Optimizer(
-            config.optimizer, self.modules, self.parameters, dtype, ranks.device, parallel.overlap_param_gather
+            config.optimizer, self._all_modules, self.parameters, dtype, ranks.device, parallel.overlap_param_gather
         )
         # Not a method: with a reference from the settings back to it, a policy and its weights are never collected.
         partial_sums = {
@@ -70,7 +80,7 @@ class Policy(Network):
             pauses = [module.no_sync for module in self.modules]
             self.settings.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         elif ranks.device.type == "cpu" and all(self._replicas_of(name).size() == 1 for name in self.parameters):
-            for module in self.modules:
+            for module in self._all_modules:
                 workarounds.skip_exchanges_with_itself(module)
         self.updates = 0  # optimizer steps taken
         self._reduction = reduction
@@ -85,17 +95,27 @@ class Policy(Network):
 
     def backward(self, batches: Sequence[MicroBatch], head_function: HeadFunction) -> float:
         """Sum the gradients of all micro-batches on all ranks. Returns their norm."""
-        for module in self.modules:
+        for module in self._all_modules:
             module.zero_grad_buffer()
         self.optimizer.zero_grad()
+        features = features_of(batches, self.tower, self.ranks)
+        if self._tower_trainer:  # in float32, as the micro-batches add up their gradients here
+            features = {image: each.to(torch.float32, copy=True).requires_grad_() for image, each in features.items()}
         with torch.enable_grad():
-            self.run(batches, head_function)
+            self._run(batches, head_function, features)
+        if self._tower_trainer:
+            self._tower_trainer.backward(features)
         return self.optimizer.gradient_norm()
 
     def step(self, lr: float, gradient_norm: float) -> None:
         assert math.isfinite(gradient_norm)
         self.optimizer.step(lr, gradient_norm)
         self.updates += 1
+        if self._reduction.overlap_param_gather:  # no forward hook waits for the tower's
+            for module in self._tower_modules:
+                module.start_param_sync(force_sync=True)
+        if self._tower_trainer:
+            self.tower.forget()
 
     def weights(
         self, destinations: Sequence[int], bucket_bytes: int, by_stage: bool = False, form: Form = "merged"
@@ -141,7 +161,7 @@ class Policy(Network):
     def gather_parameters(self) -> None:
         """Bring the weights that other DP ranks own up to date."""
         if self._reduction.use_distributed_optimizer:
-            for module in self.modules:
+            for module in self._all_modules:
                 module.start_param_sync(force_sync=True)
 
     def holds_first_copy(self, name: str) -> bool:

@@ -81,7 +81,9 @@ class RankSite(Site):
                 # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
                 entries = tensor_parallel.gather_from_sequence_parallel_region(entries, group=self._context_group)
                 entries = entries.index_select(0, forest.key_order)
-            return self.kernels.attend(query, entries, forest.paths, attention.scale, attention.window, sinks)
+            return self.kernels.attend(
+                query, entries, forest.paths(attention), attention.scale, attention.window, sinks
+            )
 
         # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
         return attend(*inputs) if forest.key_order is None else self.recomputable(attend, *inputs)

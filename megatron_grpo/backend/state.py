@@ -114,6 +114,7 @@ def load_state(policy: Policy, reader: dcp.FileSystemReader, moments_after: int 
     workarounds.load_sharded(state.sharded(), reader, heartbeat.beat)
     policy.optimizer.publish_masters()
     policy.gather_parameters()
+    policy.tower.forget()
 
 
 def _state(policy: Policy, slices: Iterable[OwnedSlice], moments: bool) -> State:

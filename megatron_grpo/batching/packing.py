@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from megatron_grpo.batching.images import PackedImages, pack_images
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.batching.tree import RowId, sort_by_prefix
 from megatron_grpo.kernels.attention.paths import Span
@@ -34,6 +35,7 @@ class MicroBatch:
     squares: int  # as in `Branch`
     inputs: dict[str, torch.Tensor]  # the rows', for each of `tokens`
     values: dict[str, torch.Tensor]  # the rows', in float32, for each loss token of all CP ranks. NaN if a row has none
+    images: PackedImages | None
     tape: RoutingTape | None = None  # with router replay
 
     def sum_at_predictors(self, values: torch.Tensor) -> torch.Tensor:
@@ -103,6 +105,7 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
         squares=int((2 * positions + 1).sum()),
         inputs={name: share_of(each) for name, each in inputs.items()},
         values={name: torch.from_numpy(each).float() for name, each in values.items()},
+        images=pack_images(sources, share_of),
     )
 
 

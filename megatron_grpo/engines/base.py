@@ -14,6 +14,7 @@ from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.records import Completion, Request
 from megatron_grpo.sync.buckets import Bucket, Form, Shapes
 
@@ -35,6 +36,7 @@ class EngineContext:
     adapter: Adapter | None = None  # the one that is trained
     described_in: Path | None = None  # see `ModelSource`
     recovers: bool = False  # the caller heeds `is_down` and `needs_recovery`, so a lost server need not end the run
+    tower: Tower | None = None  # the trainer's, for images
 
 
 @dataclass(frozen=True)

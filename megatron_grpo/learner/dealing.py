@@ -10,6 +10,7 @@ from megatron_grpo.batching.planner import Plan, Planner
 from megatron_grpo.batching.tree import RowId, row_ids
 from megatron_grpo.config import Config
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group, Row
@@ -30,9 +31,11 @@ def planner_for(headers: Sequence[GroupHeader], config: Config, model: Architect
     )
 
 
-def deal(rollouts: Rollouts, plan: Plan, config: Config, ranks: Ranks) -> list[MicroBatch]:
+def deal(
+    rollouts: Rollouts, plan: Plan, config: Config, ranks: Ranks, frozen_tower: Tower | None = None
+) -> list[MicroBatch]:
     """This rank's micro-batches, whose rows come from the leaders that hold them. Collective."""
-    shares = ranks.exchange_among_leaders(address_rows(rollouts, plan)) if ranks.is_leader else None
+    shares = _exchange(address_rows(rollouts, plan), ranks, frozen_tower) if ranks.is_leader else None
     rows = {name: row for share in ranks.from_own_leader(shares) for name, row in share.items()}
     split = TokenSplit(
         ranks.place.context, ranks.layout.context, ranks.layout.tensor if config.parallel.sequence else 1
@@ -41,6 +44,17 @@ def deal(rollouts: Rollouts, plan: Plan, config: Config, ranks: Ranks) -> list[M
         pack({name: rows[name] for name in row_ids(batch)}, config.train.share_prompts, split)
         for batch in plan[ranks.place.data]
     ]
+
+
+def _exchange(outgoing: list[dict[RowId, Row]], ranks: Ranks, frozen_tower: Tower | None) -> list[dict[RowId, Row]]:
+    """Images take their features along, as the sampler here has computed those already."""
+    if not frozen_tower:
+        return ranks.exchange_among_leaders(outgoing)
+    images = [list(dict.fromkeys(each.image for row in rows.values() for each in row.images)) for rows in outgoing]
+    features = [dict(zip(each, frozen_tower.features(each), strict=True)) for each in images]
+    arrived = ranks.exchange_among_leaders(list(zip(outgoing, features, strict=True)))
+    frozen_tower.remember({image: each for _, known in arrived for image, each in known.items()})
+    return [rows for rows, _ in arrived]
 
 
 def address_rows(rollouts: Rollouts, plan: Plan) -> list[dict[RowId, Row]]:

@@ -22,6 +22,7 @@ from megatron_grpo.learner.diagnostics import StepResult, UpdateResult, micro_ba
 from megatron_grpo.learner.update_batch import CreditedRollouts, UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.planning.memory import REFERENCE, Models, estimate_memory, fit_budget
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel.free_memory import usable_bytes
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import WholeWeights
@@ -33,7 +34,13 @@ class Learner:
     """Every method is collective, and gives the same result on every rank."""
 
     def __init__(
-        self, config: Config, source: ModelSource, ranks: Ranks, dtype: torch.dtype, frozen: Mapping[str, ModelSource]
+        self,
+        config: Config,
+        source: ModelSource,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        frozen: Mapping[str, ModelSource],
+        tower: Tower | None = None,
     ) -> None:
         """`frozen` has the other models that run on the policy's micro-batches, by their roles."""
         self._models = models = Models.of(source, frozen)
@@ -41,11 +48,15 @@ class Learner:
             config = fit_budget(models, config, ranks.layout, -ranks.max(-usable_bytes(ranks.device)))
         self.config, self._ranks = config, ranks
         self._objective = Objective(config)
-        self.policy = Policy(source, config, ranks, dtype)
+        self.policy = Policy(source, config, ranks, dtype, tower)
         self._meter = UpdateMeter(self.policy)
         if config.algorithm.kl_coef and not source.adapter:  # with LoRA, the policy's own base serves
             frozen = {REFERENCE: source, **frozen}
-        self.frozen = {role: Network(each, config, ranks, dtype) for role, each in frozen.items()}
+        self._frozen_tower = None if source.architecture.trained_tower else self.policy.tower
+        self.frozen = {
+            role: Network(each, config, ranks, dtype, self._frozen_tower if each.folder == source.folder else None)
+            for role, each in frozen.items()
+        }
         self.offloader = Offloader(self.policy, list(self.frozen.values()))
         self.nonfinite_in_a_row = 0
 
@@ -60,7 +71,9 @@ class Learner:
 
     def prepare(self, credited: CreditedRollouts) -> list[UpdateBatch]:
         """Plan each update's batch, and take the log-probs that must be known before the policy moves."""
-        update_batches = prepare_update_batches(credited, self.config, self.policy.model, self._ranks)
+        update_batches = prepare_update_batches(
+            credited, self.config, self.policy.model, self._ranks, self._frozen_tower
+        )
         for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
             for credit in update_batch.token_credits:
                 credit.prepare(update_batch)

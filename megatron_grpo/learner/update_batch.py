@@ -18,6 +18,7 @@ from megatron_grpo.batching.tree import Tree
 from megatron_grpo.config import Config
 from megatron_grpo.learner.dealing import deal, planner_for
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import ROUTING
@@ -66,13 +67,13 @@ class UpdateBatch:
 
 
 def prepare_update_batches(
-    step: CreditedRollouts, config: Config, model: Architecture, ranks: Ranks
+    step: CreditedRollouts, config: Config, model: Architecture, ranks: Ranks, frozen_tower: Tower | None = None
 ) -> list[UpdateBatch]:
     """This rank's share of each of a step's updates. Collective."""
     updates = step.rollouts.split(config.algorithm.updates_per_step)
     advantages = step.advantages.split([len(update.episodes) for update in updates])
     return [
-        _prepare(CreditedRollouts(update, values, step.token_credits), config, model, ranks)
+        _prepare(CreditedRollouts(update, values, step.token_credits), config, model, ranks, frozen_tower)
         for update, values in zip(updates, advantages, strict=True)
     ]
 
@@ -90,11 +91,13 @@ def plan_update(update: CreditedRollouts, config: Config, model: Architecture, l
     return [first + second for first, second in zip(backward, forward_only, strict=True)], len(backward[0])
 
 
-def _prepare(update: CreditedRollouts, config: Config, model: Architecture, ranks: Ranks) -> UpdateBatch:
+def _prepare(
+    update: CreditedRollouts, config: Config, model: Architecture, ranks: Ranks, frozen_tower: Tower | None
+) -> UpdateBatch:
     rollouts, advantages, token_credits = update
     algorithm, loss_tokens = config.algorithm, count_loss_tokens(rollouts)
     plan, backward_count = plan_update(update, config, model, ranks.layout)
-    batches = deal(rollouts, plan, config, ranks)
+    batches = deal(rollouts, plan, config, ranks, frozen_tower)
     if algorithm.router_replay != "none":
         batches = [replace(batch, tape=_routing_tape(batch, ranks)) for batch in batches]
 

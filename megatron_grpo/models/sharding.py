@@ -10,7 +10,7 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.weights import Role, Shape, Weight
 from megatron_grpo.parallel.layout import Layout
 
-# Parameters have one of these names, or that of a trained tower's tensor, or `layers.N.` and a key of that layer's table.
+# Parameters have one of these names, a trained tower's stored one, or `layers.N.` and a key of that layer's table.
 EMBEDDING, FINAL_NORM, HEAD = "embedding.weight", "final_norm.weight", "head.weight"
 
 _VOCAB_ALIGNMENT = 8  # rows on each rank, so that the head's GEMMs are aligned for tensor cores

@@ -52,6 +52,11 @@ class Ranks:
         dist.all_reduce(values := values.to("cpu", copy=True), group=self._data)
         return values
 
+    def sum_over_replica(self, values: torch.Tensor) -> torch.Tensor:
+        """It is collective only over the ranks of a replica."""
+        dist.all_reduce(values := values.to("cpu", copy=True), group=self._replica)
+        return values
+
     def max(self, value: float) -> float:
         dist.all_reduce(values := torch.tensor(float(value), dtype=torch.float64), dist.ReduceOp.MAX, self._all)
         return values.item()

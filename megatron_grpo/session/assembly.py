@@ -14,6 +14,7 @@ from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.choices import routed_by_sampler
 from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.task import Task
@@ -34,6 +35,7 @@ class Assembly:
     def __init__(self, config: Config, source: ModelSource, ranks: Ranks, stack: ExitStack) -> None:
         self._config, self._source, self._ranks, self._stack = config, source, ranks, stack
         self.dtype = resolve_dtype(config.model.dtype, ranks.device)
+        self._tower = Tower(source, config.data.processor_kwargs, self.dtype, ranks.device)
 
     def serving(self, max_tokens: int, recovers: bool = True) -> Serving:
         """With an engine on each leader. With `recovers`, whoever waits for samples must call `Serving.revive`."""
@@ -56,7 +58,7 @@ class Assembly:
         from megatron_grpo.learner.learner import Learner
 
         self._stack.enter_context(megatron_groups(self._ranks, self._config.parallel.virtual_pipeline))
-        return Learner(self._config, self._source, self._ranks, self.dtype, frozen)
+        return Learner(self._config, self._source, self._ranks, self.dtype, frozen, self._tower)
 
     def prober(self, learner: Learner, task: Task | None) -> Prober:
         score = partial(score_tokens, learner.policy, learner.config)
@@ -87,6 +89,7 @@ class Assembly:
             adapter=source.adapter,
             described_in=source.described_in,
             recovers=recovers,
+            tower=self._tower,
         )
         if config.rollout.engine == "vllm":
             from megatron_grpo.engines.vllm import VllmEngine

@@ -36,15 +36,16 @@ DEFAULTS = {
 def load(folder):
     transformers.logging.disable_progress_bar()
     options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("vision" not in name and "multi_modal" not in name)  # Gemma's tower takes no part
+    return model
 
 
 def hub_tensors(model, gradients=False):
     tensors = {}
     for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:  # under an adapter
-            continue
-        if "vision" in name or "multi_modal" in name:  # Gemma's tower takes no part
+        if not parameter.requires_grad:  # under an adapter, or in a frozen tower
             continue
         tensor = (parameter.grad if gradients else parameter).detach().clone()
         if model.config.model_type == "gpt_oss":  # its experts are stacked on the hub too
@@ -100,7 +101,7 @@ def forward(model, record, temperature=1.0):
         for layer, mlp in enumerate(expert_blocks(model)):
             given = torch.tensor(record["experts"])[:, layer] if "experts" in record else None
             hooks.enter_context(mlp.experts.register_forward_pre_hook(partial(route, model, mlp, given, routers)))
-        output = model(torch.tensor([prompt + completion]))
+        output = model(**record["inputs"]) if "inputs" in record else model(torch.tensor([prompt + completion]))
     rows = slice(len(prompt) - 1, -1)
     distribution = torch.distributions.Categorical(logits=output.logits[0, rows] / temperature)
     probabilities, chosen = (torch.stack(part, 1) for part in zip(*routers, strict=True)) if routers else (None, None)

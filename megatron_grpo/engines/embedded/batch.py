@@ -108,7 +108,7 @@ class Batch:
         chunks: list[PrefillChunk] = []
         while self._waiting and cache.lanes.free:
             draft = self._waiting[0]
-            context, headroom = draft.all_ids()[:-1], headroom + min(draft.most_tokens - len(draft.ids), _HEADROOM)
+            context, headroom = draft.cache_keys()[:-1], headroom + min(draft.most_tokens - len(draft.ids), _HEADROOM)
             known = self._prefixes.hold(context)
             needed = len(context) - known.length
             if not self._make_room(needed + headroom):
@@ -121,7 +121,7 @@ class Batch:
                 slots = joined[last][0].context_slots
             else:
                 slots = last.all_slots()
-                chunks += split_context(context, last, slots, known.length, self._decoder)
+                chunks += split_context(context, draft.request.images, last, slots, known.length, self._decoder)
             row = ActiveRow(
                 self._waiting.popleft(), last, slots, int(cache.lanes.take(1)[0]), next(self._numbers), len(draft.ids)
             )
@@ -201,7 +201,7 @@ class Batch:
         """Move a finished row's slots into the prefix cache, where an agent's next turn will find them."""
         if len(self._finished) == self.limits.rows:
             self._evict()
-        inputs = row.draft.all_ids()[: row.context.length + len(row.slots)]
+        inputs = row.draft.cache_keys()[: row.context.length + len(row.slots)]
         known = self._prefixes.hold(inputs, row.context)
         repeated = known.length - row.context.length
         last = self._prefixes.extend(known, inputs[known.length :], np.array(row.slots[repeated:], np.int64))

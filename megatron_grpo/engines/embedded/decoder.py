@@ -13,6 +13,7 @@ from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Rota
 from megatron_grpo.models.layers.site import AttentionSpec, ResidualStream, Routing, RunExperts, Site, Tensor
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM
+from megatron_grpo.models.vision.placing import PlacedFeatures
 
 
 class Past(Protocol):
@@ -30,13 +31,17 @@ class Decoder:
         self.weights, self.cache, self.kernels, self.model = weights, cache, kernels, weights.model
         self._logits_dtype = torch.float32 if float32_logits else weights.dtype
 
-    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, past: Past) -> ResidualStream:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, past: Past, images: PlacedFeatures | None = None
+    ) -> ResidualStream:
         """Run all layers, and fill each token's slot of the cache."""
-        stream = ResidualStream(self.model.scale_embeddings(self.weights.tensors[EMBEDDING].index_select(0, tokens)))
+        embeddings = self.model.scale_embeddings(self.weights.tensors[EMBEDDING].index_select(0, tokens))
+        stream = ResidualStream(images.embed(embeddings) if images else embeddings)
         site = _DecoderSite(self, positions, slots, past)
         for index, layer in enumerate(self.model.layers):
             site.enter(index)
             stream = layer.forward(stream, site)
+            stream = images.after_layer(index, stream) if images else stream
         if self.cache.routing is not None:
             self.cache.routing.index_copy_(0, slots, as_routing(site.chosen))
         return stream

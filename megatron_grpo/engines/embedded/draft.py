@@ -9,6 +9,7 @@ import numpy as np
 from megatron_grpo.engines.embedded.cache import Slots
 from megatron_grpo.engines.embedded.prefixes import PrefixNode
 from megatron_grpo.engines.embedded.stop_texts import StopTexts, StopTokens
+from megatron_grpo.images import rope_positions, token_keys
 from megatron_grpo.records import Completion, FinishReason, Request
 
 
@@ -29,6 +30,14 @@ class Draft:
         self.distribution = Distribution(sampling.temperature, sampling.top_k or 0, sampling.top_p)
         self.ids: list[int] = []
         self.routing: list[np.ndarray] = []  # of each token that has been an input, as it was first computed
+        self._prompt_keys, self.position_shift = (
+            request.prompt_ids,
+            0,
+        )  # the rope position of a new token, less its index
+        if request.images:
+            self._prompt_keys, length = token_keys(request.prompt_ids, request.images).tolist(), len(request.prompt_ids)
+            assert self._prompt_keys[-1] >= 0, "a decoding step takes no image"
+            self.position_shift = int(rope_positions(length, request.images)[-1, 0]) + 1 - length
         self._stream = random.Random(request.seed)
         self._uniforms: list[float] = []
         self._logprobs: list[float] = []
@@ -37,8 +46,9 @@ class Draft:
         self._stop_texts = None if stop_tokens is None else StopTexts(stop_tokens)
         self._finish_reason: FinishReason = "length"
 
-    def all_ids(self) -> list[int]:
-        return self.request.prompt_ids + self.ids
+    def cache_keys(self) -> list[int]:
+        """Its tokens as the prefix cache tells them apart: the ids, with a negative key for each placeholder."""
+        return self._prompt_keys + self.ids
 
     def uniform(self, index: int) -> float:
         """The random number of its token `index`, which is the same if that token is drawn again."""

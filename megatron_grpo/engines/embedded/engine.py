@@ -46,8 +46,8 @@ class EmbeddedEngine(Engine):
         float32_logits: bool = False,
     ) -> None:
         device = torch.empty(0, device=context.device).device  # with its index, for other threads
-        self._weights, self._shapes = EngineWeights(model, context.adapter, context.dtype, device), context.shapes
-        self.max_tokens = context.max_tokens
+        self._weights = EngineWeights(model, context.adapter, context.tower, context.dtype, device)
+        self._shapes, self.max_tokens = context.shapes, context.max_tokens
         self._budget = MemoryBudget(model, config, device, context.max_tokens)
         self._stop_tokens = cache(
             partial(StopTokens, cache(partial(load_tokenizer, context.described_in or context.model_folder)))

@@ -41,6 +41,7 @@ class _StepLayout(NamedTuple):
     prefixes: SharedPrefixes
     distributions: tuple[Distribution, ...]
     choices: np.ndarray  # each row's index in `distributions`
+    shifts: np.ndarray  # each row's `position_shift`
 
 
 @dataclass
@@ -83,9 +84,10 @@ class StepLauncher:
         if not self._layout or self._layout.rows != rows:
             self._layout = self._lay_out(rows)
         layout = self._layout
-        vectors = np.zeros((5, len(layout.lanes)), np.int64)
+        vectors = np.zeros((6, len(layout.lanes)), np.int64)
         vectors[:2] = layout.lanes, layout.choices
-        vectors[2:, : len(rows)] = positions, slots, np.array(uniforms).view(np.int64)
+        vectors[2:5, : len(rows)] = positions, slots, np.array(uniforms).view(np.int64)
+        vectors[5] = vectors[2] + layout.shifts
         own, ahead = list_items(layout.prefixes, layout.offsets, vectors[2], self._sharing.stretch)
         items = np.zeros((len(own) + self._padded_items(len(ahead), len(own)), ITEM_COLUMNS), np.int32)
         items[: len(own)], items[len(own) :][: len(ahead)] = own, ahead
@@ -98,12 +100,12 @@ class StepLauncher:
 
     def _compute(self, constants: tuple[int, Sequence[Distribution]], vectors: Tensor, items: Tensor) -> list[Tensor]:
         """Do the device's part of a step. It depends on the host only through its arguments."""
-        (width, distributions), (lanes, choices, positions, slots, uniforms) = constants, vectors
+        (width, distributions), (lanes, choices, positions, slots, uniforms, rope_positions) = constants, vectors
         cache, table = self._cache, self._cache.table
         table.view(-1).index_copy_(0, positions.add(lanes, alpha=width), slots.int())
         past = _Decoding(self._decoder, KeyReads(table, positions, items[: len(lanes)], items[len(lanes) :]), lanes)
         logits = self._decoder.logits(
-            self._decoder.forward(cache.tokens.index_select(0, lanes), positions, slots, past)
+            self._decoder.forward(cache.tokens.index_select(0, lanes), rope_positions, slots, past)
         )
         chosen = self._choose(logits, uniforms.view(torch.float64), distributions[0])
         for number, distribution in enumerate(distributions[1:], 1):  # as when an evaluation runs beside training
@@ -134,7 +136,8 @@ class StepLauncher:
         offsets = lanes * self._cache.table.shape[1]
         prefixes = find_shared_prefixes([0, *(row.common for row in rows[1:]), *padding], offsets, self._sharing)
         choices = np.array([*map(distributions.index, wanted), *padding])
-        return _StepLayout(rows, lanes, offsets, prefixes, distributions, choices)
+        shifts = np.array([row.draft.position_shift for row in rows] + padding)
+        return _StepLayout(rows, lanes, offsets, prefixes, distributions, choices, shifts)
 
     def _padded_items(self, count: int, rows: int) -> int:
         """Round the count up to a power of two if graphs are captured, so that few graphs serve."""

@@ -8,6 +8,7 @@ import torch
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, Piece, Shard, shard_of
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.sync.buckets import Bucket, WholeWeights
 
@@ -15,10 +16,19 @@ from megatron_grpo.sync.buckets import Bucket, WholeWeights
 class EngineWeights:
     """The decoder's tensors. Each keeps its address until `clear`, as a CUDA graph needs."""
 
-    def __init__(self, model: Architecture, adapter: Adapter | None, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        adapter: Adapter | None,
+        tower: Tower | None,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
         self.model, self.adapter, self.dtype, self.device = model, adapter, dtype, device
         self.tensors: dict[str, torch.Tensor] = {}  # the trainer's parameters, as a lone rank has them, and constants
-        names = [EMBEDDING, FINAL_NORM, *([] if model.tied else [HEAD])]
+        self.tower = tower  # the trainer's own, if it is frozen
+        self._renew_tower()
+        names = [*model.trained_tower, EMBEDDING, FINAL_NORM, *([] if model.tied else [HEAD])]
         names += (f"layers.{index}.{key}" for index, layer in enumerate(model.layers) for key in layer.table)
         shards = {name: shard_of(name, model, Layout(), 0) for name in names}
         if adapter:
@@ -41,6 +51,7 @@ class EngineWeights:
         if copies:
             for name, tensor in whole.trained.items():
                 self._own(name, tensor.shape, tensor.dtype).copy_(tensor)
+        self._forget_features()
 
     def load(self, buckets: Iterable[Bucket]) -> None:
         for bucket in buckets:
@@ -49,9 +60,20 @@ class EngineWeights:
                     self._own(source, tensor.shape, torch.float32).copy_(tensor)
                 for name, shard, piece in self._targets.get(source, ()):
                     self._own(name, shard.shape, self.dtype)[piece.in_parameter].copy_(tensor[piece.in_tensor])
+        self._forget_features()
 
     def clear(self) -> None:
         self.tensors.clear()
+        self._renew_tower()
+
+    def _renew_tower(self) -> None:
+        """A trained tower reads `tensors`, which it takes hold of with its first image."""
+        if self.tower and self.model.trained_tower:
+            self.tower = self.tower.reading(self.tensors)
+
+    def _forget_features(self) -> None:
+        if self.tower and self.model.trained_tower:
+            self.tower.forget()
 
     def _own(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if name not in self.tensors:

@@ -24,7 +24,7 @@ from megatron_grpo.models.storage.tensor_files import StoredTensor, list_tensors
 
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
-_IN_LAYERS = re.compile(r"((?:(?:language_)?model\.){0,3})(layers\.\d+\.)(.*)")
+_IN_LAYERS = re.compile(r"((?:(?:language_|text_)?model\.){0,3})(layers\.\d+\.)(.*)")
 _ONE_EXPERT = re.compile(rf"{EXPERTS}\.(\d+)\.(gate|up|down)_proj")
 
 

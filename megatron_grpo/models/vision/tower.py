@@ -79,6 +79,8 @@ class Tower:
         return {names[name]: parameter for name, parameter in self._loaded().named_parameters()}
 
     def _prepared(self, images: Sequence[Image]) -> Iterator[tuple[Image, dict[str, torch.Tensor]]]:
+        if images:
+            _vision_of(self.source)
         with ThreadPoolExecutor(_PREPARED_AT_ONCE, "images") as threads:
             for start in range(0, len(images), _PREPARED_AT_ONCE):
                 some = images[start : start + _PREPARED_AT_ONCE]
@@ -87,7 +89,9 @@ class Tower:
     def _encode(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         heartbeat.beat()
         self.passes += 1
-        inputs = {name: x.to(self._device, self._dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+        inputs = {
+            name: x.to(self._device, self._dtype if x.is_floating_point() else None) for name, x in inputs.items()
+        }
         output = self._loaded().get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
         return torch.stack([_as_rows(level) for level in levels], 1)
@@ -99,7 +103,10 @@ class Tower:
             return self._module
 
     def _load(self) -> Any:
-        module, names = empty_tower(self.source.folder, _vision_of(self.source), self._dtype), _stored_names(self.source)
+        module, names = (
+            empty_tower(self.source.folder, _vision_of(self.source), self._dtype),
+            _stored_names(self.source),
+        )
         stored = module.state_dict()
         _require_tensors(self.source, stored)
         for part in module.modules():  # buffers that follow from the config, such as rope's frequencies

@@ -177,7 +177,7 @@ def test_random_arrivals_cancellations_and_syncs_lose_nothing(tiny_model, engine
             ended = rows.step(arrived, cancelled, 3)
             running = [draft for draft in running + arrived if draft not in cancelled and draft not in ended]
             finished += [(draft.request, done) for draft, done in ended.items()]
-            known += [draft.all_ids() for draft in ended]
+            known += [draft.cache_keys() for draft in ended]
             if step >= 15 and not running:
                 break
         assert not running
