@@ -75,8 +75,8 @@ def read_tensors(folder: Path, shapes: Shapes, dtype: torch.dtype, bucket_bytes:
 def stored_shapes(folder: Path) -> Shapes:
     """The shapes of the weights that a checkpoint holds."""
     entries = SafeReader(folder / TENSORS).read_metadata().state_dict_metadata.items()
-    kinds = ((*key.split(".", 1), entry) for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata))
-    return {name: tuple(entry.size) for kind, name, entry in kinds if kind == "weights"}
+    shapes = {key: tuple(entry.size) for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata)}
+    return {key.removeprefix("weights."): shape for key, shape in shapes.items() if key.startswith("weights.")}
 
 
 def read_adapter(folder: Path, manifest: Manifest, model: Architecture, dtype: torch.dtype) -> Adapter | None:

@@ -22,8 +22,9 @@ def assemble(config: Any, layer: Callable[[int], Layer], **features: Any) -> Arc
     ropes = [each.mixer.attention.rope for each in distinct if each.mixer.attention and each.mixer.attention.rope]
     longest = max([config.max_position_embeddings, *(rope.stretched_to for rope in ropes)])
     longest = min([longest, *(rope.changes_after for rope in ropes if rope.changes_after)])
-    tied = getattr(config, "tie_word_embeddings", False)  # beside a vision tower, it may be in the outer config alone
-    return Architecture(config.vocab_size, layers, longest, **{"tied": tied} | features)
+    # Beside a vision tower, only the outer config may have the field.
+    features.setdefault("tied", getattr(config, "tie_word_embeddings", False))
+    return Architecture(config.vocab_size, layers, longest, **features)
 
 
 def read_layer(config: Any, mixer: Mixer, mlp: Block, centered: bool = False, **features: Any) -> Layer:

@@ -17,5 +17,6 @@ def describe(config: Any) -> Architecture:
     rope = with_sections(read_rope(text, text.head_dim), sections, interleaved=True)
     attention = read_attention(text, rope=rope, qk_norm=Norm(text.rms_norm_eps), qkv_bias=bias, output_bias=bias)
     layer = read_layer(text, attention, read_mlp(text))
-    vision = Vision(config.image_token_id, ("visual",), depth=1 + len(config.vision_config.deepstack_visual_indexes))
+    depth = 1 + len(config.vision_config.deepstack_visual_indexes)
+    vision = Vision(config.image_token_id, ("visual",), depth, has_like_names=False)
     return assemble(text, lambda _: layer, tied=config.tie_word_embeddings, names=_NAMES, vision=vision)

@@ -13,6 +13,7 @@ class Vision:
     parts: tuple[str, ...]  # the modules of transformers' model that turn pixels into features
     depth: int = 1  # vectors for each placeholder: its embedding, and one to add after each of the first layers
     two_way: Literal["none", "windowed", "all"] = "none"  # the layers in which an image's tokens see its later ones
+    has_like_names: bool = True  # its projections are named as the language model's, so PEFT must be told to skip them
     trained: tuple[tuple[str, Shape], ...] = ()  # with `model.vision: trained`, the parameters under their stored names
 
     def holds(self, name: str) -> bool:
