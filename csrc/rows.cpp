@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -53,12 +54,12 @@ struct Logits {
   void* data;
   int64_t rows, columns, row_stride;
   const int64_t* targets;  // outside [0, columns) where another shard holds the target
-  float scale;
+  float scale, cap;  // a cap of 0 is none
   bool bfloat16;
 };
 
 // Raise it with any change to the interface, so that a stale build is never called.
-int interface_version() { return 1; }
+int interface_version() { return 2; }
 
 bool has_avx2() {
 #if defined(__x86_64__)
@@ -77,10 +78,13 @@ template <typename Visit>
 void for_each_row(const Logits& logits, int threads, Visit visit) {
 #pragma omp parallel for num_threads(threads) schedule(static) if (logits.rows * logits.columns > 32768)
   for (int64_t row = 0; row < logits.rows; ++row) {
+    const auto visit_values = [&](auto* values) {
+      logits.cap ? visit(row, values, std::true_type{}) : visit(row, values, std::false_type{});
+    };
     if (logits.bfloat16) {
-      visit(row, static_cast<Bfloat16*>(logits.data) + row * logits.row_stride);
+      visit_values(static_cast<Bfloat16*>(logits.data) + row * logits.row_stride);
     } else {
-      visit(row, static_cast<float*>(logits.data) + row * logits.row_stride);
+      visit_values(static_cast<float*>(logits.data) + row * logits.row_stride);
     }
   }
 }
@@ -91,18 +95,22 @@ extern "C" {
 
 // `statistics` is [4, rows].
 void row_statistics(const Logits* logits, float* statistics, int threads, bool use_avx2) {
-  for_each_row(*logits, threads, [&](int64_t row, auto* values) {
-    const auto kernel = use_avx2 ? avx2::statistics<decltype(values)> : portable::statistics<decltype(values)>;
-    kernel(values, logits->columns, logits->targets[row], logits->scale, statistics + row, logits->rows);
+  for_each_row(*logits, threads, [&](int64_t row, auto* values, auto is_capped) {
+    using Pointer = decltype(values);
+    constexpr bool kCapped = decltype(is_capped)::value;
+    const auto kernel = use_avx2 ? avx2::statistics<Pointer, kCapped> : portable::statistics<Pointer, kCapped>;
+    kernel(values, logits->columns, logits->targets[row], logits->scale, logits->cap, statistics + row, logits->rows);
   });
 }
 
 // `grad_entropy` may be null.
 void row_gradients(const Logits* logits, const float* logsumexp, const float* entropy, const float* grad_logprobs,
                    const float* grad_entropy, int threads, bool use_avx2) {
-  for_each_row(*logits, threads, [&](int64_t row, auto* values) {
-    const auto kernel = use_avx2 ? avx2::gradients<decltype(values)> : portable::gradients<decltype(values)>;
-    kernel(values, logits->columns, logits->targets[row], logits->scale, logsumexp[row], entropy[row],
+  for_each_row(*logits, threads, [&](int64_t row, auto* values, auto is_capped) {
+    using Pointer = decltype(values);
+    constexpr bool kCapped = decltype(is_capped)::value;
+    const auto kernel = use_avx2 ? avx2::gradients<Pointer, kCapped> : portable::gradients<Pointer, kCapped>;
+    kernel(values, logits->columns, logits->targets[row], logits->scale, logits->cap, logsumexp[row], entropy[row],
            grad_logprobs[row], grad_entropy ? grad_entropy[row] : 0.0f);
   });
 }

@@ -69,9 +69,18 @@ inline Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * power;  // NaN fails the comparison, and so stays NaN
 }
 
+// cap·tanh(logits / cap), from the exponential of a number that is never above 0.
+template <bool kCapped>
+inline Floats capped(Floats logits, float cap) {
+  if (!kCapped) return logits;
+  const Floats decay = exponential((logits < 0.0f ? logits : -logits) * (2 / cap));
+  const Floats size = (1.0f - decay) / (1.0f + decay) * cap;
+  return logits < 0.0f ? -size : size;
+}
+
 // The row stays in cache, so two passes cost less than one that rescales its sums.
-template <typename Pointer>
-void statistics(Pointer row, int64_t columns, int64_t target, float scale, float* out, int64_t out_stride) {
+template <typename Pointer, bool kCapped>
+void statistics(Pointer row, int64_t columns, int64_t target, float scale, float cap, float* out, int64_t out_stride) {
   const int64_t whole = columns - columns % kLanes, rest = columns - whole;
   Floats peaks = rest ? load_some(row + whole, rest) : all(kLowest);
   for (int64_t column = 0; column < whole; column += kLanes) {
@@ -80,13 +89,14 @@ void statistics(Pointer row, int64_t columns, int64_t target, float scale, float
   }
   float peak = kLowest;
   for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-  peak = columns ? peak * scale : kLowest;
+  peak = columns ? capped<kCapped>(all(peak), cap)[0] * scale : kLowest;
 
   double sum = 0, moment = 0;
   for (int64_t start = 0; start < whole; start += kBlock) {
     Floats sums{}, moments{};
     for (int64_t column = start, end = std::min(whole, start + kBlock); column < end; column += kLanes) {
-      const Floats shifted = load(row + column) * scale - peak, exponentials = exponential(shifted);
+      const Floats shifted = capped<kCapped>(load(row + column), cap) * scale - peak;
+      const Floats exponentials = exponential(shifted);
       sums += exponentials;
       moments = multiply_add(exponentials, shifted, moments);
     }
@@ -94,33 +104,44 @@ void statistics(Pointer row, int64_t columns, int64_t target, float scale, float
     moment += sum_of(moments);
   }
   if (rest) {
-    const Floats shifted = load_some(row + whole, rest) * scale - peak, exponentials = exponential(shifted);
+    const Floats shifted = capped<kCapped>(load_some(row + whole, rest), cap) * scale - peak;
+    const Floats exponentials = exponential(shifted);
     sum += sum_of(exponentials, rest);
     moment += sum_of(exponentials * shifted, rest);
   }
   out[0] = peak;
   out[out_stride] = sum;
   out[2 * out_stride] = moment;
-  out[3 * out_stride] = 0 <= target && target < columns ? load_some(row + target, 1)[0] * scale : 0.0f;
+  const bool held = 0 <= target && target < columns;
+  out[3 * out_stride] = held ? capped<kCapped>(load_some(row + target, 1), cap)[0] * scale : 0.0f;
 }
 
-// Without the target's one-hot term: p·(slope·log p + offset).
-inline Floats spread(Floats logits, float scale, float logsumexp, float slope, float offset) {
-  const Floats logprobs = logits * scale - logsumexp;
-  return exponential(logprobs) * multiply_add(logprobs, all(slope), all(offset));
+struct Pull {
+  float scale, cap, logsumexp, slope, offset, on_target;
+};
+
+// p·(slope·log p + offset), with the one-hot term if it is the target's, times the derivative of the cap.
+template <bool kCapped, bool kIsTarget = false>
+inline Floats gradient_of(Floats logits, const Pull& pull) {
+  logits = capped<kCapped>(logits, pull.cap);
+  const Floats logprobs = logits * pull.scale - pull.logsumexp;
+  Floats gradient = exponential(logprobs) * multiply_add(logprobs, all(pull.slope), all(pull.offset));
+  if (kIsTarget) gradient += pull.on_target;
+  return kCapped ? gradient * (1.0f - logits * logits * (1 / (pull.cap * pull.cap))) : gradient;
 }
 
-template <typename Pointer>
-void gradients(Pointer row, int64_t columns, int64_t target, float scale, float logsumexp, float entropy,
+template <typename Pointer, bool kCapped>
+void gradients(Pointer row, int64_t columns, int64_t target, float scale, float cap, float logsumexp, float entropy,
                float grad_logprob, float grad_entropy) {
-  const float pull = grad_logprob * scale, slope = -grad_entropy * scale, offset = slope * entropy - pull;
+  const float on_target = grad_logprob * scale, slope = -grad_entropy * scale;
+  const Pull pull{scale, cap, logsumexp, slope, slope * entropy - on_target, on_target};
   const bool held = 0 <= target && target < columns;
   const Floats target_logit = held ? load_some(row + target, 1) : Floats{};
   const int64_t whole = columns - columns % kLanes, rest = columns - whole;
   for (int64_t column = 0; column < whole; column += kLanes) {
-    store(row + column, spread(load(row + column), scale, logsumexp, slope, offset));
+    store(row + column, gradient_of<kCapped>(load(row + column), pull));
   }
-  if (rest) store_some(row + whole, spread(load_some(row + whole, rest), scale, logsumexp, slope, offset), rest);
+  if (rest) store_some(row + whole, gradient_of<kCapped>(load_some(row + whole, rest), pull), rest);
   // Computed again, so that bfloat16 is rounded after the two terms have cancelled.
-  if (held) store_some(row + target, spread(target_logit, scale, logsumexp, slope, offset) + pull, 1);
+  if (held) store_some(row + target, gradient_of<kCapped, true>(target_logit, pull), 1);
 }

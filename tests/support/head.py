@@ -29,9 +29,13 @@ def inputs(tokens, width, vocab, seed=0, dtype=torch.float32):
     return hidden.requires_grad_(), weight.requires_grad_(), targets, normal(tokens), normal(tokens).abs()
 
 
-def exact(hidden, weight, targets, temperature=1.0):
+def capped(logits, cap):
+    return cap * (logits / cap).tanh() if cap else logits
+
+
+def exact(hidden, weight, targets, temperature=1.0, cap=None):
     leaves = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
-    distribution = torch.distributions.Categorical(logits=leaves[0] @ leaves[1].T / temperature)
+    distribution = torch.distributions.Categorical(logits=capped(leaves[0] @ leaves[1].T, cap) / temperature)
     return leaves, distribution.log_prob(targets), distribution.entropy()
 
 

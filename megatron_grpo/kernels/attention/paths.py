@@ -152,8 +152,8 @@ class Paths:
             firsts[seen] = np.minimum(firsts[seen], np.maximum(queries.stop + back, queries.start))
             stops[seen] = queries.stop + np.minimum(back + (window or length), 0)
         for queries, later in self.lookaheads:
-            seen = slice(later.start, later.stop)
-            positions[seen] = self._positions[queries.start] + 1 + np.arange(len(later))
+            seen = np.arange(later.start, later.stop)
+            positions[seen] = self._positions[queries.start] + 1 + seen - later.start
             firsts[seen], stops[seen] = np.minimum(firsts[seen], queries.start), np.maximum(stops[seen], queries.stop)
         return np.stack([firsts, stops, positions], 1)
 

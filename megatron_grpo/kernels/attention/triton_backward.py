@@ -41,6 +41,8 @@ def _key_tiles(query: torch.Tensor) -> Tiles:
     """Return the tiles of the keys' kernel. Those for heads of 128 were the fastest of seven on an H100."""
     if query.dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
+    if query.shape[2] > 256:
+        return Tiles(32, 32, 8, 2) if is_large(query.device) else Tiles(16, 16, 8, 2)
     if query.shape[2] > 128:
         return Tiles(32, 32, 8, 2)
     return Tiles(64, 128, 8, 3) if is_large(query.device) else Tiles(32, 64, 8, 2)

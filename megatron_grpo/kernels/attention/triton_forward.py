@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
 
 
 def key_block(dim: int, dtype: torch.dtype) -> int:
-    return 16 if dtype == torch.float32 else 64 if dim <= 128 else 32
+    return 16 if dtype == torch.float32 or dim > 256 else 64 if dim <= 128 else 32
 
 
 def query_tiles(query: torch.Tensor) -> Tiles:
@@ -50,6 +50,8 @@ def query_tiles(query: torch.Tensor) -> Tiles:
     dim, keys = query.shape[2], key_block(query.shape[2], query.dtype)
     if query.dtype == torch.float32:
         return Tiles(16, keys, 8, 1)
+    if dim > 256:
+        return Tiles(32, keys, 8, 3) if is_large(query.device) else Tiles(16, keys, 8, 2)
     if dim > 128:
         return Tiles(64, keys, 8, 3) if is_large(query.device) else Tiles(32, keys, 8, 2)
     return Tiles(128, keys, 8, 5) if is_large(query.device) else Tiles(64, keys, 8, 2)
@@ -65,7 +67,7 @@ def _shared_prefix_tiles(group: int, dim: int, dtype: torch.dtype, is_large: boo
     """Return the tiles for a prefix that about eight rows of the batch share."""
     most = 16 if dtype == torch.float32 else 64 if dim <= 128 else 32
     rows = min(max(16, triton.next_power_of_2(8 * group)), most)
-    return Tiles(rows, key_block(dim, dtype), 4, 4 if is_large else 2).holding(group)
+    return Tiles(rows, key_block(dim, dtype), 8 if dim > 256 else 4, 4 if is_large else 2).holding(group)
 
 
 def sizes(query: torch.Tensor, entries: torch.Tensor) -> dict[str, Any]:
@@ -112,7 +114,7 @@ def attend_rows(
     (rows, heads, dim), kv_heads = query.shape, cache.shape[1] // 2
     group, stretches = heads // kv_heads, triton.cdiv(reads.table.shape[1], STRETCH)
     output, sums, statistics = torch.empty_like(query), None, None
-    warps = 2 if stretches == 1 and dim <= 128 else 4  # the others need the registers
+    warps = 2 if stretches == 1 and dim <= 128 else 4 if dim <= 256 else 8  # the others need the registers
     options = sizes(query, cache) | {"enable_fp_fusion": False}
     with torch.cuda.device_of(query):
         if len(reads.ahead) and window is None:

@@ -25,6 +25,7 @@ class Softmax:
     chunk_tokens: int | None = None
     kernels: KernelName = "auto"
     float32_logits: bool = False  # otherwise they are rounded to the weight's dtype
+    logit_cap: float | None = None  # logits become cap·tanh(logits / cap), before the temperature
 
 
 class HeadPass:
@@ -38,7 +39,7 @@ class HeadPass:
         self.kernels = choose_kernels(softmax.kernels, hidden.device.type, hidden.dtype)
         self._cross_entropy = self.kernels.cross_entropy and self.kernels.cross_entropy(self._group, len(weight))
         self._targets = targets - first_row
-        self._scale = 1.0 / softmax.temperature
+        self._scale, self._cap = 1.0 / softmax.temperature, softmax.logit_cap
         self._chunk_tokens = softmax.chunk_tokens or CHUNK_TOKENS.get(hidden.device.type, 2048)
         self._logits_dtype = working_dtype(hidden) if softmax.float32_logits else hidden.dtype
         self._grad_hidden: torch.Tensor | None = None
@@ -63,7 +64,7 @@ class HeadPass:
 
     def forward(self, tokens: slice, logits: torch.Tensor) -> None:
         """Fill in `logprobs`, `entropy` and `logsumexp` for these tokens."""
-        shards = [self.kernels.row_statistics(logits, self._targets[tokens], self._scale)]
+        shards = [self.kernels.row_statistics(logits, self._targets[tokens], self._scale, self._cap)]
         if self._group:
             local, shards = shards[0], [torch.empty_like(shards[0]) for _ in range(self._group.size())]
             dist.all_gather(shards, local, group=self._group)
@@ -72,14 +73,14 @@ class HeadPass:
         self.logprobs[tokens] = logprobs_of(statistics)
         self.entropy[tokens] = total.log() - moment / total
         if self._cross_entropy:
-            self.logprobs[tokens] = self._cross_entropy.logprobs(logits, self._targets[tokens], self._scale)
+            self.logprobs[tokens] = self._cross_entropy.logprobs(logits, self._targets[tokens], self._scale, self._cap)
 
     def backward(
         self, tokens: slice, logits: torch.Tensor, grad_logprobs: torch.Tensor, grad_entropy: torch.Tensor | None
     ) -> None:
         targets, logsumexp, entropy = self._targets[tokens], self.logsumexp[tokens], self.entropy[tokens]
         kernels = self._cross_entropy or self.kernels
-        kernels.row_gradients_(logits, targets, self._scale, logsumexp, entropy, grad_logprobs, grad_entropy)
+        kernels.row_gradients_(logits, targets, self._scale, logsumexp, entropy, grad_logprobs, grad_entropy, self._cap)
         grad_logits = logits.to(self._weight.dtype)
         if self._grad_hidden is not None:
             self._grad_hidden[tokens] = grad_logits @ self._weight

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 DTYPES = (torch.float32, torch.bfloat16)
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 
 
 class _Logits(ctypes.Structure):
@@ -18,6 +18,7 @@ class _Logits(ctypes.Structure):
         ("row_stride", c_int64),
         ("targets", c_void_p),
         ("scale", c_float),
+        ("cap", c_float),
         ("bfloat16", c_bool),
     )
 
@@ -38,9 +39,11 @@ class CppRows:
             function.restype = None
         self.avx2 = library.has_avx2()
 
-    def row_statistics(self, logits: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
+    def row_statistics(
+        self, logits: torch.Tensor, targets: torch.Tensor, scale: float, cap: float | None = None
+    ) -> torch.Tensor:
         targets, statistics = _per_row(targets, logits, torch.int64), logits.new_empty(4, len(logits), dtype=DTYPES[0])
-        described = _describe(logits, targets, scale)
+        described = _describe(logits, targets, scale, cap)
         self._library.row_statistics(described, statistics.data_ptr(), torch.get_num_threads(), self.avx2)
         return statistics
 
@@ -53,12 +56,14 @@ class CppRows:
         entropy: torch.Tensor,
         grad_logprobs: torch.Tensor,
         grad_entropy: torch.Tensor | None,
+        cap: float | None = None,
     ) -> None:
         targets = _per_row(targets, logits, torch.int64)
         inputs = (logsumexp, entropy, grad_logprobs, grad_entropy)
         vectors = [None if values is None else _per_row(values, logits, torch.float32) for values in inputs]
         pointers = [None if values is None else values.data_ptr() for values in vectors]
-        self._library.row_gradients(_describe(logits, targets, scale), *pointers, torch.get_num_threads(), self.avx2)
+        described = _describe(logits, targets, scale, cap)
+        self._library.row_gradients(described, *pointers, torch.get_num_threads(), self.avx2)
 
 
 def _per_row(values: torch.Tensor, logits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -66,10 +71,10 @@ def _per_row(values: torch.Tensor, logits: torch.Tensor, dtype: torch.dtype) -> 
     return values.to("cpu", dtype).contiguous()
 
 
-def _describe(logits: torch.Tensor, targets: torch.Tensor, scale: float) -> _Logits:
+def _describe(logits: torch.Tensor, targets: torch.Tensor, scale: float, cap: float | None) -> _Logits:
     rows, columns = logits.shape
     assert logits.is_cpu
     assert logits.dtype in DTYPES
     assert logits.stride(1) == 1 or rows * columns == 0 or columns == 1
     bfloat16 = logits.dtype == torch.bfloat16
-    return _Logits(logits.data_ptr(), rows, columns, logits.stride(0), targets.data_ptr(), scale, bfloat16)
+    return _Logits(logits.data_ptr(), rows, columns, logits.stride(0), targets.data_ptr(), scale, cap or 0.0, bfloat16)

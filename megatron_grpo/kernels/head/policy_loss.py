@@ -1,5 +1,6 @@
 """The fused head: projection, log-probs, entropy, loss and both gradients in three GEMMs."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -47,6 +48,7 @@ def fused_linear_policy_loss(
     kernels: KernelName = "auto",
     weight_grad: torch.Tensor | None = None,
     float32_logits: bool = False,
+    logit_cap: float | None = None,
 ) -> PolicyLossOutput:
     """The policy loss of `hidden` [T, H] under the output projection `weight` [V, H]. The rest are [T].
 
@@ -58,6 +60,7 @@ def fused_linear_policy_loss(
     With `weight_grad`, a float32 [V, H] buffer, this call adds the weight's gradient to it, unscaled, and
     backward reaches only `hidden`. That saves the memory and the time of a second [V, H] tensor.
     With `float32_logits`, the logits are not rounded to the dtype of `hidden`.
+    With `logit_cap`, they become logit_cap·tanh(logits / logit_cap) before the temperature divides them.
     """
     per_token = {
         "targets": targets,
@@ -67,7 +70,7 @@ def fused_linear_policy_loss(
         "ref_logprobs": ref_logprobs,
         "sampler_logprobs": sampler_logprobs,
     }
-    softmax = Softmax(temperature, vocab_size, group, chunk_tokens, kernels, float32_logits)
+    softmax = Softmax(temperature, vocab_size, group, chunk_tokens, kernels, float32_logits, logit_cap)
     _check_inputs(hidden, weight, targets, per_token, softmax)
     if objective not in ("clip", "cispo") or kl_estimator not in ("k1", "k2", "k3"):
         raise ValueError(f"unknown objective {objective!r} or kl_estimator {kl_estimator!r}")
@@ -109,6 +112,8 @@ def _check_inputs(
             raise ValueError(f"{name} must have shape [{len(hidden)}], got {list(values.shape)}")
     if not softmax.temperature > 0:
         raise ValueError(f"temperature must be above 0, got {softmax.temperature}")
+    if softmax.logit_cap is not None and not 0 < softmax.logit_cap < math.inf:
+        raise ValueError(f"logit_cap must be a number above 0, got {softmax.logit_cap}")
     if softmax.chunk_tokens is not None and softmax.chunk_tokens < 1:
         raise ValueError(f"chunk_tokens must be at least 1, got {softmax.chunk_tokens}")
     if targets.is_floating_point():

@@ -3,28 +3,36 @@
 import torch
 import torch.nn.functional as F
 
+from megatron_grpo.kernels.head.rows import cap_
+
 _BLOCK = 128  # divides the usual vocabulary sizes
 _SORTED_ROWS = 64  # at a time, as sorting takes over 20 bytes for each logit
 
 
-def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor) -> torch.Tensor:
-    """For each row, the token at which the running sum of softmax(scale·logits) passes its float64 uniform."""
-    return _invert_cdf(_probabilities(logits, scale), uniforms)[:, 0]
+def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor, cap: float | None = None) -> torch.Tensor:
+    """For each row, the token at which the running sum of softmax(scale·capped logits) passes its float64 uniform."""
+    return _invert_cdf(_probabilities(logits, scale, cap), uniforms)[:, 0]
 
 
 def sample_likeliest(
-    logits: torch.Tensor, scale: float, uniforms: torch.Tensor, top_k: int | None, top_p: float
+    logits: torch.Tensor,
+    scale: float,
+    uniforms: torch.Tensor,
+    top_k: int | None,
+    top_p: float,
+    cap: float | None = None,
 ) -> torch.Tensor:
     """Sample among the `top_k` likeliest tokens, and of those among the fewest that make up `top_p` of them."""
     tokens = []
     for rows, fractions in zip(logits.split(_SORTED_ROWS), uniforms.split(_SORTED_ROWS), strict=True):
-        shares, candidates = _probabilities(rows, scale).topk(min(top_k or rows.shape[1], rows.shape[1]), 1)
+        shares, candidates = _probabilities(rows, scale, cap).topk(min(top_k or rows.shape[1], rows.shape[1]), 1)
         shares *= shares.cumsum(1) - shares < top_p * shares.sum(1, keepdim=True)
         tokens.append(candidates.gather(1, _invert_cdf(shares, fractions))[:, 0])
     return torch.cat(tokens)
 
 
-def _probabilities(logits: torch.Tensor, scale: float) -> torch.Tensor:
+def _probabilities(logits: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
+    logits = cap_(logits.to(torch.float32, copy=True), cap) if cap else logits
     return (logits if scale == 1 else logits.float() * scale).softmax(1, torch.float32)
 
 

@@ -1,6 +1,6 @@
 """Log-probs and their gradient from Transformer Engine's vocabulary-parallel cross-entropy.
 
-It is the function behind Megatron's `te_parallel_cross_entropy`. It knows no temperature, padding or entropy,
+It is the function behind Megatron's `te_parallel_cross_entropy`. It knows no temperature, cap, padding or entropy,
 so it gets a scaled and padded float32 copy of the logits, and the entropy stays with the row kernels.
 """
 
@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from transformer_engine.pytorch.cross_entropy import parallel_cross_entropy
+
+from megatron_grpo.kernels.head.rows import cap_, cap_slopes
 
 _PADDING = -1e30  # a shard of nothing but −inf would give NaN
 # ignore_idx and is_cg_capturable, by position as 2.9 takes no keywords. Without the second, older versions read the
@@ -23,8 +25,8 @@ class CrossEntropy:
     def __init__(self, row_gradients_: Callable[..., None], group: dist.ProcessGroup | None, shard_rows: int) -> None:
         self._row_gradients, self._group, self._shard_rows = row_gradients_, group, shard_rows
 
-    def logprobs(self, logits: torch.Tensor, targets: torch.Tensor, scale: float) -> torch.Tensor:
-        return -self._losses(self._padded(logits, scale), targets)
+    def logprobs(self, logits: torch.Tensor, targets: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
+        return -self._losses(self._padded(logits, scale, cap), targets)
 
     def row_gradients_(
         self,
@@ -35,20 +37,24 @@ class CrossEntropy:
         entropy: torch.Tensor,
         grad_logprobs: torch.Tensor,
         grad_entropy: torch.Tensor | None,
+        cap: float | None,
     ) -> None:
-        padded = self._padded(logits, scale).requires_grad_()
+        padded = self._padded(logits, scale, cap).requires_grad_()
         with torch.enable_grad():
             (gradient,) = torch.autograd.grad(self._losses(padded, targets), padded, grad_logprobs * -scale)
         gradient = gradient[0, :, : logits.shape[1]]
+        if cap:
+            gradient *= cap_slopes(cap_(logits.to(torch.float32, copy=True), cap), cap)
         if grad_entropy is None:
             logits.copy_(gradient)
         else:
-            self._row_gradients(logits, targets, scale, logsumexp, entropy, torch.zeros_like(entropy), grad_entropy)
+            zeros = torch.zeros_like(entropy)
+            self._row_gradients(logits, targets, scale, logsumexp, entropy, zeros, grad_entropy, cap)
             logits.add_(gradient)
 
-    def _padded(self, logits: torch.Tensor, scale: float) -> torch.Tensor:
+    def _padded(self, logits: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
         padded = logits.new_empty(1, len(logits), self._shard_rows, dtype=torch.float32)
-        padded[0, :, : logits.shape[1]].copy_(logits).mul_(scale)
+        cap_(padded[0, :, : logits.shape[1]].copy_(logits), cap).mul_(scale)
         padded[0, :, logits.shape[1] :] = _PADDING
         return padded
 

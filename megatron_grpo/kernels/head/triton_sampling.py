@@ -4,14 +4,16 @@ import torch
 import triton
 import triton.language as tl
 
+from megatron_grpo.kernels.head.triton_rows import load_capped
+
 _BLOCK = 4096
 
 
-def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor) -> torch.Tensor:
+def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor, cap: float | None = None) -> torch.Tensor:
     rows, width = logits.shape
     blocks = triton.cdiv(width, _BLOCK)
     sums, tokens = logits.new_empty(rows, blocks, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int64)
-    options = {"BLOCK": _BLOCK, "num_warps": 8}
+    options = {"CAP": cap, "BLOCK": _BLOCK, "num_warps": 8}
     with torch.cuda.device_of(logits):
         block_sums_kernel[(rows, blocks)](logits.contiguous(), sums, float(scale), width, **options)
         choose_kernel[(rows,)](
@@ -21,9 +23,11 @@ def sample(logits: torch.Tensor, scale: float, uniforms: torch.Tensor) -> torch.
 
 
 @triton.jit
-def _scaled(row: tl.tensor, block: tl.tensor, scale: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _scaled(
+    row: tl.tensor, block: tl.tensor, scale: float, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     columns = block * BLOCK + tl.arange(0, BLOCK)
-    return tl.where(columns < WIDTH, tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32) * scale, -float("inf"))
+    return tl.where(columns < WIDTH, load_capped(row + columns, columns < WIDTH, CAP) * scale, -float("inf"))
 
 
 @triton.jit
@@ -45,11 +49,11 @@ def _locate(logits: tl.tensor, fraction: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit
 def block_sums_kernel(
-    logits: tl.tensor, sums: tl.tensor, scale: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, sums: tl.tensor, scale: float, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """One program takes the log-sum-exp of one block of one row."""
     row = tl.program_id(0).to(tl.int64)
-    scaled = _scaled(logits + row * WIDTH, tl.program_id(1), scale, WIDTH, BLOCK)
+    scaled = _scaled(logits + row * WIDTH, tl.program_id(1), scale, WIDTH, CAP, BLOCK)
     peak = _peak(scaled)
     tl.store(sums + row * tl.num_programs(1) + tl.program_id(1), peak + tl.log(tl.sum(tl.exp(scaled - peak), 0)))
 
@@ -63,11 +67,12 @@ def choose_kernel(
     scale: float,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
+    CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, blocks, count = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS), (WIDTH + BLOCK - 1) // BLOCK
     block, within = _locate(
         tl.load(sums + row * count + blocks, blocks < count, -float("inf")), tl.load(uniforms + row)
     )
-    offset, _ = _locate(_scaled(logits + row * WIDTH, block, scale, WIDTH, BLOCK), within)
+    offset, _ = _locate(_scaled(logits + row * WIDTH, block, scale, WIDTH, CAP, BLOCK), within)
     tl.store(tokens + row, (block * BLOCK + offset).to(tl.int64))

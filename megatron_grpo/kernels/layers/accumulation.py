@@ -31,6 +31,11 @@ def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, g
     return _GroupedLinear.apply(rows, weight, unstack, grouping)
 
 
+def look_up(ids: torch.Tensor, weight: torch.Tensor, fixed_id: int | None) -> torch.Tensor:
+    """Return the weight's rows. That of `fixed_id` gets no gradient, like an embedding's `padding_idx`."""
+    return _LookUp.apply(ids, weight, fixed_id)
+
+
 def add_to_columns(
     output: torch.Tensor,
     inputs: Sequence[torch.Tensor],
@@ -98,6 +103,20 @@ class _GroupedLinear(torch.autograd.Function):
             return grad_rows, None, None, None
         grouping.kernels.add_grouped_product_(unstack(gradient_buffer(weight)), grad, rows, grouping.ends)
         return grad_rows, _already_added(weight), None, None
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: torch.Tensor, weight: torch.Tensor, fixed_id: int | None) -> torch.Tensor:
+        ctx.others = ids, weight, fixed_id
+        return weight.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        ids, weight, fixed_id = ctx.others
+        grad = grad if fixed_id is None else grad.masked_fill((ids == fixed_id)[:, None], 0)
+        gradient_buffer(weight).index_add_(0, ids, grad.float())
+        return None, _already_added(weight), None
 
 
 class _AddToColumns(torch.autograd.Function):

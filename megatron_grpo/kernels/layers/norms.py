@@ -26,6 +26,7 @@ class HeadNorms(NamedTuple):
     norm: Norm
     query_weight: torch.Tensor
     key_weight: torch.Tensor
+    values: bool = False  # they are normed too, without a weight
 
 
 class CacheDestination(NamedTuple):
@@ -50,13 +51,14 @@ def rotate_heads(
     norms: HeadNorms | None,
     destination: CacheDestination | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Norm and rotate the queries and keys of [rows, queries and keys and values, dim].
+    """Norm and rotate the queries and keys of [rows, queries and keys and values, dim]. `kv_heads` may be 0.
 
     Returns the queries, and the keys beside the values: as a new tensor, or in the destination's cache.
     """
     query, key, value = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norms:
         query, key = _normed(query, norms.query_weight, norms.norm), _normed(key, norms.key_weight, norms.norm)
+        value = F.rms_norm(value.contiguous(), value.shape[2:], None, norms.norm.eps) if norms.values else value
     if rotation:
         turn = _Rotate.apply if torch.is_grad_enabled() else rotate
         query, key = turn(query, *rotation, 1), turn(key, *rotation, 1)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
-from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Norm, Rotation
+from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Rotation
 from megatron_grpo.kernels.layers.triton_norms import load_scales
 
 _TILE = 1024  # numbers in the widest piece of a program's heads
@@ -24,33 +24,33 @@ def rotate_heads(
     norms: HeadNorms | None,
     destination: CacheDestination | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    norm, *weights = norms or (None, None, None)
+    weights = [norms.query_weight, norms.key_weight] if norms else [None, None]
+    options = _options(heads.shape, kv_heads, rotation, norms)
     if destination:
-        return _forward(heads.contiguous(), weights, kv_heads, rotation, norm, destination)
-    return _RotateHeads.apply(heads.contiguous(), *weights, kv_heads, rotation, norm)
+        return _forward(heads.contiguous(), weights, rotation, options, destination)
+    return _RotateHeads.apply(heads.contiguous(), *weights, rotation, options)
 
 
-def _options(shape: torch.Size, kv_heads: int, rotation: Rotation | None, norm: Norm | None) -> dict[str, Any]:
-    _, count, dim = shape
+def _options(shape: torch.Size, kv_heads: int, rotation: Rotation | None, norms: HeadNorms | None) -> dict[str, Any]:
+    (_, count, dim), norm = shape, norms.norm if norms else None
     half = rotation.cos.shape[1] if rotation else dim // 2
     pairs, kept = triton.next_power_of_2(half), triton.next_power_of_2(max(dim - 2 * half, 1))
     sizes = {"HEADS": count - 2 * kv_heads, "KV": kv_heads, "DIM": dim, "HALF": half, "PAIRS": pairs, "KEPT": kept}
     sizes["BLOCK"] = min(max(_TILE // max(pairs, kept), 1), 16)
+    sizes["VALUES"] = bool(norms and norms.values)
     return sizes | {"eps": norm.eps if norm else 0.0, "CENTERED": bool(norm and norm.centered), "num_warps": 4}
 
 
 def _forward(
     heads: torch.Tensor,
     weights: list[Any],
-    kv_heads: int,
     rotation: Rotation | None,
-    norm: Norm | None,
+    options: dict[str, Any],
     destination: CacheDestination | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    rows, count, dim = heads.shape
+    (rows, count, dim), kv_heads = heads.shape, options["KV"]
     query = heads.new_empty(rows, count - 2 * kv_heads, dim)
     entries, slots = destination or (heads.new_empty(rows, 2 * kv_heads, dim), None)
-    options = _options(heads.shape, kv_heads, rotation, norm)
     with torch.cuda.device_of(heads):
         rotate_kernel[(rows, triton.cdiv(count, options["BLOCK"]))](
             *(heads, *weights, *(rotation or (None, None)), query, entries, slots),
@@ -67,31 +67,31 @@ class _RotateHeads(torch.autograd.Function):
         heads: torch.Tensor,
         query_weight: torch.Tensor | None,
         key_weight: torch.Tensor | None,
-        kv_heads: int,
         rotation: Rotation | None,
-        norm: Norm | None,
+        options: dict[str, Any],
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.save_for_backward(heads if norm else None, query_weight, key_weight)
-        ctx.others = heads.shape, kv_heads, rotation, norm
-        return _forward(heads, [query_weight, key_weight], kv_heads, rotation, norm, None)
+        ctx.save_for_backward(None if query_weight is None else heads, query_weight, key_weight)
+        ctx.others = heads.shape, rotation, options
+        return _forward(heads, [query_weight, key_weight], rotation, options, None)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_query: torch.Tensor, grad_entries: torch.Tensor) -> Any:
-        (rows, count, dim), kv_heads, rotation, norm = ctx.others
-        grad, programs = grad_query.new_empty(rows, count, dim), min(rows, _PROGRAMS) if norm else rows
-        partial = grad.new_empty(programs, count, dim, dtype=torch.float32) if norm else None
-        options = _options(*ctx.others)
+        (rows, count, dim), rotation, options = ctx.others
+        saved, kv_heads = ctx.saved_tensors, options["KV"]
+        is_normed = saved[0] is not None
+        grad, programs = grad_query.new_empty(rows, count, dim), min(rows, _PROGRAMS) if is_normed else rows
+        partial = grad.new_empty(programs, count, dim, dtype=torch.float32) if is_normed else None
         with torch.cuda.device_of(grad):
             rotate_gradients_kernel[(programs, triton.cdiv(count, options["BLOCK"]))](
-                *(*ctx.saved_tensors, *(rotation or (None, None)), grad_query.contiguous(), grad_entries.contiguous()),
+                *(*saved, *(rotation or (None, None)), grad_query.contiguous(), grad_entries.contiguous()),
                 *(grad, partial, rows),
                 **options,
             )
         if partial is None:
-            return grad, None, None, None, None, None
+            return grad, None, None, None, None
         by_head = partial.sum(0).split_with_sizes([count - 2 * kv_heads, kv_heads, kv_heads])
-        return grad, *(each.sum(0).to(grad.dtype) for each in by_head[:2]), None, None, None
+        return grad, *(each.sum(0).to(grad.dtype) for each in by_head[:2]), None, None
 
 
 @triton.jit
@@ -187,6 +187,7 @@ def rotate_kernel(
     slots: tl.tensor,
     eps: float,
     CENTERED: tl.constexpr,
+    VALUES: tl.constexpr,
     HEADS: tl.constexpr,
     KV: tl.constexpr,
     DIM: tl.constexpr,
@@ -195,7 +196,7 @@ def rotate_kernel(
     PAIRS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> None:
-    """One program takes some heads of one row. Values pass through as they are."""
+    """One program takes some heads of one row. Values pass through as they are, or with VALUES only normed."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     live, is_query = head < HEADS + 2 * KV, head < HEADS
     given = _load(heads + (row * (HEADS + 2 * KV) + head) * DIM, live, DIM, HALF, PAIRS, KEPT)
@@ -203,7 +204,10 @@ def rotate_kernel(
     if query_weight is not None:
         inverse = tl.rsqrt(_mean(_times(given, given), DIM) + eps)
         scales = _scales(query_weight, key_weight, is_query, CENTERED, DIM, HALF, PAIRS, KEPT)
-        pieces = _times(_times(given, (inverse, inverse, inverse)), scales)
+        normed = _times(given, (inverse, inverse, inverse))
+        pieces = _times(normed, scales)
+        if VALUES:
+            given = normed
     if cos is not None:
         pieces = _rotated(pieces, cos + row * HALF, sin + row * HALF, 1.0, HALF)
     pieces = _choose(head < HEADS + KV, pieces, given)
@@ -226,6 +230,7 @@ def rotate_gradients_kernel(
     rows: int,
     eps: float,
     CENTERED: tl.constexpr,
+    VALUES: tl.constexpr,
     HEADS: tl.constexpr,
     KV: tl.constexpr,
     DIM: tl.constexpr,
@@ -250,17 +255,19 @@ def rotate_gradients_kernel(
         if cos is not None:
             pull = _rotated(pull, cos + row * HALF, sin + row * HALF, -1.0, HALF)
         if query_weight is not None:
-            x = _load(heads + at, head < HEADS + KV, DIM, HALF, PAIRS, KEPT)
+            x = _load(heads + at, live if VALUES else head < HEADS + KV, DIM, HALF, PAIRS, KEPT)
             inverse = tl.rsqrt(_mean(_times(x, x), DIM) + eps)
             x = _times(x, (inverse, inverse, inverse))
             low_sums += pull[0] * x[0]
             high_sums += pull[1] * x[1]
             rest_sums += pull[2] * x[2]
             pull = _times(pull, _scales(query_weight, key_weight, is_query, CENTERED, DIM, HALF, PAIRS, KEPT))
+            if VALUES:
+                pull = _choose(head < HEADS + KV, pull, given)
             along = _mean(_times(pull, x), DIM)
             pull = pull[0] - x[0] * along, pull[1] - x[1] * along, pull[2] - x[2] * along
             pull = _times(pull, (inverse, inverse, inverse))
-        _store(grads + at, live, _choose(head < HEADS + KV, pull, given), DIM, HALF)
+        _store(grads + at, live, pull if VALUES else _choose(head < HEADS + KV, pull, given), DIM, HALF)
     if partial is not None:
         target = partial + (tl.program_id(0) * (HEADS + 2 * KV) + head) * DIM
         _store(target, live, (low_sums, high_sums, rest_sums), DIM, HALF)

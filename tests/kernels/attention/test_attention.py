@@ -108,6 +108,11 @@ def test_random_forests_on_every_context_rank(kernels, seed, dtype):
 
 
 @both_dtypes
+def test_heads_of_512(kernels, dtype):
+    assert_matches(kernels, packed([(40, [3, 20])]), 8, 1, 512, dtype)
+
+
+@both_dtypes
 def test_a_filler(kernels, dtype):
     assert_matches(kernels, packed([]), 4, 2, 16, dtype)
 
@@ -211,6 +216,7 @@ def decode(kernels, query, entries, spans, window, sinks, sharing):
         (6, 1, 128, None, False, torch.bfloat16),
         (4, 2, 24, None, True, torch.bfloat16),
         (2, 1, 256, None, False, torch.bfloat16),
+        pytest.param(2, 1, 512, None, False, torch.bfloat16, marks=pytest.mark.sweep),
         (2, 1, 64, 70, True, torch.bfloat16),
     ],
     ids=str,

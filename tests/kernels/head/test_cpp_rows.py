@@ -9,6 +9,7 @@ import torch
 from megatron_grpo.kernels.choice import KernelsUnavailable, choose_kernels
 from megatron_grpo.kernels.head import cpp_rows, rows
 from megatron_grpo.kernels.head.cpp_rows import CppRows
+from tests.support.head import capped
 
 
 @pytest.fixture(params=[True, False], ids=["best", "portable"])
@@ -18,20 +19,22 @@ def kernels(request):
     return kernels
 
 
-def assert_rows_match(kernels, logits, targets, scale=1.0, with_entropy=True):
+def assert_rows_match(kernels, logits, targets, scale=1.0, with_entropy=True, cap=None):
     leaf = logits.double().requires_grad_()
-    z = leaf * scale
+    z = capped(leaf, cap) * scale
     shifted = z - z.amax(1, keepdim=True)
     chosen = (z * (torch.arange(z.shape[1]) == targets[:, None])).sum(1)
     expected = torch.stack([z.amax(1), shifted.exp().sum(1), (shifted.exp() * shifted).sum(1), chosen])
-    slack = 3e-7 * max(4, z.abs().max().item())  # float32 rounds z before anything else
-    statistics = kernels.row_statistics(logits, targets, scale)
+    slack = 3e-7 * max(30 if cap else 4, z.abs().max().item())  # float32 rounds z before anything else
+    statistics = kernels.row_statistics(logits, targets, scale, cap)
+    if cap:  # it crowds a row, so the moment's small terms are all rounding. Only its mean counts, in the entropy
+        statistics[2], expected[2] = statistics[2] / statistics[1], expected[2] / expected[1]
     torch.testing.assert_close(statistics.double(), expected, rtol=slack, atol=slack)
 
     logsumexp, entropy = z.logsumexp(1), -(z.softmax(1) * z.log_softmax(1)).sum(1)
     pull, push = torch.randn(len(z), 2).T
     (pull * (chosen - logsumexp) + push * entropy * with_entropy).sum().backward()
-    kernels.row_gradients_(logits, targets, scale, logsumexp, entropy, pull, push if with_entropy else None)
+    kernels.row_gradients_(logits, targets, scale, logsumexp, entropy, pull, push if with_entropy else None, cap)
     rounding = torch.finfo(logits.dtype).eps / 2
     torch.testing.assert_close(logits.double(), leaf.grad, rtol=rounding + slack, atol=slack)
 
@@ -45,8 +48,9 @@ def test_random_shapes_and_strides(kernels):
         whole = (torch.randn(count, width + 2 * margin) * draw.choice((0.1, 4, 30)) + draw.choice((0, -40))).to(dtype)
         columns, before = slice(margin, margin + width), whole.clone()
         targets = torch.randint(-width // 4 - 1, width * 5 // 4 + 1, (count,))  # some on other shards
+        cap = (None, 30.0, None, 2.5, None)[seed % 5]
         targets[0] = draw.choice((0, width - 1, width, -1))
-        assert_rows_match(kernels, whole[:, columns], targets, draw.choice((1, 0.6, 1.7)), draw.random() < 0.5)
+        assert_rows_match(kernels, whole[:, columns], targets, draw.choice((1, 0.6, 1.7)), draw.random() < 0.5, cap)
         before[:, columns] = whole[:, columns]
         assert torch.equal(whole, before), "it wrote outside the logits"
 

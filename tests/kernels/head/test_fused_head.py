@@ -29,7 +29,8 @@ def test_random_shapes_and_settings_match_float64(seed):
         "kl_estimator": draw.choice(("k1", "k2", "k3")),
         "entropy_coef": draw.choice((0.0, 0.1)),
     }
-    leaves, logprobs, entropy = exact(hidden, weight, targets, temperature)
+    cap = (None, 1.5, None)[seed % 3]
+    leaves, logprobs, entropy = exact(hidden, weight, targets, temperature, cap)
     torch.manual_seed(seed)
     old, ref = (logprobs.detach() + 0.4 * torch.randn(len(targets)) for _ in range(2))
     losses = oracle.token_losses(logprobs, entropy, advantages.double(), old, ref, None, oracle.DEFAULTS | settings)
@@ -38,6 +39,7 @@ def test_random_shapes_and_settings_match_float64(seed):
         old_logprobs=old,
         ref_logprobs=ref,
         temperature=temperature,
+        logit_cap=cap,
         chunk_tokens=draw.choice((1, 7, None)),
         **settings,
     )
@@ -59,9 +61,10 @@ def test_other_dtypes(dtype, limit):
     assert_gradients_close((hidden, weight), leaves, limit)
 
 
-def test_the_recomputing_path_passes_gradcheck():
+@pytest.mark.parametrize("cap", [None, 0.8])
+def test_the_recomputing_path_passes_gradcheck(cap):
     hidden, weight, targets, _, _ = inputs(5, 3, 8, dtype=torch.float64)
-    softmax = Softmax(temperature=0.7, vocab_size=7, chunk_tokens=2)
+    softmax = Softmax(temperature=0.7, vocab_size=7, chunk_tokens=2, logit_cap=cap)
     assert torch.autograd.gradcheck(lambda h, w: fused_linear_logprobs(h, w, targets % 7, softmax), (hidden, weight))
 
 
@@ -142,6 +145,7 @@ def test_vocabulary_parallel_gradient():
         ({"weight": torch.ones(11, 5)}, "expected hidden"),
         ({"weight": torch.ones(11, 4).double()}, "but weight is"),
         ({"temperature": 0.0}, "temperature"),
+        ({"logit_cap": 0.0}, "logit_cap must be a number above 0"),
         ({"kl_coef": 0.1}, "needs ref_logprobs"),
         ({"objective": "gspo"}, "unknown objective"),
         ({"vocab_size": 12}, "vocab_size"),

@@ -15,7 +15,7 @@ from megatron_grpo.kernels.head.chunks import Softmax, fused_linear_logprobs
 from megatron_grpo.kernels.head.token_loss import LossInputs, LossSettings, token_loss
 from tests.support import oracle
 from tests.support.gpu import DEVICE
-from tests.support.head import assert_gradients_close, exact, inputs
+from tests.support.head import assert_gradients_close, capped, exact, inputs
 from tests.support.sweep import swept_after
 
 pytestmark = pytest.mark.triton
@@ -26,23 +26,24 @@ def kernels():
     return choose_kernels("triton", DEVICE, torch.float32)
 
 
-def assert_rows_match(kernels, logits, targets, scale=1.0, with_entropy=True):
+def assert_rows_match(kernels, logits, targets, scale=1.0, with_entropy=True, cap=None):
     z = logits.double().requires_grad_()
-    scaled = z * scale
+    scaled = capped(z, cap) * scale
     peak, logsumexp = scaled.amax(1, keepdim=True), scaled.logsumexp(1)
     one_hot = torch.arange(logits.shape[1], device=DEVICE) == targets[:, None]
     chosen, shifted = (scaled * one_hot).sum(1), scaled - peak
     expected = torch.stack([peak[:, 0], shifted.exp().sum(1), (shifted.exp() * shifted).sum(1), chosen])
-    slack = 1e-6 * max(10, scaled.abs().max().item())  # float32 rounds z before anything else
-    torch.testing.assert_close(
-        kernels.row_statistics(logits, targets, scale).double(), expected, rtol=slack, atol=slack
-    )
+    slack = 1e-6 * max(30 if cap else 10, scaled.abs().max().item())  # float32 rounds z before anything else
+    statistics = kernels.row_statistics(logits, targets, scale, cap).double()
+    if cap:  # it crowds a row, so the moment's small terms are all rounding. Only its mean counts, in the entropy
+        statistics[2], expected[2] = statistics[2] / statistics[1], expected[2] / expected[1]
+    torch.testing.assert_close(statistics, expected, rtol=slack, atol=slack)
 
     entropy = -(scaled.softmax(1) * scaled.log_softmax(1)).sum(1)
     pull, push = torch.randn(len(logits), 2, device=DEVICE).T  # not contiguous
     (pull * (chosen - logsumexp) + push * entropy * with_entropy).sum().backward()
     saved = logsumexp.detach().float(), entropy.detach().float()
-    kernels.row_gradients_(logits, targets, scale, *saved, pull, push if with_entropy else None)
+    kernels.row_gradients_(logits, targets, scale, *saved, pull, push if with_entropy else None, cap)
     rounding = torch.finfo(logits.dtype).eps  # a whole unit, because the interpreter truncates
     torch.testing.assert_close(logits.double(), z.grad, rtol=rounding + slack, atol=slack / 4)
 
@@ -58,8 +59,9 @@ def test_rows_of_random_shapes_and_strides(kernels, seed):
     whole = whole.to(dtype)
     columns, before = slice(margin, margin + width * step, step), whole.clone()
     targets = torch.randint(-width // 4 - 1, width * 5 // 4 + 1, (rows,), device=DEVICE)  # some on other shards
+    cap = (None, 30.0, None, 2.5, None)[seed % 5]
     targets[0] = draw.choice((0, width - 1, width, -1))
-    assert_rows_match(kernels, whole[:, columns], targets, draw.choice((1, 0.6, 1.7)), seed // 12 == 0)
+    assert_rows_match(kernels, whole[:, columns], targets, draw.choice((1, 0.6, 1.7)), seed // 12 == 0, cap)
     before[:, columns] = whole[:, columns]
     assert torch.equal(whole, before), "it wrote outside the logits"
 

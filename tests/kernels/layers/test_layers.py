@@ -82,22 +82,36 @@ def test_the_residual_add_and_its_norm(kernels, dtype, shape, centered):
     assert torch.equal(kernels.add_norm(summed[-1:], None, weight, norm)[1], normed[-1:])
 
 
-@pytest.mark.parametrize("norm", [None, Norm(1e-2), Norm(1e-6, centered=True)], ids=["plain", "normed", "centered"])
+@pytest.mark.parametrize(
+    ("norm", "values"),
+    [(None, False), (Norm(1e-2), False), (Norm(1e-6, centered=True), False), (Norm(1e-2), True)],
+    ids=["plain", "normed", "centered", "with values"],
+)
 @pytest.mark.parametrize(
     ("rows", "heads", "kv_heads", "dim", "turned"),
-    [(5, 19, 1, 128, 128), (3, 4, 2, 256, 64), (MANY, 2, 2, 24, 24), (3, 6, 3, 13, 6), (2, 4, 2, 16, 0)],
+    [
+        (5, 19, 1, 128, 128),
+        (3, 4, 2, 256, 64),
+        (MANY, 2, 2, 24, 24),
+        (3, 6, 3, 13, 6),
+        (2, 4, 2, 16, 0),
+        (2, 3, 0, 512, 512),
+    ],
 )
-def test_heads_are_normed_and_turned_as_by_transformers(kernels, dtype, rows, heads, kv_heads, dim, turned, norm):
+def test_heads_are_normed_and_turned_as_by_transformers(
+    kernels, dtype, rows, heads, kv_heads, dim, turned, norm, values
+):
     angles = random_tensor(rows, turned // 2, dtype=torch.float32) * 100
     rotation = Rotation(1.3 * angles.cos(), 1.3 * angles.sin()) if turned else None
 
     def ours(joined, *weights, destination=None):
-        return kernels.rotate_heads(joined, kv_heads, rotation, norm and HeadNorms(norm, *weights), destination)
+        return kernels.rotate_heads(joined, kv_heads, rotation, norm and HeadNorms(norm, *weights, values), destination)
 
     def exact(joined, *weights):
         *turning, value = joined.split([heads, kv_heads, kv_heads], 1)
         if norm:
             turning = [exact_norm(x, weight, norm) for x, weight in zip(turning, weights, strict=True)]
+            value = exact_norm(value, 1, norm) if values else value
         if rotation:
             turns = apply_rotary_pos_emb(
                 *(x[..., :turned] for x in turning), *(x.double().repeat(1, 2) for x in rotation)
@@ -166,6 +180,12 @@ def test_sampling_inverts_the_float64_distribution(kernels, dtype, vocabulary, s
     assert ((ends - shares[tokens] - 1e-6 <= uniforms) & (uniforms <= ends + 1e-6)).all()
     assert shares[tokens].all()
     assert 0 <= kernels.sample(logits[None] * torch.nan, scale, uniforms[2:3]) < vocabulary
+
+
+def test_sampling_caps_the_logits_before_it_scales_them(kernels, dtype):
+    logits, uniforms = 9 * random_tensor(50, dtype=dtype), torch.rand(64, dtype=torch.float64, device=DEVICE)
+    ends = (4 * (logits.double() / 4).tanh() * 0.6).softmax(0).cumsum(0)
+    assert torch.equal(kernels.sample(logits.expand(64, -1), 0.6, uniforms, 4.0), torch.searchsorted(ends, uniforms))
 
 
 def gemma(x):

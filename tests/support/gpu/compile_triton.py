@@ -50,11 +50,11 @@ class CompileOnly:
         return launch
 
 
-def call_rows(dtype, width, tokens=slice(2), entropy=True):
+def call_rows(dtype, width, tokens=slice(2), entropy=True, cap=None):
     values, targets = torch.zeros(64)[tokens], torch.zeros(64, dtype=torch.int64)[tokens]
     logits = torch.empty(len(values), width, dtype=dtype)
-    triton_rows.row_statistics(logits, targets, 1)
-    triton_rows.row_gradients_(logits, targets, 1, values, values, values, values if entropy else None)
+    triton_rows.row_statistics(logits, targets, 1, cap)
+    triton_rows.row_gradients_(logits, targets, 1, values, values, values, values if entropy else None, cap)
 
 
 def call_loss(settings, inputs, tokens=slice(2)):
@@ -73,13 +73,14 @@ def call_layers(dtype, tokens, heads=32, hidden=2048, width=768, experts=128):
         stream, weight = empty(tokens, *shape).requires_grad_(), empty(shape[-1]).requires_grad_()
         for update in (None, stream):
             backward(*triton_norms.add_norm(stream, update, weight, Norm(1e-6)))
-    for dim, turned, norm in ((128, 64, Norm(1e-6)), (128, 64, None), (256, 32, Norm(1e-6, centered=True))):
+    norms = Norm(1e-6), None, Norm(1e-6, centered=True), Norm(1e-6)
+    for dim, turned, norm in zip((128, 128, 256, 512), (64, 64, 32, 256), norms, strict=True):
         rotation = Rotation(*[empty(tokens, turned, dtype=torch.float32)] * 2)
         arguments = (
             empty(tokens, heads + 8, dim).requires_grad_(),
             4,
             rotation,
-            norm and HeadNorms(norm, *empty(2, dim)),
+            norm and HeadNorms(norm, *empty(2, dim), values=dim == 512),
         )
         backward(*triton_heads.rotate_heads(*arguments))
         triton_heads.rotate_heads(*arguments, CacheDestination(empty(9, 8, dim), empty(tokens, dtype=torch.int64)))
@@ -88,6 +89,7 @@ def call_layers(dtype, tokens, heads=32, hidden=2048, width=768, experts=128):
     step = Tokens(empty(tokens, 16, 128), empty(tokens, 16, 128), empty(tokens, 32, 128), rates, rates)
     triton_delta.delta_step_(step, empty(2, 32, 128, 128, dtype=torch.float32), lanes)
     triton_sampling.sample(empty(tokens, 151_936), 0.7, empty(tokens, dtype=torch.float64))
+    triton_sampling.sample(empty(tokens, 262_144), 0.7, empty(tokens, dtype=torch.float64), 30.0)
     gpt_oss = Gating(1.702, limit=7.0, shift=1.0, interleaved=True)
     for each, gating in ((None, SWIGLU), (scales, SWIGLU), (None, GEGLU), (scales, gpt_oss)):
         triton_elementwise.swiglu(empty(tokens, 2 * width), each, gating)
@@ -110,22 +112,24 @@ def backward(*outputs):
     torch.autograd.backward(outputs, [torch.empty_like(each) for each in outputs])
 
 
-# Heads, KV heads, their width, the window, and whether there are sinks: Qwen3, gpt-oss, Gemma 3, Qwen2.5 and DeepSeek.
+# Heads, KV heads, their width, the window, and whether there are sinks.
+# They are of Qwen3, gpt-oss, Gemma 3, Gemma 4's full layers, Qwen2.5 and DeepSeek.
 ATTENTIONS = [
     (32, 8, 128, None, 0),
     (64, 8, 64, 128, 1),
     (8, 4, 256, None, 0),
+    (32, 4, 512, None, 0),
     (12, 2, 128, None, 0),
     (4, 4, 192, None, 0),
 ]
 
 
-def call_attention(dtype, tokens, heads, kv_heads, dim, window, has_sinks):
+def call_attention(dtype, tokens, heads, kv_heads, dim, window, has_sinks, blocks=()):
     query, entries = (
         torch.empty(tokens, count, dim, dtype=dtype, requires_grad=True) for count in (heads, 2 * kv_heads)
     )
     paths, sinks = (
-        Paths([Span(range(tokens), range(tokens))], query.device),
+        Paths([Span(range(tokens), range(tokens))], query.device, None, blocks),
         query.new_empty(heads) if has_sinks else None,
     )
     backward(triton_backward.attend(query, entries, paths, 0.1, window, sinks))
@@ -136,16 +140,17 @@ def call_attention(dtype, tokens, heads, kv_heads, dim, window, has_sinks):
 
 
 def check_attention(capability, kernels):
-    for shape in ATTENTIONS[: None if capability == 90 else 3]:
+    for shape in ATTENTIONS[: None if capability == 90 else 4]:
         call_attention(torch.bfloat16, 32, *shape)
     call_attention(torch.bfloat16, 4096, *ATTENTIONS[0])
+    call_attention(torch.bfloat16, 32, *ATTENTIONS[2], [range(3, 9)])
     counts = [len(kernel.variants) for kernel in kernels]
     for tokens in (3, 17):
         call_attention(torch.bfloat16, tokens, *ATTENTIONS[0])
     assert [len(kernel.variants) for kernel in kernels] == counts, "a kernel compiles again for other tokens"
     for compiled in (compiled for kernel in kernels for compiled in kernel.variants.values()):
         assert re.search(r"cp\.async\.cg", compiled.asm["ptx"]), f"{compiled.name}: its loads are not pipelined"
-        assert "mma" in compiled.asm["ptx"], f"{compiled.name}: tensor cores"
+        assert "mma." in compiled.asm["ptx"], f"{compiled.name}: tensor cores"
     if capability == 80:
         call_attention(torch.float32, 32, *ATTENTIONS[2])
     for kernel in kernels:
@@ -161,7 +166,7 @@ def check_layers(capability, kernels):
     for compiled in (compiled for kernel in kernels for compiled in kernel.variants.values()):
         ptx = compiled.asm["ptx"]
         assert re.search(r"ld\.global\S*\.v[24]\.b32|cp\.async\.cg", ptx), f"{compiled.name}: no wide load"
-        assert ("mma" in ptx) == bool(re.search("product|linear", compiled.name)), f"{compiled.name}: tensor cores"
+        assert ("mma." in ptx) == bool(re.search("product|linear", compiled.name)), f"{compiled.name}: tensor cores"
     if capability == 80:  # float32 is for checks, and not for speed
         call_layers(torch.float32, 32)
     for kernel in kernels:
@@ -203,6 +208,7 @@ def check_head(capability, statistics, gradients, loss):
         assert re.search(rf"{access}\.global\S*\.v4\.b32", compiled.asm["ptx"]), f"{compiled.name}: no 128-bit {access}"
 
     call_rows(torch.bfloat16, 50_257, entropy=False)
+    call_rows(torch.bfloat16, 262_144, cap=30.0)
     call_rows(torch.float32, 151_936, entropy=False)
     call_loss(LossSettings(dual_clip=3, kl_coef=0.1, entropy_coef=0.1), 5)
     call_loss(LossSettings("cispo", kl_coef=0.1, kl_estimator="k1" if capability == 80 else "k2"), 4)
