@@ -1,5 +1,6 @@
 """The records that pass between data, engines, rewards and the learner."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_grpo.images import PlacedImage, token_keys
+from megatron_grpo.images import Image, PlacedImage, token_keys
 
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
@@ -27,11 +28,30 @@ TURN_ADVANTAGES = "turn_advantages"  # what each token gains from the rewards of
 ROUTING = "routing"  # the sampler's `Choices`, for `router_replay: sampler`
 
 
+def as_messages(content: str | list[Message]) -> list[Message]:
+    """A text is a user's message."""
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
 class Demonstration(NamedTuple):
     """What SFT teaches the model to say."""
 
     completion: str | list[Message]  # it follows the prompt
     covers_prompt: bool = False  # the prompt's own assistant messages are taught too
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadImage(ABC):
+    """An image of a data set, which stays on disk until its row is drawn."""
+
+    digest: str  # of its content, or of its file's path
+    size: tuple[int, int]  # its width and height, by its header
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    def __deepcopy__(self, memo: object) -> "UnreadImage":
+        return self
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,8 @@ class Prompt:
     rendered: str | None = field(default=None, kw_only=True)  # the text that the model continued, once it is drawn
     source: str | None = field(default=None, kw_only=True)  # its name in `data.mixture`, or its evaluation set's
     demonstration: Demonstration | None = field(default=None, kw_only=True)  # only for SFT
+    # One for each `image_parts.MARK` in the content and then the demonstration. They are read when the row is drawn.
+    images: tuple[Image | UnreadImage, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

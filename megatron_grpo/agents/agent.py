@@ -86,7 +86,7 @@ class Agent:
         self, dialogue: Dialogue, process: Process, prompt: Prompt, occasion: Occasion
     ) -> tuple[Result | str, bytes | None]:
         codec, seconds = self.chat.codec, self.seconds
-        messages = codec.template.messages(prompt.content)
+        messages = codec.template.messages(prompt.content, prompt.images)
         messages = await process.ask("begin", dialogue.opening.seed, occasion, prompt, messages, seconds=seconds)
         loop = EpisodeLoop(dialogue, process, seconds, bool(self.config.environment), self._report_once)
         with suppress(LimitError):

@@ -7,6 +7,7 @@ from megatron_grpo.agents.conversation.dialogue import Dialogue
 from megatron_grpo.agents.conversation.history import tool_message
 from megatron_grpo.agents.processes.pool import Process, TimedOutError
 from megatron_grpo.agents.processes.program import ToolResult
+from megatron_grpo.chat.image_parts import IMAGES
 from megatron_grpo.chat.tools import Tool, function_of, tools_to_show
 from megatron_grpo.records import Message
 from megatron_grpo.rewards.workers.snapshots import ITEMS
@@ -40,6 +41,7 @@ class EpisodeLoop:
                 if result.has_failed:
                     self.dialogue.count_tool_failure()
                 message = tool_message(call, _error(result.text) if result.has_failed else result.text)
+                message |= {IMAGES: result.images} if result.images else {}
                 messages.append(message | {ITEMS: result.items} if result.items else message)
 
     async def exchange_texts(self, messages: list[Message], tools: list[Tool] | None) -> None:

@@ -63,7 +63,7 @@ class AgentPrograms:
         """By source. `contexts` has the most tokens of each one's conversations."""
         config, agents, endpoint = self._config, {}, None
         if any(agent.function for agent in config.agents.values()):
-            endpoint = self._stack.enter_context(closing(Endpoint(config.model.path, self._warns)))
+            endpoint = self._stack.enter_context(closing(Endpoint(config.model.path, self._warns, codec.sees_images)))
         parts = [
             (name, rows.select(span)) for rows in sampled for name, span in rows.spans.items() if name in self._first
         ]

@@ -1,9 +1,11 @@
-"""From an image file's bytes to its size and its pixels."""
+"""Between an image file's bytes, and its size and pixels."""
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.images import Image
@@ -12,16 +14,66 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_PIXELS = 80_000_000
+MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")  # how PNG, JPEG, GIF and WebP files begin
 
 Size = tuple[int, int]  # width and height
+
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
+_SIZES: "WeakKeyDictionary[Image, Size]" = WeakKeyDictionary()
 
 
 def decode(image: Image) -> "PIL.Image.Image":
     """Upright and in RGB, as transformers' `load_image` gives it."""
+    with _opened(io.BytesIO(image.data)) as picture:
+        return upright(picture)
+
+
+def upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     from PIL import ImageOps
 
+    _check_size(picture)
+    return ImageOps.exif_transpose(picture).convert("RGB")
+
+
+def decoded_size(image: Image) -> Size:
+    """The first call for an image decodes it, and so refuses a damaged one."""
+    if image not in _SIZES:
+        _SIZES[image] = decode(image).size
+    return _SIZES[image]
+
+
+def header_size(file: IO[bytes]) -> Size:
+    """The upright size, without decoding."""
+    import PIL.Image
+
+    with _opened(file) as picture:
+        # A PNG's own `getexif` decodes it.
+        is_sideways = PIL.Image.Image.getexif(picture).get(_ORIENTATION) in _SIDEWAYS and picture.format != "TIFF"
+        return (picture.height, picture.width) if is_sideways else picture.size
+
+
+def format_of(image: Image) -> str:
+    """Such as `png` or `jpeg`."""
     with _opened(io.BytesIO(image.data)) as picture:
-        return ImageOps.exif_transpose(picture).convert("RGB")
+        return "jpeg" if picture.format == "MPO" else str(picture.format).lower()
+
+
+def is_picture(value: Any) -> bool:
+    """Whether it is a PIL object. A run on text does not import Pillow to find out."""
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def to_png(picture: "PIL.Image.Image") -> bytes:
+    """A file that decodes to the pixels that `load_image` gives for this object."""
+    plain = upright(picture)
+    plain.info = {}
+    plain.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _check_size(picture: "PIL.Image.Image") -> None:
+    if not 0 < picture.width * picture.height <= MAX_PIXELS:
+        raise InputError(f"the image is {picture.width} x {picture.height}, and may have 1 to {MAX_PIXELS:,} pixels")
 
 
 @contextmanager
@@ -29,18 +81,16 @@ def _opened(file: IO[bytes]) -> Iterator["PIL.Image.Image"]:
     """The picture with only its header read."""
     import PIL.Image
 
-    too_large = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
     try:
         with PIL.Image.open(file) as picture:
-            if picture.width * picture.height > MAX_PIXELS:
-                raise InputError(f"at {picture.width} x {picture.height}, {too_large}")
+            _check_size(picture)
             if picture.format == "EPS":  # Pillow would hand it to Ghostscript
                 raise InputError("the image is PostScript, which is a program; convert it to PNG")
             yield picture
     except InputError:
         raise
     except PIL.Image.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise InputError(f"the image is far too large, and may have 1 to {MAX_PIXELS:,} pixels") from None
     except PIL.UnidentifiedImageError:
         raise InputError("the image is damaged, or in no format that Pillow reads") from None
     except Exception as error:  # each format's reader raises what it likes

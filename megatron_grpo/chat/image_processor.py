@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megatron_grpo.chat.image_files import Size, decode
+from megatron_grpo.chat.image_files import Size, decode, decoded_size
 from megatron_grpo.chat.tokenizer import load_tokenizer
 from megatron_grpo.errors import InputError
 from megatron_grpo.images import Image
@@ -39,7 +39,15 @@ class ImageProcessor:
         self._folder, self._kwargs = Path(folder), dict(kwargs)
         self._lock = threading.Lock()
         self._processor: Any = None
+        self._by_count: dict[tuple[Any, ...], Expansion] = {}
         self.expansion = lru_cache(maxsize=4096)(self._expansion)
+        self.expansion_of_equal_length = lru_cache(maxsize=1 << 17)(self._expansion_of_equal_length)
+
+    @property
+    def chat_template(self) -> str | None:
+        """Some models have one for the processor that is not their tokenizer's."""
+        template = self._loaded().chat_template
+        return template.get("default") if isinstance(template, dict) else template
 
     @property
     def mark(self) -> str:
@@ -50,6 +58,18 @@ class ImageProcessor:
     def placeholder(self) -> str:
         processor = self._loaded()
         return str(getattr(processor.tokenizer, "image_token", processor.image_token))
+
+    @property
+    def placeholder_id(self) -> int:
+        return int(self._loaded().tokenizer.convert_tokens_to_ids(self.placeholder))
+
+    def check(self) -> None:
+        """Refuse missing files, and settings that it cannot follow."""
+        self.expansion((224, 224))
+
+    def prepare(self, image: Image) -> None:
+        """Refuse an image that is damaged or of an odd shape. This is slow, and makes placing the image quick."""
+        self.expansion(decoded_size(image))
 
     def tower_inputs(self, image: Image) -> "dict[str, torch.Tensor]":
         """The processor's tensors for a batch of this one image."""
@@ -62,7 +82,7 @@ class ImageProcessor:
         blank = PIL.Image.new("RGB", size)  # no processor looks at the pixels to lay an image out
         outputs = self._process(blank, **_SHAPES_ONLY, return_text_replacement_offsets=True)
         processor = self._loaded()
-        ids, placeholder = outputs["input_ids"][0], processor.tokenizer.convert_tokens_to_ids(self.placeholder)
+        ids, placeholder = outputs["input_ids"][0], self.placeholder_id
         runs = tuple(len(list(run)) for token, run in itertools.groupby(ids) if token == placeholder)
         grid = None
         if "image_grid_thw" in outputs:
@@ -71,6 +91,22 @@ class ImageProcessor:
             )
             grid = rows, columns
         return Expansion(outputs["text_replacement_offsets"][0][0]["replacement"], runs, grid, len(ids))
+
+    def _expansion_of_equal_length(self, size: Size) -> Expansion:
+        """To measure a data set, in which each image may have a size of its own, without processing them all."""
+        processor, (width, height) = self._loaded(), size
+        if self._kwargs.get("do_pan_and_scan"):  # Gemma's count leaves the crops out
+            return self.expansion(size)
+        try:
+            (count,) = processor._get_num_multimodal_tokens([(height, width)], **self._kwargs).num_image_tokens
+        except ValueError:
+            return self.expansion(size)  # which says what is wrong
+        if (key := (count, width > height)) not in self._by_count:
+            is_bare = "image_grid_thw" in processor.image_processor.model_input_names  # Qwen's, with many counts
+            self._by_count[key] = (
+                Expansion(self.placeholder * count, (count,), None, count) if is_bare else self.expansion(size)
+            )
+        return self._by_count[key]
 
     def _process(self, picture: Any, **options: Any) -> Any:
         processor = self._loaded()
@@ -95,6 +131,7 @@ class ImageProcessor:
 def _load(folder: Path) -> Any:
     """The family's processor without its parts for video and audio, which need torchvision."""
     import transformers
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor  # 5.17's own name wants torchvision
 
     try:
         model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
@@ -105,9 +142,7 @@ def _load(folder: Path) -> Any:
         stored, _ = whole.get_processor_dict(folder)
         settings = {name: value for name, value in stored.items() if name in inspect.signature(whole).parameters}
         parts = dict.fromkeys(whole.get_attributes()) | {
-            "image_processor": transformers.AutoImageProcessor.from_pretrained(
-                folder, backend="pil", trust_remote_code=False
-            ),
+            "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False),
             "tokenizer": load_tokenizer(folder),  # not the codec's, as a processor may add tokens to it
         }
         return partial(**settings | parts)

@@ -5,15 +5,22 @@ import difflib
 import json
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from megatron_grpo.chat.album import tag_of
+from megatron_grpo.chat.image_parts import IMAGES, converted, images_in, with_images, with_parts
+from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.chat.tools import Tool, filled_in, tools_to_show, with_results_in_order
 from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Message, Prompt
+from megatron_grpo.images import Image
+from megatron_grpo.records import Message, Prompt, UnreadImage, as_messages
 
+NO_VISION = "the model has no vision tower, and so cannot see images"
+_HIDDEN_MARK = "\ufdd3"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _END_OF_THOUGHT = re.compile(r"(?<=\S)(?<!think[>\]])(?=\s*+[<\[]/[\w:]*think[>\]])", re.IGNORECASE)
 _PLAIN_CHAT = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
@@ -29,23 +36,26 @@ _THINKING = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*)([>\]])", re.
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, config: DataConfig, now: datetime) -> None:
-        self._tokenizer, self._config, self._now = tokenizer, config, now
-        self._sources: dict[bool, str] = {}  # a tokenizer may have a second template, for tools
+    def __init__(
+        self, tokenizer: Any, config: DataConfig, now: datetime, processor: ImageProcessor | None = None
+    ) -> None:
+        """Only a model that sees images has a `processor`."""
+        self._tokenizer, self._config, self._now, self._processor = tokenizer, config, now, processor
+        self._sources: dict[tuple[bool, bool], str] = {}  # a model may have other templates, for tools and for images
+        self._only_parts: dict[str, bool] = {}  # by source
         self._checked: set[tuple[Any, ...]] = set()  # the shapes of conversation that are known to be shown whole
         self.warnings: dict[str, str] = {}  # by subject
 
-    def messages(self, content: str | list[Message]) -> list[Message]:
+    def messages(self, content: str | list[Message], images: Sequence[Image | UnreadImage] = ()) -> list[Message]:
         """The prompt as messages. They get `data.system_prompt`, unless they have a system message."""
-        messages: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        messages = with_results_in_order(messages)
+        messages = with_results_in_order(with_images(as_messages(content), images))
         if self._config.system_prompt is not None and messages[0]["role"] != "system":
             return [{"role": "system", "content": self._config.system_prompt}, *messages]
         return messages
 
     def render(self, prompt: Prompt, tools: list[Tool] | None) -> str:
-        """The text that the model continues."""
-        messages = self.messages(prompt.content)
+        """The text that the model continues, with an `Album`'s tag for each image."""
+        messages = self.messages(prompt.content, prompt.images)
         variables = self._variables(tools_to_show(tools, messages))
         try:
             text = self._apply(messages, variables)
@@ -79,23 +89,58 @@ class ChatTemplate:
         return self._run(messages, variables, add_generation_prompt=not prefilled, continue_final_message=prefilled)
 
     def _run(self, messages: list[Message], variables: dict[str, Any], **ending: bool) -> str:
+        if not (images := list(images_in(messages))):
+            return self._fill(messages, variables, self._source(variables), **ending)
+        if not self._processor:
+            raise ValueError(NO_VISION)
+        mark, source = self._processor.mark, self._source(variables, has_images=True)
+        messages = [with_parts(message, lambda _: {"type": "image"}) for message in messages]
+        # A mark that a text spells is hidden, so that those which come out are the template's own.
+        messages, variables = converted([messages, variables], str, lambda text: text.replace(mark, _HIDDEN_MARK))
+        first, *pieces = self._fill(messages, variables, source, **ending).split(mark)
+        if len(pieces) != len(images):
+            roles = dict.fromkeys(each["role"] for each in messages if isinstance(each.get("content"), list))
+            raise ValueError(
+                f"the chat template writes {mark} {len(pieces)} time(s) for {len(images)} image(s), which are in "
+                f"messages of the role(s) {', '.join(roles)}; most templates show a user's images"
+            )
+        tagged = (tag_of(image) + piece for image, piece in zip(images, pieces, strict=True))
+        return "".join([first, *tagged]).replace(_HIDDEN_MARK, mark)
+
+    def _fill(self, messages: list[Message], variables: dict[str, Any], source: str, **ending: bool) -> str:
+        if self._processor and self._takes_only_parts(source):
+            messages = list(map(_with_text_as_part, messages))
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, **ending, **variables | {"chat_template": self._source(variables)}
+                messages, tokenize=False, **ending, **variables | {"chat_template": source}
             )
         except Exception as error:  # a template is a program, and raises what it likes
             if (tools := variables.get("tools")) and (fuller := list(map(filled_in, tools))) != tools:
-                return self._run(messages, variables | {"tools": fuller}, **ending)
+                return self._fill(messages, variables | {"tools": fuller}, source, **ending)
             raise ValueError(f"the chat template refuses this prompt: {error!s:.500}") from error
         return str(text)
 
-    def _source(self, variables: dict[str, Any]) -> str:
-        tools = variables.get("tools")
-        has_tools = tools is not None
-        if has_tools not in self._sources:
-            source = self._tokenizer.get_chat_template(variables.get("chat_template"), tools)
-            self._sources[has_tools] = with_clock(source, self._now)
-        return self._sources[has_tools]
+    def _takes_only_parts(self, source: str) -> bool:
+        """SmolVLM2's template shows nothing of a content that is a string."""
+
+        def shows(message: Message) -> bool:
+            with suppress(Exception):
+                return "zzq" in self._tokenizer.apply_chat_template([message], chat_template=source, tokenize=False)
+            return False
+
+        if source not in self._only_parts:
+            question = {"role": "user", "content": "zzq"}
+            self._only_parts[source] = not shows(question) and shows(_with_text_as_part(question))
+        return self._only_parts[source]
+
+    def _source(self, variables: dict[str, Any], has_images: bool = False) -> str:
+        tools, chosen = variables.get("tools"), variables.get("chat_template")
+        if (key := (tools is not None, has_images)) not in self._sources:
+            own = self._processor.chat_template if has_images and self._processor and not chosen else None
+            is_usable = own and (not tools or "tools" in own)
+            source = own if is_usable else self._tokenizer.get_chat_template(chosen, tools)
+            self._sources[key] = with_clock(str(source), self._now)
+        return self._sources[key]
 
     def _with_prefill(self, text: str, last: Message) -> str:
         prefix, is_prefilled = self._config.assistant_prefix or "", last["role"] == "assistant"
@@ -178,8 +223,13 @@ def _texts(message: Message) -> Iterator[tuple[str, dict[str, Any], str]]:
             yield field, function, "name"
 
 
+def _with_text_as_part(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def _shape(message: Message) -> tuple[str | bool, ...]:
-    return (message["role"], has_thought(message), *(field for field, _, _ in _texts(message)))
+    return (message["role"], has_thought(message), IMAGES in message, *(field for field, _, _ in _texts(message)))
 
 
 def with_clock(template: str, now: datetime) -> str:

@@ -33,7 +33,8 @@ def try_agent(agent: Agent, prompt: Prompt, rollout: RolloutConfig) -> AgentTria
     """A failure before the first call is an error. A later one may be due to the useless replies."""
     codec = agent.chat.codec
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, codec.stop_ids)
-    opening = Request(prompt.origin, codec.encode(prompt), sampling, 0)
+    ids, images = codec.encode_with_images(prompt := codec.with_read_images(prompt))
+    opening = Request(prompt.origin, ids, sampling, 0, images)
     with closing(BackgroundLoop()) as loop:
         say = partial(_say, codec, _REPLY, codec.tokenizer.eos_token_id or min(codec.stop_ids))
         attempt, *others = loop.run(agent.run(prompt, opening, say, Occasion()))

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.image_files import decoded_size
+from megatron_grpo.chat.image_parts import IMAGES
 from megatron_grpo.chat.template import has_thought
 from megatron_grpo.chat.tools import tools_of
 from megatron_grpo.config.sections.data import DataConfig
@@ -17,6 +19,7 @@ from megatron_grpo.data.overlap import shared_rows
 from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.errors import InputError
+from megatron_grpo.images import Image
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Demonstration, Message, Prompt
 
@@ -26,6 +29,7 @@ _EXACT_ROWS = 10_000  # a set up to this size is tokenized whole, for a tight bo
 _BATCH_ROWS, _BATCH_BYTES = 512, 1 << 20
 _PATIENCE = 2 << 20  # overlong tokens counted, after which a refusal does not wait for the rest
 _SEAM_TOKENS = 8  # what a template's tokens may gain where a message's text meets them
+_IMAGE_FRAME_TOKENS = 32  # what a template may write around an image's mark
 
 
 @dataclass
@@ -212,13 +216,16 @@ class TokenBound:
         self._beyond = re.compile("|".join(patterns), re.IGNORECASE) if patterns else None
         self._templates: dict[tuple[str | None, ...], float] = {}
         self._shapes: set[Hashable] = set()
+        self._has_seen_images = False
 
     def __call__(self, prompt: Prompt) -> float:
         if tools_of(prompt):
             return float("inf")
         roles: tuple[str, ...] = ()
         if isinstance(text := prompt.content, list):
-            if any(len(message) > 2 or "content" not in message for message in text):  # tool calls, for one
+            if any(
+                len(message) > 2 + (IMAGES in message) or "content" not in message for message in text
+            ):  # tool calls, for one
                 return float("inf")
             roles = tuple(message["role"] for message in text)
             # One of each shape is rendered, to see whether the template drops its think block, or SFT refuses it.
@@ -231,10 +238,22 @@ class TokenBound:
             return float("inf")
         if (key := (prompt.source, *roles)) not in self._templates:  # each source's agent has its own tools
             self._templates[key] = self._template_tokens(roles, prompt)
+        frame = self._templates[key] + (self._image_tokens(prompt) if prompt.images else 0)
         if text.isascii():
-            return self._templates[key] + len(text)
+            return frame + len(text)
         # A tokenizer may normalise first, and that can lengthen text.
-        return self._templates[key] + max(len(form.encode()) for form in (text, unicodedata.normalize("NFKD", text)))
+        return frame + max(len(form.encode()) for form in (text, unicodedata.normalize("NFKD", text)))
+
+    def _image_tokens(self, prompt: Prompt) -> float:
+        if not self._has_seen_images:  # the first is rendered, to see whether the template shows them
+            self._has_seen_images = True
+            return float("inf")
+        measure = self._codec.image_processor.expansion_of_equal_length
+        try:
+            sizes = (decoded_size(each) if isinstance(each, Image) else each.size for each in prompt.images)
+            return sum(measure(size).tokens + _IMAGE_FRAME_TOKENS for size in sizes)
+        except InputError:  # tokenizing names the row
+            return float("inf")
 
     def _template_tokens(self, roles: tuple[str, ...], prompt: Prompt) -> float:
         marks = [f'Q{index}"Z' for index in range(max(len(roles), 1))]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from megatron_grpo.config.sections.data import DataConfig, EvalSetConfig, Sources
 from megatron_grpo.data.demonstration_format import DemonstrationFormat
@@ -16,6 +16,7 @@ from megatron_grpo.data.overlap import PromptHistory, row_keys, shared_rows
 from megatron_grpo.data.prompt_format import PromptFormat
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.data.readers.sources import open_sources
+from megatron_grpo.data.row_images import RowImages
 from megatron_grpo.data.sampler import Mixture, PromptSampler, permutation
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
@@ -49,6 +50,10 @@ class Data:
         parts = [(name, weight, rows.select(rows.spans[name]).fingerprint) for name, weight in self.weights.items()]
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
+    @property
+    def has_images(self) -> bool:
+        return any(prompts.has_images for prompts in (self.train, *self.eval.values()))
+
     def draw(self, number: int, seed: int, config: DataConfig) -> Prompt:
         return self.train[self.row_of(number, seed, config)]
 
@@ -60,8 +65,11 @@ class Data:
         return rows[PromptSampler(len(rows), seed, config.shuffle, stream).row(turn)]
 
 
-def load_data(config: DataConfig, seed: int, history: PromptHistory | None = None, for_sft: bool = False) -> Data:
-    read = partial(_read, config, for_sft)
+def load_data(
+    config: DataConfig, seed: int, history: PromptHistory | None = None, for_sft: bool = False, sees_images: bool = True
+) -> Data:
+    images = RowImages(config.image_key, config.unseen_columns) if sees_images else None
+    read = partial(_read, config, for_sft, images)
     if config.mixture:
         train = PromptSet.join([read(config.mixture[name].path, name) for name in config.weights])
     elif config.train:
@@ -91,7 +99,12 @@ def load_data(config: DataConfig, seed: int, history: PromptHistory | None = Non
 
 
 def _read(
-    config: DataConfig, for_sft: bool, sources: Sources, name: str | None, eval_set: EvalSetConfig | None = None
+    config: DataConfig,
+    for_sft: bool,
+    images: RowImages | None,
+    sources: Sources,
+    name: str | None,
+    eval_set: EvalSetConfig | None = None,
 ) -> PromptSet:
     key, template = config.prompt_key, config.prompt_template
     for own in (config.mixture.get(name or ""), eval_set):
@@ -101,8 +114,9 @@ def _read(
     if for_sft:
         prompt_format = DemonstrationFormat(prompt_format, config.completion_key)
     columns = [each.columns for each in prompt_format.choices()]
+    with_images = {*images.columns, *chain(*columns)} if images else set()
     with suppress(MemoryError), _collector_paused():
-        return PromptSet.read(open_sources(sources, *columns), prompt_format, name)
+        return PromptSet.read(open_sources(sources, *columns, with_images=with_images), prompt_format, name, images)
     # Only here are the rows read so far freed.
     names = sources if isinstance(sources, str) else ", ".join(sources)
     raise InputError(f"{names}: the rows do not fit in the memory that this process may use")

@@ -1,10 +1,13 @@
-"""Tell rows that have images, video or audio. The model would be trained on their text alone."""
+"""Tell rows that have images, video or audio which the model would not get. It would be trained on their text alone."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-UNSUPPORTED = "training on images, video or audio is not supported, and the model would get only the text"
+from megatron_grpo.chat.image_files import MAGIC, is_picture
+from megatron_grpo.chat.image_parts import BASE64_STARTS
+from megatron_grpo.chat.template import NO_VISION
+
 _KINDS = "image|img|picture|photo|screenshot|video|audio"
 _NAME = re.compile(
     rf"((decoded|input|query|question)_)?({_KINDS})s?(_?\d+|_?(path|url|file|filename|bytes|base64|b64|data|list)s?)?"
@@ -16,21 +19,40 @@ _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
     *(".mp4", ".webm", ".mov", ".mkv", ".avi", ".wav", ".mp3", ".flac", ".ogg"),
 )
-_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
-_ENCODED = ("data:image/", "data:video/", "data:audio/", "iVBORw0KGgo", "/9j/4", "R0lGOD", "UklGR")  # those, in base64
+_ENCODED = ("data:image/", "data:video/", "data:audio/", *BASE64_STARTS)
+_SOUND_OR_FILM = re.compile(r"video|audio|\.(mp4|webm|mov|mkv|avi|wav|mp3|flac|ogg)\b")
 
 
-def require_no_media(row: Mapping[str, Any], prompt_columns: Sequence[str] = (), unseen: Sequence[str] = ()) -> None:
+def require_no_media(
+    row: Mapping[str, Any], prompt_columns: Sequence[str] = (), unseen: Sequence[str] = (), sees_images: bool = False
+) -> None:
     """`row` is by folded name. Raises ValueError."""
     if column := _find_media({name: value for name, value in row.items() if name not in unseen}, prompt_columns):
+        cause = why_unseen(f"{column} {row[column]!r:.200}".lower())
+        if sees_images and cause == NO_VISION:
+            cause = "the model is shown only the column that data.image_key names, or else `image` or `images`"
         raise ValueError(
-            f"the column {column!r} holds or names media: {UNSUPPORTED}. If only rewards or tools are to see it, "
+            f"the column {column!r} holds or names media, but {cause}. If only rewards or tools are to see it, "
             "name it in data.unseen_columns, and give it as text or bytes"
         )
 
 
+def why_unseen(description: str) -> str:
+    return "training on video or audio is not supported" if _SOUND_OR_FILM.search(description) else NO_VISION
+
+
+def holds_media(value: Any, prompt: Mapping[str, Any], has_parts: Any) -> bool:
+    """Whether a column that is named for images has some. An `image` that names a container's has none."""
+    if value is None or isinstance(value, int | float) or (isinstance(value, str) and value.strip() in ("", "[]")):
+        return False
+    if isinstance(value, list | tuple) and all(item is None for item in value):
+        return False
+    is_text = isinstance(value, str) and not _may_be_media(value)
+    return not is_text or bool(has_parts or _MARK.search(str(list(prompt.values()))))
+
+
 def _find_media(row: Mapping[str, Any], prompt_columns: Sequence[str]) -> str | None:
-    """The first column that has some. An `image` that names a container's is none."""
+    """The first column that has some."""
     for name, value in row.items():
         depth = 0
         while isinstance(value, list | tuple):
@@ -66,8 +88,8 @@ def _is_embedded(value: Any) -> bool:
     if isinstance(value, Mapping):  # as `datasets` stores an Image, or an Audio
         return value.keys() == {"bytes", "path"} and (_is_embedded(value["bytes"]) or _names_a_file(value["path"]))
     if isinstance(value, str | bytes):
-        return value.startswith(_ENCODED) if isinstance(value, str) else value.startswith(_MAGIC)
-    return type(value).__module__.startswith("PIL.")
+        return value.startswith(_ENCODED) if isinstance(value, str) else value.startswith(MAGIC)
+    return is_picture(value)
 
 
 def _may_be_media(value: Any) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from megatron_grpo.chat.tools import tools_of
 from megatron_grpo.data.prompts import PromptSet
-from megatron_grpo.records import Message, Prompt
+from megatron_grpo.records import Prompt, as_messages
 
 Role = Literal["drawn", "held_out"]
 
@@ -20,7 +20,7 @@ _NO_KEYS = np.zeros(0, np.uint64)
 
 
 def shared_rows(prompts: PromptSet, others: PromptSet, system_prompt: str | None) -> list[int]:
-    """The rows of `prompts` whose prompt is also in `others`, whatever the other columns hold.
+    """The rows of `prompts` whose prompt, with its images, is also in `others`, whatever the other columns hold.
 
     A text equals a lone user message, and spaces around a text do not count.
     """
@@ -48,12 +48,13 @@ def _last_texts(prompts: PromptSet) -> Iterable[str]:
 
 
 def _identity(prompt: Prompt, system_prompt: str | None) -> str:
-    content = prompt.content
-    messages: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    messages = as_messages(prompt.content)
     if system_prompt is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system_prompt}, *messages]
     trimmed = [message | {"content": message.get("content", "").strip()} for message in messages]
-    return json.dumps([trimmed, tools_of(prompt)], sort_keys=True, default=str)
+    return json.dumps(
+        [trimmed, tools_of(prompt), *(image.digest for image in prompt.images)], sort_keys=True, default=str
+    )
 
 
 @dataclass(frozen=True)

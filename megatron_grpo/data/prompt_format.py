@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from megatron_grpo.config.sections.base import did_you_mean
-from megatron_grpo.data.media import UNSUPPORTED, media_in_message
+from megatron_grpo.data.media import media_in_message, why_unseen
 from megatron_grpo.records import Demonstration, Message
 
 MAX_PROMPT_BYTES = 4 << 20  # about a million tokens; tokenizing takes some 200 times its size
@@ -96,11 +96,16 @@ class PromptFormat:
         return _checked_text("".join(pieces))
 
 
+def written_messages(text: str) -> Any:
+    """None, unless the text looks like a list of messages. Then that list, or the text if it cannot be parsed."""
+    return parse_cell(text) if _WRITTEN_MESSAGES.match(text) and text.rstrip().endswith("]") else None
+
+
 def checked_content(value: Any, column: str, noun: str = "prompt") -> str | list[Message]:
     if isinstance(value, str):
-        if not (_WRITTEN_MESSAGES.match(value) and value.rstrip().endswith("]")):
+        if (messages := written_messages(value)) is None:
             return _checked_text(value, noun)
-        if isinstance(value := parse_cell(value), str):
+        if isinstance(value := messages, str):
             raise ValueError(f"the {noun} looks like a list of chat messages, but is not valid JSON: {value!r:.80}")
     if value is None or value == []:
         raise ValueError(f"the {noun} is empty")
@@ -125,6 +130,11 @@ def _checked_text(text: str, noun: str = "prompt") -> str:
     return text
 
 
+def _is_text_part(part: Any) -> bool:
+    """Qwen's messages give a part no type."""
+    return isinstance(part, dict) and (part.get("type") or ("text" in part and "text")) in ("text", "input_text")
+
+
 def _checked_message(message: Any) -> Message:
     if isinstance(message, dict):  # Parquet gives every message every field, with nulls, and pandas with NaN
         message = {fold(str(key)): value for key, value in message.items() if value is not None and not is_nan(value)}
@@ -135,9 +145,9 @@ def _checked_message(message: Any) -> Message:
         raise ValueError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}")
     message["role"] = role
     if kind := media_in_message(message):
-        raise ValueError(f"a message's content has {kind!r}: {UNSUPPORTED}")
+        raise ValueError(f"a message's content has {kind!r}, but {why_unseen(kind)}")
     content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = message["content"] = "".join(str(part.get("text") or "") for part in content)
     if not isinstance(content, str):
         raise ValueError(f"a message's content must be text, not {content!r:.80}")

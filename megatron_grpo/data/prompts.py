@@ -3,16 +3,20 @@
 import functools
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, groupby
+from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
+from megatron_grpo.chat.image_parts import WRITTEN_MARK
 from megatron_grpo.chat.tools import PromptWithTools
 from megatron_grpo.data.media import require_no_media
 from megatron_grpo.data.prompt_format import PromptFormat, fold, is_nan
 from megatron_grpo.data.readers.arrow_values import ArrowRow, Restore
+from megatron_grpo.data.row_images import Illustrated, RowImages
 from megatron_grpo.data.tools import read_tools
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Demonstration, Message, Prompt
@@ -57,6 +61,7 @@ class _PackedPrompt(NamedTuple):
     line: int
     content: str | list[Message]
     values: tuple[Any, ...]
+    illustrated: Illustrated | None = None
 
 
 class PromptSet(Sequence[Prompt]):
@@ -70,10 +75,19 @@ class PromptSet(Sequence[Prompt]):
         self._columns = {column: fold(column) for column in columns}
 
     @classmethod
-    def read(cls, sources: Iterable[tuple[str, Rows]], prompt_format: PromptFormat, name: str | None = None) -> Self:
+    def read(
+        cls,
+        sources: Iterable[tuple[str, Rows]],
+        prompt_format: PromptFormat,
+        name: str | None = None,
+        images: RowImages | None = None,
+    ) -> Self:
+        """Without `images`, a row that has any is refused."""
         rows: list[_PackedPrompt] = []
         columns: dict[str, None] = {}
+        lacking = ""  # the first row with marks but no images. In data that has none at all, a mark is just text
         for source, records in sources:
+            folder = Path(source).absolute().parent if os.path.isfile(source) else Path.cwd()
             headers: dict[tuple[str, ...], _FileColumns] = {}
             for line, record in records:
                 keys, values = tuple(record), tuple(record.values())
@@ -81,19 +95,15 @@ class PromptSet(Sequence[Prompt]):
                     if (header := headers.get(keys)) is None:
                         header = headers[keys] = _header(source, name, record, prompt_format)
                         columns |= dict.fromkeys(header.folded + header.written)
-                    row = dict(zip(header.folded, values, strict=True))
-                    require_no_media(row, header.prompt_format.columns, prompt_format.unseen_columns)
-                    content = header.content(values)
-                    # These are built again for each draw, to save memory. Here a broken one is refused with its line.
-                    header.tools(values)
-                    header.demonstration(values)
-                    if header.for_rewards:
-                        header.columns(values)
+                    rows.append(packed := _packed(header, line, values, images, folder))
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{source}:{line}: {error}") from None
-                rows.append(_PackedPrompt(header, line, content, values))
+                if images and not (lacking or packed.illustrated) and images.are_lacking(header.folded, packed.content):
+                    lacking = f"{source}:{line}"
             if not headers:
                 raise InputError(f"{source}: has no rows")
+        if lacking and any(row.illustrated for row in rows):
+            raise InputError(f"{lacking}: the row has {WRITTEN_MARK} mark(s), but 0 images")
         return cls(rows, [column for column in columns if fold(column) != "prompt"])
 
     @classmethod
@@ -110,16 +120,23 @@ class PromptSet(Sequence[Prompt]):
     def __getitem__(self, index: int | slice) -> "Prompt | PromptSet":
         if isinstance(index, slice):
             return PromptSet(self._rows[index], self._columns)
-        header, line, content, values = self._rows[index]
+        header, line, content, values, illustrated = self._rows[index]
         by_folded_name = header.columns(values)
         columns, origin = (
             {name: by_folded_name.get(key) for name, key in self._columns.items()},
             f"{header.source}:{line}",
         )
-        source, demonstration = header.source_name, header.demonstration(values)
+        source, images = header.source_name, illustrated.images if illustrated else ()
+        demonstration = illustrated.demonstration if illustrated else header.demonstration(values)
         if tools := header.tools(values):
-            return PromptWithTools(content, columns, origin, tools, source=source, demonstration=demonstration)
-        return Prompt(content, columns, origin, source=source, demonstration=demonstration)
+            return PromptWithTools(
+                content, columns, origin, tools, source=source, demonstration=demonstration, images=images
+            )
+        return Prompt(content, columns, origin, source=source, demonstration=demonstration, images=images)
+
+    @functools.cached_property
+    def has_images(self) -> bool:
+        return any(row.illustrated for row in self._rows)
 
     def contents(self) -> Iterable[str | list[Message]]:
         """Each row's text or messages. This is much faster than building each `Prompt`."""
@@ -151,7 +168,7 @@ class PromptSet(Sequence[Prompt]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Checkpoints hold this, so it covers the values as stored, not as the model sees them."""
-        header, _, content, values = self._rows[0]
+        header, _, content, values, _ = self._rows[0]
         with suppress(ValueError, TypeError):
             content = header.prompt_format.build([values[position] for position in header.prompt_positions])
         digest = hashlib.sha256(ascii(content).encode())  # stands for the prompt's key or template
@@ -160,6 +177,48 @@ class PromptSet(Sequence[Prompt]):
             batch = [dict(zip(row.header.folded, row.values, strict=True)) for row in rows]
             digest.update(json.dumps(batch, sort_keys=True, default=str).encode())
         return digest.hexdigest()
+
+
+def _packed(
+    header: _FileColumns, line: int, values: tuple[Any, ...], images: RowImages | None, folder: Path
+) -> _PackedPrompt:
+    row, prompt_format = dict(zip(header.folded, values, strict=True)), header.prompt_format
+    if images and images.are_named(row) and (packed := _with_images(header, line, row, images, folder)):
+        return packed
+    try:
+        require_no_media(row, prompt_format.columns, prompt_format.unseen_columns, bool(images))
+        content = header.content(values)
+        header.demonstration(values)
+    except ValueError:  # only now are its messages searched for images, which would slow text down
+        if images and (packed := _with_images(header, line, row, images, folder)):
+            return packed
+        raise
+    # These, and the demonstration, are built again for each draw, to save memory. A broken one is refused here.
+    header.tools(values)
+    if header.for_rewards:
+        header.columns(values)
+    return _PackedPrompt(header, line, content, values)
+
+
+def _with_images(
+    header: _FileColumns, line: int, row: dict[str, Any], images: RowImages, folder: Path
+) -> _PackedPrompt | None:
+    """The row, if it has images. Its values then hold references in their place."""
+    prompt_format, values = header.prompt_format, tuple(row.values())
+    names = [name for name in (*prompt_format.columns, *images.columns) if name in header.folded]
+    found = images.read(
+        {name: header.shown(values, header.folded.index(name)) for name in names}, prompt_format, folder
+    )
+    if not found:
+        return None
+    illustrated, stored = found
+    row = row | stored
+    require_no_media(row, prompt_format.columns, (*prompt_format.unseen_columns, *stored), sees_images=True)
+    if header.for_rewards:  # the new values are restored already
+        header = header._replace(for_rewards={key: f for key, f in header.for_rewards.items() if key not in stored})
+    header.tools(values := tuple(row.values()))
+    header.columns(values)
+    return _PackedPrompt(header, line, illustrated.content, values, illustrated)
 
 
 def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_format: PromptFormat) -> _FileColumns:

@@ -35,6 +35,7 @@ class RunFolder:
         self.path = path
         self.model, self.adapter = path / "model", path / "adapter"
         self.checkpoints = path / "checkpoints"
+        self.images = path / "rollouts" / "images"  # also those of evaluations
         self.stop_file = path / "STOP"
         self._status = path / "run.json"
 

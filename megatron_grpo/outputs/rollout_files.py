@@ -17,6 +17,7 @@ from megatron_grpo.parallel.ranks import Channel, Ranks
 from megatron_grpo.records import Group
 from megatron_grpo.rollout.evaluation import SaveGroup
 from megatron_grpo.rollout.files import format_group
+from megatron_grpo.rollout.stored_images import ImageFolder
 
 
 class RolloutWriter:
@@ -50,12 +51,13 @@ class RolloutWriter:
         starts = rollouts.first_episodes
         kept, path = range(len(rollouts.headers))[: self._most_groups], self._folder.rollouts_file(step)
         is_thinned = len(kept) < len(rollouts.headers)
+        images = ImageFolder(self._folder.images, path)
         with JoinedFile(self._folder, path, self._channel) as file:
             with all_or_none(self._channel), writing(path):
                 for number, group in sorted(rollouts.held.items()):
                     if number in kept:
                         of_group = advantages[starts[number] : starts[number + 1]]
-                        file.add(number, format_group(step, number, group, of_group, is_thinned))
+                        file.add(number, format_group(step, number, group, of_group, is_thinned, images))
             file.publish()
 
 
@@ -67,9 +69,10 @@ def saving_completions(
 
     def save(number: int, group: Group) -> None:
         if most_groups is None or number < most_groups:
-            file.add(number, format_group(step, number, group))
+            file.add(number, format_group(step, number, group, images=images))
 
-    with JoinedFile(folder, folder.evaluation_file(name, step), ranks) as file:
+    images = ImageFolder(folder.images, path := folder.evaluation_file(name, step))
+    with JoinedFile(folder, path, ranks) as file:
         yield save
         if most_groups != 0:
             file.publish()

@@ -133,7 +133,8 @@ class Scorer:
                 continue
             # A column that the function cannot read travels as its name alone, for the message about a missing one.
             sent = {key: value if traits.reads(key) else None for key, value in columns.items()}
-            prompt = Prompt(group.prompt.content, sent, group.prompt.origin, rendered=group.prompt.rendered)
+            given = group.prompt
+            prompt = Prompt(given.content, sent, given.origin, rendered=given.rendered, images=given.images)
             sent_group = replace(
                 group, prompt=prompt, environments=group.environments if traits.reads("environments") else None
             )

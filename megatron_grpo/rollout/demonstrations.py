@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from megatron_grpo.backend.network import Network
 
 _ROWS_AT_ONCE = 256  # of an evaluation set, for each leader
+IMAGE_ROWS_AT_ONCE = 64  # as their images and features are held
 
 
 class Demonstrations:
@@ -56,8 +57,9 @@ def measure_loss(
 ) -> dict[str, float] | None:
     """The mean of −logp over an evaluation set's loss tokens, or None once `must_stop` holds. Collective."""
     ranks = network.ranks
-    rows = range(ranks.from_first(len(task.data.eval[name]) if task else 0))
-    total, tokens, size = torch.zeros((), dtype=torch.float64), 0, _ROWS_AT_ONCE * ranks.layout.data
+    count, has_images = ranks.from_first((len(task.data.eval[name]), task.data.eval[name].has_images) if task else None)
+    rows, size = range(count), (IMAGE_ROWS_AT_ONCE if has_images else _ROWS_AT_ONCE) * ranks.layout.data
+    total, tokens = torch.zeros((), dtype=torch.float64), 0
     for start in rows[::size]:
         if ranks.max(must_stop()):
             return None
@@ -73,8 +75,10 @@ def _share_out(
     """The leaders tokenize the rows in turn."""
     held: dict[int, Group] = {}
     if task and task.demonstrator:
-        for place in range(ranks.place.data, len(numbers), ranks.layout.data):
-            prompt = read(task, numbers[place])
+        places = range(ranks.place.data, len(numbers), ranks.layout.data)
+        for place, prompt in zip(
+            places, task.read_images([read(task, numbers[place]) for place in places]), strict=True
+        ):
             data_row = DataRow(prompt.origin, source=prompt.source)
             held[place] = (Episode(task.demonstrator.rows(prompt), Score(0.0), data_row=data_row),)
             heartbeat.beat()

@@ -15,7 +15,7 @@ from megatron_grpo.credit.teacher import TEACHER_KL
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
-from megatron_grpo.rollout.demonstrations import measure_loss
+from megatron_grpo.rollout.demonstrations import IMAGE_ROWS_AT_ONCE, measure_loss
 from megatron_grpo.rollout.groups import Draw, GroupRunner
 from megatron_grpo.rollout.summary import (
     by_attempt,
@@ -141,7 +141,8 @@ def fingerprint_conditions(config: Config, name: str, prompts: PromptSet) -> str
     settings = own.model_dump(include={"samples", "temperature", "top_p", "top_k", "pass_reward", "pass_on"})
     longest = own.max_new_tokens or config.rollout.max_new_tokens
     weights = sorted((reward, weight) for reward, weight in config.reward_weights.items() if weight)
-    return hashlib.sha256(ascii([prompts.fingerprint, settings, longest, weights]).encode()).hexdigest()[:12]
+    sizes = [sorted(config.data.processor_kwargs.items())] if prompts.has_images else []
+    return hashlib.sha256(ascii([prompts.fingerprint, settings, longest, weights, *sizes]).encode()).hexdigest()[:12]
 
 
 def named_metrics(result: Mapping[str, Any]) -> dict[str, float]:
@@ -229,8 +230,9 @@ def _start_batches(
         keeps_routing=False,
     )
     share, size = range(ranks.place.data, len(rows), ranks.layout.data), max(1, _EPISODES_AT_ONCE // settings.samples)
+    if rows.has_images:
+        size = min(size, max(IMAGE_ROWS_AT_ONCE, config.rollout.prompts_per_step // ranks.layout.data))
     for start in range(0, len(share), size):
         numbers = share[start : start + size]
         prompts = [Draw(rows[number], number, step, number) for number in numbers]
-        futures = runner.start(prompts, settings.samples, sampling, f"eval:{name}", step)
-        yield zip(numbers, futures, strict=True)
+        yield zip(numbers, runner.start(prompts, settings.samples, sampling, f"eval:{name}", step), strict=True)

@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.images import Image, PlacedImage
 from megatron_grpo.json_values import shortened, to_json_value
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.choices import decode_choices, encode_choices
@@ -41,6 +42,7 @@ from megatron_grpo.records import (
     Row,
     Score,
 )
+from megatron_grpo.rollout.stored_images import ImageFolder, ImagePlace
 
 _MAX_ANSWER = 4096  # characters; it is on every line, and may be megabytes of test cases
 _VALUE_TYPES = {
@@ -87,6 +89,9 @@ class RolloutLine(BaseModel):
     extras: dict[str, Any] | None = None
     role: str | None = None
     turns: Any = None  # see `calls`
+    images: Any = None  # see `image_paths`
+    image_places: Annotated[list[ImagePlace], Field(fail_fast=True)] | None = None
+    _placed: tuple[PlacedImage, ...] = ()
 
     @field_validator(
         "sampled_spans", "counts", "teacher_logprobs", "origin", "source", "metrics", "extras", "role", mode="wrap"
@@ -149,6 +154,24 @@ class RolloutLine(BaseModel):
             end = call.stop
         return calls
 
+    def image_paths(self) -> list[str]:
+        """Relative to its file. Raises ValueError if `images` is not in our form."""
+        if self.images and not (isinstance(self.images, list) and all(isinstance(each, str) for each in self.images)):
+            raise ValueError(f"images must be a list of paths, not {self.images!r:.60}")
+        return self.images or []
+
+    def with_images(self, read: Callable[[str], Image]) -> Self:
+        """Give its row the images at its `image_places`. `read` takes each of its paths."""
+        self._placed = (
+            tuple(
+                PlacedImage(read(path), tuple(range(*run) for run in place.runs), place.grid)
+                for path, place in zip(self.images, self.image_places, strict=True)
+            )
+            if self.image_places
+            else ()
+        )
+        return self
+
     def data_row(self) -> DataRow:
         """Without an `origin`, a `source` is a user's own field, and must not split the metrics."""
         return DataRow(self.origin, self.answer, self.source if self.origin else None)
@@ -189,8 +212,14 @@ def to_groups(lines: Iterable[RolloutLine], routed: Architecture | None = None) 
 
 
 def format_group(
-    step: int, number: int, group: Group, advantages: Sequence[float] | None = None, thinned: bool = False
+    step: int,
+    number: int,
+    group: Group,
+    advantages: Sequence[float] | None = None,
+    thinned: bool = False,
+    images: ImageFolder | None = None,
 ) -> Iterator[bytes]:
+    """The group's images are stored in `images`, which only a group that has none may do without."""
     answers = {id(episode.data_row.answer): episode.data_row.answer for episode in group}  # a live group has one
     answers = {key: shortened(to_json_value(answer), _MAX_ANSWER) for key, answer in answers.items()}
     attempts = list(accumulate(not episode.joins_previous for episode in group))
@@ -200,6 +229,7 @@ def format_group(
         is_trained = any(row.loss_tokens for row in episode.rows)
         for row in episode.rows:
             gains = row.values.get(TURN_ADVANTAGES) if is_trained and row.calls else None
+            assert images or not row.images
             record = {
                 "step": step,
                 "group": number,
@@ -222,6 +252,7 @@ def format_group(
                 "failures": dict(episode.score.failures),
                 **{key: to_json_value(values) for key, values in logged.items() if values},
                 "weight_version": row.weight_version,
+                **(images.fields(row.images) if images and row.images else {}),
                 "prompt_ids": row.prompt_ids.tolist(),
                 "completion_ids": row.completion_ids.tolist(),
                 "loss_mask": row.loss_mask.astype(int).tolist(),
@@ -252,6 +283,7 @@ def _to_group(episodes: Sequence[Sequence[RolloutLine]], routed: Architecture | 
             text=_text(line.completion),
             sampled_spans=line.sampled_spans,
             calls=_calls_if_ours(line),
+            images=line._placed,
         )
 
     return tuple(

@@ -14,6 +14,7 @@ from megatron_grpo.data.sampler import TRAINING, group_seed, sample_seed
 from megatron_grpo.engines.base import SampleError, Sampler
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import RunError
+from megatron_grpo.images import PlacedImage
 from megatron_grpo.records import (
     ENGINE,
     Attempt,
@@ -53,6 +54,9 @@ class GroupRunner:
     def start(
         self, draws: Sequence[Draw], size: int, sampling: Sampling, stream: str, trained_steps: int
     ) -> list[Future[Group]]:
+        prompts = self.task.read_images([draw.prompt for draw in draws])  # here, where it holds up no other request
+        draws = [draw._replace(prompt=prompt) for draw, prompt in zip(draws, prompts, strict=True)]
+
         # From the loop, so that all requests reach the engine together, and its batches do not depend on timing.
         async def launch() -> list[Future[Group]]:
             groups = (self._run(draw, size, sampling, stream, trained_steps) for draw in draws)
@@ -62,12 +66,13 @@ class GroupRunner:
 
     async def _run(self, draw: Draw, size: int, sampling: Sampling, stream: str, trained_steps: int) -> Group:
         codec, agent = self.task.codec, self.task.agents.get(draw.prompt.source)
-        prompt, ids = replace(draw.prompt, rendered=codec.render(draw.prompt)), codec.encode(draw.prompt)
+        prompt = replace(draw.prompt, rendered=codec.render(draw.prompt))
+        ids, images = codec.encode_with_images(prompt)
         array, shared_seed = np.array(ids, np.int32), group_seed(self._seed, draw.number, stream)
 
         async def play(index: int) -> list[Attempt]:
             label = f"sample {index} of {stream} draw {draw.number} ({prompt.origin})"
-            request = Request(label, ids, sampling, sample_seed(self._seed, draw.number, index, stream))
+            request = Request(label, ids, sampling, sample_seed(self._seed, draw.number, index, stream), images)
             try:
                 if not agent:
                     return [await _single_turn(codec, prompt, array, request, self._sample)]
@@ -86,7 +91,14 @@ class GroupRunner:
             scores = iter(await score_episodes(self.task, prompt, played, trained_steps))
         data_row = DataRow(prompt.origin, gold_answer(prompt.columns), prompt.source)
         episodes = [
-            Episode(each.rows or _unanswered(prompt, array), next(scores), each.counts, data_row, each.role, place > 0)
+            Episode(
+                each.rows or _unanswered(prompt, array, images),
+                next(scores),
+                each.counts,
+                data_row,
+                each.role,
+                place > 0,
+            )
             for roles in played
             for place, each in enumerate(roles)
         ]
@@ -117,10 +129,11 @@ async def _single_turn(
     """`ids` are the request's, as the one array that all the group's rows share."""
     completion = await sample(request)
     text = codec.decode(completion.ids)
-    row = Row.from_completion(ids, completion, np.ones(len(completion.ids), np.bool_), prompt.rendered, text)
+    loss_mask = np.ones(len(completion.ids), np.bool_)
+    row = Row.from_completion(ids, completion, loss_mask, prompt.rendered, text, request.images)
     return Attempt((row,), text)
 
 
-def _unanswered(prompt: Prompt, ids: NDArray[np.int32]) -> tuple[Row, ...]:
+def _unanswered(prompt: Prompt, ids: NDArray[np.int32], images: tuple[PlacedImage, ...]) -> tuple[Row, ...]:
     """The record of an episode that failed before anything was sampled."""
-    return (Row(ids, np.zeros(0, np.int32), np.zeros(0, np.bool_), prompt_text=prompt.rendered),)
+    return (Row(ids, np.zeros(0, np.int32), np.zeros(0, np.bool_), prompt_text=prompt.rendered, images=images),)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_grpo.batching.headers import Rollouts, describe
+from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.config import Config
 from megatron_grpo.data.readers.text_files import checked_lines, open_text
 from megatron_grpo.engines.vllm.protocol import is_logprob
@@ -22,8 +23,10 @@ from megatron_grpo.models.planning.memory import Models
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import TEACHER_LOGPROBS, Group
 from megatron_grpo.rollout.files import RolloutLine, parse_line, to_groups
+from megatron_grpo.rollout.replayed_images import ReplayedImages
 from megatron_grpo.rollout.shaping import mask_truncated
 from megatron_grpo.rollout.source import Position
+from megatron_grpo.rollout.stored_images import image_reader
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class RecordedStep:
     groups: set[int] = field(default_factory=set)
     digest: str = ""
     routed: Architecture | None = None  # the model whose routing its lines hold, if that is to be replayed
+    images: ReplayedImages = field(default_factory=lambda: ReplayedImages(None))
 
     def add(self, line: RolloutLine, continues_episode: bool, place: tuple[Path, int, int]) -> None:
         self.places.append(place)
@@ -43,14 +47,18 @@ class RecordedStep:
         trained_on = (self.digest, line.group, line.prompt_ids, line.completion_ids, line.reward, line.loss_mask)
         # Runs have stored digests of lines that had no episode, and those must still match.
         text = repr(trained_on) + (str(line.episode) if continues_episode else "")
+        text += "".join(self.images.place(line, place[0].parent, f"{place[0]}:{place[1]}"))
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 
     def read(self) -> Iterator[RolloutLine]:
         for path, places in groupby(self.places, key=lambda place: place[0]):
+            read_image = image_reader(path)
             with open_text(path) as file:
                 for _, number, offset in places:
                     file.seek(offset)
-                    yield parse_line(file.readline(), f"{path}:{number}")
+                    line = parse_line(file.readline(), origin := f"{path}:{number}")
+                    self.images.place(line, path.parent, origin)
+                    yield line.with_images(read_image)
 
 
 class Replay:
@@ -76,12 +84,13 @@ class Replay:
         return {}
 
 
-def index_replay(config: Config, models: Models) -> list[RecordedStep]:
+def index_replay(config: Config, models: Models, processor: ImageProcessor | None = None) -> list[RecordedStep]:
     """Check every line before step 1, and remember where each step's are. The lowest recorded step is step 1."""
     source = config.rollout.replay_path
     assert source
     routed = routed_by_sampler(models.policy, config.algorithm.router_replay)
-    steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed))
+    images = ReplayedImages(processor)
+    steps: dict[int, RecordedStep] = defaultdict(lambda: RecordedStep(routed=routed, images=images))
     consistency, has_turns = _ConsistencyCheck(), False
     for path in _files(source, config.output_dir):
         for number, offset, text in _lines(path):

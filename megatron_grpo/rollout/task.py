@@ -1,6 +1,7 @@
 """A leader's prompts, tokenizer, reward functions and agent, checked before any weights load."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +12,7 @@ from megatron_grpo.agents.agent import Agent
 from megatron_grpo.agents.conversation.demonstrator import Demonstrator
 from megatron_grpo.agents.programs import AgentPrograms
 from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.template import NO_VISION
 from megatron_grpo.chat.tools import Tool
 from megatron_grpo.config import Config
 from megatron_grpo.data import Data, check_lengths, load_data
@@ -18,12 +20,14 @@ from megatron_grpo.data.loading import check_template_is_used, require_demonstra
 from megatron_grpo.data.overlap import PromptHistory
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Message, Prompt
 from megatron_grpo.rewards import Scorer
 from megatron_grpo.rewards.workers.calls import RunContext, RunLength
 
 MAX_EVAL_SAMPLES = 4_194_304  # of one set; every rank holds them all
+_IMAGE_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,19 @@ class Task:
 
     def conversation(self, prompt: Prompt) -> list[Message] | None:
         """The messages that the chat template is given, if it is used."""
-        return self.codec.template.messages(prompt.content) if self.codec.is_chat(prompt) else None
+        return self.codec.template.messages(prompt.content, prompt.images) if self.codec.is_chat(prompt) else None
+
+    def read_images(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """The prompts as they are drawn. Pillow decodes on several threads at once."""
+        if not any(prompt.images for prompt in prompts):
+            return list(prompts)
+
+        def read(prompt: Prompt) -> Prompt:
+            heartbeat.beat()
+            return self.codec.with_read_images(prompt)
+
+        with ThreadPoolExecutor(_IMAGE_THREADS, "images") as threads:
+            return list(threads.map(read, prompts))
 
 
 @contextmanager
@@ -92,9 +108,15 @@ def _load_data(
 ) -> tuple[Codec, Data]:
     if config.engine:
         source.architecture.check_length(config.longest_completion + 1, "a one-token prompt with max_new_tokens")
-    settings = config.data.model_copy(update={"chat_template": True}) if config.agents else config.data
-    codec = Codec(source.description, settings, now, tools_for)
-    data = load_data(config.data, config.seed, history, config.is_supervised)
+    sees_images = source.architecture.vision is not None
+    if config.data.processor_kwargs and not sees_images:
+        raise InputError(f"data.processor_kwargs would have no effect, as {NO_VISION}")
+    data = load_data(config.data, config.seed, history, config.is_supervised, sees_images)
+    is_chat = config.agents or data.has_images  # so that text rows beside image rows look the same to the model
+    settings = config.data.model_copy(update={"chat_template": True}) if is_chat else config.data
+    codec = Codec(source.description, settings, now, tools_for, sees_images)
+    if data.has_images or config.data.processor_kwargs:
+        codec.image_processor.check()
     check_template_is_used(data, settings)
     if config.is_supervised:
         require_demonstrations(data, config.data, is_sampled=bool(config.engine))

@@ -19,6 +19,7 @@ def score_text(
     environments: Mapping[str | None, bytes | None] | None = None,
 ) -> Score:
     """The score of `text` in a group of its copies, without an agent's own reward. `environments` are by source."""
+    prompt = task.codec.with_read_images(prompt)
     environment = (environments or {}).get(prompt.source)
     rendered, has_agent = task.codec.render(prompt), prompt.source in task.agents
     text = "</think>\n" + text if opens_thinking(rendered) else text

@@ -9,6 +9,7 @@ from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 
+from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.checkpoint.manifest import newest_first, readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.data.readers.sources import find_files
@@ -93,7 +94,10 @@ def _check_inputs(config: Config, ranks: Ranks | None, stack: ExitStack, began: 
     require_loggers(config.logging)
     task, recorded, replays = None, [], config.rollout.engine == "replay"
     if replays and is_first:
-        recorded = index_replay(config, Models.of(source, frozen))
+        processor = (
+            ImageProcessor(source.description, config.data.processor_kwargs) if source.architecture.vision else None
+        )
+        recorded = index_replay(config, Models.of(source, frozen), processor)
     if is_leader and not replays:
         history = read_history(readable_checkpoints(RunFolder(config.output_dir).checkpoints))
         task = stack.enter_context(open_task(config, source, ranks, began, history))

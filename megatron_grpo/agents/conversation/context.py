@@ -6,11 +6,12 @@ long one's. Each time that the conversation has doubled, the whole of it is rend
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 from megatron_grpo.agents.conversation.history import History, Item, SampledReply
+from megatron_grpo.chat.album import Album
 from megatron_grpo.chat.tools import Tool
 from megatron_grpo.records import Message
 
@@ -18,9 +19,10 @@ SHORT = 32  # messages
 
 
 class Context:
-    def __init__(self, history: History, limit: int) -> None:
+    def __init__(self, history: History, limit: int, album: Album) -> None:
+        """The ids that it gives are the `album`'s keys."""
         self._history, self._limit = history, limit
-        self._encode = cache(history.escaper.encode)  # each call repeats the pieces of the one before
+        self._encode = cache(partial(history.encode, album))  # each call repeats the pieces of the one before
         self._trusted: set[str] = set()
         # Of the latest call:
         self._items: list[Item] = []

@@ -41,11 +41,12 @@ class Demonstrator:
         self._eos = codec.tokenizer.eos_token or codec.spell([min(codec.stop_ids)])
 
     def rows(self, prompt: Prompt) -> tuple[Row, ...]:
-        rows = to_rows(self._chains(prompt), self._codec, ran_out=False, rewards={})
+        prompt = self._codec.with_read_images(prompt)
+        rows = to_rows(self._chains(prompt), self._codec, self._codec.album(prompt.images), ran_out=False, rewards={})
         return tuple(replace(row, values={}, weight_version=None) for row in rows)  # nothing sampled them
 
     def longest_row(self, prompt: Prompt) -> list[int]:
-        return max((chain.ids for chain in self._chains(prompt)), key=len)
+        return self._codec.album(prompt.images).ids(max((chain.ids for chain in self._chains(prompt)), key=len))
 
     def _chains(self, prompt: Prompt) -> list[Chain]:
         chains: list[Chain] = []
@@ -79,12 +80,12 @@ class Demonstrator:
         completion, covers_prompt = prompt.demonstration
         first = 1 if covers_prompt else len(messages) - (1 if isinstance(completion, str) else len(completion))
         taught = [index for index in range(first, len(messages)) if _is_taught(messages[index])]
-        text, ids = "", list[int]()
+        text, ids, encode = "", list[int](), partial(history.encode, self._codec.album(prompt.images))
         for opening, reply in self._turns(messages, taught, tools):
             if text and opening.startswith(text):
-                ids = ids + self._encode(opening[len(text) :], False)
+                ids = ids + encode(opening[len(text) :], False)
             else:
-                ids = self._encode(opening, True)
+                ids = encode(opening, True)
                 ids = ids[1:] if ids[:2] == [history.bos] * 2 else ids
             yield ids, (reply_ids := self._following(opening, reply))
             text, ids = opening + reply, ids + reply_ids

@@ -21,10 +21,12 @@ from megatron_grpo.agents.conversation.transcript import (
 )
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.image_parts import images_in
 from megatron_grpo.chat.parsing.replies import Parsed, ReplyParser
-from megatron_grpo.chat.template import REASONING_FIELDS
+from megatron_grpo.chat.template import NO_VISION, REASONING_FIELDS
 from megatron_grpo.chat.tools import Tool
 from megatron_grpo.engines.loop import together
+from megatron_grpo.errors import InputError
 from megatron_grpo.records import AgentCounts, Attempt, Completion, FinishReason, Message, Request, Sample
 
 
@@ -81,6 +83,7 @@ class Dialogue:
         self.chat, self.opening, self._sample = chat, opening, sample
         self.ran_out: LimitError | None = None  # unless a later call succeeded
         self.calls: list[tuple[str | None, str | None]] = []  # the role and reply id of each, as they were answered
+        self.album = chat.codec.album(each.image for each in opening.images)
         self._speakers: dict[str | None, _Speaker] = {}
         self._spelled: tuple[list[int], str] = [], ""
         self._seeds: set[int] = set()  # of the calls that were made, or are running
@@ -103,15 +106,19 @@ class Dialogue:
 
         An agent's result names `role` and `reply_id` to reward this call.
         """
+        await self.add_images(messages)
         await self._wait_for_turns(samples)
         earlier_refusal, speaker = self.ran_out, self._speaker(role)
-        conversation, ids = self._encode(speaker, messages, tools)
+        conversation, keys = self._encode(speaker, messages, tools)
+        ids, images = self.album.ids(keys), self.album.placed(keys)
         usual = self.opening.sampling
         most = min(usual.max_new_tokens, max_new_tokens or usual.max_new_tokens, self.chat.max_tokens - len(ids))
         sampling = replace(usual, max_new_tokens=most, stop_texts=(*usual.stop_texts, *stop))
-        seeds = self._take_seeds(ids, samples)
+        seeds = self._take_seeds(
+            keys, samples, is_opening=(ids, images) == (self.opening.prompt_ids, self.opening.images)
+        )
         try:
-            requests = (Request(self.opening.label, ids, sampling, seed) for seed in seeds)
+            requests = (Request(self.opening.label, ids, sampling, seed, images) for seed in seeds)
             completions = await together(map(self._sample, requests))
         except BaseException:
             self._seeds -= set(seeds)
@@ -126,7 +133,7 @@ class Dialogue:
             ended_by = _first_stop(self.chat.codec.decode(completion.ids), stop) if stop else None
             turns.append(Turn(message, completion.finish_reason, malformed, len(ids), len(completion.ids), ended_by))
             replies.append(self.chat.history.reply(message, completion.ids, tools))
-            add_call(speaker.chains, len(self.calls), ids, completion)
+            add_call(speaker.chains, len(self.calls), keys, completion)
             self.calls.append((role, reply_id))
             speaker.tool_calls += len(message.get("tool_calls", ())) + bool(malformed)
             speaker.tool_failures += bool(malformed)
@@ -135,12 +142,25 @@ class Dialogue:
             self.ran_out = None
         return turns
 
+    async def add_images(self, messages: Sequence[Message]) -> None:
+        """Put their new images in the album. Other episodes go on while these are decoded."""
+        codec = self.chat.codec
+        for image in images_in(messages):
+            if image not in self.album:
+                if not codec.sees_images:
+                    raise ConversationError(NO_VISION)
+                try:
+                    await asyncio.to_thread(codec.image_processor.prepare, image)
+                except InputError as error:
+                    raise ConversationError(str(error)) from error
+                self.album.add([image])
+
     def attempt(self, role: str | None = None, rewards: Mapping[int, float] | None = None) -> Attempt:
         """One role's part. With `rewards`, by each call's place in `calls`, its rows have the calls in that order."""
         speaker, codec = self._speaker(role), self.chat.codec
         chains = speaker.chains if rewards is None else in_order_of_calls(speaker.chains)
         return Attempt(
-            rows=to_rows(chains, codec, bool(self.ran_out), rewards or {}),
+            rows=to_rows(chains, codec, self.album, bool(self.ran_out), rewards or {}),
             text=codec.decode(chains[-1].calls[-1].completion.ids) if chains else "",
             messages=speaker.transcript.messages,
             counts=AgentCounts(sum(len(chain.calls) for chain in chains), speaker.tool_calls, speaker.tool_failures),
@@ -175,7 +195,7 @@ class Dialogue:
         if role is not None and not re.fullmatch(r"[\w .-]{1,64}", role):
             raise ConversationError(f"a role names metrics, so use up to 64 letters, digits, _, - and .: {role!r:.80}")
         if role not in self._speakers:
-            self._speakers[role] = _Speaker(Context(self.chat.history, self.chat.max_tokens))
+            self._speakers[role] = _Speaker(Context(self.chat.history, self.chat.max_tokens, self.album))
         return self._speakers[role]
 
     def _encode(
@@ -209,7 +229,7 @@ class Dialogue:
             else fit_reply(item, self.chat.history)
         )
 
-    def _take_seeds(self, ids: list[int], samples: int) -> list[int]:
+    def _take_seeds(self, ids: list[int], samples: int, is_opening: bool) -> list[int]:
         """A call is known by its ids, and by how many equal ones came first: the order of overlapping calls varies."""
         earlier, spelled = self._spelled  # the ids as text, of which only the new end is written
         known = len(earlier) if ids[: len(earlier)] == earlier else 0
@@ -217,7 +237,7 @@ class Dialogue:
         self._spelled = ids, spelled
 
         def seed(repeat: int) -> int:
-            if not repeat and ids == self.opening.prompt_ids:
+            if not repeat and is_opening:
                 return self.opening.seed
             return int(_digest(self.opening.seed, repeat, f"[{spelled}]"), 16) >> 1
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from megatron_grpo.agents.conversation.history import History
+from megatron_grpo.chat.image_parts import IMAGES, joined
 from megatron_grpo.chat.template import REASONING_FIELDS, reasoning_of
 from megatron_grpo.records import Message
 
@@ -22,8 +23,8 @@ def fit_roles(messages: Sequence[Message], history: History) -> list[Message]:
     if not history.shows_role("system"):
         opening = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
         role = "system" if history.shows_first_system else "user"
-        joined = [{"role": role, "content": "\n\n".join(each["content"] for each in opening)}] if opening else []
-        messages = joined + with_role_renamed(messages[len(opening) :], "system", "user")
+        first = [{"role": role, **joined(opening, "\n\n")}] if opening else []
+        messages = first + with_role_renamed(messages[len(opening) :], "system", "user")
     return messages
 
 
@@ -45,6 +46,8 @@ def require_paired_results(messages: Sequence[Message]) -> None:
 
 def fit_reply(message: Message, history: History) -> Message:
     """An assistant message that the model did not sample as it stands."""
+    if IMAGES in message:
+        raise ValueError("an assistant message has an image, which the model could not have written")
     calls = message.get("tool_calls") or ()
     if calls and not history.shows_calls:
         raise ValueError("the model's chat template does not show tool_calls; write an edited call in the content")

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megatron_grpo.agents.conversation.escaping import Escaper
+from megatron_grpo.chat.album import Album
 from megatron_grpo.chat.codec import Codec
 from megatron_grpo.chat.template import REASONING_FIELDS
 from megatron_grpo.chat.tools import Tool, function_of
@@ -70,6 +71,10 @@ class History:
             if len(intact) == len(kept):
                 return pieces
             kept = {mark: kept[mark] for mark in intact}
+
+    def encode(self, album: Album, text: str, is_start: bool) -> list[int]:
+        """The `album`'s keys for a text that was rendered here."""
+        return album.keys(text, self.escaper.encode(album.expanded(text), is_start))
 
     def shows_role(self, role: str) -> bool:
         """Whether the template shows such a message after a reply, and still shows the first system message."""

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_grpo.agents.conversation.history import SampledReply
+from megatron_grpo.chat.album import Album
 from megatron_grpo.chat.codec import Codec
+from megatron_grpo.chat.image_parts import IMAGES
 from megatron_grpo.chat.template import REASONING_FIELDS, reasoning_of
 from megatron_grpo.records import Call, Completion, Message, Row
 
@@ -72,7 +74,7 @@ def _content(message: Message) -> str:
     """All that the model wrote of it. Clients rebuild messages, and add or drop other fields."""
     functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
     calls = [(function.get("name"), function.get("arguments")) for function in functions]
-    written = [message["role"], message.get("content") or "", reasoning_of(message), calls]
+    written = [message["role"], message.get("content") or "", reasoning_of(message), calls, message.get(IMAGES)]
     return json.dumps(written, sort_keys=True, default=str)
 
 
@@ -86,7 +88,7 @@ class ChainedCall(NamedTuple):
 class Chain:
     """The calls of one row."""
 
-    ids: list[int]  # of the last call's prompt and reply
+    ids: list[int]  # of the last call's prompt and reply, as an `Album`'s keys
     calls: list[ChainedCall]
 
     def leads_to(self, prompt_ids: list[int], completion: Completion) -> bool:
@@ -117,16 +119,18 @@ def in_order_of_calls(chains: Iterable[Chain]) -> list[Chain]:
     return [Chain(chain.ids[: run[-1].prompt_length] + run[-1].completion.ids, run) for chain, run in runs]
 
 
-def to_rows(chains: Sequence[Chain], codec: Codec, ran_out: bool, rewards: Mapping[int, float]) -> tuple[Row, ...]:
+def to_rows(
+    chains: Sequence[Chain], codec: Codec, album: Album, ran_out: bool, rewards: Mapping[int, float]
+) -> tuple[Row, ...]:
     """The last row holds the last call, and counts as cut off if the episode `ran_out` of turns or context.
 
     `rewards` are those of single calls, by their numbers.
     """
-    rows = [_join(chain, codec, rewards) for chain in chains]
+    rows = [_join(chain, codec, album, rewards) for chain in chains]
     return (*rows[:-1], replace(rows[-1], finish_reason="length")) if rows and ran_out else tuple(rows)
 
 
-def _join(chain: Chain, codec: Codec, rewards: Mapping[int, float]) -> Row:
+def _join(chain: Chain, codec: Codec, album: Album, rewards: Mapping[int, float]) -> Row:
     prompt, calls = chain.ids[: chain.calls[0].prompt_length], []
     logprobs: list[float] = []
     versions: list[int] = []
@@ -136,9 +140,12 @@ def _join(chain: Chain, codec: Codec, rewards: Mapping[int, float]) -> Row:
         logprobs += [math.nan] * len(context) + completion.logprobs
         calls.append(Call(prompt_length - len(prompt), len(logprobs), rewards.get(number, 0.0)))
         versions += completion.versions[:1] * len(context) + completion.versions
-        texts += [codec.spell(context), codec.decode(completion.ids)]
+        texts += [codec.spell(album.shortened(context)), codec.decode(completion.ids)]
         spans.append((start := end + len(texts[-2]), end := start + len(texts[-1])))
-    joined = replace(chain.calls[-1].completion, ids=chain.ids[len(prompt) :], logprobs=logprobs, versions=versions)
-    loss_mask, text = np.isfinite(logprobs), "".join(texts)
-    row = Row.from_completion(np.array(prompt, np.int32), joined, loss_mask, codec.spell(prompt), text)
+    ids = album.ids(chain.ids)
+    joined = replace(chain.calls[-1].completion, ids=ids[len(prompt) :], logprobs=logprobs, versions=versions)
+    prompt_ids, prompt_text = np.array(ids[: len(prompt)], np.int32), codec.spell(album.shortened(prompt))
+    row = Row.from_completion(
+        prompt_ids, joined, np.isfinite(logprobs), prompt_text, "".join(texts), album.placed(chain.ids)
+    )
     return replace(row, sampled_spans=tuple(spans), calls=tuple(calls))

@@ -11,10 +11,10 @@ from megatron_grpo.agents.endpoint.api import Api, Json, named_event, refuse_cha
 from megatron_grpo.agents.endpoint.request import (
     MAX_TOOLS,
     ChatRequest,
+    Content,
     RequestError,
     ResponseFormat,
     Stops,
-    Text,
     TranslatedRequest,
     type_of,
     validate,
@@ -56,7 +56,11 @@ class _ToolUse(BaseModel):
 
 class _ToolResult(BaseModel):
     tool_use_id: str
-    content: Text = ""
+    content: Content = ""
+
+
+class _Blocks(BaseModel):
+    content: Content
 
 
 class AnthropicMessages(Api):
@@ -65,25 +69,27 @@ class AnthropicMessages(Api):
     def _add(self, messages: list[Message], sent: Any, place: str) -> None:
         refuse_chat_calls(sent, place, "a tool_use block")
         given, length = validate(_Message, sent, place), len(messages)
-        texts: dict[str, list[str]] = {"text": [], "thinking": []}
-        calls = []
+        shown, thoughts, calls = list[Json](), list[Json](), []
         for index, block in enumerate(given.content):
             kind, is_reply, here = type_of(block), given.role == "assistant", f"{place}.content.{index}"
             if kind == "text" or (kind == "thinking" and is_reply):
                 if not isinstance(block.get(kind), str):
                     raise RequestError(f"{here}.{kind}", "it must be a string")
-                texts[kind].append(block[kind])
+                (shown if kind == "text" else thoughts).append(block)
+            elif kind == "image" and not is_reply:
+                shown.append(block)
             elif kind == "tool_use" and is_reply:
                 use = validate(_ToolUse, block, here)
                 calls.append(self._tool_call(use.id, use.name, use.input))
             elif kind == "tool_result" and not is_reply:
                 result = validate(_ToolResult, block, here)
-                messages.append(self._message(role="tool", content=result.content, tool_call_id=result.tool_use_id))
+                messages.append(self._message(role="tool", **result.content, tool_call_id=result.tool_use_id))
             else:
                 raise RequestError(here, f"{kind} is not supported in a message of the role {given.role}")
-        text, thought = map("".join, texts.values())
-        if text or len(messages) == length:
-            messages.append(self._message(role=given.role, content=text, reasoning_content=thought, tool_calls=calls))
+        content = validate(_Blocks, {"content": shown}, place).content
+        thought = "".join(block["thinking"] for block in thoughts)
+        if content["content"] or len(messages) == length:
+            messages.append(self._message(role=given.role, **content, reasoning_content=thought, tool_calls=calls))
 
     def answer(self, request: ChatRequest, turns: Sequence[Turn], reply_id: str) -> Json:
         (turn,) = turns

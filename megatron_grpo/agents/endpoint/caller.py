@@ -71,11 +71,12 @@ class Caller:
         self._answers[key] = api.answer(request, turns, reply_id)
         return self._answers[key]
 
-    def count_tokens(self, request: ChatRequest) -> int:
+    async def count_tokens(self, request: ChatRequest) -> int:
         """With every reply tokenized anew, and at no cost in turns."""
         chat = self.dialogue.chat
+        await self.dialogue.add_images(request.conversation)
         try:
-            context = Context(chat.history, chat.max_tokens)
+            context = Context(chat.history, chat.max_tokens, self.dialogue.album)
             return len(context.encode([*fit_roles(self._messages(request), chat.history)], request.tools))
         except ValueError as error:
             raise ConversationError(str(error)) from error

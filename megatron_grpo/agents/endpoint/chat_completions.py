@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from megatron_grpo.agents.conversation.dialogue import Turn
 from megatron_grpo.agents.endpoint.api import Api, Json
-from megatron_grpo.agents.endpoint.request import MAX_TOOLS, Arguments, ChatRequest, Text, validate
+from megatron_grpo.agents.endpoint.request import MAX_TOOLS, Arguments, ChatRequest, Content, validate
 from megatron_grpo.chat.template import reasoning_of
 from megatron_grpo.records import Message
 
@@ -27,7 +27,7 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Content = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -42,7 +42,7 @@ class ChatCompletions(Api):
     def _add(self, messages: list[Message], sent: Any, place: str) -> None:
         given = validate(_Message, sent, place)
         calls = [self._tool_call(call.id, **vars(call.function)) for call in given.tool_calls or ()]
-        messages.append(self._message(**vars(given) | {"tool_calls": calls}))
+        messages.append(self._message(**vars(given) | given.content | {"tool_calls": calls}))
 
     def answer(self, request: ChatRequest, turns: Sequence[Turn], reply_id: str) -> Json:
         choices = [

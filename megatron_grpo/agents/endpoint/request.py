@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from megatron_grpo.chat.image_parts import is_image_part, read_parts
 from megatron_grpo.chat.parsing.arguments import read_json
 from megatron_grpo.chat.tools import Tool
 from megatron_grpo.records import Message, Sampling
@@ -54,6 +55,17 @@ def _join_parts(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
+def _read_content(content: Any) -> Message:
+    if not isinstance(content, list):
+        if not isinstance(content, str | None):
+            raise ValueError("it must be a string or a list of parts")
+        return {"content": content or ""}
+    for part in content:
+        if not is_image_part(part) and not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise ValueError(f"only text and images are supported, not {type_of(part)}")
+    return read_parts(content)
+
+
 def _read_arguments(arguments: Any) -> Any:
     """Chat templates expect an object."""
     with suppress(ValueError):
@@ -62,6 +74,7 @@ def _read_arguments(arguments: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(_join_parts)]
+Content = Annotated[Any, BeforeValidator(_read_content), Field(validate_default=True)]  # as `joined` gives it
 Arguments = Annotated[Any, BeforeValidator(_read_arguments)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]

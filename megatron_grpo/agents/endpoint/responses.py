@@ -15,6 +15,7 @@ from megatron_grpo.agents.endpoint.request import (
     MAX_TOOLS,
     Arguments,
     ChatRequest,
+    Content,
     RequestError,
     ResponseFormat,
     Text,
@@ -58,7 +59,7 @@ class _Request(TranslatedRequest):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text = ""
+    content: Content = ""
 
 
 class _Reasoning(BaseModel):
@@ -74,7 +75,7 @@ class _Call(BaseModel):
 
 class _Result(BaseModel):
     call_id: str
-    output: Text
+    output: Content
 
 
 class Responses(Api):
@@ -106,9 +107,9 @@ class Responses(Api):
             refuse_chat_calls(sent, place, "a function_call item")
             given = validate(_Message, sent, place)
             if given.role == "assistant" and _lacks_text(messages):
-                messages[-1] = messages[-1] | {"content": given.content}
+                messages[-1] = messages[-1] | given.content
             else:
-                messages.append(self._message(**vars(given)))
+                messages.append(self._message(role=given.role, **given.content))
         elif kind == "reasoning":
             thought = validate(_Reasoning, sent, place)
             if text := thought.content or thought.summary:
@@ -117,7 +118,7 @@ class Responses(Api):
             self._add_call(messages, self._tool_call(**vars(validate(_Call, sent, place))), place)
         elif kind == "function_call_output":
             result = validate(_Result, sent, place)
-            messages.append(self._message(role="tool", content=result.output, tool_call_id=result.call_id))
+            messages.append(self._message(role="tool", **result.output, tool_call_id=result.call_id))
         else:
             raise RequestError(f"{place}.type", f"{type_of(sent)} is not supported")
 

@@ -23,6 +23,7 @@ from megatron_grpo.agents.limits import LimitError
 logger = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 16 << 20
+MAX_BYTES_WITH_IMAGES = 128 << 20  # each request repeats those of the earlier turns
 MAX_BRACKETS = 500_000  # each may open a value, and millions of those would hold up the other episodes for seconds
 _COUNT_TOKENS = "/v1/messages/count_tokens"
 _APIS: dict[str, type[Api]] = {
@@ -34,10 +35,10 @@ _APIS: dict[str, type[Api]] = {
 
 
 class Endpoint:
-    def __init__(self, model_path: str, warns: bool) -> None:
+    def __init__(self, model_path: str, warns: bool, takes_images: bool = False) -> None:
         # Clients take what comes before a slash or a colon for a provider.
         self.model = re.sub(r"[^\w.-]", "-", PurePath(model_path).name, flags=re.ASCII) or "model"
-        self._warns = warns
+        self._warns, self._max_bytes = warns, MAX_BYTES_WITH_IMAGES if takes_images else MAX_REQUEST_BYTES
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._server: asyncio.Task[None] | None = None
         self._callers: dict[str, Caller] = {}  # by key
@@ -61,7 +62,7 @@ class Endpoint:
         self._listener.close()
 
     async def _serve(self) -> None:
-        application = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        application = web.Application(client_max_size=self._max_bytes)
         application.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.05)
         await runner.setup()
@@ -108,7 +109,7 @@ class Endpoint:
             raise caller.dialogue.refuse_length(f"far more, as a request may have {MAX_BRACKETS:,} opening brackets")
         request = api.read(body)
         if only_counts:
-            return web.json_response({"input_tokens": caller.count_tokens(request)})
+            return web.json_response({"input_tokens": await caller.count_tokens(request)})
         if isinstance(api, AnthropicMessages):
             refuse_prefill(request)
         self._say_once(request.overridden(caller.dialogue.opening.sampling))

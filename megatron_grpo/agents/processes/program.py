@@ -5,21 +5,31 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from megatron_grpo.agents.limits import Unfinished, blame_policy
 from megatron_grpo.agents.processes.generators import Generators
+from megatron_grpo.agents.processes.observations import to_content, to_messages
 from megatron_grpo.agents.results import Result, numbers_in, read_result
+from megatron_grpo.chat.image_parts import (
+    IMAGES,
+    joined,
+    openai_part,
+    with_image_parts,
+    with_images,
+    with_parts,
+    with_pictures,
+)
 from megatron_grpo.config.secrets import with_secrets
 from megatron_grpo.config.sections.agent import AgentConfig
 from megatron_grpo.errors import InputError
-from megatron_grpo.records import Message, Occasion, Prompt
+from megatron_grpo.images import Image
+from megatron_grpo.records import Message, Occasion, Prompt, as_messages
 from megatron_grpo.rewards.workers.snapshots import pickled_copy, take_snapshot
 from megatron_grpo.usercode.failures import FAILURES, MisuseError, hide_secrets
 from megatron_grpo.usercode.importing import Signature, load_function
 from megatron_grpo.usercode.keeper import ending_forked_children
-
-_MAX_RESULT = 5 << 20  # characters; more than any conversation may have
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class ToolResult(NamedTuple):
     text: str  # or what the tool raised
     has_failed: bool = False
     items: bytes | None = None  # a list, pickled: TRL gives rewards that, and not its text
+    images: tuple[Image, ...] = ()  # one for each mark in `text`
 
 
 class _Settings(dict[str, Any]):
@@ -85,7 +96,8 @@ class Program:
     def run(self, seed: int, occasion: Occasion, prompt: Prompt, endpoint: dict[str, str]) -> Result | str | Unfinished:
         assert self._function
         self._generators.seed(seed)
-        arguments = _arguments(self._function, occasion, prompt) | with_secrets(self._config.function_kwargs)
+        arguments = _arguments(self._function, occasion, prompt, partial(with_parts, part_for=openai_part))
+        arguments |= with_secrets(self._config.function_kwargs)
         try:
             return read_result(self._call_with_named(self._function, arguments | endpoint))
         except Exception as error:
@@ -101,27 +113,31 @@ class Program:
             return messages
         if self._reads_text:
             usual = {"max_turns": self._config.max_turns, "seed": occasion.seed}
-            extras = dict(prompt.columns) | {
+            extras = dict(with_pictures(prompt.columns)) | {
                 key: each for key, each in usual.items() if prompt.columns.get(key) is None
             }
             arguments = {"env_config": _Settings(self._kwargs()), "extras": extras}
             self._environment = self._call_with_named(self._factory, arguments)
-            return _to_messages(self._call(self._environment.init, messages)[0], "init")
+            shown = with_pictures(list(map(with_image_parts, messages)))
+            return to_messages(self._call(self._environment.init, shown)[0], "init")
         self._environment = self._factory(**self._kwargs())
         reset = self._environment.reset
-        if (observation := self._call_with_named(reset, _arguments(reset, occasion, prompt))) is not None:
+        if (
+            observation := self._call_with_named(reset, _arguments(reset, occasion, prompt, with_image_parts))
+        ) is not None:
             users = [message for message in messages if message["role"] == "user"] or messages
-            users[-1]["content"] += _to_text(observation)
+            users[-1] |= joined([users[-1], to_content(observation)])
         return messages
 
     def call_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         try:
             with ending_forked_children():
                 result = self._call(self._tools()[name], **arguments)
-                text = _to_text(result)
+                shown = to_content(result)
         except FAILURES as error:
             return ToolResult(f"{type(error).__name__}: {hide_secrets(str(error)):.2000}", has_failed=True)
-        return ToolResult(text, items=pickled_copy(result) if isinstance(result, list) else None)
+        items = pickled_copy(result) if isinstance(result, list) and IMAGES not in shown else None
+        return ToolResult(shown["content"], items=items, images=shown.get(IMAGES, ()))
 
     def step(self, text: str) -> tuple[str, list[Message], bool]:
         """The reply as the environment wants it kept, what it answers, and whether the episode is over."""
@@ -130,7 +146,7 @@ class Program:
             raise MisuseError(f"step returned {result!r:.60}, not a mapping with observations, reward and done")
         self._step_rewards.append(result["reward"])
         kept = result.get("postprocessed_action")
-        return text if kept is None else str(kept), _to_messages(result["observations"], "step"), bool(result["done"])
+        return text if kept is None else str(kept), to_messages(result["observations"], "step"), bool(result["done"])
 
     def finish(self, wants_snapshot: bool) -> tuple[Result | str, bytes | None]:
         environment = self._environment
@@ -201,33 +217,23 @@ def _required(function: Callable[..., Any], *given: str) -> list[str]:
     return [name for name in Signature(function).required if name not in ("prompt", *given)]
 
 
-def _arguments(function: Callable[..., Any], occasion: Occasion, prompt: Prompt) -> dict[str, Any]:
-    """The row, and what the function names of the occasion. A column of such a name comes first."""
+def _arguments(
+    function: Callable[..., Any], occasion: Occasion, prompt: Prompt, to_parts: Callable[[Message], Message]
+) -> dict[str, Any]:
+    """The row, and what the function names of the occasion. A column of such a name comes first.
+
+    A prompt with images is always a list of messages, each of which `to_parts` has been given.
+    """
     named = Signature(function).named
     facts = {name: each for name, each in occasion._asdict().items() if name in named}
     unclaimed = {name: each for name, each in facts.items() if prompt.columns.get(name) is None}
-    return {**prompt.columns, **unclaimed, "prompt": prompt.content}
+    arguments = {**prompt.columns, **unclaimed, "prompt": prompt.content}
+    if not prompt.images:
+        return arguments
+    messages = with_images(as_messages(prompt.content), prompt.images)
+    return dict(with_pictures(arguments | {"prompt": list(map(to_parts, messages))}))
 
 
 def _is_closer(close: Any) -> bool:
     """Whether `close` ends the environment. One that needs an argument, as in `close(door)`, is a tool."""
     return callable(close) and not (inspect.ismethod(close) and _required(close))
-
-
-def _to_text(value: Any) -> str:
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(part, dict) and part.get("type") == "text" for part in value)
-    ):
-        value = "".join(str(part.get("text", "")) for part in value)
-    return hide_secrets(str(value))[:_MAX_RESULT]
-
-
-def _to_messages(values: Any, method: str) -> list[Message]:
-    if not isinstance(values, list) or not all(
-        isinstance(m, Mapping) and m.keys() >= {"role", "content"} for m in values
-    ):
-        raise MisuseError(f"{method} gave {values!r:.60}, not a list of messages with a role and a content")
-    messages = [{**message, "content": _to_text(message["content"])} for message in values]
-    return list(json.loads(json.dumps(messages, default=str)))

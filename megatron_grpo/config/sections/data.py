@@ -98,12 +98,14 @@ class DataConfig(Section):
     """Make a string prompt a user message in the model's chat template. Message lists always use it."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking: false`."""
+    image_key: str | None = Field(None, min_length=1)
+    """The column with a row's image, or its list of images. null: `image` or `images`. See docs/images.md."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """For the model's image processor, such as `max_pixels` or `do_image_splitting`."""
     tools_key: str | None = Field("tools", min_length=1)
     """The column whose tool schemas go to the chat template. null: no column does."""
     unseen_columns: tuple[str, ...] = ()
-    """Columns with images, video or audio that are only for rewards or tools. Any other such column is refused."""
+    """Columns with images, video or audio that are only for rewards or tools. The model never sees them."""
     shuffle: bool = True
     """Draw the prompts in a new order each epoch."""
     max_prompt_tokens: int | None = Field(None, ge=1)

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -24,18 +24,23 @@ from megatron_grpo.usercode.passed_objects import is_object
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
-def open_sources(sources: Sources, *choices: Sequence[str]) -> Iterator[tuple[str, Rows]]:
-    """Each source's name and rows. Every row must have the columns of one of the `choices`."""
+def open_sources(
+    sources: Sources, *choices: Sequence[str], with_images: Container[str] = ()
+) -> Iterator[tuple[str, Rows]]:
+    """Each source's name and rows. Every row must have the columns of one of the `choices`.
+
+    The images in the columns `with_images`, by folded name, will not stay in memory.
+    """
     for source in [sources] if isinstance(sources, str) else sources:
         if source.startswith("generated:"):
             yield source, enumerate(generate(source), 1)
         elif source.startswith("hub:"):
             yield source, read_hub(source)
         elif is_object(source):
-            yield source, read_object(source)
+            yield source, read_object(source, with_images)
         else:
             for path in find_files(Path(source)):
-                yield str(path), _read_file(path, _columns_of(path, choices))
+                yield str(path), _read_file(path, _columns_of(path, choices, with_images), with_images)
 
 
 def _extension(path: Path) -> str:
@@ -69,27 +74,28 @@ def find_files(path: Path) -> list[Path]:
     return files
 
 
-def _columns_of(path: Path, choices: Sequence[Sequence[str]]) -> Sequence[str]:
+def _columns_of(path: Path, choices: Sequence[Sequence[str]], with_images: Container[str]) -> Sequence[str]:
     """A reader finds the header or the layout of a file by its columns, so each choice takes a reading of its own."""
     for columns in choices[:-1]:
         with suppress(InputError):
-            if any(set(columns) <= set(map(fold, row)) for _, row in islice(_read_file(path, columns), 1)):
+            if any(set(columns) <= set(map(fold, row)) for _, row in islice(_read_file(path, columns, with_images), 1)):
                 return columns
     return choices[-1]
 
 
-def _read_file(path: Path, columns: Sequence[str]) -> Rows:
+def _read_file(path: Path, columns: Sequence[str], with_images: Container[str]) -> Rows:
     if not path.is_file():
         raise InputError(f"{path}: not a regular file")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    extension = _extension(path)
+    if path.stat().st_size > MAX_FILE_BYTES and extension != ".parquet":  # whose limit leaves images out
         raise InputError(f"{path}: a prompt file may hold {MAX_FILE_BYTES >> 30} GiB at most")
-    head, extension = read_head(path), _extension(path)
+    head = read_head(path)
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path}: this is a Git LFS pointer, not the data; run git lfs pull")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: this is a spreadsheet or a zip archive; save the table as CSV, or unpack it")
     if extension == ".parquet":
-        return read_parquet(path)
+        return read_parquet(path, with_images)
     if extension in (".csv", ".tsv", ".txt"):  # a spreadsheet saves tab-separated text as .txt
         return read_csv(path, columns, "," if extension == ".csv" else "\t")
     if extension in _EXTENSIONS:

@@ -9,9 +9,17 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from megatron_grpo.chat.image_parts import (
+    MARK,
+    WRITTEN_MARK,
+    with_image_parts,
+    with_images,
+    with_pictures,
+    with_written_marks,
+)
 from megatron_grpo.config.sections.base import did_you_mean
 from megatron_grpo.config.sections.rewards import RewardConfig
-from megatron_grpo.records import MAX_REWARD, Message
+from megatron_grpo.records import MAX_REWARD, Message, as_messages
 from megatron_grpo.rewards.gold import GOLD_COLUMNS
 from megatron_grpo.rewards.registry import BUILT_INS
 from megatron_grpo.rewards.workers.calls import GroupInput, Outcome, Rating, RewardTraits, RunContext, failed
@@ -62,6 +70,8 @@ class Reward:
     async def score(self, group: GroupInput) -> list[Rating]:
         """A function may edit its arguments, so each completion has its own. A large one is shared until it does."""
         size, values = len(group.texts), {**group.prompt.columns, "prompts": self._prompt(group)}
+        if group.prompt.images:
+            values = with_pictures(values)
         packed = {key: pickle.dumps(value) for key, value in values.items()}
         shared = [key for key in packed if len(packed[key]) > _LARGE_BYTES and not self._edits_columns]
 
@@ -82,12 +92,15 @@ class Reward:
         return ratings
 
     def _prompt(self, group: GroupInput) -> str | list[Message]:
-        content = group.prompt.content
+        content, images = group.prompt.content, group.prompt.images
         if group.conversation and (self._config.as_messages or self._config.function == "reward_model"):
-            return group.conversation
-        if self._config.as_messages and isinstance(content, str):
-            return [{"role": "user", "content": content}]
-        return content
+            content = group.conversation
+        elif self._config.as_messages:
+            content = as_messages(content)
+        if isinstance(content, str):
+            return content.replace(MARK, WRITTEN_MARK) if images else content
+        wants_pictures = self._config.function not in BUILT_INS and self.traits.reads("prompts")
+        return list(map(with_image_parts if wants_pictures else with_written_marks, with_images(content, images)))
 
     async def _call_trl(self, group: GroupInput, lists: dict[str, list[Any]]) -> list[Rating]:
         chat, size, logbook = not isinstance(lists["prompts"][0], str), len(group.texts), Logbook()

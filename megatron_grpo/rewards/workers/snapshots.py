@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from megatron_grpo.chat.image_parts import images_in, with_image_parts, with_pictures, with_written_marks
 from megatron_grpo.records import Message
 
 ITEMS = "pickled_items"  # in a tool's message whose content is the text of a list
@@ -25,12 +26,17 @@ def take_snapshot(environment: Any) -> bytes:
 
 
 def with_results(messages: list[Message], as_lists: bool) -> list[Message]:
-    """A copy of the messages. With `as_lists`, a list that a tool returned takes the place of its text."""
+    """A copy of the messages. With `as_lists`, a list that a tool returned takes the place of its text.
+
+    A content with images is then a list of parts too. Otherwise it has a written mark for each.
+    """
     copies = deepcopy(messages)
     for message in copies:
         if (items := message.pop(ITEMS, None)) and as_lists:
             message["content"] = pickle.loads(items)
-    return copies
+    if not any(images_in(copies)):
+        return copies
+    return list(with_pictures(list(map(with_image_parts, copies))) if as_lists else map(with_written_marks, copies))
 
 
 class Environments(Sequence[Any]):

@@ -14,7 +14,7 @@ from megatron_grpo.usercode.passed_objects import code_digest, is_object
 # Any other key of these sections shapes a rollout. The prompts themselves are compared by content.
 _IRRELEVANT = {
     "data": {"train", "eval", "mixture", "eval_split", "split_seed", "max_prompt_tokens", "drop_overlong"}
-    | {"cut_stage_short", "unseen_columns"},
+    | {"cut_stage_short", "unseen_columns", "image_key"},
     "rollout": {"max_sequences", "cache_gib", "bucket_mib", "max_refills", "replay_path"},
     "model": {"path", "dtype", "layers"},  # the dtype is compared once `auto` is resolved
 }

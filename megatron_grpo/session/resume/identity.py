@@ -32,6 +32,14 @@ def check_resumed_data(manifest: Manifest, config: Config) -> None:
         )
 
 
+def require_same_tower(manifest: Manifest, config: Config) -> None:
+    if (before := manifest.config["model"]["vision"]) != config.model.vision:
+        raise InputError(
+            f"cannot continue the run in {config.output_dir}: it began with model.vision={before}, and its checkpoints "
+            "hold the optimizer's state for that. Put that back, or export it and start a run in another output_dir"
+        )
+
+
 def require_same(
     before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, sources: Mapping[str, str]
 ) -> None:

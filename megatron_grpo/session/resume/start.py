@@ -17,7 +17,12 @@ from megatron_grpo.outputs.ledger import Superseded
 from megatron_grpo.rollout.evaluation import is_evaluated
 from megatron_grpo.session.inputs import Inputs
 from megatron_grpo.session.resume.changes import changed_settings
-from megatron_grpo.session.resume.identity import check_resumed_data, require_last_stage_finished, require_same
+from megatron_grpo.session.resume.identity import (
+    check_resumed_data,
+    require_last_stage_finished,
+    require_same,
+    require_same_tower,
+)
 from megatron_grpo.usercode.passed_objects import OBJECTS_NOTICE
 
 logger = logging.getLogger(__name__)
@@ -71,6 +76,7 @@ class Start:
             path, manifest = found
             require_same(manifest.identity, self.inputs.identity(manifest.step), folder.path, manifest.sources)
             check_resumed_data(manifest, self.config)
+            require_same_tower(manifest, self.config)
             if manifest.step > steps:
                 raise InputError(
                     f"{path} is already past train.steps ({steps}); raise that, or choose another output_dir"

@@ -10,13 +10,16 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import Group
 from megatron_grpo.rollout.files import format_group, parse_line, to_groups
 from megatron_grpo.rollout.source import Position
+from megatron_grpo.rollout.stored_images import ImageFolder, image_reader
 
 
 def write_ahead(folder: Path, step: int, position: Position, ranks: Ranks) -> None:
     if ranks.is_first or position.held:
-        with (folder / ("ahead.jsonl" if ranks.is_first else f"ahead-{ranks.place.data}.jsonl")).open("wb") as file:
+        path = folder / ("ahead.jsonl" if ranks.is_first else f"ahead-{ranks.place.data}.jsonl")
+        images = ImageFolder(folder / "images", path)  # its own, as a checkpoint may be copied alone
+        with path.open("wb") as file:
             for index, draw in enumerate(position.untrained):
-                file.writelines(format_group(step + 1, index, position.held.get(draw, ())))
+                file.writelines(format_group(step + 1, index, position.held.get(draw, ()), images=images))
 
 
 def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architecture) -> Position:
@@ -26,7 +29,8 @@ def read_ahead(folder: Path, manifest: Manifest, ranks: Ranks, model: Architectu
     routed = routed_by_sampler(model, manifest.config["algorithm"]["router_replay"])
     if ranks.is_leader:
         for name in names[ranks.place.data :: ranks.layout.data]:
-            with (folder / name).open("rb") as lines:
-                groups |= to_groups((parse_line(line, str(folder / name)) for line in lines), routed)
+            read = image_reader(path := folder / name)
+            with path.open("rb") as lines:
+                groups |= to_groups((parse_line(line, str(path)).with_images(read) for line in lines), routed)
     held = {manifest.untrained[index]: group for index, group in groups.items()}
     return Position(manifest.next_draw, manifest.untrained, held, manifest.first_draw)
