@@ -1,4 +1,4 @@
-"""Rows with images are refused by name, in each form in which people have them."""
+"""Media that the model would not get is refused by name, in each form in which people have it."""
 
 import base64
 import io
@@ -17,15 +17,15 @@ PICTURE = Image.new("RGB", (2, 2))
 PICTURE.save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()
 ENCODED = base64.b64encode(PNG).decode()
-REFUSAL = "training on images, video or audio is not supported"
+REFUSAL = "(the model has no vision tower|training on video or audio is not supported)"
 
 
 def asking(content, **more):
     return [{"role": "user", "content": content, **more}]
 
 
-def read(path):
-    return load_data(DataConfig(train=str(path)), 0).train
+def read(path, sees_images=False):
+    return load_data(DataConfig(train=str(path)), 0, sees_images=sees_images).train
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,8 @@ def test_images_in_parquet_and_from_python_are_refused(tiny_model, tmp_path, nam
             megatron_grpo.train(config | {"data": {"train": data}, "rewards": [config["rewards"]]})
 
 
-def test_text_that_only_resembles_image_data_is_read(tmp_path):
+@pytest.mark.parametrize("sees_images", [False, True])
+def test_text_that_only_resembles_image_data_is_read(tmp_path, sees_images):
     rows = [
         {"prompt": "Fix the bug.", "image": "swebench/sweb.eval.x86_64.django:latest", "output": "plot.png"},
         {"prompt": "What does SVG's <image> do?", "images": [], "image": None, "video": ""},
@@ -79,7 +80,10 @@ def test_text_that_only_resembles_image_data_is_read(tmp_path):
         {"prompt": "Draw it in SVG.", "reference_image": ENCODED, "image_id": 7},
         {"prompt": asking([{"type": "text", "text": "Convert a.png", "image": None}])},
     ]
-    assert len(read(write_jsonl(tmp_path / "rows.jsonl", rows))) == len(rows)
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    assert len(prompts := read(path, sees_images)) == len(rows)
+    assert not prompts.has_images
+    assert prompts.fingerprint == read(path).fingerprint
 
 
 def test_a_column_that_is_named_as_unseen_is_left_to_rewards(tmp_path):

@@ -91,7 +91,7 @@ class Endpoint:
         try:
             return await self._complete(caller, caller.api(api), http, only_counts=path == _COUNT_TOKENS)
         except web.HTTPRequestEntityTooLarge:  # the policy may have had a tool print that much
-            refusal = caller.dialogue.refuse_length(f"far more, as a request may have {MAX_REQUEST_BYTES >> 20} MiB")
+            refusal = caller.dialogue.refuse_length(f"far more, as a request may have {self._max_bytes >> 20} MiB")
             return _error(api, 413, "request_too_large", str(refusal))
         except RequestError as error:
             return _error(api, 400, "invalid_value", str(error), error.field)

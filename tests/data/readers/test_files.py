@@ -91,7 +91,7 @@ BROKEN = {
     "empty.jsonl": (GOOD + '{"prompt": " "}', ":2: the prompt is empty"),
     "number.jsonl": (GOOD + '{"prompt": 5}', ":2: the column 'prompt' must hold text"),
     "role.jsonl": ('{"prompt": [{"role": "human", "content": "a"}]}', ":1: the role 'human' is not one of"),
-    "image.jsonl": ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', ":1: a message's content"),
+    "image.jsonl": ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', ":1: the row has 1 image part"),
     "surrogate.jsonl": ('{"prompt": "\\ud83d"}', ":1: the prompt has half a surrogate pair"),
     "deep.jsonl": (GOOD + '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", ":2: a row may nest 64 levels"),
     "deeper.json": ("[" * 100_000, ":1: a row may nest 64 levels"),
