@@ -31,8 +31,6 @@ def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool 
     """The model that is trained, with its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
     if config.model.vision == "trained":
-        if config.lora.is_on:
-            raise InputError("model.vision is trained, but with LoRA only the adapter is; set model.vision=frozen")
         source = with_trained_tower(source)
     if config.lora.is_on:
         lora, model = config.lora, source.architecture
@@ -67,6 +65,8 @@ def open_frozen(
 
 def check_settings(config: Config, source: ModelSource, frozen: Mapping[str, ModelSource]) -> None:
     check_fit(source.architecture, config.parallel, {role: each.architecture for role, each in frozen.items()})
+    if config.model.vision == "trained" and config.lora.is_on:
+        raise InputError("model.vision is trained, but with LoRA only the adapter is; set model.vision=frozen")
     if config.algorithm.router_aux_coef and not source.architecture.experts:
         raise InputError("algorithm.router_aux_coef is set, but the model has no experts")
     if config.algorithm.router_replay != "none" and not source.architecture.experts:

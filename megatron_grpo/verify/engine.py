@@ -1,6 +1,7 @@
 """What the engine samples, beside plain transformers and beside the trainer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -40,20 +41,21 @@ def check_engine(
         longest = learner.policy.model.max_positions - 2 * sampling.max_new_tokens - 1
         prompts.append(np.resize(np.concatenate(prompts), min(_SHARED_TOKENS, longest)).tolist())
 
-    async def two_turns(engine: Engine, prompt: list[int], seed: int) -> list[tuple[list[int], Completion]]:
+    pictured = [row for group in groups if (row := group[0].rows[-1]).images]
+    openings = [(ids, ()) for ids in prompts * 2] + [(row.prompt_ids.tolist(), row.images) for row in pictured]
+
+    async def two_turns(engine: Engine, seed: int) -> list[tuple[Request, Completion]]:
         """The second goes on from the first, and so from the engine's prefix cache."""
-        first = await engine.sample(Request(f"verify episode {seed}", prompt, sampling, seed))
-        context = [*prompt, *first.ids, prompt[0]]
-        second = await engine.sample(Request(f"verify episode {seed}", context, sampling, seed + 100))
-        return [(prompt, first), (context, second)]
+        prompt, images = openings[seed]
+        first = await engine.sample(opening := Request(f"verify episode {seed}", prompt, sampling, seed, images))
+        later = replace(opening, prompt_ids=[*prompt, *first.ids, prompt[0]], seed=seed + 100)
+        return [(opening, first), (later, await engine.sample(later))]
 
     with serving.sampling_at(version=1), ranks.monitor.phase("generate"):
         local_episodes = None
         if engine:
             try:
-                local_episodes = engine.loop.run(
-                    together(two_turns(engine, ids, i) for i, ids in enumerate(prompts * 2))
-                )
+                local_episodes = engine.loop.run(together(two_turns(engine, i) for i in range(len(openings))))
             except SampleError as error:
                 raise RunError(str(error)) from error
         sampled = [turn for leader in ranks.from_leaders(local_episodes) for episode in leader for turn in episode]
@@ -61,8 +63,8 @@ def check_engine(
         agreement = _check_agreement(learner, sampled, limit)
     if not plain:
         return []
-    traces = [Trace.of(prompt, done.ids, done.routing) for prompt, done in sampled]
-    expected = completion_logprobs(plain, traces, [len(prompt) for prompt, _ in sampled], sampling.temperature)
+    traces = [Trace.of(asked.prompt_ids, done.ids, done.routing, asked.images) for asked, done in sampled]
+    expected = completion_logprobs(plain, traces, [len(asked.prompt_ids) for asked, _ in sampled], sampling.temperature)
     gaps = expected - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])
     findings = [Finding("engine log-probs", gaps.abs().mean().item(), limit, config.rollout.engine), agreement]
     if config.algorithm.router_replay == "sampler":
@@ -91,9 +93,9 @@ def check_agent(
     return agent.check_conversations(conversations, plain, sampling.temperature, limit) if plain else []
 
 
-def _check_agreement(learner: Learner, sampled: Sequence[tuple[list[int], Completion]], limit: float) -> Finding:
+def _check_agreement(learner: Learner, sampled: Sequence[tuple[Request, Completion]], limit: float) -> Finding:
     """The trainer scores the sampled tokens in trees, as it would for `logprob_gap`. Collective."""
-    rows = [Row.from_ids(prompt, done.ids) for prompt, done in sampled]
+    rows = [replace(Row.from_ids(asked.prompt_ids, done.ids), images=asked.images) for asked, done in sampled]
     ours = torch.cat(score_tokens(learner.policy, learner.config, rows, learner.config.rollout.temperature))
     gaps = (ours - torch.tensor([logprob for _, done in sampled for logprob in done.logprobs])).abs()
     note = f"{int((gaps == 0).sum())} of {len(gaps)} bit for bit"

@@ -83,7 +83,7 @@ def _computed(
     """`routing` is what the trainer's copy chose, if it has experts."""
     rows = trained_rows(groups)
     ids = {name: torch.tensor([*row.prompt_ids, *row.completion_ids]).long() for name, row in rows.items()}
-    traces = [Trace(ids[name].clamp(max=vocab_size - 1), routing.get(name)) for name in rows]
+    traces = [Trace(ids[name].clamp(max=vocab_size - 1), routing.get(name), rows[name].images) for name in rows]
     logprobs = completion_logprobs(plain, traces, [len(row.prompt_ids) for row in rows.values()], temperature)
     shares = zip(rows.items(), logprobs.split([len(row.completion_ids) for row in rows.values()]), strict=True)
     return {

@@ -4,10 +4,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.config import Config
 from megatron_grpo.credit.assignment import assign_credit
 from megatron_grpo.credit.teacher import TEACHER
@@ -16,8 +18,10 @@ from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.learner.learner import Learner
 from megatron_grpo.learner.update_batch import UpdateBatch
 from megatron_grpo.models import ModelSource, open_model
+from megatron_grpo.models.families import load_config
 from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.source import resolve_dtype
+from megatron_grpo.models.vision.tower import with_trained_tower
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
@@ -29,7 +33,9 @@ from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.engine import check_agent, check_engine
 from megatron_grpo.verify.findings import Finding, error_share, format_table, relative_error, worst_of
 from megatron_grpo.verify.frozen import check_kl_reference, check_teacher
+from megatron_grpo.verify.images import image_groups, takes_images
 from megatron_grpo.verify.optimizer_step import step_errors
+from megatron_grpo.verify.plain.imports import import_without_kernels
 from megatron_grpo.verify.plain.model import PlainModel
 from megatron_grpo.verify.plain.update import REFERENCE_SHIFT, PlainUpdate
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
@@ -51,22 +57,26 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     ranks = Ranks(world, Layout.resolve(config.parallel, world.size))
     dtype = resolve_dtype(config.model.dtype, ranks.device)
     limit = tolerance or _LIMITS[dtype, full]
-    source = open_policy(config, ranks, weights=full)
-    frozen, adapter = open_frozen(config, source, ranks, weights=full), source.adapter
+    source, frozen = _open_models(config, ranks, full)
+    adapter = source.adapter
     check_settings(config, source, frozen)
     real_folder, skipped = source.description, _why_no_engine(config, full)
+    images = takes_images(config, [source, *frozen.values()])
+    pictured = image_groups(source, config.data.processor_kwargs) if images else []
     with ExitStack() as stack:
         if not full:
-            source = _shrunken(source, config, dtype, 0, stack)
-            frozen = {role: _shrunken(each, config, dtype, _SEEDS[role], stack) for role, each in frozen.items()}
+            shrunken = partial(_shrunken, config=config, dtype=dtype, images=images, stack=stack)
+            source, frozen = shrunken(source, 0), {role: shrunken(each, _SEEDS[role]) for role, each in frozen.items()}
         if adapter and not (full and adapter.stored):
             source = replace(source, adapter=random_adapter(adapter, source.architecture))
         config = _for_one_update(config, source)
         assembly = Assembly(config, source, ranks, stack)
-        longest = min(agent.MAX_TOKENS if config.agents else subject.MAX_TOKENS, source.architecture.max_positions)
+        longest = max((len(row.prompt_ids) for row in subject.trained_rows(pictured).values()), default=0)
+        longest += agent.MAX_TOKENS if config.agents else subject.MAX_TOKENS
+        longest = min(longest, source.architecture.max_positions)
         serving = None if skipped else assembly.serving(longest, recovers=False)
         learner = assembly.learner(frozen)
-        groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data)
+        groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data) + pictured
         if config.algorithm.turn_weight:
             groups = subject.with_random_calls(groups)
         if config.algorithm.router_replay == "sampler":
@@ -75,7 +85,10 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
             groups = subject.with_random_teacher(groups)
         precision = torch.float32 if full else torch.float64
         sources = {"policy": source, **frozen} if ranks.is_first else {}
-        plain_models = {role: PlainModel(each, dtype, precision, ranks.device) for role, each in sources.items()}
+        plain_models = {
+            role: PlainModel(each, dtype, precision, ranks.device, _processor(each, config) if images else None)
+            for role, each in sources.items()
+        }
         plain = plain_models.get("policy")
 
         with world.monitor.phase("train"):
@@ -90,17 +103,35 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         with world.monitor.phase("comparison"):
             if ranks.is_first:
                 size = "full" if full else f"shrunken to {len(source.architecture.layers)} layers"
-                print(f"{ranks.layout}; {dtype} on {ranks.device.type}; model {size}\n")
+                tower = f", with images through a {config.model.vision} tower" if images else ""
+                print(f"{ranks.layout}; {dtype} on {ranks.device.type}; model {size}{tower}\n")
                 _conclude(findings, gradient_errors, skipped)
         ranks.barrier()
     ranks.close()
 
 
-def _shrunken(source: ModelSource, config: Config, dtype: torch.dtype, seed: int, stack: ExitStack) -> ModelSource:
+def _open_models(config: Config, ranks: Ranks, full: bool) -> tuple[ModelSource, dict[str, ModelSource]]:
+    """A trained tower is described last, as that imports transformers' module for the family."""
+    untrained = config.model_copy(update={"model": config.model.model_copy(update={"vision": "frozen"})})
+    source = open_policy(untrained, ranks, weights=full)
+    frozen = open_frozen(config, source, ranks, weights=full)
+    for each in (source, *frozen.values()):
+        import_without_kernels(load_config(each.folder).model_type)
+    return with_trained_tower(source) if config.model.vision == "trained" else source, frozen
+
+
+def _shrunken(
+    source: ModelSource, seed: int, config: Config, dtype: torch.dtype, images: bool, stack: ExitStack
+) -> ModelSource:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
     with writing(folder):
-        write_shrunken_model(source, config.parallel, dtype, folder, seed)
-    return open_model(str(folder))
+        write_shrunken_model(source, config.parallel, dtype, folder, seed, images)
+    shrunken = open_model(str(folder))
+    return with_trained_tower(shrunken) if source.architecture.trained_tower else shrunken
+
+
+def _processor(source: ModelSource, config: Config) -> ImageProcessor:
+    return ImageProcessor(source.description, config.data.processor_kwargs)
 
 
 def _conclude(findings: list[Finding], gradient_errors: dict[str, float], engine_skipped: str | None) -> None:
@@ -206,6 +237,7 @@ def _check_weights(learner: Learner, plain: PlainModel | None, source: ModelSour
     policy.load(source)  # undo the step
     for parameter in policy.parameters.values():
         parameter.mul_(_WEIGHT_CHANGE)
+    policy.tower.forget()
 
     def error_of(name: str, tensor: torch.Tensor) -> float:
         assert plain

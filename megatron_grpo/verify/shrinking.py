@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.models import Architecture, ModelSource, open_model
 from megatron_grpo.models.families import load_config
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.lora.projections import all_projections
+from megatron_grpo.models.vision.tower import empty_tower
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.sync.folder import write_description, write_safetensors
 
@@ -23,20 +27,29 @@ _BY_LAYER = ("layer_types", "no_rope_layers", "mlp_layer_types")
 
 
 def write_shrunken_model(
-    source: ModelSource, parallel: ParallelConfig, dtype: torch.dtype, folder: Path, seed: int = 0
+    source: ModelSource, parallel: ParallelConfig, dtype: torch.dtype, folder: Path, seed: int = 0, images: bool = False
 ) -> None:
-    """It has the source's heads, biases, tying, rope and kinds of layers, and layers that the stages do not divide."""
-    model, config = source.architecture, load_config(source.folder).get_text_config()
+    """It has the source's heads, biases, tying, rope and kinds of layers, and layers that the stages do not divide.
+
+    For `images`, it keeps the vocabulary too, as the processor's ids are the real ones.
+    """
+    model, whole = source.architecture, load_config(source.folder)
+    config = whole.get_text_config()
     _keep_layers(config, model, parallel.pipeline * parallel.virtual_pipeline)
     _shrink_widths(config, model, parallel)
+    config.vocab_size = model.vocab_size if images else 1009  # a prime, so every TP size pads it
     config.pad_token_id, config.bos_token_id, config.eos_token_id = None, 1, 2
-    config.tie_word_embeddings, config.dtype = model.tied, dtype
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
-    for field in ("quantization_config", "auto_map"):
-        vars(config).pop(field, None)
+    if model.vision:
+        _shrink_tower(whole.vision_config, config)
+    for section in (whole, config):
+        section.tie_word_embeddings, section.dtype = model.tied, dtype
+        for field in ("quantization_config", "auto_map"):
+            vars(section).pop(field, None)
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if model.vision else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    whole.architectures = [classes[whole.model_type]]
     write_description(source.folder, folder, dtype)
     (folder / "generation_config.json").unlink(missing_ok=True)  # its token ids are of the real vocabulary
-    config.to_json_file(folder / "config.json")
+    whole.to_json_file(folder / "config.json")
     _write_random_weights(open_model(str(folder), weights=False).architecture, dtype, folder, seed)
 
 
@@ -74,7 +87,6 @@ def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -
     config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     config.hidden_size = math.lcm(heads, parallel.tensor) * -(-64 // heads)
     config.intermediate_size = 32 * parallel.tensor
-    config.vocab_size = 1009  # a prime, so every TP size pads it
     if getattr(config, "q_lora_rank", None):
         config.q_lora_rank = 32
     if model.experts:
@@ -85,11 +97,19 @@ def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -
         _set_known(
             config, moe_intermediate_size=16 * parallel.tensor, shared_expert_intermediate_size=16 * parallel.tensor
         )
-    if config.model_type in ("granitemoehybrid", "phi3", "qwen2"):
+    if config.model_type in ("granitemoehybrid", "phi3", "qwen2", "qwen2_5_vl_text"):
         config.hidden_size = heads * config.head_dim  # vLLM does not read these families' head_dim
     if config.model_type == "granitemoehybrid":
         config.shared_intermediate_size = config.intermediate_size
         config.mamba_n_heads, config.mamba_d_head = 1, "auto"  # unused, but they must fit the hidden size
+
+
+def _shrink_tower(config: Any, text: Any) -> None:
+    """Its patches stay as they are, so that the real processor fits it."""
+    _set_known(config, hidden_size=64, intermediate_size=48, out_hidden_size=text.hidden_size)
+    _set_known(config, depth=2, num_hidden_layers=2, num_heads=2, num_attention_heads=2, fullatt_block_indexes=[1])
+    if getattr(config, "deepstack_visual_indexes", None):
+        config.deepstack_visual_indexes = [0, 1][: text.num_hidden_layers - 1]
 
 
 def _set_known(config: Any, **values: Any) -> None:
@@ -101,11 +121,16 @@ def _set_known(config: Any, **values: Any) -> None:
 
 def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)  # each rank writes its own copy, and they must agree
-    weights = Bucket.empty(model.streamed(), dtype, torch.device("cpu"))
+    tower = empty_tower(folder, model.vision, dtype).state_dict() if model.vision else {}
+    tower_shapes = {f"model.{name}": tuple(tensor.shape) for name, tensor in tower.items()}
+    weights = Bucket.empty(model.streamed() | tower_shapes, dtype, torch.device("cpu"))
     for name, tensor in weights.tensors().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith("A_log"):
             tensor.copy_(noise * 0.2 - 3)  # states decay slowly, so that a wrong one shows
+        elif name in tower_shapes:
+            is_scale = tensor.ndim == 1 and name.endswith("weight")
+            tensor.copy_(noise * tensor[0].numel() ** -0.5 if tensor.ndim > 1 else noise * 0.2 + is_scale)
         elif tensor.ndim == 1 or name.endswith("bias"):
             is_scale = "norm" in name and (not model.final_norm.centered or ".linear_attn." in name)
             tensor.copy_(noise * 0.2 + (1 if is_scale else 0))

@@ -9,12 +9,16 @@ import numpy as np
 import torch
 import yaml
 
+from megatron_grpo import records
 from megatron_grpo.backend import site
 from megatron_grpo.backend.forest import SegmentedForest
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.cli.main import main
-from megatron_grpo.engines.embedded import cache, decoder
+from megatron_grpo.engines.embedded import cache, decoder, draft
 from megatron_grpo.models.layers import LatentAttention, Router, experts
+from megatron_grpo.models.vision.description import Vision
+from megatron_grpo.models.vision.placing import PlacedFeatures
+from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.parallel.world import join_world
 from tests.support.recorded import merged
 
@@ -25,7 +29,7 @@ def verify_each(cases):
     results = []
     with join_world():
         for path, fault, flags in cases:
-            planted = mock.patch.object(*FAULTS[fault][1]) if fault else contextlib.nullcontext()
+            planted = mock.patch.object(*(FAULTS | IMAGE_FAULTS)[fault][1]) if fault else contextlib.nullcontext()
             with planted, contextlib.redirect_stdout(io.StringIO()) as table:
                 results.append((main(["verify", path, *flags]), table.getvalue()))
     return results
@@ -121,4 +125,21 @@ FAULTS = {
         (decoder, "as_routing", lambda chosen, real=decoder.as_routing: real(chosen[::-1])),
         r"engine routing .*MISMATCH",
     ),
+}
+
+
+IMAGE_FAULTS = {
+    "rows merge on ids alone": (
+        "idefics3",
+        (records, "token_keys", lambda ids, *_: np.array(ids, np.int64)),
+        "gradients",
+    ),
+    "images attend one way": ("gemma3", (Vision, "is_two_way", lambda *_: False), "gradients"),
+    "no features after layers": ("qwen3_vl", (PlacedFeatures, "after_layer", lambda _, at, x: x), "gradients"),
+    "decoding counts an image's tokens": (
+        "qwen2_5_vl",
+        (draft, "rope_positions", lambda length, _: np.arange(length)[:, None]),
+        "engine log-probs",
+    ),
+    "features outlive the weights": ("idefics3", (Tower, "forget", lambda _: None), "log-prob gap"),
 }

@@ -35,7 +35,8 @@ class MemoryBudget:
             room = int(self.config.cache_gib * 2**30)
         elif self.device.type == "cuda":
             least = int(_LEAST_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
-            room = min(free_bytes(self.device), max(usable_bytes(self.device) - self.reserved, least))
+            tower = 2 * self.model.vision.size.parameters if self.model.vision else 0  # it may be yet to load
+            room = min(free_bytes(self.device), max(usable_bytes(self.device) - self.reserved - tower, least))
         else:
             room = host_share()
         # A lane's table, and the parts of its attention that are done ahead, come to under 32 bytes a position.

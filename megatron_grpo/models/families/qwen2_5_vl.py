@@ -6,7 +6,7 @@ from typing import Any
 from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.families import qwen2
 from megatron_grpo.models.rope import read_rope, with_sections
-from megatron_grpo.models.vision.description import Vision
+from megatron_grpo.models.vision.description import TowerSize, Vision
 
 
 def describe(config: Any) -> Architecture:
@@ -17,5 +17,5 @@ def describe(config: Any) -> Architecture:
         qwen2.describe(text, rope=rope),
         tied=config.tie_word_embeddings,
         names=TensorNames(modules=("model.language_model.",)),
-        vision=Vision(config.image_token_id, ("visual",)),
+        vision=Vision(config.image_token_id, ("visual",), TowerSize.of_qwen(config.vision_config, gated=True)),
     )

@@ -6,7 +6,7 @@ from megatron_grpo.models.architecture import Architecture, TensorNames
 from megatron_grpo.models.config_fields import assemble, read_attention, read_layer, read_mlp
 from megatron_grpo.models.layers import Norm
 from megatron_grpo.models.rope import read_rope, with_sections
-from megatron_grpo.models.vision.description import Vision
+from megatron_grpo.models.vision.description import TowerSize, Vision
 
 _NAMES = TensorNames("model.language_model.", modules=("model.language_model.",))
 
@@ -18,5 +18,7 @@ def describe(config: Any) -> Architecture:
     attention = read_attention(text, rope=rope, qk_norm=Norm(text.rms_norm_eps), qkv_bias=bias, output_bias=bias)
     layer = read_layer(text, attention, read_mlp(text))
     depth = 1 + len(config.vision_config.deepstack_visual_indexes)
-    vision = Vision(config.image_token_id, ("visual",), depth, has_like_names=False)
+    vision = Vision(
+        config.image_token_id, ("visual",), TowerSize.of_qwen(config.vision_config, depth), depth, has_like_names=False
+    )
     return assemble(text, lambda _: layer, tied=config.tie_word_embeddings, names=_NAMES, vision=vision)

@@ -81,7 +81,7 @@ def estimate_memory(
         trained = base = _model_share(model, layout, chunks, stage)
         if adapter:
             trained = _share([adapter.layers[index].table for index in indices], layout)
-        frozen = base.total if adapter else 0
+        frozen = (base.total if adapter else 0) + (_frozen_tower(model) if first else 0)
         replicas = layout.data * layout.context
         expert_replicas = replicas * layout.tensor / (layout.expert * layout.expert_tensor)
         sharded = config.optimizer.name == "adamw"
@@ -96,9 +96,15 @@ def estimate_memory(
         head = head_tokens * vocabulary * logit_size + tokens * model.hidden_size * 4
         embedding_gradient = vocabulary * model.hidden_size * size if not adapter and (first or last) else 0
         keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
-        others = {role: _model_share(each, layout, chunks, stage).total for role, each in models.frozen.items()}
+        others = {
+            role: _model_share(each, layout, chunks, stage).total + (_frozen_tower(each) if first else 0)
+            for role, each in models.frozen.items()
+        }
         kl_weights = others.pop(REFERENCE, trained.total if keeps_start else 0)
         activations = int(tokens * max([in_flight * sum(kept) + max(recomputed), *passing]))
+        if first and model.vision:  # one image at a time, which may fill a prompt, and never beside the pipeline
+            tower = model.vision.size.kept if model.trained_tower else model.vision.size.passing
+            activations = max(activations, (prompt_tokens or 0) * tower * size)
         head = (head if last else 0) + embedding_gradient
         engine = 0
         if first and config.engine == "torch":
@@ -128,7 +134,9 @@ def server_memory(model: Architecture, config: Config, prompt_tokens: int) -> tu
     tokens = prompt_tokens + config.longest_completion
     contexts = [agent.max_context_tokens or model.max_positions for agent in config.agents.values()]
     tokens = max(contexts if len(contexts) == len(config.data.source_names) else [tokens, *contexts])
-    return size * model.parameter_count // tensor, size * per_token * tokens + model.state_bytes // tensor
+    return size * (
+        model.parameter_count + _frozen_tower(model)
+    ) // tensor, size * per_token * tokens + model.state_bytes // tensor
 
 
 def layerwise_reload_memory(model: Architecture, config: Config, senders: int) -> int:
@@ -175,7 +183,13 @@ def _model_share(model: Architecture, layout: Layout, chunks: int, stage: int) -
     first, last = stage == 0, stage == layout.pipeline - 1
     embeddings = int(first or last) if model.tied else first + last
     dense, experts = _share([model.layers[index].table for index in _layers_of(model, layout, chunks, stage)], layout)
+    dense += sum(map(math.prod, model.trained_tower.values())) if first else 0
     return _Share(dense + (embeddings * _vocabulary(model, layout) + last) * model.hidden_size, experts)
+
+
+def _frozen_tower(model: Architecture) -> int:
+    """Its parameters, which a leader loads with the first image."""
+    return model.vision.size.parameters if model.vision and not model.trained_tower else 0
 
 
 def _share(tables: list[Table], layout: Layout) -> _Share:

@@ -75,7 +75,7 @@ class Tower:
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """Return them under their stored names."""
-        names = _stored_names(self.source)
+        names = stored_names(self.source)
         return {names[name]: parameter for name, parameter in self._loaded().named_parameters()}
 
     def _prepared(self, images: Sequence[Image]) -> Iterator[tuple[Image, dict[str, torch.Tensor]]]:
@@ -105,7 +105,7 @@ class Tower:
     def _load(self) -> Any:
         module, names = (
             empty_tower(self.source.folder, _vision_of(self.source), self._dtype),
-            _stored_names(self.source),
+            stored_names(self.source),
         )
         stored = module.state_dict()
         _require_tensors(self.source, stored)
@@ -126,7 +126,7 @@ def with_trained_tower(source: ModelSource) -> ModelSource:
     names = {}
     if source.has_weights:
         _require_tensors(source, module.state_dict())
-        names = _stored_names(source)
+        names = stored_names(source)
     shapes = {names.get(name, name): tuple(each.shape) for name, each in module.named_parameters()}
     return replace(source, architecture=source.architecture.with_trained_tower(shapes))
 
@@ -150,14 +150,14 @@ def _vision_of(source: ModelSource, reason: str = "a row has an image") -> Visio
     return source.architecture.vision
 
 
-def _stored_names(source: ModelSource) -> dict[str, str]:
+def stored_names(source: ModelSource) -> dict[str, str]:
     """By transformers' names of today. Folders may have a `model.` more, and SigLIP's a `vision_model.`."""
     names = filter(_vision_of(source).holds, source.weights.tensors | source.weights.carried)
     return {name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower."): name for name in names}
 
 
 def _require_tensors(source: ModelSource, needed: Mapping[str, torch.Tensor]) -> None:
-    names, stored = _stored_names(source), source.weights.tensors | source.weights.carried
+    names, stored = stored_names(source), source.weights.tensors | source.weights.carried
     if missing := [name for name in needed if name not in names]:
         raise InputError(f"{source.folder}: the vision tower lacks {missing[0]} ({len(missing)} missing in all)")
     for name, tensor in needed.items():

@@ -1,5 +1,6 @@
 """Transformers' own layers, run one at a time, so that a model of any depth fits on one device."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,10 +11,12 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from megatron_grpo.chat.image_processor import ImageProcessor
+from megatron_grpo.images import PlacedImage
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import load_config
+from megatron_grpo.models.vision.tower import stored_names
 from megatron_grpo.records import Choices
-from megatron_grpo.verify.plain.imports import import_without_kernels
 
 
 class RouterOutput(NamedTuple):
@@ -28,6 +31,7 @@ class Trace:
     ids: torch.Tensor
     # [its first tokens, layers with experts, per token]. Routers follow it, as rounding alone can change a choice.
     routing: torch.Tensor | None = None
+    images: Sequence[PlacedImage] = ()
     states: list[torch.Tensor] = field(default_factory=list)  # each layer's input, and the last one's output
     arguments: list[dict[str, Any]] = field(default_factory=list)  # of each layer, such as its mask and rope
     routers: list[RouterOutput] = field(default_factory=list)  # of each layer with experts
@@ -35,42 +39,66 @@ class Trace:
     router_gradients: torch.Tensor | None = None  # of the loss, directly: [layers with experts, tokens, experts]
 
     @classmethod
-    def of(cls, prompt: Iterable[int], completion: Iterable[int], routing: Choices | None) -> Self:
-        return cls(torch.tensor([*prompt, *completion]).long(), None if routing is None else torch.from_numpy(routing))
+    def of(
+        cls,
+        prompt: Iterable[int],
+        completion: Iterable[int],
+        routing: Choices | None,
+        images: Sequence[PlacedImage] = (),
+    ) -> Self:
+        ids = torch.tensor([*prompt, *completion]).long()
+        return cls(ids, None if routing is None else torch.from_numpy(routing), images)
 
 
 class _LayerStandIn(torch.nn.Module):
-    """Takes a layer's place, so that transformers' model shows what it would pass to that layer."""
+    """Takes a layer's place, so that transformers' model shows what it would pass to that layer.
+
+    It returns zeros, so the next one's `hidden_states` are what the model adds between the two.
+    """
 
     def forward(self, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
         self.hidden_states, self.arguments = hidden_states, arguments
-        return hidden_states
+        return torch.zeros_like(hidden_states)
 
 
 class PlainModel:
-    """The embedding, the last norm and the head stay loaded. A layer's weights are read whenever it runs."""
+    """The tower, the embedding, the last norm and the head stay loaded. A layer's weights are read whenever it runs."""
 
     def __init__(
-        self, source: ModelSource, weights_dtype: torch.dtype, dtype: torch.dtype, device: torch.device
+        self,
+        source: ModelSource,
+        weights_dtype: torch.dtype,
+        dtype: torch.dtype,
+        device: torch.device,
+        processor: ImageProcessor | None = None,
     ) -> None:
-        self._source, self._weights_dtype, self._device = source, weights_dtype, device
+        """Only with a `processor` does it load a tower."""
+        self._source, self._weights_dtype, self._device, self._processor = source, weights_dtype, device, processor
         self._model, self._constants, self._dtype = source.architecture, source.constants, dtype
         self._changes = source.adapter.changes if source.adapter else {}
-        config = load_config(source.folder).get_text_config()
-        config.tie_word_embeddings = self._model.tied  # beside a vision tower, the outer config says
-        import_without_kernels(config.model_type)
+        config, vision = load_config(source.folder), self._model.vision
+        config.tie_word_embeddings = self._model.tied  # beside a vision tower, either config may say so
+        builder = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
-        self._layers = network.eval().model.layers
+            network = builder.from_config(config, dtype=dtype, experts_implementation="eager").eval()
+        self._text = network.get_decoder()
+        self._trunk = next(f"{name}." for name, module in network.named_modules() if module is self._text)
+        self._layers, self._tower_names = self._text.layers, stored_names(source) if processor else {}
+        for name, part in list(network.model.named_children()) if vision else ():
+            if part is not self._text and not (vision and processor and name in vision.parts):
+                setattr(network.model, name, None)
+            elif part is not self._text:
+                part.requires_grad_(bool(self._model.trained_tower))
         for module in self._layers.modules():
             if isinstance(module, torch.nn.Conv1d):  # in float64, a CPU would take its channels one by one
                 module.float()
-        network.model.layers = torch.nn.ModuleList(_LayerStandIn() for _ in self._layers)
+        self._text.layers = torch.nn.ModuleList(_LayerStandIn() for _ in self._layers)
         self._ends = network.to_empty(device=device)
         self._ends.tie_weights()
-        for module in self._ends.modules():
-            if list(module.buffers(recurse=False)):  # rope's frequencies, and Gemma's embedding scale
-                self._ends._init_weights(module)
+        for owner in self._ends.modules():
+            for module in owner.modules() if isinstance(owner, transformers.PreTrainedModel) else ():
+                if list(module.buffers(recurse=False)):  # rope's frequencies, and Gemma's embedding scale
+                    owner._init_weights(module)
         self._logits_scaling = config.logits_scaling if config.model_type.startswith("granite") else 1.0
         self.scale_weights(1.0)
 
@@ -90,25 +118,33 @@ class PlainModel:
 
     @torch.no_grad()
     def forward(self, traces: Sequence[Trace]) -> None:
+        added = []
         for trace in traces:
-            trace.states = [self._embed(trace.ids).cpu()]
-            trace.arguments = [stand_in.arguments for stand_in in self._ends.model.layers]
+            added.append([each.cpu() for each in self._embed(trace)])
+            trace.states = [added[-1][0]]
+            trace.arguments = [stand_in.arguments for stand_in in self._text.layers]
         for index in range(len(self._layers)):
             with self._loaded(index):
-                for trace in traces:
+                for trace, inputs in zip(traces, added, strict=True):
                     output, routers = self._run(index, trace, trace.states[index].to(self._device))
-                    trace.states.append(output.cpu())
+                    trace.states.append(sum(inputs[index + 1 : index + 2], output.cpu()))
                     trace.routers += [RouterOutput(*(each.cpu() for each in routed)) for routed in routers]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self._ends.lm_head(self._ends.model.norm(states.to(self._device))) / self._logits_scaling
+        return self._ends.lm_head(self._text.norm(states.to(self._device))) / self._logits_scaling
 
     def backward(self, traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
         """From the gradients of the last states, back to the embedding. Returns the gradients outside the layers."""
         for index in reversed(range(len(self._layers))):
             self.layer_gradients(index, traces)
-        embedded = torch.cat([self._embed(trace.ids) for trace in traces])
-        embedded.backward(torch.cat([trace.state_gradients[0] for trace in traces]).to(self._device))
+        # A row with images goes alone, as it holds the tower's activations.
+        for together in ([trace for trace in traces if not trace.images], *([each] for each in traces if each.images)):
+            inputs = [
+                (each, trace.state_gradients[at]) for trace in together for at, each in enumerate(self._embed(trace))
+            ]
+            total = sum((each * gradient.to(each)).sum() for each, gradient in inputs)
+            if isinstance(total, torch.Tensor):
+                total.backward()
         return self._gradients(self._ends, "")
 
     def layer_gradients(self, index: int, traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
@@ -124,7 +160,7 @@ class PlainModel:
                 total.backward()
                 assert states.grad is not None
                 trace.state_gradients[index] = states.grad.cpu()
-            gradients = self._gradients(layer, f"model.layers.{index}.")
+            gradients = self._gradients(layer, f"{self._trunk}layers.{index}.")
         return self._adapter_gradients(gradients) if self._changes else gradients
 
     def _read(self, name: str) -> torch.Tensor:
@@ -132,7 +168,8 @@ class PlainModel:
         stored, adapter = self._source.read(name).to(self._device), self._source.adapter
         if name in self._constants:
             return stored
-        factor = self._factor if not adapter or name in adapter.shapes else 1.0
+        is_trained = name in adapter.shapes if adapter else name not in self._source.weights.carried
+        factor = self._factor if is_trained else 1.0
         return (stored.to(self._weights_dtype) * factor).to(self._dtype)
 
     def _adapter_gradients(self, merged: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -146,9 +183,30 @@ class PlainModel:
                 (change.scale * left @ right).backward(gradient.to(left))
         return {name: factor.grad for name, factor in factors.items() if factor.grad is not None}
 
-    def _embed(self, ids: torch.Tensor) -> torch.Tensor:
-        self._ends.model(ids[None].to(self._device), use_cache=False)
-        return self._ends.model.layers[0].hidden_states[0]
+    def _embed(self, trace: Trace) -> list[torch.Tensor]:
+        """The first layer's input, and what a tower adds to those of the next layers."""
+        vision = self._model.vision
+        inputs = self._vision_inputs(trace) if vision else {"input_ids": trace.ids[None]}
+        self._ends.model(**{name: each.to(self._device) for name, each in inputs.items()}, use_cache=False)
+        depth = vision.depth if vision and trace.images else 1
+        return [stand_in.hidden_states[0] for stand_in in self._text.layers[:depth]]
+
+    def _vision_inputs(self, trace: Trace) -> dict[str, torch.Tensor]:
+        """Transformers finds images by their id. With one that the row lacks, a sampled placeholder stays a token."""
+        types = torch.zeros_like(trace.ids)
+        for placed in trace.images:
+            types[placed.places] = 1
+        unused = self._ends.config.image_token_id = min(set(range(len(types) + 1)) - set(trace.ids.tolist()))
+        inputs = {"input_ids": trace.ids.masked_fill(types == 1, unused)[None]}
+        if not trace.images:
+            return inputs
+        assert self._processor
+        pixels = [self._processor.tower_inputs(placed.image) for placed in trace.images]
+        dim = int(pixels[0]["pixel_values"].ndim == 5)  # [rows, tiles, ...]
+        inputs |= {name: torch.cat([each[name] for each in pixels], dim) for name in pixels[0]}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._weights_dtype).to(self._dtype)
+        named = inspect.signature(self._ends.model.forward).parameters.keys() & {"token_type_ids", "mm_token_type_ids"}
+        return inputs | dict.fromkeys(named, types[None])
 
     def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[RouterOutput]]:
         """The layer's output, and what its router did if it has one."""
@@ -162,7 +220,7 @@ class PlainModel:
     @contextmanager
     def _loaded(self, index: int) -> Iterator[Any]:
         layer = self._layers[index].to_empty(device=self._device)
-        self._fill(layer, f"model.layers.{index}.")
+        self._fill(layer, f"{self._trunk}layers.{index}.")
         yield layer
         layer.zero_grad()
         layer.to_empty(device="meta")
@@ -173,14 +231,16 @@ class PlainModel:
                 tensor.copy_(self.weight(name))
 
     def _gradients(self, module: Any, prefix: str) -> dict[str, torch.Tensor]:
-        parameters = module.named_parameters()
+        parameters = ((name, each) for name, each in module.named_parameters() if each.requires_grad)
         return dict(pair for name, each in parameters for pair in self._by_hub_name(prefix + name, each.grad))
 
     def _by_hub_name(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
         """Views of the tensor, under the hub's names. Transformers stacks experts that the hub mostly stores apart."""
-        is_head = name == "lm_head.weight"
-        name = self._model.head_name if is_head else self._model.names.trunk + name.removeprefix("model.")
-        if name in self._source.weights.tensors:
+        if name.startswith(self._trunk):
+            name = self._model.names.trunk + name.removeprefix(self._trunk)
+        else:
+            name = self._model.head_name if name == "lm_head.weight" else self._tower_names[name.removeprefix("model.")]
+        if name in self._source.weights.tensors or name in self._source.weights.carried:
             yield name, tensor
             return
         prefix, _, stacked = name.partition(".experts.")

@@ -41,7 +41,9 @@ class PlainUpdate:
         self._traces: dict[RowId, Trace] = {}
         self._predictors: dict[RowId, torch.Tensor] = {}  # the places that predict a row's loss tokens
         for name, row in trained_rows(groups).items():
-            self._traces[name] = Trace(torch.tensor([*row.prompt_ids, *row.completion_ids]).long(), routing.get(name))
+            self._traces[name] = Trace(
+                torch.tensor([*row.prompt_ids, *row.completion_ids]).long(), routing.get(name), row.images
+            )
             self._predictors[name] = torch.from_numpy(row.loss_mask).nonzero()[:, 0] + len(row.prompt_ids) - 1
         model.forward(list(self._traces.values()))
         self.loss = self._differentiate_loss(groups, config)
@@ -56,6 +58,8 @@ class PlainUpdate:
             self._compute_layer(int(name.partition("layers.")[2].partition(".")[0]))
         expected = self._end_gradients[name] if name in self._end_gradients else self._layer_gradients[name]
         self._squares[name] = expected.norm().item() ** 2
+        if name.endswith("k_proj.bias") and name in self._end_gradients:  # in a tower without rope, softmax cancels it
+            return relative_error(actual, expected, self._end_gradients[name.replace("k_proj", "q_proj")].norm().item())
         return relative_error(actual, expected, self._typical_norms.get(_kind(name), 0.0))
 
     @property
