@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from megatron_grpo.errors import InputError
 from megatron_grpo.images import Image
+from megatron_grpo.records import UnreadImage
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -40,6 +41,10 @@ def decoded_size(image: Image) -> Size:
     if image not in _SIZES:
         _SIZES[image] = decode(image).size
     return _SIZES[image]
+
+
+def size_of(image: Image | UnreadImage) -> Size:
+    return decoded_size(image) if isinstance(image, Image) else image.size
 
 
 def header_size(file: IO[bytes]) -> Size:

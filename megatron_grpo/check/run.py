@@ -9,6 +9,7 @@ import torch
 from megatron_grpo.agents.conversation.demonstrator import Demonstrator
 from megatron_grpo.check.agent import try_agent
 from megatron_grpo.check.description import describe_batch, describe_data, describe_models
+from megatron_grpo.check.images import describe_images, placeholders, try_images
 from megatron_grpo.check.layout import describe_layout
 from megatron_grpo.check.memory_plan import Hardware, MemoryPlan
 from megatron_grpo.check.rewards import try_rewards
@@ -41,6 +42,8 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
         if task := inputs.task:
             longest = _longest_prompt(task)
             _show("Data", *describe_data(task.data, longest, "row" if task.demonstrator else "prompt"))
+            if task.data.has_images:
+                _show("Images", *try_images(task), *describe_images(task.codec, task.data.train[0]))
             if task.demonstrator:
                 _show_demonstration(task.data.train[0], task.demonstrator)
                 longest = max(longest - config.episode_tokens, 1)  # the plan adds a completion
@@ -130,7 +133,7 @@ def _longest_prompt(task: Task) -> int:
         return len(task.codec.encode(prompt))
 
     def characters(prompt: Prompt) -> int:
-        return len(str(prompt.content)) + len(str(prompt.demonstration))
+        return len(str(prompt.content)) + len(str(prompt.demonstration)) + 4 * sum(placeholders(task.codec, prompt))
 
     sets = (task.data.train, *task.data.eval.values())
     return max(tokens(row) for prompts in sets for row in heapq.nlargest(_MEASURED_PROMPTS, prompts, key=characters))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_grpo.chat.codec import Codec
-from megatron_grpo.chat.image_files import decoded_size
+from megatron_grpo.chat.image_files import size_of
 from megatron_grpo.chat.image_parts import IMAGES
 from megatron_grpo.chat.template import has_thought
 from megatron_grpo.chat.tools import tools_of
@@ -19,7 +19,6 @@ from megatron_grpo.data.overlap import shared_rows
 from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
 from megatron_grpo.data.prompts import PromptSet
 from megatron_grpo.errors import InputError
-from megatron_grpo.images import Image
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Demonstration, Message, Prompt
 
@@ -250,8 +249,7 @@ class TokenBound:
             return float("inf")
         measure = self._codec.image_processor.expansion_of_equal_length
         try:
-            sizes = (decoded_size(each) if isinstance(each, Image) else each.size for each in prompt.images)
-            return sum(measure(size).tokens + _IMAGE_FRAME_TOKENS for size in sizes)
+            return sum(measure(size_of(each)).tokens + _IMAGE_FRAME_TOKENS for each in prompt.images)
         except InputError:  # tokenizing names the row
             return float("inf")
 

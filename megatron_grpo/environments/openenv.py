@@ -150,9 +150,12 @@ class _Episode:
 
     def _begin(self, *texts: str) -> None:
         """The texts join the prompt's last message, as some templates refuse two of a user's in a row."""
-        if self.messages and self.messages[-1]["role"] == "user":
-            texts = self.messages.pop()["content"], *texts
-        self.messages.append(_from_user("\n\n".join(filter(None, texts))))
+        content = self.messages.pop()["content"] if self.messages and self.messages[-1]["role"] == "user" else ""
+        if isinstance(content, list):  # it has images
+            content = content + [{"type": "text", "text": f"\n\n{text}"} for text in texts if text]
+        else:
+            content = "\n\n".join(filter(None, [content, *texts]))
+        self.messages.append({"role": "user", "content": content})
 
     def _step(self, action: dict[str, Any], reply_id: str) -> str:
         """What the model is told of its action."""

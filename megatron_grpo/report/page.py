@@ -10,6 +10,7 @@ from megatron_grpo.report.charts import Chart, build_chart, show
 from megatron_grpo.report.conversation import passages, sampled_tokens
 from megatron_grpo.report.findings import findings
 from megatron_grpo.report.runs import Points, ReportedRun, number, read_runs, series
+from megatron_grpo.report.thumbnails import later_images, prompt_images, thumbnails
 
 # A key that ends in a slash stands for all keys under it. Metrics that are not listed go under "Other".
 _SECTIONS = {
@@ -78,6 +79,7 @@ def render_report(folders: Sequence[Path]) -> str:
     )
     environment.filters |= {"show": lambda value: show(number(value)), "clip": _clip}
     environment.filters |= {"passages": passages, "sampled_tokens": sampled_tokens}
+    environment.filters |= {"prompt_images": prompt_images, "later_images": later_images, "thumbnails": thumbnails}
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     settings = {key: [run.settings.get(key, "–") for run in runs] for key in keys}
     return environment.get_template("report.html").render(

@@ -120,7 +120,12 @@ def _read_evaluation_samples(folder: Path) -> Samples:
 
 def _read_groups(file: Path, count: int) -> list[list[Record]]:
     grouped = itertools.groupby(read_records(file, strict=True), lambda record: record.get("group"))
-    return [list(group) for _, group in itertools.islice(grouped, count)]
+    return [[_with_paths(row, file) for row in group] for _, group in itertools.islice(grouped, count)]
+
+
+def _with_paths(row: Record, file: Path) -> Record:
+    names = row["images"] if isinstance(row.get("images"), list) else []
+    return row | {"images": [file.parent / name for name in names if isinstance(name, str)]}
 
 
 def _episodes(group: list[Record]) -> list[Episode]:

@@ -83,7 +83,7 @@ class Run:
 
     @property
     def rollouts(self):
-        return [line for path in sorted((self.folder / "rollouts").iterdir()) for line in read_jsonl(path)]
+        return [line for path in sorted(self.folder.glob("rollouts/*.jsonl")) for line in read_jsonl(path)]
 
     @property
     def rows_drawn(self):

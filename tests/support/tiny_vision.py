@@ -3,13 +3,17 @@
 import copy
 import io
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import PIL.Image
 import torch
 import transformers
+from transformers.image_utils import load_image
 
 from tests.support.tiny import FAMILY_SIZES, SIZES, tiny_tokenizer
 
@@ -155,6 +159,40 @@ def save_tiny_vision_model(folder, family, seed=0, **text_overrides) -> Path:
     model.save_pretrained(folder)
     save_tiny_processor(folder, family)
     return folder
+
+
+def real_processor(folder, **image_settings):
+    """transformers' own class for the family, with nothing of the package. Its video part would need torchvision."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    stored = json.loads((Path(folder) / "processor_config.json").read_text())
+    kind = getattr(transformers, stored.pop("processor_class"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    parts = dict.fromkeys(kind.get_attributes(), SimpleNamespace(num_frames=1, fps=1)) | {
+        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", **image_settings),
+        "tokenizer": tokenizer,
+    }
+    with (
+        mock.patch.object(kind, "check_argument_for_proper_class"),
+        mock.patch.object(sys.modules[kind.__module__], "num2words", str, create=True),
+    ):
+        return kind(**parts, **stored, chat_template=kind.get_processor_dict(folder)[0]["chat_template"])
+
+
+def real_inputs(processor, messages, opens_reply=True, **settings):
+    """What it makes of messages whose image parts hold a file's bytes."""
+    parts = [part for each in messages if isinstance(each["content"], list) for part in each["content"]]
+    images = [load_image(PIL.Image.open(io.BytesIO(part["image"]))) for part in parts if part["type"] == "image"]
+    text = processor.apply_chat_template(messages, add_generation_prompt=opens_reply)
+    return processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt", **settings)
+
+
+def user(*pieces):
+    """A message of texts and image files."""
+    parts = [
+        {"type": "text", "text": each} if isinstance(each, str) else {"type": "image", "image": each} for each in pieces
+    ]
+    return {"role": "user", "content": parts}
 
 
 def save_tiny_processor(folder, family):

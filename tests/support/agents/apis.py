@@ -160,7 +160,7 @@ def responses_err(client, model):
     image = {"type": "input_image", "image_url": "x"}
     for settings, code, words in [
         ({"input": []}, "invalid_value", "input: it has no message"),
-        ({"input": [{"role": "user", "content": [image]}]}, "invalid_value", "input.0.content: .* not input_image"),
+        ({"input": [{"role": "user", "content": [image]}]}, "invalid_value", "input.0.content: .* nothing is fetched"),
         ({"input": [{"type": "web_search_call"}]}, "invalid_value", "web_search_call is not supported"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "invalid_value", "input.0.id"),
         ({"tools": [{"type": "web_search"}]}, "invalid_value", "tools: .* the type web_search"),
@@ -183,7 +183,7 @@ def messages_err(client, model):
 
     image, usual = {"type": "image", "source": {}}, {"model": model, "messages": [QUESTION], "max_tokens": 99}
     for settings, status, kind, words in [
-        (saying(image), 400, "invalid_request_error", "messages.0.content.0: image is not"),
+        (saying(image), 400, "invalid_request_error", "messages.0.content: .* give an image as data"),
         (
             saying({"type": "tool_result", "tool_use_id": "a", "content": [image]}),
             400,

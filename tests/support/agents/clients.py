@@ -147,7 +147,7 @@ def errs(ask, client, **_):
     for messages, settings, status, code, words in [
         ([user("Go.")], {"client": client.with_options(api_key="sk-other")}, 401, "invalid_api_key", "key"),
         ([], {}, 400, "invalid_value", "messages"),
-        ([image], {}, 400, "invalid_value", "only text"),
+        ([image], {}, 400, "invalid_value", "nothing is fetched"),
         ([{"role": "robot", "content": "."}], {}, 400, "invalid_value", "messages.0.role"),
         ([user("Go.")], {"max_tokens": 0}, 400, "invalid_value", "max_tokens"),
         ([user("Go.")], {"tools": [{"type": "web_search"}]}, 400, "invalid_value", "a function with a name"),

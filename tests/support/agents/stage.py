@@ -3,7 +3,9 @@
 import asyncio
 import importlib.util
 import re
+import shutil
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
@@ -73,6 +75,15 @@ def save_chat_model(folder, template, **config):
     ).save_pretrained(folder)
     sizes = SIZES | {"vocab_size": 400, "eos_token_id": stops, "max_position_embeddings": 16384}
     transformers.LlamaConfig(**sizes | config).save_pretrained(folder)
+    return folder
+
+
+def save_seeing_chat_model(folder, template, tiny_vision_model):
+    """The same, with the config and the processor of a tiny Qwen3-VL."""
+    save_chat_model(folder, template)
+    source = Path(tiny_vision_model("qwen3_vl", vocab_size=400, max_position_embeddings=16384, eos_token_id=None))
+    for name in ("config.json", "preprocessor_config.json", "processor_config.json"):
+        shutil.copy(source / name, folder)
     return folder
 
 
@@ -152,8 +163,8 @@ class Stage:
         return (await self.roles(sample, row, **settings))[0]
 
     def roles(self, sample, row=0, **settings):
-        prompt = self.task.data.train[row]
-        request = opening(self.codec, self.codec.encode(prompt), **settings)
+        ids, images = self.codec.encode_with_images(prompt := self.codec.with_read_images(self.task.data.train[row]))
+        request = replace(opening(self.codec, ids, **settings), images=images)
         return self.agent.run(prompt, request, sample, Occasion(seed=request.seed))
 
     def play(self, *replies, row=0, seconds=0.0, **settings):
