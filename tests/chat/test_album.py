@@ -14,15 +14,16 @@ from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.records import Prompt
+from tests.support.agents.stage import TRL_TEMPLATES
 from tests.support.tiny_vision import FAMILIES, FIRST_ADDED, PICTURE_SIZES, png, real_inputs, real_processor, user
 
 A, B, C, D = (png(size, seed) for seed, size in enumerate(PICTURE_SIZES[1:]))
-CHAT = [user(A, "Compare\n", B, C, "."), {"role": "assistant", "content": "Alike."}, user("And", D, A)]
+CHAT = [user(A, "Compare\n", B, C, "."), user("Alike.") | {"role": "assistant"}, user("And", D, A)]
 
 
 def placed(folder, messages, **settings):
     codec = Codec(Path(folder), DataConfig(**settings), sees_images=True)
-    read = [each | read_parts(each["content"]) if each["role"] == "user" else each for each in messages]
+    read = [each | read_parts(each["content"]) for each in messages]
     images = tuple(image for each in read for image in each.pop(IMAGES, ()))
     return codec, *codec.encode_with_images(Prompt(read, {}, "a:1", images=images))
 
@@ -55,6 +56,16 @@ def test_a_conversation_is_as_the_real_processor_has_it(tiny_vision_model, famil
     folder = tiny_vision_model(family)
     assert_as_real(folder, real_processor(folder))
     assert_measured_exactly(ImageProcessor(folder, {}), 90, 30)
+
+
+@pytest.mark.parametrize(
+    ("family", "template"),
+    [("smolvlm", "smolvlm"), ("idefics3", "idefics3"), ("qwen2_5_vl", "qwen2_5_vl"), ("gemma3", "gemma3")],
+)
+def test_the_families_own_templates(tiny_vision_model, tmp_path, family, template):
+    folder = shutil.copytree(tiny_vision_model(family), tmp_path / "model")
+    shutil.copy(TRL_TEMPLATES / f"{template}.jinja", folder / "chat_template.jinja")
+    assert_as_real(folder, real_processor(folder))
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ def test_a_replay_gives_the_same_weights_also_without_the_places(run, configure,
     foreign = shutil.copytree(run.folder / "rollouts", tmp_path / "foreign")
     for path in sorted(foreign.glob("*.jsonl"))[1:]:
         write_jsonl(path, [line | {"image_places": None} for line in read_jsonl(path)])
-    replayed = train(replaying(configure, tmp_path / "run", foreign))
+    replayed = train(replaying(configure, tmp_path / "run", foreign, algorithm={"importance": "token"}))
     assert oracle.worst_error(replayed.weights, run.weights)[0] < 1e-5
     assert [line.get("image_places") for line in replayed.rollouts] == [
         each.get("image_places") for each in run.rollouts

@@ -100,7 +100,7 @@ def client(base_url, api_key, prompt, api):
         messages += [{"role": "assistant", "content": reply["content"]}, {"role": "user", "content": [result]}]
         counted = _post(base_url, api_key, "/messages/count_tokens", {"messages": messages[:1], "tools": [tool]})
         assert counted["input_tokens"] == reply["usage"]["input_tokens"]
-    assert "status" not in (answer := ask(messages)), answer
+    assert "usage" in (answer := ask(messages)), answer
     return 1.0
 
 
