@@ -1,11 +1,13 @@
 """The model's own processor: what its tower is fed for an image, and the text that stands for the image."""
 
 import difflib
+import importlib
 import inspect
 import itertools
 import json
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,7 +38,8 @@ class ImageProcessor:
     """It loads nothing until it is first used. Any thread may use it."""
 
     def __init__(self, folder: Path, kwargs: Mapping[str, Any]) -> None:
-        self._folder, self._kwargs = Path(folder), dict(kwargs)
+        self._folder, self._given = Path(folder), dict(kwargs)
+        self._kwargs: dict[str, Any] = {}  # of each call
         self._lock = threading.Lock()
         self._processor: Any = None
         self._by_count: dict[tuple[Any, ...], Expansion] = {}
@@ -114,7 +117,7 @@ class ImageProcessor:
             options = {**self._kwargs, **options, "add_special_tokens": False}
             return processor(images=[picture], text=[processor.image_token], **options)
         except Exception as error:  # a wrong setting fails anywhere inside it
-            settings = " with these data.processor_kwargs" if self._kwargs else ""
+            settings = " with these data.processor_kwargs" if self._given else ""
             raise InputError(
                 f"the model's processor refuses an image of {picture.width} x {picture.height}{settings}: {error}"
             ) from error
@@ -123,7 +126,7 @@ class ImageProcessor:
         with self._lock:
             if self._processor is None:
                 processor = _load(self._folder)
-                self._kwargs = _call_kwargs(processor.image_processor, self._kwargs)
+                self._kwargs = _configure(processor.image_processor, self._given)
                 self._processor = processor
         return self._processor
 
@@ -131,7 +134,6 @@ class ImageProcessor:
 def _load(folder: Path) -> Any:
     """The family's processor without its parts for video and audio, which need torchvision."""
     import transformers
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor  # 5.17's own name wants torchvision
 
     try:
         model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
@@ -142,7 +144,7 @@ def _load(folder: Path) -> Any:
         stored, _ = whole.get_processor_dict(folder)
         settings = {name: value for name, value in stored.items() if name in inspect.signature(whole).parameters}
         parts = dict.fromkeys(whole.get_attributes()) | {
-            "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False),
+            "image_processor": _pillow_class(model_type).from_pretrained(folder),
             "tokenizer": load_tokenizer(folder),  # not the codec's, as a processor may add tokens to it
         }
         return partial(**settings | parts)
@@ -153,13 +155,28 @@ def _load(folder: Path) -> Any:
         ) from error
 
 
-def _call_kwargs(image_processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _pillow_class(model_type: str) -> Any:
+    """From its module, as transformers 5.17 takes some of these, and `AutoImageProcessor`, to need torchvision."""
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    module = "qwen2_vl" if model_type.startswith("qwen") else model_type
+    name = IMAGE_PROCESSOR_MAPPING_NAMES[module]["pil"]
+    return getattr(importlib.import_module(f"transformers.models.{module}.image_processing_pil_{module}"), name)
+
+
+def _configure(image_processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that each call must be given."""
     known = sorted(image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors", "return_row_col_info"})
     for name in sorted(kwargs.keys() - set(known)):
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
         hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
         raise InputError(f"data.processor_kwargs.{name} is not a setting of this model's image processor; {hint}")
-    # In a call, Qwen's processor ignores or fails on one bound without the other.
+    if "max_pixels" not in known:
+        return kwargs
+    # Given Qwen's bounds in a call, some versions ignore one that comes alone, and others leave them out of counts.
     bounds = {edge: kwargs[name] for name, edge in _QWEN_BOUNDS.items() if kwargs.get(name) is not None}
-    rest = {name: value for name, value in kwargs.items() if name not in _QWEN_BOUNDS}
-    return rest | {"size": dict(rest.get("size") or image_processor.size) | bounds} if bounds else rest
+    try:
+        image_processor.size = replace(image_processor.size, **(kwargs.get("size") or {}) | bounds)
+    except TypeError:
+        raise InputError("data.processor_kwargs.size takes shortest_edge and longest_edge, in pixels of area") from None
+    return {name: value for name, value in kwargs.items() if name not in ("size", *_QWEN_BOUNDS)}

@@ -95,6 +95,7 @@ def test_processor_kwargs_take_effect(tiny_vision_model):
         ("qwen3_vl", {"max_pixel": 400}, r"processor_kwargs.max_pixel is not .* did you mean max_pixels\?"),
         ("idefics3", {"max_pixels": 400}, "max_pixels is not .* it takes .*do_image_splitting"),
         ("idefics3", {"do_image_splitting": "no"}, "with these data.processor_kwargs"),
+        ("qwen3_vl", {"size": 448}, "size takes shortest_edge"),
         ("qwen3_vl", {"max_pixels": "many"}, "with these data.processor_kwargs"),
     ],
 )

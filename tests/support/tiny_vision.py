@@ -1,6 +1,7 @@
 """Tiny random vision-language models, saved as the hub has them, and pictures for them."""
 
 import copy
+import importlib
 import io
 import json
 import sys
@@ -163,13 +164,14 @@ def save_tiny_vision_model(folder, family, seed=0, **text_overrides) -> Path:
 
 def real_processor(folder, **image_settings):
     """transformers' own class for the family, with nothing of the package. Its video part would need torchvision."""
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
     stored = json.loads((Path(folder) / "processor_config.json").read_text())
     kind = getattr(transformers, stored.pop("processor_class"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    name = json.loads((Path(folder) / "preprocessor_config.json").read_text())["image_processor_type"]
+    module = name.removesuffix("ImageProcessor").lower().replace("2vl", "2_vl")
+    pillow = importlib.import_module(f"transformers.models.{module}.image_processing_pil_{module}")
     parts = dict.fromkeys(kind.get_attributes(), SimpleNamespace(num_frames=1, fps=1)) | {
-        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", **image_settings),
+        "image_processor": getattr(pillow, f"{name}Pil").from_pretrained(folder, **image_settings),
         "tokenizer": tokenizer,
     }
     with (
