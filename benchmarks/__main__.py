@@ -25,7 +25,7 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "agents": agents.agents,
     "unit_tests": sandbox.beside_bare_interpreters,
 }
-WHOLE_RUNS = ("step", "gsm8k", "long", "tools", "sft", "scaling", "streaming")
+WHOLE_RUNS = ("step", "gsm8k", "long", "tools", "sft", "images", "more_images", "scaling", "streaming")
 NAMES = ("head", *IN_PROCESS, *WHOLE_RUNS, "trees", "traffic", "balance")
 SHAPES = ("1024x576x49152", "2048x576x49152", "512x896x151936")
 PACKAGES = ("torch", "megatron-core", "transformers", "trl", "triton", "liger_kernel", "transformer_engine")
@@ -36,9 +36,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmarks.json"), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, help="turns for each contender; 1 for whole processes, otherwise 5")
-    parser.add_argument("--steps", type=int, choices=(1, 2), default=2, help="for gsm8k, long and tools")
+    parser.add_argument("--steps", type=int, choices=(1, 2), default=2, help="for gsm8k, long, tools and images")
     parser.add_argument("--gsm8k", type=Path, help="its training split as JSONL; from the hub by default")
-    parser.add_argument("--baseline", type=Path, help="for those three: another checkout, to take turns with")
+    parser.add_argument("--baseline", type=Path, help="for those four: another checkout, to take turns with")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for the head")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for the head")
     parser.add_argument("--shape", action="append", help="for the head: TOKENSxHIDDENxVOCABULARY; may repeat")
@@ -77,9 +77,11 @@ def _run(name: str, options: argparse.Namespace) -> Iterable[dict[str, Any]]:
         return whole_run.with_slow_rewards(options.rounds or 1)
     if name == "sft":
         return whole_run.sft_beside_trl(workload.gsm8k_questions(options.gsm8k), options.rounds or 1)
+    if name == "more_images":
+        return whole_run.with_ten_times_the_images(options.rounds or 1)
     if name == "scaling":
         return whole_run.at_ten_times(workload.gsm8k_questions(options.gsm8k), options.rounds or 1)
-    jobs = {"long": workload.stories, "tools": workload.products}
+    jobs = {"long": workload.stories, "tools": workload.products, "images": workload.pictures}
     job = jobs[name]() if name in jobs else workload.Workload(workload.gsm8k_questions(options.gsm8k))
     return whole_run.beside_trl(replace(job, steps=options.steps), options.rounds or 1, options.baseline)
 

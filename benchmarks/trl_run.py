@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
+from transformers.image_utils import load_image
 from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_template
 
@@ -52,7 +53,11 @@ def main(job: Workload, output_dir: Path) -> None:
         report_to="none",
         **_limits(job),
     )
-    trainer = GRPOTrainer(job.model, args=settings, train_dataset=Dataset.from_list(job.rows()), **_task(job))
+    rows = [row | {"image": load_image(row["image"])} if job.pictures else row for row in job.rows()]
+    trainer = GRPOTrainer(job.model, args=settings, train_dataset=Dataset.from_list(rows), **_task(job))
+    if job.pictures:  # as ours is frozen. The optimizer is yet to be built
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
     trainer.add_callback(clock := Clock())
     trainer.train()
     steps = [entry for entry in trainer.state.log_history if "completions/mean_length" in entry]
@@ -75,6 +80,9 @@ def _limits(job: Workload) -> dict[str, Any]:
 
 
 def _task(job: Workload) -> dict[str, Any]:
+    if job.pictures:
+        processor = AutoProcessor.from_pretrained(job.model, padding_side="left", do_image_splitting=False)
+        return {"reward_funcs": varied_reward, "processing_class": processor}
     if not job.max_turns:
         return {"reward_funcs": varied_reward}
     # TRL has no parser for Granite's replies. Its calls are as Qwen3's, between other control tokens.

@@ -80,6 +80,12 @@ def at_ten_times(prompts: list[str], rounds: int) -> Iterator[dict[str, Any]]:
     return _interleaved(commands, rounds, ("time/step", "peak GiB"))
 
 
+def with_ten_times_the_images(rounds: int) -> Iterator[dict[str, Any]]:
+    jobs = [workload.pictures(count, steps=1) for count in (2, 20)]
+    commands: dict[str, Command] = {f"{job.prompts_per_step} images": partial(_ours, job) for job in jobs}
+    return _interleaved(commands, rounds, ("time/step", "peak GiB"), workload.VISION_MODEL)
+
+
 def with_slow_rewards(rounds: int) -> Iterator[dict[str, Any]]:
     """On a tiny model, so that the machine is mostly waiting, as a cluster is for a judge or a sandbox."""
     job = Workload(
@@ -121,6 +127,8 @@ def _ours(job: Workload, folder: Path, **changes: Any) -> list[str]:
     }
     if job.at_defaults:
         config |= {"model": {"path": job.model}, "train": {"steps": job.steps}}
+    if job.pictures:
+        config["data"]["processor_kwargs"] = {"do_image_splitting": False}
     if job.max_turns:
         config["agent"] = {"tools": [f"{workload.__file__}:multiply"], "max_turns": job.max_turns}
         config["rewards"] = [{"function": f"{workload.__file__}:varied_episode_reward"}]

@@ -1,13 +1,16 @@
 """The jobs of the whole-process benchmarks, as both trainers see them."""
 
 import asyncio
+import base64
 import json
 import random
 import zlib
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP_SIZE = 8
 
 
@@ -20,10 +23,14 @@ class Workload:
     model: str = MODEL
     max_turns: int | None = None  # with it, the model may call `multiply`, and `max_new_tokens` limits each turn
     at_defaults: bool = False  # on a GPU in bfloat16 if there is one, and with the default budget
+    pictures: list[str] | None = None  # one for each prompt: a file's bytes in base64
 
     def rows(self) -> list[dict]:
         used = self.prompts[: self.steps * self.prompts_per_step]
-        return [{"prompt": [{"role": "user", "content": prompt}]} for prompt in used]
+        rows: list[dict] = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in used]
+        for row, picture in zip(rows, self.pictures or (), strict=False):
+            row["image"] = f"data:image/png;base64,{picture}"
+        return rows
 
 
 def gsm8k_questions(path: Path | None) -> list[str]:
@@ -46,6 +53,16 @@ def products() -> Workload:
     pairs = [(draw.randrange(100, 1000), draw.randrange(100, 1000)) for _ in range(8)]
     prompts = [f"What is {a} * {b}? Reply with the number only." for a, b in pairs]
     return Workload(prompts, max_new_tokens=40, model="ibm-granite/granite-4.0-350m", max_turns=2)
+
+
+def pictures(prompts_per_step: int = 2, steps: int = 2) -> Workload:
+    """A distinct picture for each prompt, which the model describes at length."""
+    from megatron_grpo.data.readers.shapes import circles
+
+    files = [base64.b64encode(row["image"]).decode() for row in islice(circles(), prompts_per_step * steps)]
+    return Workload(
+        ["Describe the picture in detail."] * len(files), 24, prompts_per_step, steps, VISION_MODEL, pictures=files
+    )
 
 
 def multiply(a: int, b: int) -> int:

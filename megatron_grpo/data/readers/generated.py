@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from megatron_grpo.data.readers.shapes import circles
 from megatron_grpo.errors import InputError
 from megatron_grpo.usercode.importing import load_function
 
@@ -19,7 +20,7 @@ _COUNTDOWN_PROMPT = (
 
 def generate(source: str) -> Iterator[dict[str, Any]]:
     name, _, size = source.removeprefix("generated:").partition(":")
-    fixed = {"addition": addition, "multiplication": multiplication}
+    fixed = {"addition": addition, "multiplication": multiplication, "circles": circles}
     if name in fixed and not size:
         return fixed[name]()
     is_count = size.isdecimal() and 1 <= float(size) <= _MAX_ROWS

@@ -1,6 +1,7 @@
 """Transformers' own vision tower, with the features that it has computed."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +20,7 @@ from megatron_grpo.models.vision.description import Vision
 from megatron_grpo.parallel import heartbeat
 
 _PREPARED_AT_ONCE = 8  # images that threads decode and resize
+_RECENT_BYTES = 1 << 28  # of images and features that outlast their rows, for the next evaluation or epoch
 
 
 class Tower:
@@ -41,6 +43,8 @@ class Tower:
         self._read = read or source.read
         self._module: Any = None
         self._features: WeakKeyDictionary[Image, torch.Tensor] = WeakKeyDictionary()
+        self._recent: deque[tuple[Image, int]] = deque()  # each with its bytes
+        self._recent_bytes = 0
         self._lock = threading.RLock()
         self.passes = 0  # of an image through it
 
@@ -58,7 +62,8 @@ class Tower:
         for image, inputs in self._prepared(missing):
             with self._lock, torch.no_grad():
                 if image not in self._features:
-                    self._features[image] = self._encode(inputs).cpu()
+                    self._features[image] = features = self._encode(inputs).cpu()
+                    self._hold(image, len(image.data) + features.nbytes)
         return [self._features[image] for image in images]
 
     def differentiable_features(self, images: Sequence[Image]) -> Iterator[torch.Tensor]:
@@ -72,11 +77,18 @@ class Tower:
     def forget(self) -> None:
         """Call it when the weights have changed."""
         self._features.clear()
+        self._recent, self._recent_bytes = deque(), 0
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """Return them under their stored names."""
         names = stored_names(self.source)
         return {names[name]: parameter for name, parameter in self._loaded().named_parameters()}
+
+    def _hold(self, image: Image, size: int) -> None:
+        self._recent.append((image, size))
+        self._recent_bytes += size
+        while self._recent_bytes > _RECENT_BYTES:
+            self._recent_bytes -= self._recent.popleft()[1]
 
     def _prepared(self, images: Sequence[Image]) -> Iterator[tuple[Image, dict[str, torch.Tensor]]]:
         if images:

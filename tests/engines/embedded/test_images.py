@@ -60,10 +60,19 @@ def test_turns_with_images_in_chunks_of_any_size(tiny_vision_model, monkeypatch,
             second = requests_of(folder, [[*prompt, *ids, C, 4] for prompt, ids in zip(PROMPTS, known, strict=True)])
             assert_sampled_from(model, folder, second, complete(engine, second))
         assert tower.passes == 4
-        del first, second
-        complete(engine, requests_of(folder, [[5]]))
-        gc.collect()
-        assert not tower._features
+
+
+@pytest.mark.parametrize(("room", "passes"), [(0, 4), (1 << 20, 2)])
+def test_features_outlast_their_requests_only_while_there_is_room(tiny_vision_model, monkeypatch, room, passes):
+    monkeypatch.setattr("megatron_grpo.models.vision.tower._RECENT_BYTES", room)
+    folder = tiny_vision_model("gemma3")
+    engine, tower = open_engine(open_model(folder))
+    with closing(engine):
+        for prompts in (PROMPTS[:3], [[5]]) * 2:
+            complete(engine, requests_of(folder, prompts))
+            engine.forget_prefixes()
+            gc.collect()
+    assert tower.passes == passes
 
 
 def test_features_do_not_outlive_a_trained_towers_weights(tiny_vision_model):
