@@ -1,9 +1,11 @@
 """Between an image file's bytes, and its size and pixels."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -55,6 +57,18 @@ def header_size(file: IO[bytes]) -> Size:
         # A PNG's own `getexif` decodes it.
         is_sideways = PIL.Image.Image.getexif(picture).get(_ORIENTATION) in _SIDEWAYS and picture.format != "TIFF"
         return (picture.height, picture.width) if is_sideways else picture.size
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[IO[bytes]]:
+    """The open file. Any failure in the block names it."""
+    if not os.path.isfile(path):
+        raise InputError(f"there is no image file {path!s:.300}")
+    try:
+        with path.open("rb") as file:
+            yield file
+    except (OSError, InputError) as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 def format_of(image: Image) -> str:

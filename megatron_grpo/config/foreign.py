@@ -181,6 +181,9 @@ _VERL = {
     "data.": {
         "train_files": _use("data.train"),
         "val_files": _use("data.eval"),
+        "max_pixels": _use("data.processor_kwargs", "Write it as {max_pixels: ...}"),
+        "min_pixels": _use("data.processor_kwargs", "Write it as {min_pixels: ...}"),
+        "mm_processor_kwargs": _use("data.processor_kwargs"),
         "train_batch_size": _use("rollout.prompts_per_step"),
         "val_batch_size": _EVAL_BATCH,
         "max_prompt_length": OPEN_R1["max_prompt_length"],

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
-from megatron_grpo.chat.image_files import Size, header_size, is_picture, upright
+from megatron_grpo.chat.image_files import header_size, is_picture, reading, upright
 from megatron_grpo.chat.image_parts import bytes_of, content_of
-from megatron_grpo.errors import InputError, writing
+from megatron_grpo.errors import writing
 from megatron_grpo.records import UnreadImage
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
@@ -89,19 +89,9 @@ class ImageStore:
             )
         path = os.path.abspath(folder / written)
         if (digest := _digest(os.fsencode(path))) not in self._known:
-            self._known[digest] = _InFile(digest, size_of_file(folder / written), folder, written)
+            with reading(folder / written) as file:
+                self._known[digest] = _InFile(digest, header_size(file), folder, written)
         return self._known[digest]
-
-
-def size_of_file(path: Path) -> Size:
-    """From its header. Raises InputError, which names the file."""
-    if not os.path.isfile(path):
-        raise InputError(f"there is no image file {path!s:.300}")
-    try:
-        with path.open("rb") as file:
-            return header_size(file)
-    except (OSError, InputError) as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _digest(data: bytes) -> str:

@@ -1,7 +1,7 @@
 """Tell rows that have images, video or audio which the model would not get. It would be trained on their text alone."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from megatron_grpo.chat.image_files import MAGIC, is_picture
@@ -41,14 +41,9 @@ def why_unseen(description: str) -> str:
     return "training on video or audio is not supported" if _SOUND_OR_FILM.search(description) else NO_VISION
 
 
-def holds_media(value: Any, prompt: Mapping[str, Any], has_parts: Any) -> bool:
-    """Whether a column that is named for images has some. An `image` that names a container's has none."""
-    if value is None or isinstance(value, int | float) or (isinstance(value, str) and value.strip() in ("", "[]")):
-        return False
-    if isinstance(value, list | tuple) and all(item is None for item in value):
-        return False
-    is_text = isinstance(value, str) and not _may_be_media(value)
-    return not is_text or bool(has_parts or _MARK.search(str(list(prompt.values()))))
+def has_mark(prompt_values: Iterable[Any]) -> bool:
+    """Whether a prompt has something like `<image>`."""
+    return bool(_MARK.search(str(list(prompt_values))))
 
 
 def _find_media(row: Mapping[str, Any], prompt_columns: Sequence[str]) -> str | None:
@@ -61,12 +56,10 @@ def _find_media(row: Mapping[str, Any], prompt_columns: Sequence[str]) -> str | 
             return name
         if value is None or isinstance(value, int | float) or name in prompt_columns or name.startswith(_FOR_REWARDS):
             continue
-        if _is_embedded(value) or (_NAME.fullmatch(name) and _may_be_media(value)):
+        if _is_embedded(value) or (_NAME.fullmatch(name) and may_be_media(value)):
             return name
-        if (_NAME.fullmatch(name) and value) or _names_a_file(value):
-            prompt = str([row.get(column) for column in prompt_columns])
-            if _MARK.search(prompt):
-                return name
+        if ((_NAME.fullmatch(name) and value) or _names_a_file(value)) and has_mark(map(row.get, prompt_columns)):
+            return name
     return None
 
 
@@ -76,10 +69,7 @@ def media_in_message(message: Mapping[str, Any]) -> str | None:
     parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
     names = [str(part.get("type")) for part in parts]
     names += [
-        key
-        for each in (message, *parts)
-        for key, value in each.items()
-        if _NAME.fullmatch(key) and _may_be_media(value)
+        key for each in (message, *parts) for key, value in each.items() if _NAME.fullmatch(key) and may_be_media(value)
     ]
     return next((name for name in names if _NAME.fullmatch(name)), None)
 
@@ -92,10 +82,10 @@ def _is_embedded(value: Any) -> bool:
     return is_picture(value)
 
 
-def _may_be_media(value: Any) -> bool:
+def may_be_media(value: Any) -> bool:
     """Whether a value under a name such as `image` could be media."""
     if isinstance(value, Mapping | list | tuple):
-        return any(map(_may_be_media, value.values() if isinstance(value, Mapping) else value))
+        return any(map(may_be_media, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, str):
         return _names_a_file(value) or value.startswith((*_ENCODED, "http://", "https://", "file://", "s3://"))
     return value is not None and not isinstance(value, int | float)

@@ -11,7 +11,6 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
-from megatron_grpo.chat.image_parts import WRITTEN_MARK
 from megatron_grpo.chat.tools import PromptWithTools
 from megatron_grpo.data.media import require_no_media
 from megatron_grpo.data.prompt_format import PromptFormat, fold, is_nan
@@ -85,7 +84,7 @@ class PromptSet(Sequence[Prompt]):
         """Without `images`, a row that has any is refused."""
         rows: list[_PackedPrompt] = []
         columns: dict[str, None] = {}
-        lacking = ""  # the first row with marks but no images. In data that has none at all, a mark is just text
+        doubt = ""  # of the first row that may lack its images. In data that has none at all, a mark is just text
         for source, records in sources:
             folder = Path(source).absolute().parent if os.path.isfile(source) else Path.cwd()
             headers: dict[tuple[str, ...], _FileColumns] = {}
@@ -98,12 +97,16 @@ class PromptSet(Sequence[Prompt]):
                     rows.append(packed := _packed(header, line, values, images, folder))
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{source}:{line}: {error}") from None
-                if images and not (lacking or packed.illustrated) and images.are_lacking(header.folded, packed.content):
-                    lacking = f"{source}:{line}"
+                if images and not (doubt or packed.illustrated):
+                    doubt = (
+                        f"{source}:{line}: {why}"
+                        if (why := images.doubt(header.folded, values, packed.content))
+                        else ""
+                    )
             if not headers:
                 raise InputError(f"{source}: has no rows")
-        if lacking and any(row.illustrated for row in rows):
-            raise InputError(f"{lacking}: the row has {WRITTEN_MARK} mark(s), but 0 images")
+        if doubt and any(row.illustrated for row in rows):
+            raise InputError(doubt)
         return cls(rows, [column for column in columns if fold(column) != "prompt"])
 
     @classmethod

@@ -1,12 +1,13 @@
 """Find the images that a row shows the model, and mark the place of each in its prompt."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_grpo.chat.image_parts import MARK, WRITTEN_MARK, content_of, converted, is_image_part
 from megatron_grpo.data.image_store import ImageStore
-from megatron_grpo.data.media import holds_media
+from megatron_grpo.data.media import has_mark, may_be_media
 from megatron_grpo.data.prompt_format import PromptFormat, fold, is_nan, parse_cell, written_messages
 from megatron_grpo.records import Demonstration, Message, UnreadImage, as_messages
 
@@ -38,7 +39,11 @@ class RowImages:
         """
         prompt = {name: row[name] for name in prompt_format.columns}
         with_parts = {name: each for name, value in prompt.items() if (each := _messages_with_images(value))}
-        names = [name for name in self.columns if name not in prompt and holds_media(row.get(name), prompt, with_parts)]
+        names = [
+            name
+            for name in self.columns
+            if name not in prompt and _holds_images(row.get(name), prompt, bool(with_parts), folder)
+        ]
         if not names and not with_parts:
             return None
         if len(names) > 1:
@@ -65,10 +70,15 @@ class RowImages:
     def are_named(self, row: Mapping[str, Any]) -> bool:
         return any(map(row.get, self.columns))
 
-    def are_lacking(self, columns: Sequence[str], content: str | list[Message]) -> bool:
-        """Whether a row for which `read` found none has marks, and an empty column for their images."""
-        has_column = any(map(columns.__contains__, self.columns))
-        return has_column and any(WRITTEN_MARK in each["content"] for each in _showing(as_messages(content)))
+    def doubt(self, columns: Sequence[str], values: Sequence[Any], content: str | list[Message]) -> str | None:
+        """What is wrong with a row for which `read` found no image, if other rows have some."""
+        own = {name: values[columns.index(name)] for name in self.columns if name in columns}
+        for name, value in own.items():
+            if not _is_blank(value):
+                return f"the column {name!r} has images in other rows, but here {value!r:.80}, which names no file"
+        if own and any(WRITTEN_MARK in each["content"] for each in _showing(as_messages(content))):
+            return f"the row has {WRITTEN_MARK} mark(s), but 0 images"
+        return None
 
     def _read_column(self, value: Any, folder: Path) -> UnreadImage | list[UnreadImage]:
         if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell
@@ -76,6 +86,22 @@ class RowImages:
         if isinstance(value, list | tuple):
             return [self._store.add(item, folder) for item in value if item is not None]
         return self._store.add(value, folder)
+
+
+def _holds_images(value: Any, prompt: Mapping[str, Any], has_parts: bool, folder: Path) -> bool:
+    """An `image` that names a container's holds none."""
+    if _is_blank(value) or isinstance(value, int | float):
+        return False
+    if has_parts or may_be_media(value) or has_mark(prompt.values()):
+        return True
+    first = value[0] if isinstance(value, list | tuple) else value
+    return isinstance(first, list) or os.path.isfile(folder / str(first).strip())  # a list is a row of pixels
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(item is None for item in value)
+    return value is None or is_nan(value) or (isinstance(value, str) and value.strip() in ("", "[]"))
 
 
 def _messages_with_images(value: Any) -> list[Any] | None:

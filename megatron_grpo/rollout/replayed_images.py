@@ -1,16 +1,16 @@
 """Check the images of recorded rollouts against the model's processor, and find their places."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
 
+from megatron_grpo.chat.image_files import Size, decoded_size
 from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.chat.template import NO_VISION
-from megatron_grpo.data.image_store import size_of_file
 from megatron_grpo.errors import InputError
+from megatron_grpo.parallel import heartbeat
 from megatron_grpo.rollout.files import RolloutLine
-from megatron_grpo.rollout.stored_images import check_places, find_places
+from megatron_grpo.rollout.stored_images import check_places, find_places, read_image
 
 
 class ReplayedImages:
@@ -18,13 +18,13 @@ class ReplayedImages:
 
     def __init__(self, processor: ImageProcessor | None) -> None:
         self._processor = processor
-        self._files: dict[Path, tuple[tuple[int, int], str]] = {}  # each one's size and digest
+        self._files: dict[Path, tuple[Size, str]] = {}  # each one's size and digest
 
     def place(self, line: RolloutLine, folder: Path, origin: str) -> list[str]:
-        """See that the line has the right `image_places`, and return a digest of each image. None is decoded."""
+        """See that the line has the right `image_places`, and return a digest of each image."""
         try:
             return self._place(line, folder) if line.images or line.image_places else []
-        except (ValueError, OSError) as error:
+        except ValueError as error:
             raise InputError(f"{origin}: {error}") from None
 
     def _place(self, line: RolloutLine, folder: Path) -> list[str]:
@@ -42,7 +42,8 @@ class ReplayedImages:
             line.image_places = find_places(is_placeholder.tolist(), expansions)
         return [digest for _, digest in files]
 
-    def _describe(self, path: Path) -> tuple[tuple[int, int], str]:
+    def _describe(self, path: Path) -> tuple[Size, str]:
         if path not in self._files:
-            self._files[path] = size_of_file(path), hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+            self._files[path] = decoded_size(image := read_image(path)), image.digest
+            heartbeat.beat()
         return self._files[path]

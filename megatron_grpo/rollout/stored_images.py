@@ -10,10 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StrictInt
 
-from megatron_grpo.chat.image_files import decoded_size, format_of
+from megatron_grpo.chat.image_files import decoded_size, format_of, reading
 from megatron_grpo.chat.image_processor import Expansion
 from megatron_grpo.checkpoint import durable
-from megatron_grpo.errors import InputError
 from megatron_grpo.images import Image, PlacedImage
 
 
@@ -54,17 +53,15 @@ class ImageFolder:
 
 
 def image_reader(rollouts_file: Path) -> Callable[[str], Image]:
-    """From a path in that file to an image that is known to decode. It holds those that it has read."""
+    """From a path in that file to its image. It holds those that it has read."""
+    return cache(lambda path: read_image(rollouts_file.parent / path))
 
-    @cache
-    def read(path: str) -> Image:
-        try:
-            decoded_size(image := Image.of((rollouts_file.parent / path).read_bytes()))
-        except (OSError, InputError) as error:
-            raise InputError(f"{rollouts_file}: {path}: {error}") from error
-        return image
 
-    return read
+def read_image(path: Path) -> Image:
+    """It is known to decode."""
+    with reading(path) as file:
+        decoded_size(image := Image.of(file.read()))
+    return image
 
 
 def find_places(is_placeholder: Iterable[bool], expansions: Sequence[Expansion]) -> list[ImagePlace]:

@@ -112,6 +112,9 @@ def _load_data(
     if config.data.processor_kwargs and not sees_images:
         raise InputError(f"data.processor_kwargs would have no effect, as {NO_VISION}")
     data = load_data(config.data, config.seed, history, config.is_supervised, sees_images)
+    if config.data.image_key and not data.has_images:
+        cause = f"no row has an image under {config.data.image_key!r}" if sees_images else NO_VISION
+        raise InputError(f"data.image_key would have no effect, as {cause}")
     is_chat = config.agents or data.has_images  # so that text rows beside image rows look the same to the model
     settings = config.data.model_copy(update={"chat_template": True}) if is_chat else config.data
     codec = Codec(source.description, settings, now, tools_for, sees_images)

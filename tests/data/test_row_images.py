@@ -144,6 +144,11 @@ def test_a_column_of_another_name_needs_image_key_and_a_template_may_hold_the_ma
     assert codec.render(prompt) == "<s>u:What? <|vision_start|><|image_pad|><|vision_end|></s>a:"
 
 
+def test_a_file_needs_no_suffix(folder):
+    (folder / "0001").write_bytes(A)
+    assert load(folder, "jsonl", [{"prompt": "What?", "image": "0001"}]).train[0].images[0].size == (40, 24)
+
+
 def test_an_unseen_column_is_not_shown(folder):
     (prompt,) = load(folder, "jsonl", [{"prompt": "<image>", "image": named(A)}], unseen_columns=("Image",)).train
     assert (prompt.content, prompt.images, prompt.columns["image"]) == ("<image>", (), named(A))
@@ -157,6 +162,7 @@ def test_an_unseen_column_is_not_shown(folder):
         ({"prompt": "<image>", "images": []}, r"<image> mark\(s\), but 0 images"),
         ({"prompt": around(lambda _: {"type": "image"}), "image": named(A)}, r"2 image part\(s\) .* but 1 image"),
         ({"prompt": "What?", "image": "pictures/c.png"}, "there is no image file .*data/pictures/c.png"),
+        ({"prompt": "What?", "image": "pictures/c"}, "has images in other rows, but here 'pictures/c'"),
         ({"prompt": "<image>", "image": "pictures"}, "there is no image file"),
         ({"prompt": "<image>", "image": "rows.jsonl"}, "rows.jsonl: the image is damaged"),
         ({"prompt": "What?", "image": "https://example.invalid/a.png"}, "is a URL, and nothing is fetched"),

@@ -171,6 +171,27 @@ def test_sft_on_two_leaders_learns_and_its_replay_agrees(configure, tmp_path):
     assert oracle.worst_error(replayed.weights, run.weights)[0] < 1e-4
 
 
+def test_a_streamed_agent_is_trained_on_the_images_that_it_sampled_with(configure, tiny_vision_model, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "?", "image": base64.b64encode(PICTURES[0]).decode()}])
+    sections = {
+        "agent": {"environment": "tests.support.agents.seeing:Game", "max_turns": 3},
+        "model": {"path": tiny_vision_model("gemma3", eos_token_id=tuple(range(2, 200)))},  # so that replies end
+        "data": {"train": rows, "eval": None},
+        "rollout": {"streaming": True, "prompts_per_step": 1},
+        "train": {"steps": 2},
+    }
+    run = train(configure(tmp_path / "run", **sections))
+    assert max(len(line["images"]) for line in run.rollouts) == 3
+    assert run.metrics[0]["logprob_gap"] < 1e-5 < run.metrics[0]["grad_norm"]
+    assert render_report([run.folder]).count("32 × 16") >= 2
+
+
+@pytest.mark.parametrize("setting", [{"image_key": "picture"}, {"processor_kwargs": {"max_pixels": 400}}])
+def test_a_setting_for_images_is_refused_where_there_can_be_none(live, setting):
+    with pytest.raises(InputError, match="would have no effect, as the model has no vision tower"):
+        megatron_grpo.train(live(data=setting))
+
+
 def test_a_stored_run_with_images_resumes(tmp_path, monkeypatch):
     """Saved after step 1, with lag 1. `expected.json` is from the unbroken run."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2-images", tmp_path / "copy"))
