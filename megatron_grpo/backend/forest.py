@@ -1,7 +1,7 @@
 """What every layer needs to know of a micro-batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,7 @@ from megatron_grpo.kernels.delta.segments import SegmentedForest
 from megatron_grpo.kernels.layers.norms import Rotation
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
-from megatron_grpo.models.layers.site import AttentionSpec, Routing
+from megatron_grpo.models.layers.site import AttentionSpec, HandedKey, Routing
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.vision.placing import PlacedFeatures
 
@@ -36,6 +36,15 @@ class Forest:
     watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts
     features: Features
     sequence_share: tuple[int, int]  # this rank's place, and the ranks among which SP cuts the residual stream
+    handed: dict[HandedKey, torch.Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def tokens(self) -> torch.Tensor:
+        return upload(self.batch.tokens, self.device)
+
+    @cached_property
+    def in_images(self) -> torch.Tensor | None:
+        return upload(self.batch.images.feature_numbers > 0, self.device) if self.batch.images else None
 
     @cached_property
     def key_order(self) -> torch.Tensor | None:

@@ -97,12 +97,17 @@ class LayerModule(torch.nn.Module):
 
     def forward(self, stream: ResidualStream, forest: Forest) -> ResidualStream:
         if forest.recompute != "full" or not torch.is_grad_enabled():
-            return self.layer.forward(stream, RankSite(self, forest))
+            return self.layer.forward(stream, RankSite(self, forest, forest.handed))
+        taken, given = self.layer.taken(self.index), self.layer.given
 
-        def run(hidden: torch.Tensor) -> torch.Tensor:
-            return self.layer.forward(ResidualStream(hidden), RankSite(self, forest)).total()
+        def run(hidden: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            handed = dict(zip(taken, tensors, strict=True))
+            total = self.layer.forward(ResidualStream(hidden), RankSite(self, forest, handed)).total()
+            return total, *(handed[key] for key in given)
 
-        return ResidualStream(tensor_parallel.checkpoint(run, False, stream.total()))
+        total, *tensors = tensor_parallel.checkpoint(run, False, stream.total(), *(forest.handed[key] for key in taken))
+        forest.handed.update(zip(given, tensors, strict=True))
+        return ResidualStream(total)
 
     def _linear(self, module: str, shape: Shape, role: Role) -> torch.nn.Module:
         (outputs, inputs), config = shape, self.config
@@ -153,11 +158,11 @@ class PipelineChunk(GPTModel):
             if self.output_layer.weight is not None:  # a tied head has a copy only on another stage
                 yield HEAD, self.output_layer.weight
 
-    def forward(self, tokens: torch.Tensor, forest: Forest) -> torch.Tensor:
+    def forward(self, forest: Forest) -> torch.Tensor:
         """Return [rows, 1, H]: the next stage's input or, on the last stage, the normed hidden states."""
         images = forest.placed_features(self.decoder.layers[0].index, self.config.params_dtype)
         if self.pre_process:
-            hidden = self._model.scale_embeddings(self.embedding(tokens[None], None)).squeeze(1)
+            hidden = self._model.scale_embeddings(self.embedding(forest.tokens[None], None)).squeeze(1)
             hidden = images.embed(hidden) if images else hidden
             if torch.is_grad_enabled() and not hidden.requires_grad:
                 hidden = hidden.detach().requires_grad_()  # after a frozen embedding, recomputation would skip backward
@@ -167,6 +172,7 @@ class PipelineChunk(GPTModel):
         for layer in self.decoder.layers:  # Megatron's own loop passes only one tensor on
             stream = layer(stream, forest)
             stream = images.after_layer(layer.index, stream) if images else stream
+        forest.handed.clear()  # recomputation refers to the forest, and a cycle through the graph would never be freed
         if not self.post_process:
             return stream.total().unsqueeze(1)
         _, normed = forest.kernels.add_norm(*stream, self.final_norm().weight, self._model.final_norm)

@@ -65,6 +65,7 @@ class Network:
             self._groups.tp,
             kernels=config.train.kernels,
             float32_logits=config.model.float32_logits,
+            logit_cap=self.model.logit_cap,
         )
         self.load(source)
 
@@ -114,7 +115,7 @@ class Network:
                 features=features,
                 sequence_share=(place.tensor, layout.tensor) if self.settings.sequence_parallel else (0, 1),
             )
-            return module(self._to_device(batch.tokens), forest), partial(loss, index)
+            return module(forest), partial(loss, index)
 
         def loss(index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict]:
             count = torch.full((), len(batches[index].targets), dtype=torch.int, device=hidden.device)

@@ -11,20 +11,33 @@ from megatron_grpo.backend.experts import Dispatch
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.kernels.delta.net import DeltaInputs, forest_delta_net
 from megatron_grpo.kernels.layers.norms import HeadNorms
-from megatron_grpo.models.layers.site import AttentionSpec, Norm, ResidualStream, Routing, RunExperts, Site, Tensor
+from megatron_grpo.models.layers.site import (
+    AttentionSpec,
+    HandedKey,
+    Norm,
+    ResidualStream,
+    Routing,
+    RunExperts,
+    Site,
+    Tensor,
+)
 
 
 class RankSite(Site):
-    def __init__(self, module: Any, forest: Forest) -> None:
+    def __init__(self, module: Any, forest: Forest, handed: dict[HandedKey, Tensor]) -> None:
         """`module` is the layer's `LayerModule`, which cannot be imported here."""
         self._module, self._parts, self._forest = module, module.parts, forest
-        self.kernels, self.table = forest.kernels, module.layer.table
+        self.kernels, self.index, self.table, self.handed = forest.kernels, module.index, module.layer.table, handed
         # Before step 1, an adapter that began as 0 added nothing.
         self.pairs = {} if forest.is_initial and not module.initial_factors else module.adapter.by_module
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self._context_group = parallel_state.get_context_parallel_group()
         self.tensor_rank, self.tensor_size = self._tensor_group.rank(), self._tensor_group.size()
         self.expert_tensor_rank = parallel_state.get_expert_tensor_parallel_group().rank()
+
+    def token_ids(self, in_images: int) -> Tensor:
+        tokens, is_image = self._forest.tokens, self._forest.in_images
+        return tokens if is_image is None else tokens.masked_fill(is_image, in_images)
 
     def weight(self, module: str) -> Tensor:
         return self._parts[module]().weight
@@ -70,11 +83,13 @@ class RankSite(Site):
             return tensor_parallel.checkpoint(function, False, *inputs)
         return function(*inputs)
 
-    def attend(
-        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
-    ) -> Tensor:
+    def rotate(
+        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.kernels.rotate_heads(heads, kv_heads, self._forest.rotations.get(attention.rope), norms)
+
+    def attend(self, attention: AttentionSpec, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
         forest = self._forest
-        inputs = self.kernels.rotate_heads(heads, kv_heads, forest.rotations.get(attention.rope), norms)
 
         def attend(query: Tensor, entries: Tensor) -> Tensor:
             if forest.key_order is not None:
@@ -86,7 +101,7 @@ class RankSite(Site):
             )
 
         # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
-        return attend(*inputs) if forest.key_order is None else self.recomputable(attend, *inputs)
+        return attend(query, entries) if forest.key_order is None else self.recomputable(attend, query, entries)
 
     def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
         """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
@@ -115,4 +130,4 @@ class RankSite(Site):
 
     @property
     def _expert_layer(self) -> int:
-        return self._forest.model.expert_layers.index(self._module.index)
+        return self._forest.model.expert_layers.index(self.index)

@@ -11,7 +11,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models.layers import Experts, Layer, Norm
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.vision.description import Vision
-from megatron_grpo.models.weights import Shape
+from megatron_grpo.models.weights import Shape, Weight
 
 _WIDE = 2048  # with a narrower window, attention costs about the same for every token
 
@@ -36,6 +36,7 @@ class Architecture:
     names: TensorNames = TensorNames()
     embedding_multiplier: float = 1.0
     logit_divisor: float = 1.0  # the trainer's head takes it as a factor of the temperature
+    logit_cap: float | None = None  # logits become cap·tanh(logits / cap)
     vision: Vision | None = None
 
     @cached_property
@@ -88,7 +89,7 @@ class Architecture:
     @cached_property
     def cache_width(self) -> int:
         """How many numbers the embedded engine keeps of a token."""
-        attentions = filter(None, (layer.mixer.attention for layer in self.layers))
+        attentions = filter(None, (layer.mixer.cached for layer in self.layers))
         return sum(2 * attention.kv_heads * attention.dim for attention in attentions)
 
     @cached_property
@@ -116,11 +117,17 @@ class Architecture:
     def layer_prefix(self, index: int) -> str:
         return f"{self.names.trunk}layers.{index}."
 
+    def weight_prefix(self, index: int, weight: Weight) -> str:
+        """Return what comes before the names of a weight in that layer's table."""
+        return self.names.trunk if weight.in_trunk else self.layer_prefix(index)
+
     def shapes(self) -> dict[str, Shape]:
         """Every trained tensor by its Hugging Face name, in layer order. A tied head is left out."""
         shapes = self.trained_tower | {self.embedding_name: (self.vocab_size, self.hidden_size)}
         for index, layer in enumerate(self.layers):
-            shapes |= {self.layer_prefix(index) + name: shape for name, shape in layer.shapes.items()}
+            for weight in layer.table.values():
+                prefix = self.weight_prefix(index, weight)
+                shapes |= {prefix + section.name: section.shape for section in weight.sections}
         shapes[self.final_norm_name] = (self.hidden_size,)
         shapes[self.head_name] = shapes[self.embedding_name]
         return shapes

@@ -15,7 +15,7 @@ from megatron_grpo.kernels.layers.norms import Rotation
 logger = logging.getLogger(__name__)
 
 # `dynamic` changes with the longest sequence in a batch, so an update would depend on the batching.
-ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def read_rope(config: Any, head_dim: int, partial: bool = False, layer_type: str
     if kind not in ROPE_TYPES:
         raise InputError(f"rope type {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}")
     share, theta = parameters.get("partial_rotary_factor", 1.0), parameters["rope_theta"]
-    if share != 1.0 and not partial:
+    if share != 1.0 and not partial and kind != "proportional":  # that one gives the other pairs a frequency of 0
         raise InputError("partial_rotary_factor is not supported in this family")
     if kind == "default":
         dim = int(head_dim * share)

@@ -75,7 +75,7 @@ def tensor_parts(weight: Weight, layout: Layout) -> int:
 
 
 def layer_shard(weight: Weight, model: Architecture, layer: int, layout: Layout, rank: int) -> Shard:
-    dim, parts, prefix = weight.dim, tensor_parts(weight, layout), model.layer_prefix(layer)
+    dim, parts, prefix = weight.dim, tensor_parts(weight, layout), model.weight_prefix(layer, weight)
     held_experts = layout.experts_of(rank, model.experts.count) if model.experts else range(0)
     pieces, filled = [], 0
     for section in weight.sections:

@@ -42,6 +42,7 @@ class Weight:
     sections: tuple[TensorSection, ...]
     dim: int = 0
     stacked: bool = False  # the tensors' first dimension counts experts
+    in_trunk: bool = False  # their names are those within the whole model's trunk, and not within the layer
 
     @classmethod
     def of(cls, role: Role, shapes: Mapping[str, Shape], dim: int = 0) -> Self:

@@ -38,7 +38,9 @@ def write_shrunken_model(
     _keep_layers(config, model, parallel.pipeline * parallel.virtual_pipeline)
     _shrink_widths(config, model, parallel)
     config.vocab_size = model.vocab_size if images else 1009  # a prime, so every TP size pads it
-    config.pad_token_id, config.bos_token_id, config.eos_token_id = None, 1, 2
+    config.pad_token_id, config.bos_token_id, config.eos_token_id = 0, 1, 2
+    _set_known(config, vocab_size_per_layer_input=config.vocab_size)
+    _set_known(whole, audio_config=None)
     if model.vision:
         _shrink_tower(whole.vision_config, config)
     for section in (whole, config):
@@ -70,30 +72,39 @@ def random_adapter(real: Adapter, model: Architecture) -> Adapter:
 def _keep_layers(config: Any, model: Architecture, stages: int) -> None:
     """Keep the first layer of each kind, and then the earliest of the others."""
     firsts, layers = [model.layers.index(kind) for kind in model.kinds], len(model.layers)
+    if config.model_type == "gemma4_text":  # transformers makes its last layer a full one
+        firsts[model.kinds.index(model.layers[-1])] = layers - 1
     count = max(2, len(firsts), stages + layers % stages)
     kept = sorted(list(dict.fromkeys([*firsts, *range(layers)]))[:count])
     dense = [place for place, index in enumerate(kept) if not model.layers[index].experts]
+    of_layers = {int(index): fields for index, fields in config.to_dict().get("per_layer_config", {}).items()}
     config.num_hidden_layers = len(kept)
+    if of_layers:
+        config.per_layer_config = {place: of_layers[index] for place, index in enumerate(kept) if index in of_layers}
     for field in _BY_LAYER:
         if values := vars(config).get(field):
             setattr(config, field, [values[index] for index in kept])
     _set_known(config, first_k_dense_replace=len(dense), mlp_only_layers=dense, decoder_sparse_step=1)
+    _set_known(config, num_kv_shared_layers=sum(not model.layers[index].mixer.cached for index in kept))
     if getattr(config, "sliding_window", None):
         config.sliding_window = min(config.sliding_window, _WINDOW)
 
 
 def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -> None:
     heads = config.num_attention_heads
-    config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if not config.is_heterogeneous:
+        config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     config.hidden_size = math.lcm(heads, parallel.tensor) * -(-64 // heads)
     config.intermediate_size = 32 * parallel.tensor
     if getattr(config, "q_lora_rank", None):
         config.q_lora_rank = 32
+    if getattr(config, "hidden_size_per_layer_input", None):
+        config.hidden_size_per_layer_input = 16 * parallel.tensor
     if model.experts:
         groups = min(model.experts.router.groups, 2)
         count = math.lcm(parallel.expert, groups) * -(-4 * groups // math.lcm(parallel.expert, groups))
         _set_known(config, num_experts=count, num_local_experts=count, n_routed_experts=count, num_experts_per_tok=2)
-        _set_known(config, n_group=groups, topk_group=1, experts_per_token=2)
+        _set_known(config, n_group=groups, topk_group=1, experts_per_token=2, top_k_experts=2)
         _set_known(
             config, moe_intermediate_size=16 * parallel.tensor, shared_expert_intermediate_size=16 * parallel.tensor
         )
@@ -108,6 +119,7 @@ def _shrink_tower(config: Any, text: Any) -> None:
     """Its patches stay as they are, so that the real processor fits it."""
     _set_known(config, hidden_size=64, intermediate_size=48, out_hidden_size=text.hidden_size)
     _set_known(config, depth=2, num_hidden_layers=2, num_heads=2, num_attention_heads=2, fullatt_block_indexes=[1])
+    _set_known(config, num_key_value_heads=2, use_clipped_linears=False)  # random bounds would clip everything
     if getattr(config, "deepstack_visual_indexes", None):
         config.deepstack_visual_indexes = [0, 1][: text.num_hidden_layers - 1]
 
@@ -129,11 +141,14 @@ def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path,
         if name.endswith("A_log"):
             tensor.copy_(noise * 0.2 - 3)  # states decay slowly, so that a wrong one shows
         elif name in tower_shapes:
-            is_scale = tensor.ndim == 1 and name.endswith("weight")
+            is_scale = tensor.ndim == 1 and name.endswith(("weight", "scale"))
             tensor.copy_(noise * tensor[0].numel() ** -0.5 if tensor.ndim > 1 else noise * 0.2 + is_scale)
         elif tensor.ndim == 1 or name.endswith("bias"):
             is_scale = "norm" in name and (not model.final_norm.centered or ".linear_attn." in name)
-            tensor.copy_(noise * 0.2 + (1 if is_scale else 0))
+            tensor.copy_(noise * 0.2 + (1 if is_scale or name.endswith(("scale", "scalar")) else 0))
         else:
             tensor.copy_(noise * max(tensor.shape[1], tensor.shape[-1] if "conv" in name else 1) ** -0.5)
+        # Gemma 4 leaves the size of its scores and of what blocks add to its norms. At 1 they would magnify rounding.
+        if model.layers[0].scaled and name not in tower_shapes:
+            tensor.mul_(len(tensor) ** -0.5 if ".q_norm." in name else 0.3 if ".post_" in name else 1)
     write_safetensors([weights], folder)

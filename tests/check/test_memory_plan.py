@@ -20,7 +20,7 @@ from megatron_grpo.parallel.layout import Layout
 from tests.support.layouts import credited_records, named, on_device, on_layout
 from tests.support.recorded import merged, replay_config
 from tests.support.sweep import swept_after
-from tests.support.tiny import FAMILY_SIZES
+from tests.support.tiny import FAMILY_SIZES, GEMMA4_EXPERTS, GEMMA4_SMALL
 
 SIZES = {"data": {"max_prompt_tokens": 56}, "rollout": {"max_new_tokens": 200}, "train": {"micro_batch_tokens": 256}}
 
@@ -100,7 +100,32 @@ def test_the_estimate_matches_real_ranks(tiny_model, family, sections):
     sizes |= {"layer_types": tuple(tiny["layer_types"] * 2)} if "layer_types" in tiny else {}
     sizes |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32} if "linear_key_head_dim" in tiny else {}
     sizes |= {"qk_nope_head_dim": 32, "v_head_dim": 32} if "v_head_dim" in tiny else {"head_dim": 32}
-    folder = tiny_model(family, hidden_size=128, num_hidden_layers=8, **sizes)
+    assert_estimate_matches(tiny_model(family, hidden_size=128, num_hidden_layers=8, **sizes), sections)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("shape", "sections"),
+    [
+        ("dense", {"parallel": {"pipeline": 2}}),
+        ("small", {}),
+        ("small", {"train": {"recompute": "full"}}),
+        ("small", {"parallel": {"tensor": 2, "sequence": True, "context": 2}}),
+        ("experts", {"parallel": {"expert": 2}}),
+    ],
+    ids=named,
+)
+def test_the_estimate_matches_each_shape_of_gemma_4(tiny_model, shape, sections):
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "global_head_dim": 64}
+    sizes |= {
+        "dense": {},
+        "small": GEMMA4_SMALL | {"hidden_size_per_layer_input": 32},
+        "experts": GEMMA4_EXPERTS | {"moe_intermediate_size": 96},
+    }[shape]
+    assert_estimate_matches(tiny_model("gemma4_text", **sizes), sections)
+
+
+def assert_estimate_matches(folder, sections):
     values = merged(replay_config(folder), SIZES, sections)
     config = parse_config(values)
     model, layout = open_model(folder).architecture, Layout.resolve(config.parallel)

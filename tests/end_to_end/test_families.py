@@ -19,7 +19,7 @@ from tests.support.ranks import run_ranks
 from tests.support.recorded import cut, dialogues, merged, replay_config, write_jsonl
 from tests.support.runs import Run, stored_tensors
 from tests.support.sweep import swept_after
-from tests.support.tiny import tiny_tokenizer
+from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL, tiny_tokenizer
 
 STEPS = [[record | {"step": step} for record in cut(dialogues(step, groups=2))] for step in (1, 2)]
 ADAM = {"lr": 3e-3, "eps": 1e-4}
@@ -33,6 +33,8 @@ def folders(tiny_model, tmp_path_factory):
     same = {
         "qwen3_5": hub_folders.qwen3_5(tiny_model("qwen3_5"), root / "dense"),
         "qwen3_5_moe": hub_folders.qwen3_5(tiny_model("qwen3_5_moe"), root / "sparse"),
+        "gemma4": hub_folders.gemma4(tiny_model("gemma4", **GEMMA4_SMALL), root / "gemma4"),
+        "gemma4_text": tiny_model("gemma4_text", **GEMMA4_EXPERTS),
         **{name: tiny_model(name) for name in ("gemma3", "glm4_moe", "phi3", "smollm3", "qwen3_5_text", "mistral")},
     }
     return {name: (folder, folder) for name, folder in same.items()} | {
@@ -52,7 +54,15 @@ def _train_each(configs):
 
 @pytest.mark.parametrize(
     "names",
-    swept_after(1, ["qwen3_5_moe", "kimi_k2 gpt_oss glm4_moe", "qwen3_5 qwen3_5_text gemma3 phi3 smollm3 mistral"]),
+    swept_after(
+        1,
+        [
+            "qwen3_5_moe",
+            "kimi_k2 gpt_oss glm4_moe",
+            "qwen3_5 qwen3_5_text gemma3 phi3 smollm3 mistral",
+            "gemma4 gemma4_text",
+        ],
+    ),
 )
 def test_a_run_resumes_at_another_layout_and_exports_a_whole_folder(folders, names, tmp_path):
     folders = {name: folders[name] for name in names.split()}
@@ -68,7 +78,7 @@ def test_a_run_resumes_at_another_layout_and_exports_a_whole_folder(folders, nam
 
     has_experts = {name: open_model(pair[0]).architecture.experts for name, pair in folders.items()}
     run_ranks(4, _train_each, at(1, {"tensor": 2, "sequence": True, "data": 2}, {"expert": 2}))
-    run_ranks(4, _train_each, at(2, {"pipeline": 2, "data": 2}, {}))
+    run_ranks(4, _train_each, at(2, {"context" if "gemma4" in folders else "pipeline": 2, "data": 2}, {}))
     for name, (folder, plain) in folders.items():
         model, exported = oracle.load(plain), Path(configs[name]["output_dir"], "model")
         adam = torch.optim.Adam(model.parameters(), **ADAM)
@@ -79,7 +89,8 @@ def test_a_run_resumes_at_another_layout_and_exports_a_whole_folder(folders, nam
         assert oracle.worst_error(stored_tensors(tmp_path / f"{name}-export"), tensors)[0] == 0
         stored = load_file(Path(plain, "model.safetensors"))
         untrained = tensors.keys() - source.architecture.shapes().keys()
-        parts = ("vision", "visual", "modal", "mtp.", "layers.4.", "correction_bias")
+        parts = ("vision", "visual", "modal", "audio", "mtp.", "correction_bias", "layer_scalar")
+        parts += (".5.self_attn.k_",) if name == "gemma4" else ("layers.4.",)
         assert untrained == {key for key in stored if any(part in key for part in parts)}
         for key in untrained:
             assert torch.equal(tensors[key], stored[key].to(tensors[key].dtype))

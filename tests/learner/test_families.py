@@ -8,9 +8,11 @@ import torch.distributed as dist
 
 from megatron_grpo.backend.groups import parallel_state
 from tests.support import oracle
+from tests.support.head import capped
 from tests.support.layouts import BUCKET_BYTES, LIMIT, OVERLAPPED, collect, credited_records, named, on_layout
 from tests.support.recorded import cut, dialogues, forgetful, replay_config, skewed_records
 from tests.support.sweep import swept_after
+from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL
 
 # Forks at several depths, one-token rows, and a row that is longer than a chunk of the delta rule.
 RECORDS = [
@@ -20,6 +22,7 @@ RECORDS = [
 ]
 DENSE = [
     ("gemma3_text", {}),
+    ("gemma4_text", {}),
     ("mistral", {}),
     ("phi3", {}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}),
@@ -27,6 +30,8 @@ DENSE = [
     ("smollm3", {}),
 ]
 SPARSE = [("deepseek_v3", {}), ("glm4_moe", {}), ("gpt_oss", {}), ("qwen3_5_moe_text", {})]
+SPARSE += [("gemma4_text", GEMMA4_EXPERTS)]
+ON_ONE_STAGE = [("gemma4_text", GEMMA4_SMALL)]
 
 
 @functools.cache
@@ -58,7 +63,7 @@ def _logits_and_gradients(learner):
 
     def keep(index, head):
         shares = [torch.empty(len(head.hidden), len(head.weight)) for _ in range(group.size())]
-        dist.all_gather(shares, head.hidden @ head.weight.T, group=group)
+        dist.all_gather(shares, capped(head.hidden @ head.weight.T, head.softmax.logit_cap), group=group)
         logits.append((list(part.batches[index].paths), head.local_indices, torch.cat(shares, 1)))
         return head.hidden.new_zeros(())
 
@@ -110,7 +115,8 @@ def assert_families_match(folders, parallel, train):
 def test_logits_and_gradients(tiny_model, parallel, train):
     dense = {key: value for key, value in parallel.items() if "expert" not in key}
     dense |= {"data": 2} if "overlap_grad_reduce" in parallel else {}
-    assert_families_match([tiny_model(family, **changes) for family, changes in DENSE], dense, train)
+    families = DENSE if "pipeline" in parallel else DENSE + ON_ONE_STAGE
+    assert_families_match([tiny_model(family, **changes) for family, changes in families], dense, train)
     if parallel != {"tensor": 2}:  # experts need SP
         assert_families_match([tiny_model(family, **changes) for family, changes in SPARSE], parallel, train)
 
@@ -122,6 +128,8 @@ def test_variants(tiny_model):
         ("deepseek_v3", {"attention_bias": True, "norm_topk_prob": False}),
         ("glm4_moe", {"use_qk_norm": False, "attention_bias": False}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 3}),
+        ("gemma4_text", GEMMA4_SMALL | GEMMA4_EXPERTS | {"attention_k_eq_v": True, "attention_bias": True}),
+        ("gemma4_text", {"num_global_key_value_heads": 2, "final_logit_softcapping": None, "num_kv_shared_layers": 1}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 3}),
         ("mistral", {"sliding_window": 2}),
     ]

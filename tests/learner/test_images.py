@@ -18,8 +18,9 @@ from tests.support.image_rows import (
 from tests.support.layouts import BUCKET_BYTES, LIMIT, OVERLAPPED, collect, credited, named, on_layout
 from tests.support.recorded import replay_config
 from tests.support.sweep import swept_after
+from tests.support.tiny import GEMMA4_SMALL
 
-DENSE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
+DENSE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"]
 SGD = {"name": "sgd", "lr": 0.05, "max_grad_norm": None}
 
 
@@ -92,6 +93,7 @@ def assert_match(cases, parallel, train=None, optimizer=SGD, **algorithm):
 def test_gradients(tiny_vision_model, parallel, train):
     families = DENSE if parallel == {"tensor": 2} else [*DENSE, "qwen3_5_moe"]  # experts need SP
     cases = [(tiny_vision_model(family), vision) for family in families for vision in ("frozen", "trained")]
+    cases += [] if "pipeline" in parallel else [(tiny_vision_model("gemma4", **GEMMA4_SMALL), "trained")]
     assert_match(cases, parallel, train, {"name": "adamw"} if "data" in parallel else SGD)
 
 

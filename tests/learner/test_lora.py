@@ -24,6 +24,7 @@ from tests.support.layouts import (
 )
 from tests.support.recorded import cut, dialogues, forgetful, merged, replay_config
 from tests.support.sweep import swept_after
+from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL
 
 RECORDS = forgetful(cut(dialogues(groups=2)))
 # In the second update the policy has left the reference, which is the adapter as it came.
@@ -110,9 +111,15 @@ def test_updates_equal_pefts(tiny_model, parallel, train):
     def cases(families):
         return [(model := tiny_model(family), adapter_for(model, **options)) for family, options in families]
 
-    assert_matches_peft(cases(DENSE), {key: value for key, value in parallel.items() if "expert" not in key}, train)
+    dense, sparse = cases(DENSE), cases(SPARSE)
+    if "pipeline" not in parallel:
+        small = tiny_model("gemma4_text", **GEMMA4_SMALL | {"attention_k_eq_v": True})
+        dense.append((small, adapter_for(small, exclude_modules=["per_layer_model_projection"])))
+    gemma = tiny_model("gemma4_text", **GEMMA4_EXPERTS)
+    sparse.append((gemma, adapter_for(gemma, target_parameters=["experts.gate_up_proj", "experts.down_proj"])))
+    assert_matches_peft(dense, {key: value for key, value in parallel.items() if "expert" not in key}, train)
     if parallel != {"tensor": 2}:  # experts need SP
-        assert_matches_peft(cases(SPARSE), parallel, train)
+        assert_matches_peft(sparse, parallel, train)
 
 
 def _bytes_held(build, configs):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -34,6 +35,16 @@ def qwen3_5(source, folder):
     path = rewritten(source, folder, change)
     (folder / "preprocessor_config.json").write_text('{"patch_size": 4}')
     return path
+
+
+def gemma4(source, folder):
+    """With a part for audio, unread weights for the keys that its last layer borrows, and `global_head_dim`."""
+    last = "model.language_model.layers.5.self_attn"
+    unread = {f"{last}.k_proj.weight": (32, 32), f"{last}.k_norm.weight": (16,), "model.audio_tower.input_max": ()}
+    text = json.loads(Path(source, "config.json").read_text())["text_config"]
+    text["global_head_dim"] = text.pop("per_layer_config")["5"]["head_dim"]
+    extra = {name: torch.rand(shape) for name, shape in unread.items()}
+    return rewritten(source, folder, lambda tensors: tensors | extra, text_config=text)
 
 
 def kimi_in_fp8(source, folder):

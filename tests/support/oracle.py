@@ -1,6 +1,7 @@
 """The documented maths in float64, on plain transformers, one row at a time. It imports nothing of ours."""
 
 import math
+import re
 import statistics
 from contextlib import ExitStack
 from functools import partial
@@ -38,7 +39,8 @@ def load(folder):
     options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_("vision" not in name and "multi_modal" not in name)  # Gemma's tower takes no part
+        parameter.requires_grad_(not re.search("vision|audio|multi_modal", name))  # Gemma's towers take no part
+    model.get_input_embeddings().padding_idx = None  # a sampled pad token trains its embedding, as any other does
     return model
 
 
@@ -48,7 +50,7 @@ def hub_tensors(model, gradients=False):
         if not parameter.requires_grad:  # under an adapter, or in a frozen tower
             continue
         tensor = (parameter.grad if gradients else parameter).detach().clone()
-        if model.config.model_type == "gpt_oss":  # its experts are stacked on the hub too
+        if model.config.model_type in ("gpt_oss", "gemma4", "gemma4_text"):  # their experts are stacked on the hub too
             tensors[name] = tensor
         elif name.endswith("experts.gate_up_proj"):
             for expert, matrix in enumerate(tensor):
@@ -100,7 +102,10 @@ def forward(model, record, temperature=1.0):
     with ExitStack() as hooks:
         for layer, mlp in enumerate(expert_blocks(model)):
             given = torch.tensor(record["experts"])[:, layer] if "experts" in record else None
-            hooks.enter_context(mlp.experts.register_forward_pre_hook(partial(route, model, mlp, given, routers)))
+            if hasattr(mlp, "layer_scalar"):
+                hooks.enter_context(mlp.router.register_forward_hook(partial(route_as_gemma, given, routers)))
+            else:
+                hooks.enter_context(mlp.experts.register_forward_pre_hook(partial(route, model, mlp, given, routers)))
         output = model(**record["inputs"]) if "inputs" in record else model(torch.tensor([prompt + completion]))
     rows = slice(len(prompt) - 1, -1)
     distribution = torch.distributions.Categorical(logits=output.logits[0, rows] / temperature)
@@ -138,6 +143,16 @@ def route(model, mlp, given, seen, experts, args):
     gates = scores.gather(1, chosen := torch.cat([given, chosen[-1:]]))
     gates = gates / gates.sum(1, keepdim=True) if getattr(model.config, "norm_topk_prob", True) else gates
     return hidden, chosen, gates * getattr(model.config, "routed_scaling_factor", 1)
+
+
+def route_as_gemma(given, seen, router, args, output):
+    """As `route`. Gemma 4's router has another input than its experts."""
+    scores, _, chosen = output
+    seen.append((scores, chosen))
+    if given is None:
+        return None
+    gates = scores.gather(1, chosen := torch.cat([given, chosen[-1:]]))
+    return scores, gates / gates.sum(1, keepdim=True) * router.per_expert_scale[chosen], chosen
 
 
 def peers_of(record, records):

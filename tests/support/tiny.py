@@ -53,6 +53,17 @@ GROUPED_EXPERTS = {
     "routed_scaling_factor": 1.7,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 512}
+# Gemma 4's other two shapes. In the first, layers 3 and 4 borrow the keys of layer 1, and layer 5 those of layer 2.
+GEMMA4_SMALL = {
+    "num_hidden_layers": 6,
+    "layer_types": ("sliding_attention", "sliding_attention", "full_attention") * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 270,
+    "attention_k_eq_v": False,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
 FAMILY_SIZES = {
     "deepseek_v3": {
         **GROUPED_EXPERTS,
@@ -70,6 +81,19 @@ FAMILY_SIZES = {
         "query_pre_attn_scalar": 20,
         "rope_parameters": {
             "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "gemma4_text": {
+        **WINDOWS,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "final_logit_softcapping": 2.0,
+        "hidden_size_per_layer_input": 0,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1000.0},
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         },
     },
@@ -122,6 +146,7 @@ VISION_SIZES = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
 QWEN_VISION = VISION_SIZES | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
 TOWERS = {
     "gemma3": VISION_SIZES | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64},
+    "gemma4": VISION_SIZES | {"num_hidden_layers": 1, "position_embedding_size": 16, "use_clipped_linears": True},
     "qwen3_5": QWEN_VISION,
     "qwen3_5_moe": QWEN_VISION,
 }
@@ -135,6 +160,7 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
     builder = transformers.AutoModelForCausalLM
     if family in TOWERS:
         tying = {key: value for key, value in fields.items() if key == "tie_word_embeddings"}
+        fields |= {"pad_token_id": 0} if family == "gemma4" else {}  # it does not run without one
         fields = {"text_config": fields, "vision_config": TOWERS[family], **tying}
         builder = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng():
@@ -145,6 +171,12 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
                 tensor.fill_(-4)
             if tensor.ndim == 1 or name.endswith("bias"):  # norms of 1 and biases of 0 would hide a mix-up
                 tensor += 0.2 * torch.randn_like(tensor)
+            if "gemma4" in family and "q_norm" in name:  # nothing else scales its scores
+                tensor *= 0.3
+            if family == "gemma4" and "embed_tokens" in name:  # the pad id's row starts as 0
+                tensor[0].normal_(0, SIZES["initializer_range"])
+            if name.endswith(("_min", "_max")):  # the bounds in Gemma 4's tower start infinite
+                tensor.clamp_(-3, 3)
             if family == "gpt_oss" and name.endswith("gate_up_proj"):  # so that some activations are clamped
                 tensor *= 4
     transformers.logging.disable_progress_bar()

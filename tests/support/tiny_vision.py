@@ -124,6 +124,31 @@ FAMILIES = {
             "eoi_token": "<end_of_image>",
         },
     ),
+    "gemma4": Family(
+        text=FAMILY_SIZES["gemma4_text"] | {"use_bidirectional_attention": "vision", "pad_token_id": 1},
+        tower=_SIGLIP
+        | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 32}
+        | {"use_clipped_linears": True, "standardize": True},
+        fields={},
+        tokens={"<|image|>": "image_token_id", "<|image>": "boi_token_id", "<image|>": "eoi_token_id"}
+        | dict.fromkeys(["<|audio|>", "<|audio>", "<audio|>", "<|video|>"]),
+        image_text="<|image|>",
+        image_processor={
+            "image_processor_type": "Gemma4ImageProcessor",
+            "patch_size": 4,
+            "pooling_kernel_size": 2,
+            "max_soft_tokens": 70,  # the fewest that it takes
+        },
+        processor={"processor_class": "Gemma4Processor"},
+        named_tokens={
+            "image_token": "<|image|>",
+            "boi_token": "<|image>",
+            "eoi_token": "<image|>",
+            "audio_token": "<|audio|>",
+            "boa_token": "<|audio>",
+            "eoa_token": "<audio|>",
+        },
+    ),
 }
 
 

@@ -8,7 +8,7 @@ from tests.support import hub_folders
 from tests.support.ranks import run_ranks
 from tests.support.recorded import merged
 from tests.support.sweep import swept_after
-from tests.support.tiny import WIDE_HEADS
+from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL, WIDE_HEADS
 from tests.support.verifying import (
     FAULTS,
     SPLIT,
@@ -28,15 +28,19 @@ def test_each_family_passes(tmp_path, tiny_model, dtype):
         (kimi, merged(BALANCED, SAMPLER)),
         (qwen, {"parallel": {"context": 2}} | TRAINER),
         (tiny_model("gemma3"), {"parallel": {"pipeline": 2}}),
+        (gemma := tiny_model("gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS), merged(SPLIT, SAMPLER)),
         (tiny_model("glm4_moe"), SPLIT),
         (tiny_model("gpt_oss"), BALANCED),
+        *[(tiny_model("gemma4"), {"parallel": {"pipeline": 2}})] * (dtype == "float32"),
         *((tiny_model(family), SPLIT) for family in ("phi3", "smollm3", "qwen3_5_text") if dtype == "float32"),
     ]
     cases = [
         case(tmp_path, folder, sections | {"model": {"path": folder, "dtype": dtype}}) for folder, sections in families
     ]
     if dtype == "float32":
-        cases += [case(tmp_path, folder, SPLIT, flags=["--full"]) for folder in (kimi, qwen, tiny_model("gemma3"))]
+        cases += [
+            case(tmp_path, folder, SPLIT, flags=["--full"]) for folder in (kimi, qwen, tiny_model("gemma3"), gemma)
+        ]
     for (code, table), (path, *_) in zip(run_ranks(2, verify_each, cases)[0], cases, strict=True):
         print(path, table)
         assert code == 0

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.ranks import run_ranks
 from tests.support.sweep import swept_after
-from tests.support.tiny import WIDE_HEADS
+from tests.support.tiny import GEMMA4_SMALL, WIDE_HEADS
 from tests.support.verifying import IMAGE_FAULTS, SPLIT, case, verify_each
 
 
@@ -21,6 +21,7 @@ def test_each_family_passes(tmp_path, tiny_vision_model, dtype, flags):
         (tiny_vision_model("qwen3_vl"), "trained", {"parallel": {"pipeline": 2}}),
         (tiny_vision_model("qwen2_5_vl"), "frozen", SPLIT | teacher),
         (tiny_vision_model("qwen3_5_moe", **WIDE_HEADS), "trained", {"algorithm": {"router_replay": "sampler"}}),
+        (tiny_vision_model("gemma4", **GEMMA4_SMALL), "trained", SPLIT),
     ]
     cases = [
         case(tmp_path, folder, sections | {"model": {"path": folder, "dtype": dtype, "vision": vision}}, flags=flags)

@@ -44,8 +44,8 @@ def mean_of_micro_batch_means():
 
     prepare = learner.prepare_update_batches
 
-    def prepare_naively(groups, config, model, ranks):
-        parts = prepare(groups, config, model, ranks)
+    def prepare_naively(groups, config, model, ranks, *rest):
+        parts = prepare(groups, config, model, ranks, *rest)
         for tokens in parts[0].tokens:
             tokens.weights.fill_(1 / (max(1, len(tokens.weights)) * len(parts[0].tokens) * ranks.layout.data))
         return parts

@@ -57,11 +57,11 @@ class Cache:
 
     def free(self) -> None:
         mixers = dict(enumerate(layer.mixer for layer in self._model.layers))
-        # By attention layer: [slots, the key heads and then the value heads, dim]
+        # By layer with keys of its own: [slots, the key heads and then the value heads, dim]
         self.entries = {
-            index: self._empty(self._dtype, 2 * mixer.attention.kv_heads, mixer.attention.dim)
+            index: self._empty(self._dtype, 2 * mixer.cached.kv_heads, mixer.cached.dim)
             for index, mixer in mixers.items()
-            if mixer.attention
+            if mixer.cached
         }
         self.routing = self._empty(torch.int16, *self._model.routing_shape) if self._keeps_routing else None
         # These three are by lane.

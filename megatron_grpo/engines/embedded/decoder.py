@@ -37,7 +37,7 @@ class Decoder:
         """Run all layers, and fill each token's slot of the cache."""
         embeddings = self.model.scale_embeddings(self.weights.tensors[EMBEDDING].index_select(0, tokens))
         stream = ResidualStream(images.embed(embeddings) if images else embeddings)
-        site = _DecoderSite(self, positions, slots, past)
+        site = _DecoderSite(self, tokens, positions, slots, past, images)
         for index, layer in enumerate(self.model.layers):
             site.enter(index)
             stream = layer.forward(stream, site)
@@ -47,7 +47,7 @@ class Decoder:
         return stream
 
     def logits(self, stream: ResidualStream) -> Tensor:
-        """Return logits that are not divided by `logit_divisor`, which counts as a factor of the temperature."""
+        """Return logits without the model's `logit_cap` and `logit_divisor`, which the kernels apply."""
         _, hidden = self.kernels.add_norm(*stream, self.weights.tensors[FINAL_NORM], self.model.final_norm)
         return self.kernels.linear(hidden, self.weights.head, None, self._logits_dtype)
 
@@ -55,16 +55,27 @@ class Decoder:
 class _DecoderSite(Site):
     """The site of all layers in one forward pass. `enter` says which layer runs next."""
 
-    def __init__(self, decoder: Decoder, positions: Tensor, slots: Tensor, past: Past) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        past: Past,
+        images: PlacedFeatures | None,
+    ) -> None:
         self._decoder, self._tensors, self._slots, self._past = decoder, decoder.weights.tensors, slots, past
-        self.kernels = decoder.kernels
+        self.kernels, self.handed, self._tokens, self._images = decoder.kernels, {}, tokens, images
         self._rotations: dict[Rope | None, Rotation] = {rope: rope.rotation(positions) for rope in decoder.model.ropes}
         self.chosen: list[Tensor] = []
 
     def enter(self, index: int) -> None:
-        self._index, self._prefix, adapter = index, f"layers.{index}.", self._decoder.weights.adapter
+        self.index, self._prefix, adapter = index, f"layers.{index}.", self._decoder.weights.adapter
         self.table = self._decoder.model.layers[index].table
         self.pairs = adapter.layers[index].by_module if adapter else {}
+
+    def token_ids(self, in_images: int) -> Tensor:
+        return self._tokens.index_fill(0, self._images.rows, in_images) if self._images else self._tokens
 
     def weight(self, module: str) -> Tensor:
         return self._tensors[f"{self._prefix}{module}.weight"]
@@ -76,19 +87,19 @@ class _DecoderSite(Site):
         return self.weight(module)
 
     def constant(self, name: str) -> Tensor:
-        return self._tensors[self._decoder.model.layer_prefix(self._index) + name]
+        return self._tensors[self._decoder.model.layer_prefix(self.index) + name]
 
-    def attend(
-        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
-    ) -> Tensor:
-        destination = CacheDestination(self._decoder.cache.entries[self._index], self._slots)
-        query, entries = self.kernels.rotate_heads(
-            heads, kv_heads, self._rotations.get(attention.rope), norms, destination
-        )
+    def rotate(
+        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None
+    ) -> tuple[Tensor, Tensor]:
+        destination = CacheDestination(self._decoder.cache.entries[self.index], self._slots) if kv_heads else None
+        return self.kernels.rotate_heads(heads, kv_heads, self._rotations.get(attention.rope), norms, destination)
+
+    def attend(self, attention: AttentionSpec, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
         return self._past.attend(query, entries, attention, sinks)
 
     def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
-        return self._past.run_delta_net(self._index, inputs)
+        return self._past.run_delta_net(self.index, inputs)
 
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
         self.chosen.append(routing.chosen)

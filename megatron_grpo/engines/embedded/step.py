@@ -117,13 +117,14 @@ class StepLauncher:
     def _choose(self, logits: Tensor, uniforms: Tensor, distribution: Distribution) -> list[Tensor]:
         (temperature, top_k, top_p), kernels = distribution, self._decoder.kernels
         scale = 1.0 / ((temperature or 1.0) * self._decoder.model.logit_divisor)  # rounded as the trainer's is
+        cap = self._decoder.model.logit_cap
         if not temperature:
             tokens = logits.argmax(1)
         elif top_k or top_p < 1:
-            tokens = sample_likeliest(logits, scale, uniforms, top_k, top_p)
+            tokens = sample_likeliest(logits, scale, uniforms, top_k, top_p, cap)
         else:
-            tokens = kernels.sample(logits, scale, uniforms)
-        return [tokens, logprobs_of(kernels.row_statistics(logits, tokens, scale))]
+            tokens = kernels.sample(logits, scale, uniforms, cap)
+        return [tokens, logprobs_of(kernels.row_statistics(logits, tokens, scale, cap))]
 
     def _lay_out(self, rows: list[ActiveRow]) -> _StepLayout:
         size = next(size for size in PADDED_ROW_COUNTS if size >= len(rows)) if self._graphs.captures else len(rows)

@@ -53,6 +53,11 @@ class Block(ABC):
         return {}
 
     @property
+    def reads_norm(self) -> bool:
+        """Whether the layer norms its input for it."""
+        return True
+
+    @property
     def sole_reader(self) -> str | None:
         """The column layer that alone reads its input, if one does. The norm before it can then be fused into that."""
         return None
@@ -66,6 +71,16 @@ class Mixer(Block):
     @property
     def attention(self) -> AttentionSpec | None:
         return None
+
+    @property
+    def cached(self) -> AttentionSpec | None:
+        """Its `attention`, unless the keys and values are an earlier layer's."""
+        return self.attention
+
+    @property
+    def lends(self) -> bool:
+        """Whether later layers attend to its keys and values."""
+        return False
 
     @property
     def pair_products(self) -> int:
@@ -84,4 +99,4 @@ class Mixer(Block):
 
     def served_cache(self, tensor: int) -> int:
         """The numbers that each GPU of a vLLM server keeps of a token."""
-        return 2 * max(self.attention.kv_heads // tensor, 1) * self.attention.dim if self.attention else 0
+        return 2 * max(self.cached.kv_heads // tensor, 1) * self.cached.dim if self.cached else 0

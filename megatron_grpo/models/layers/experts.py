@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ class Experts(Block):
     width: int
     shared: Mlp | None = None  # an expert that every token goes through
     shared_gate: str | None = None  # the name of a projection whose sigmoid scales that expert
+    prefix: ClassVar[str] = "mlp.experts"
+    is_stored_inputs_first: ClassVar[bool] = False  # transformers holds the experts as [experts, inputs, outputs]
 
     @property
     def count(self) -> int:
@@ -46,7 +49,7 @@ class Experts(Block):
 
         def sections(shape: Shape, *projections: str) -> tuple[TensorSection, ...]:
             return tuple(
-                TensorSection(f"mlp.experts.{expert}.{projection}.weight", shape, 0, self.width, expert)
+                TensorSection(f"{self.prefix}.{expert}.{projection}.weight", shape, 0, self.width, expert)
                 for expert in range(self.count)
                 for projection in projections
             )
@@ -85,11 +88,14 @@ class Experts(Block):
 @dataclass(frozen=True)
 class StackedExperts(Experts):
     gating: Gating = SWIGLU
+    is_stored_inputs_first: ClassVar[bool] = True
 
     def _routed_table(self, hidden: int) -> Table:
         def stack(name: str, *sizes: int, dim: int) -> Weight:
             shape = (self.count, *sizes)
-            return Weight(Role.EXPERT, (TensorSection(f"mlp.experts.{name}", shape, 0, shape[dim]),), dim, stacked=True)
+            return Weight(
+                Role.EXPERT, (TensorSection(f"{self.prefix}.{name}", shape, 0, shape[dim]),), dim, stacked=True
+            )
 
         return {
             "experts_gate_up.weight": stack("gate_up_proj", hidden, 2 * self.width, dim=2),

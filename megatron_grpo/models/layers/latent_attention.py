@@ -57,7 +57,7 @@ class LatentAttention(Mixer):
         key = self._head(plain_key, site.for_all_heads(rope_key)[:, None].expand(-1, heads, -1))
         # The kernels take values of the keys' width.
         joined = torch.cat([query, key, F.pad(value, (0, key.shape[2] - self.value_dim))], 1)
-        attended = site.attend(self.attention, joined, heads, None, None)
+        attended = site.attend(self.attention, *site.rotate(self.attention, joined, heads, None), None)
         return site.linear("output", attended[..., : self.value_dim].flatten(1))
 
     def _head(self, plain: Tensor, turning: Tensor) -> Tensor:

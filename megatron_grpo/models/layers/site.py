@@ -48,6 +48,10 @@ class AttentionSpec:
     window: int | None = None  # the keys that a query sees, its own included
 
 
+# What a layer hands to later ones: keys and values under their kind of attention, or an input under its layer's index.
+HandedKey = AttentionSpec | int
+
+
 class Routing(NamedTuple):
     probabilities: Tensor  # float32 [rows, experts]
     chosen: Tensor  # [rows, per_token]
@@ -58,10 +62,16 @@ class Site(ABC):
     """One layer in one forward pass. Tensors have a row for each token. The defaults are those of a lone rank."""
 
     kernels: Kernels
+    index: int  # of the layer
     table: Table  # the layer's weights
+    handed: dict[HandedKey, Tensor]  # the same for all layers of the pass
     pairs: Mapping[str, Sequence["LoraPair"]]  # the adapter's pairs in this layer, by module
     tensor_rank, tensor_size = 0, 1
     expert_tensor_rank = 0
+
+    @abstractmethod
+    def token_ids(self, in_images: int) -> Tensor:
+        """Return the id of each row that `for_all_heads` gives. An image's tokens get the id `in_images`."""
 
     @abstractmethod
     def weight(self, module: str) -> Tensor:
@@ -79,10 +89,14 @@ class Site(ABC):
         """Return one of the layer's `constants`, in float32."""
 
     @abstractmethod
-    def attend(
-        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None, sinks: Tensor | None
-    ) -> Tensor:
-        """Attend to earlier tokens. `heads` is [rows, queries and keys and values, dim], not yet normed or rotated."""
+    def rotate(
+        self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None
+    ) -> tuple[Tensor, Tensor]:
+        """Norm and rotate [rows, queries and keys and values, dim], into the query and the entries for `attend`."""
+
+    @abstractmethod
+    def attend(self, attention: AttentionSpec, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
+        """Attend to earlier tokens."""
 
     @abstractmethod
     def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
@@ -113,9 +127,9 @@ class Site(ABC):
         output = accumulation.grouped_linear(rows, self.weight(module), unstack, grouping)
         if module not in self.pairs:
             return output
-        narrow = accumulation.grouped_linear(rows, self.factor(f"{module}_a"), _as_it_is, grouping)
+        narrow = accumulation.grouped_linear(rows, self.factor(f"{module}_a"), as_stored, grouping)
         narrow = narrow * self.pairs[module][0].scale
-        return output + accumulation.grouped_linear(narrow, self.factor(f"{module}_b0"), _as_it_is, grouping)
+        return output + accumulation.grouped_linear(narrow, self.factor(f"{module}_b0"), as_stored, grouping)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:
         """Return the experts to use, given those that the router has chosen."""
@@ -164,5 +178,5 @@ class Site(ABC):
         )
 
 
-def _as_it_is(stack: Tensor) -> Tensor:
+def as_stored(stack: Tensor) -> Tensor:
     return stack

@@ -84,13 +84,14 @@ class WeightDelta(NamedTuple):
     scale: float
     expert: int | None = None  # the expert that the tensor belongs to
     rows: slice = slice(None)  # of that expert's B
+    is_transposed: bool = False  # the tensor is [experts, inputs, outputs]
 
     def factors(self, read: Read) -> tuple[torch.Tensor, torch.Tensor]:
         """Return two matrices whose product, times `scale`, is the change."""
         a, b = read(self.a_name), read(self.b_name)
         if self.expert is not None:
             return b[self.expert, self.rows], a[self.expert]
-        return (b, a) if a.ndim == 2 else (a.mT, b.mT)  # a stored stack is [experts, inputs, outputs]
+        return (a.mT, b.mT) if self.is_transposed else (b, a)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +143,8 @@ class Adapter:
         changes = {}
         for index, pair in self.pairs():
             prefix, projection = self.model.layer_prefix(index), pair.projection
-            change = WeightDelta(prefix + pair.a_name, prefix + pair.b_name, pair.scale)
+            names = prefix + pair.a_name, prefix + pair.b_name
+            change = WeightDelta(*names, pair.scale, is_transposed=projection.is_stored_inputs_first)
             weight = self.model.layers[index].table[f"{projection.module}.weight"]
             if not projection.experts or weight.stacked:
                 changes[prefix + projection.name + ("" if weight.stacked else ".weight")] = change

@@ -99,7 +99,9 @@ def describe(adapter: Adapter, base_model: str) -> dict[str, Any]:
     for name, is_parameter, size in _targets(adapter):
         (parameters if is_parameter else modules).append(name)
         sizes[re.escape(name)] = size
-    vision = adapter.model.vision
+    vision, carried = adapter.model.vision, adapter.model.names.carried
+    towers = [*(vision.parts if vision and vision.has_like_names else ())]
+    towers += ["audio_tower"] * any("audio_tower" in name for name in carried)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -114,7 +116,7 @@ def describe(adapter: Adapter, base_model: str) -> dict[str, Any]:
         "rank_pattern": {name: size.rank for name, size in sizes.items() if size.rank != rank},
         "alpha_pattern": {name: _plain(size.alpha) for name, size in sizes.items() if size.alpha != alpha},
         **({"target_parameters": parameters} if parameters else {}),
-        **({"exclude_modules": f".*({'|'.join(vision.parts)}).*"} if vision and vision.has_like_names else {}),
+        **({"exclude_modules": f".*({'|'.join(towers)}).*"} if towers else {}),
     }
 
 

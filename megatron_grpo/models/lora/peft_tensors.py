@@ -18,14 +18,15 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.lora.adapter import Adapter, LoraSize, Read
 from megatron_grpo.models.lora.peft_config import MERGE_ADVICE, PeftConfig, read_peft_config
-from megatron_grpo.models.lora.projections import DOWN, EXPERTS, GATE_UP, Projection, all_projections
+from megatron_grpo.models.lora.projections import DOWN, GATE_UP, Projection, all_projections
 from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from megatron_grpo.models.storage.tensor_files import StoredTensor, list_tensors
 
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
 _IN_LAYERS = re.compile(r"((?:(?:language_|text_)?model\.){0,3})(layers\.\d+\.)(.*)")
-_ONE_EXPERT = re.compile(rf"{EXPERTS}\.(\d+)\.(gate|up|down)_proj")
+_EXPERTS = re.compile(r"((?:mlp\.)?experts)(?:(\.base_layer)|\.(\d+)\.(gate|up|down)_proj)?")
+_TOWER = re.compile("vis|audio")
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def peft_tensors(adapter: Adapter, read: Read, trunk: str | None = None) -> Iter
         prefix, name = adapter.model.layer_prefix(index), pair.projection.name
         a, b = read(prefix + pair.a_name), read(prefix + pair.b_name)
         if pair.projection.experts:
-            is_wrapped = name == GATE_UP and f"layers.{index}.{DOWN}" in adapter.sizes
-            name = f"{EXPERTS}.base_layer" if is_wrapped else EXPERTS
+            name, _, matrix = name.rpartition(".")
+            name += ".base_layer" if matrix == GATE_UP and f"layers.{index}.{name}.{DOWN}" in adapter.sizes else ""
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
         module = f"{_WRAPPER}{trunk or adapter.model.names.modules[0]}layers.{index}.{name}"
         for letter, factor in (("A", a), ("B", b)):
@@ -79,7 +80,7 @@ def open_peft(folder: Path, model: Architecture) -> Adapter:
             is_parameter = projection.is_router and config.targets(f"{name}.weight")
             matched = name if part else trunk + layer + inner + (".weight" if is_parameter else "")
             found[layer + inner][part] = _Module(matched, factors)
-        elif match or "vis" not in name or factors["B"].read().any():  # all-linear wraps an unused vision tower too
+        elif match or not _TOWER.search(name) or factors["B"].read().any():  # all-linear wraps unused towers too
             raise InputError(
                 f"{path}: it adapts {name}, which is none of the projections in the model's layers. " + MERGE_ADVICE
             )
@@ -113,11 +114,12 @@ def _list_modules(path: Path) -> dict[str, dict[str, StoredTensor]]:
 
 def _projection_name(module: str, wraps_gate_up: bool) -> tuple[str, tuple[int, str] | None]:
     """Return the projection's name and, if the pair is for one expert, which expert and which of its matrices."""
-    if match := _ONE_EXPERT.fullmatch(module):
-        return DOWN if match[2] == "down" else GATE_UP, (int(match[1]), match[2])
-    if module == EXPERTS:
-        return GATE_UP if wraps_gate_up else DOWN, None
-    return GATE_UP if module == f"{EXPERTS}.base_layer" else module, None
+    if not (match := _EXPERTS.fullmatch(module)):
+        return module, None
+    prefix, is_wrapped, expert, matrix = match.groups()
+    if expert:
+        return f"{prefix}.{DOWN if matrix == 'down' else GATE_UP}", (int(expert), matrix)
+    return f"{prefix}.{GATE_UP if is_wrapped or wraps_gate_up else DOWN}", None
 
 
 _Parts = Mapping[tuple[int, str] | None, _Module]
@@ -154,7 +156,7 @@ def _single_pair(projection: Projection, parts: _Parts, config: PeftConfig, is_t
 
 def _by_expert(projection: Projection, parts: _Parts, config: PeftConfig) -> _Opened:
     """Join the experts' pairs as PEFT does: gate and up become one pair of twice the rank, with a block-diagonal B."""
-    matrices = ["gate", "up"] if projection.name == GATE_UP else ["down"]
+    matrices = ["gate", "up"] if projection.name.endswith(GATE_UP) else ["down"]
     sizes, example = {config.size_of(module.name) for module in parts.values()}, next(iter(parts.values()))
     wanted = {(expert, matrix) for expert in range(projection.experts) for matrix in matrices}
     if len(sizes) > 1 or parts.keys() != wanted or len(projection.section_widths) != len(matrices):

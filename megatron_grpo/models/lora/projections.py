@@ -12,8 +12,7 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.layers import Layer
 from megatron_grpo.models.weights import Role, Weight
 
-EXPERTS = "mlp.experts"
-GATE_UP, DOWN = f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"
+GATE_UP, DOWN = "gate_up_proj", "down_proj"  # an expert's two, after `Experts.prefix`
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,8 @@ class Projection:
 @cache
 def projections_of(layer: Layer) -> dict[str, Projection]:
     """Return the layer's projections by name, in the order of use."""
-    modules = ((key.removesuffix(".weight"), weight) for key, weight in layer.table.items() if key.endswith(".weight"))
+    weights = ((key, weight) for key, weight in layer.table.items() if not weight.in_trunk)
+    modules = ((key.removesuffix(".weight"), weight) for key, weight in weights if key.endswith(".weight"))
     return {each.name: each for module, weight in modules for each in _projections(layer, module, weight)}
 
 
@@ -69,7 +69,7 @@ def select(model: Architecture, targets: str | Sequence[str]) -> list[str]:
 
 def _is_named(name: str, target: str, targets: Sequence[str]) -> bool:
     halves = {"gate_proj", "up_proj"}
-    if name.endswith(GATE_UP) and target in halves:
+    if name.endswith(f".experts.{GATE_UP}") and target in halves:
         if halves - set(targets):
             raise InputError(
                 f"lora.targets: an expert's gate_proj and up_proj are one projection, so {target} needs the other too"
@@ -80,13 +80,14 @@ def _is_named(name: str, target: str, targets: Sequence[str]) -> bool:
 
 def _projections(layer: Layer, module: str, weight: Weight) -> Iterator[Projection]:
     if weight.role is Role.EXPERT:
-        assert layer.experts
-        hidden, width, count = layer.hidden_size, layer.experts.width, layer.experts.count
+        hidden, experts = layer.hidden_size, layer.experts
+        assert experts
+        width, stack = experts.width, (0, experts.count, experts.is_stored_inputs_first)
         if module == "experts_down":
-            yield Projection(DOWN, module, Role.ROW, width, (hidden,), 0, count, weight.stacked)
-        else:  # a stored stack has gates and ups by turns
-            halves = (2 * width,) if weight.stacked else (width, width)
-            yield Projection(GATE_UP, module, Role.COLUMN, hidden, halves, 0, count, weight.stacked)
+            yield Projection(f"{experts.prefix}.{DOWN}", module, Role.ROW, width, (hidden,), *stack)
+        else:  # gpt-oss's stack has gates and ups by turns, in one section
+            halves = (2 * width,) if len(weight.sections) == 1 else (width, width)
+            yield Projection(f"{experts.prefix}.{GATE_UP}", module, Role.COLUMN, hidden, halves, *stack)
     elif len(weight.sections[0].shape) == 2:
         first = 0
         for name, group in groupby(weight.sections, lambda section: section.name):

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from megatron_grpo.config.sections.training import ParallelConfig
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.layers.block import Block
+from megatron_grpo.models.layers.site import HandedKey
 from megatron_grpo.models.weights import Role
 
 _MOST_CONTEXT = 128  # that an error message lists
@@ -49,6 +51,7 @@ def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
             f"parallel.pipeline={parallel.pipeline}{chunks} gives more stages than the model's {layers} "
             f"layers; sizes that work: 1 to {layers}"
         )
+    _check_stages(model, parallel)
     if parallel.expert not in expert_sizes(model):
         raise InputError(
             f"parallel.expert={parallel.expert} does not fit a model with "
@@ -69,6 +72,21 @@ def _check_one(model: Architecture, parallel: ParallelConfig) -> None:
         raise InputError("a model with experts needs parallel.sequence=true when parallel.tensor is above 1")
 
 
+def _check_stages(model: Architecture, parallel: ParallelConfig) -> None:
+    """Only the residual stream goes from one pipeline stage to the next."""
+    layers = enumerate(model.layers)
+    for stage, count in enumerate(layers_per_stage(len(model.layers), parallel.pipeline * parallel.virtual_pipeline)):
+        given: set[HandedKey] = set()
+        for index, layer in islice(layers, count):
+            if missing := [key for key in layer.taken(index) if key not in given]:
+                what = "per-layer embedding" if isinstance(missing[0], int) else "keys and values"
+                raise InputError(
+                    f"parallel.pipeline={parallel.pipeline} does not fit this model: layer {index}, on stage {stage}, "
+                    f"takes its {what} from an earlier stage. Use parallel.tensor or parallel.context instead"
+                )
+            given.update(layer.given)
+
+
 def without_idle_experts(parallel: ParallelConfig, model: Architecture) -> ParallelConfig:
     """Drop the experts' sizes for a model that has none, as they may be meant for another model of the run."""
     return parallel if model.experts else parallel.model_copy(update={"expert": 1, "expert_tensor": None})
@@ -83,7 +101,7 @@ def layers_per_stage(layers: int, stages: int) -> list[int]:
 
 
 def _blocks(model: Architecture) -> list[Block]:
-    return [layer.mixer for layer in model.kinds] + [layer.mlp for layer in model.kinds]
+    return [layer.blocks[name] for name in model.layers[0].blocks for layer in model.kinds]
 
 
 def _blocks_fit(model: Architecture, tensor: int, context: int) -> bool:

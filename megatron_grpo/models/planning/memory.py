@@ -95,6 +95,8 @@ def estimate_memory(
         head_tokens = min(tokens, CHUNK_TOKENS["cuda" if on_gpu else "cpu"])
         head = head_tokens * vocabulary * logit_size + tokens * model.hidden_size * 4
         embedding_gradient = vocabulary * model.hidden_size * size if not adapter and (first or last) else 0
+        if first and not adapter and (per_layer := model.layers[0].embedding):  # the two never exist at once
+            embedding_gradient = max(embedding_gradient, per_layer.size * size // layout.tensor)
         keeps_start = config.algorithm.kl_coef and (not adapter or adapter.stored)
         others = {
             role: _model_share(each, layout, chunks, stage).total + (_frozen_tower(each) if first else 0)
@@ -206,12 +208,17 @@ def _activations(layer: Layer, config: Config, sizing: Sizing) -> tuple[float, f
     """Bytes for each token: those kept until backward, and more of them while backward is in this layer."""
     layout = sizing.layout
     hidden = layer.hidden_size / (layout.tensor if config.parallel.sequence else 1)
-    always, recomputable = map(sum, zip(layer.mixer.kept(sizing), layer.mlp.kept(sizing), strict=True))
-    always += 2 * hidden * (sizing.normed * (1 + layer.sandwich) + sizing.element)
+    parts = [each.kept(sizing) for each in (*layer.blocks.values(), layer.embedding) if each]
+    always, recomputable = sum(each.always for each in parts), sum(each.recomputable for each in parts)
+    for block in layer.blocks.values():
+        always += hidden * (sizing.normed * (block.reads_norm + layer.sandwich) + sizing.element * block.reads_norm)
     # Each branch of a tree starts from a recurrent state of its own.
     always += 4 * layer.mixer.state_size / layout.tensor / (config.rollout.max_new_tokens * _USUAL_LENGTH)
     everything = always + recomputable
-    kept = {"none": everything, "selective": always, "full": hidden * sizing.element}[config.train.recompute]
+    inputs = hidden + (layer.per_layer.width / layout.tensor if layer.per_layer else 0)
+    if (lent := layer.mixer.cached) and layer.mixer.lends:
+        inputs += 2 * max(lent.kv_heads / layout.tensor, 1) * lent.dim
+    kept = {"none": everything, "selective": always, "full": inputs * sizing.element}[config.train.recompute]
     return kept, everything - kept
 
 

@@ -12,7 +12,9 @@ from megatron_grpo.models.storage.quantized import with_scales
 from megatron_grpo.models.storage.tensor_files import StoredTensor, Unstacked, list_tensors
 
 # transformers adds or removes a `model.`, and a `language_model.` beside a vision tower.
-_TEXT_MODEL = re.compile(r"(?:(?:language_|text_)?model\.){0,3}((?:layers|embed_tokens|norm|lm_head)\..*)")
+_TEXT_MODEL = re.compile(
+    r"(?:(?:language_|text_)?model\.){0,3}((?:layers|embed_tokens\w*|per_layer_\w+|norm|lm_head)\..*)"
+)
 _FUSED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)")
 # transformers skips these too, but a model is not what its maker meant without a layer, a bias or a scale.
 _PARAMETER = re.compile(r".*\.\w*(weight|bias|scale|proj)\w*")

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -17,6 +17,10 @@ from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import load_config
 from megatron_grpo.models.vision.tower import stored_names
 from megatron_grpo.records import Choices
+
+# What Gemma 4's layers take beside their input: under a layer's index its per-layer embedding, and under a type of
+# layer the keys and values that an earlier one has stored.
+_Handed = dict[int | str, torch.Tensor]
 
 
 class RouterOutput(NamedTuple):
@@ -34,9 +38,15 @@ class Trace:
     images: Sequence[PlacedImage] = ()
     states: list[torch.Tensor] = field(default_factory=list)  # each layer's input, and the last one's output
     arguments: list[dict[str, Any]] = field(default_factory=list)  # of each layer, such as its mask and rope
+    handed: list[_Handed] = field(default_factory=list)  # to each layer
+    handed_gradients: dict[int, _Handed] = field(default_factory=dict)
     routers: list[RouterOutput] = field(default_factory=list)  # of each layer with experts
     state_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     router_gradients: torch.Tensor | None = None  # of the loss, directly: [layers with experts, tokens, experts]
+
+    def gradient_of(self, key: int | str) -> torch.Tensor:
+        """Sum that of a handed tensor over the layers that read it."""
+        return sum((each[key] for each in self.handed_gradients.values() if key in each), torch.zeros(()))
 
     @classmethod
     def of(
@@ -56,8 +66,8 @@ class _LayerStandIn(torch.nn.Module):
     It returns zeros, so the next one's `hidden_states` are what the model adds between the two.
     """
 
-    def forward(self, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        self.hidden_states, self.arguments = hidden_states, arguments
+    def forward(self, hidden_states: torch.Tensor, per_layer_input: Any = None, **arguments: Any) -> torch.Tensor:
+        self.hidden_states, self.per_layer_input, self.arguments = hidden_states, per_layer_input, arguments
         return torch.zeros_like(hidden_states)
 
 
@@ -99,6 +109,8 @@ class PlainModel:
             for module in owner.modules() if isinstance(owner, transformers.PreTrainedModel) else ():
                 if list(module.buffers(recurse=False)):  # rope's frequencies, and Gemma's embedding scale
                     owner._init_weights(module)
+        self._text.embed_tokens.padding_idx = None  # the trainer takes a sampled pad token as any other
+        self._logit_cap = getattr(self._text.config, "final_logit_softcapping", None)
         self._logits_scaling = config.logits_scaling if config.model_type.startswith("granite") else 1.0
         self.scale_weights(1.0)
 
@@ -123,15 +135,22 @@ class PlainModel:
             added.append([each.cpu() for each in self._embed(trace)])
             trace.states = [added[-1][0]]
             trace.arguments = [stand_in.arguments for stand_in in self._text.layers]
+            embedded = self._per_layer_inputs()
+            trace.handed = [{at: embedded[at].cpu()} if embedded else {} for at in range(len(self._layers))]
         for index in range(len(self._layers)):
             with self._loaded(index):
                 for trace, inputs in zip(traces, added, strict=True):
-                    output, routers = self._run(index, trace, trace.states[index].to(self._device))
+                    handed = {key: each.to(self._device) for key, each in trace.handed[index].items()}
+                    output, routers, stored = self._run(index, trace, trace.states[index].to(self._device), handed)
+                    on_host = {key: each.cpu() for key, each in stored.items()}
+                    for later in trace.handed[index + 1 :]:
+                        later.update(on_host)
                     trace.states.append(sum(inputs[index + 1 : index + 2], output.cpu()))
                     trace.routers += [RouterOutput(*(each.cpu() for each in routed)) for routed in routers]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self._ends.lm_head(self._text.norm(states.to(self._device))) / self._logits_scaling
+        logits = self._ends.lm_head(self._text.norm(states.to(self._device))) / self._logits_scaling
+        return self._logit_cap * (logits / self._logit_cap).tanh() if self._logit_cap else logits
 
     def backward(self, traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
         """From the gradients of the last states, back to the embedding. Returns the gradients outside the layers."""
@@ -139,9 +158,10 @@ class PlainModel:
             self.layer_gradients(index, traces)
         # A row with images goes alone, as it holds the tower's activations.
         for together in ([trace for trace in traces if not trace.images], *([each] for each in traces if each.images)):
-            inputs = [
-                (each, trace.state_gradients[at]) for trace in together for at, each in enumerate(self._embed(trace))
-            ]
+            inputs = []
+            for trace in together:
+                inputs += [(each, trace.state_gradients[at]) for at, each in enumerate(self._embed(trace))]
+                inputs += [(each, trace.gradient_of(at)) for at, each in self._per_layer_inputs().items()]
             total = sum((each * gradient.to(each)).sum() for each, gradient in inputs)
             if isinstance(total, torch.Tensor):
                 total.backward()
@@ -152,14 +172,17 @@ class PlainModel:
         with self._loaded(index) as layer:
             for trace in traces:
                 states = trace.states[index].to(self._device).detach().requires_grad_()
-                output, routers = self._run(index, trace, states)
+                handed = {key: x.to(self._device).detach().requires_grad_() for key, x in trace.handed[index].items()}
+                output, routers, stored = self._run(index, trace, states, handed)
                 total = (output * trace.state_gradients[index + 1].to(output)).sum()
+                total = total + sum((each * trace.gradient_of(key).to(each)).sum() for key, each in stored.items())
                 if routers and trace.router_gradients is not None:
                     slopes = trace.router_gradients[self._model.expert_layers.index(index)]
                     total = total + (routers[0].probabilities * slopes.to(output)).sum()
                 total.backward()
                 assert states.grad is not None
                 trace.state_gradients[index] = states.grad.cpu()
+                trace.handed_gradients[index] = {key: x.grad.cpu() for key, x in handed.items() if x.grad is not None}
             gradients = self._gradients(layer, f"{self._trunk}layers.{index}.")
         return self._adapter_gradients(gradients) if self._changes else gradients
 
@@ -191,12 +214,18 @@ class PlainModel:
         depth = vision.depth if vision and trace.images else 1
         return [stand_in.hidden_states[0] for stand_in in self._text.layers[:depth]]
 
+    def _per_layer_inputs(self) -> dict[int, torch.Tensor]:
+        """Return those of the last `_embed`, by layer, if the model has any."""
+        inputs = enumerate(stand_in.per_layer_input for stand_in in self._text.layers)
+        return {index: each for index, each in inputs if each is not None}
+
     def _vision_inputs(self, trace: Trace) -> dict[str, torch.Tensor]:
         """Transformers finds images by their id. With one that the row lacks, a sampled placeholder stays a token."""
         types = torch.zeros_like(trace.ids)
         for placed in trace.images:
             types[placed.places] = 1
         unused = self._ends.config.image_token_id = min(set(range(len(types) + 1)) - set(trace.ids.tolist()))
+        self._ends.config.video_token_id = self._ends.config.audio_token_id = -1
         inputs = {"input_ids": trace.ids.masked_fill(types == 1, unused)[None]}
         if not trace.images:
             return inputs
@@ -208,14 +237,21 @@ class PlainModel:
         named = inspect.signature(self._ends.model.forward).parameters.keys() & {"token_type_ids", "mm_token_type_ids"}
         return inputs | dict.fromkeys(named, types[None])
 
-    def _run(self, index: int, trace: Trace, states: torch.Tensor) -> tuple[torch.Tensor, list[RouterOutput]]:
-        """The layer's output, and what its router did if it has one."""
-        layer, expert_layers = self._layers[index], self._model.expert_layers
-        if index not in expert_layers:
-            return layer(states[None], **trace.arguments[index])[0], []
-        given = None if trace.routing is None else trace.routing[:, expert_layers.index(index)].to(self._device)
-        with following_routing(layer.mlp, given) as routers:
-            return layer(states[None], **trace.arguments[index])[0], routers
+    def _run(
+        self, index: int, trace: Trace, states: torch.Tensor, handed: _Handed
+    ) -> tuple[torch.Tensor, list[RouterOutput], _Handed]:
+        """The layer's output, what its router did if it has one, and the keys and values that it stored."""
+        layer, expert_layers, arguments = self._layers[index], self._model.expert_layers, trace.arguments[index]
+        shared = {key: tuple(each) for key, each in handed.items() if isinstance(key, str)}
+        if "shared_kv_states" in arguments:
+            arguments = arguments | {"shared_kv_states": shared, "per_layer_input": handed.get(index)}
+        routers: list[RouterOutput] = []
+        with ExitStack() as stack:
+            if index in expert_layers:
+                given = None if trace.routing is None else trace.routing[:, expert_layers.index(index)].to(self._device)
+                routers = stack.enter_context(following_routing(layer, given))
+            output = layer(states[None], **arguments)[0]
+        return output, routers, {key: torch.stack(pair) for key, pair in shared.items() if key not in handed}
 
     @contextmanager
     def _loaded(self, index: int) -> Iterator[Any]:
@@ -251,23 +287,28 @@ class PlainModel:
 
 
 @contextmanager
-def following_routing(mlp: Any, given: torch.Tensor | None) -> Iterator[list[RouterOutput]]:
-    """Make the router of `mlp` take the `given` experts, which may be for only the first tokens.
+def following_routing(layer: Any, given: torch.Tensor | None) -> Iterator[list[RouterOutput]]:
+    """Make the layer's router take the `given` experts, which may be for only the first tokens.
 
-    It still weighs them with its own code. The list gets an entry when `mlp` runs.
+    It still weighs them with its own code. On exit, the list has an entry for each run of the layer.
     """
-    router = mlp.router if hasattr(mlp, "router") else mlp.gate
+    if hasattr(layer, "router"):  # Gemma 4's, which norms and scales the input of its projection
+        reader = router = layer.router.proj
+    else:
+        reader, router = layer.mlp, layer.mlp.router if hasattr(layer.mlp, "router") else layer.mlp.gate
     seen: list[RouterOutput] = []
+    probabilities = []
 
     def keep(module: Any, args: Any, output: Any) -> None:
         logits = torch.nn.functional.linear(
             args[0].flatten(0, -2), router.weight.to(args[0]), getattr(router, "bias", None)
         )
         scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(1)
-        seen.append(RouterOutput(scores / scores.sum(1, keepdim=True), choice.preferred))
+        probabilities.append(scores / scores.sum(1, keepdim=True))
 
-    with _GivenChoice(len(router.weight), given) as choice, mlp.register_forward_hook(keep):
+    with _GivenChoice(len(router.weight), given) as choice, reader.register_forward_hook(keep):
         yield seen
+    seen += [RouterOutput(each, choice.preferred) for each in probabilities]
 
 
 class _GivenChoice(TorchFunctionMode):

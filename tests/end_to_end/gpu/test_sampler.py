@@ -23,6 +23,7 @@ from tests.support.gpu import DEVICE
 from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records
 from tests.support.sweep import swept_after
+from tests.support.tiny import GEMMA4_SMALL
 
 ON_GPU = DEVICE == "cuda"
 WIDE = {"hidden_size": 256, "intermediate_size": 2048}  # so that the libraries have sums to split
@@ -63,6 +64,7 @@ def gaps(learner, requests, completions):
         ("qwen2", {}),
         ("qwen3", {"lora": {"rank": 5}, "train": {"recompute": "full"}}),
         ("gemma3_text", {"model": {"float32_logits": True}}),
+        ("gemma4_text", {}),
         ("granite", {"train": {"micro_batch_tokens": 50}}),
         ("phi3", {"train": {"share_prompts": False}}),
     ],
@@ -70,7 +72,8 @@ def gaps(learner, requests, completions):
 def test_in_bfloat16_the_trainer_gives_the_samplers_bits_at_any_size_of_batch(tiny_model, family, sections):
     changes = {"model": {"dtype": "bfloat16"}, "optimizer": {"lr": 1e-3}}, sections
     sizes = [[1], [5, 8, 2], *[[8] * 12, [8] * 40] * ON_GPU]
-    with serving(tiny_model(family, **WIDE, num_attention_heads=4), *changes) as (learner, engine, served):
+    shape = GEMMA4_SMALL | {"attention_k_eq_v": True} if family == "gemma4_text" else {}
+    with serving(tiny_model(family, **WIDE, **shape, num_attention_heads=4), *changes) as (learner, engine, served):
         learner.learn(1, credited_records(learner, skewed_records(groups=2)))  # so that an adapter adds something
         for requests in (groups(each, 400 if ON_GPU else 40, 12) for each in sizes):
             with served.sampling_at(1):
@@ -207,6 +210,19 @@ def test_graphs_give_the_bits_of_the_trainers_triton_kernels(tiny_model, graphs)
         with served.sampling_at(0):
             completions = complete(engine, requests)
         assert not gaps(learner, requests, completions).any()
+    assert graphs["_compute"] < graphs["launch"]
+
+
+@pytest.mark.triton
+@pytest.mark.sweep
+def test_graphs_give_those_bits_with_capped_logits_and_borrowed_keys(tiny_model, graphs):
+    shape = GEMMA4_SMALL | {"num_hidden_layers": 2, "layer_types": ("full_attention",) * 2, "num_kv_shared_layers": 1}
+    sections = {"model": {"dtype": "bfloat16"}, "train": {"kernels": "triton"}}
+    with serving(folder := tiny_model("gemma4_text", **shape), sections) as (learner, engine, served):
+        with served.sampling_at(0):
+            completions = complete(engine, requests := groups([2], 20, 8))
+        assert not gaps(learner, requests, completions).any()
+    assert_sampled_from({0: oracle.load(folder)}, requests, completions, 0.3)
     assert graphs["_compute"] < graphs["launch"]
 
 

@@ -14,7 +14,7 @@ from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.support.runs import Run, write_config
 from tests.support.sweep import swept_after
-from tests.support.tiny import WIDE_HEADS
+from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL, WIDE_HEADS
 
 OVERLAPPED_EXPERTS = {"expert": 2, "tensor": 2, "sequence": True, "overlap_grad_reduce": True}
 
@@ -43,6 +43,15 @@ def test_gradients_match_float64(tiny_model, family, dtype, sections):
 def test_a_whole_model_on_the_triton_kernels(tiny_model, family, changes):
     config = replay_config(tiny_model(family, num_hidden_layers=1, **changes), train={"kernels": "triton"})
     assert_gradients_match(config)
+
+
+@pytest.mark.triton
+@pytest.mark.sweep
+def test_all_of_gemma_4_on_the_triton_kernels(tiny_model):
+    layers = {"num_hidden_layers": 2, "layer_types": ("full_attention",) * 2, "num_kv_shared_layers": 1}
+    folder = tiny_model("gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS | layers)
+    config = replay_config(folder, train={"kernels": "triton"})
+    assert_gradients_match(merged(config, {"model": {"dtype": "float32"}}))
 
 
 @pytest.mark.sweep

@@ -22,6 +22,7 @@ from tests.support.head import assert_gradients_close, exact, inputs
 from tests.support.layouts import learners
 from tests.support.recorded import merged, replay_config, skewed_records, write_jsonl
 from tests.support.runs import Run, write_config
+from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL
 
 pytestmark = pytest.mark.te
 
@@ -37,6 +38,7 @@ ON_TORCH = {"train": {"kernels": "torch"}}
         ("qwen3_moe", {}, {}),
         ("deepseek_v3", {}, {}),
         ("gemma3_text", {}, {}),
+        ("gemma4_text", GEMMA4_SMALL | GEMMA4_EXPERTS, {}),
         ("gpt_oss", {}, {}),
         ("granitemoehybrid", {"attention_bias": True}, {}),
         ("llama", {"attention_bias": True}, {"train": {"recompute": "selective"}}),
@@ -90,11 +92,11 @@ def test_a_checkpoint_resumes_on_the_other_layers_and_exports_what_adam_would(re
     assert oracle.worst_error(Run(config).weights, oracle.hub_tensors(model))[0] < 1e-4
 
 
-def _cross_entropy_errors(vocab_size, entropy_coef):
+def _cross_entropy_errors(vocab_size, entropy_coef, cap):
     with join_world() as world:
         hidden, weight, targets, advantages, weights = inputs(11, 8, 48)
         targets %= vocab_size
-        leaves, logprobs, entropy = exact(hidden, weight[:vocab_size], targets, 0.7)
+        leaves, logprobs, entropy = exact(hidden, weight[:vocab_size], targets, 0.7, cap)
         (weights * (-advantages * logprobs - entropy_coef * entropy)).sum().backward()
         expected = torch.nn.functional.pad(leaves[1].grad, (0, 0, 0, 48 - vocab_size)).chunk(world.size)[world.rank]
         hidden, shard = (x.detach().to(DEVICE).requires_grad_() for x in (hidden, weight.chunk(world.size)[world.rank]))
@@ -106,6 +108,7 @@ def _cross_entropy_errors(vocab_size, entropy_coef):
             output = fused_linear_policy_loss(
                 *(hidden, shard, *(x.to(DEVICE) for x in (targets, advantages, weights))),
                 temperature=0.7,
+                logit_cap=cap,
                 entropy_coef=entropy_coef,
                 vocab_size=vocab_size,
                 group=dist.group.WORLD,
@@ -119,11 +122,15 @@ def _cross_entropy_errors(vocab_size, entropy_coef):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "vocab_size", "entropy_coef"),
-    [(1, 48, 0.0), (1, 45, 0.1), pytest.param(3, 29, 0.1, marks=one_gpu_is_too_few, id="one-shard-is-all-padding")],
+    ("ranks", "vocab_size", "entropy_coef", "cap"),
+    [
+        (1, 48, 0.0, None),
+        (1, 45, 0.1, 1.5),
+        pytest.param(3, 29, 0.1, None, marks=one_gpu_is_too_few, id="one-shard-is-all-padding"),
+    ],
 )
-def test_cross_entropy(ranks, vocab_size, entropy_coef):
-    for errors in launch(ranks, _cross_entropy_errors, vocab_size, entropy_coef):
+def test_cross_entropy(ranks, vocab_size, entropy_coef, cap):
+    for errors in launch(ranks, _cross_entropy_errors, vocab_size, entropy_coef, cap):
         assert all(error < 1e-5 for error in errors), errors
 
 

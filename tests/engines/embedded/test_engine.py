@@ -39,7 +39,7 @@ from tests.support.embedded import (
     start,
 )
 from tests.support.sweep import swept_after
-from tests.support.tiny import FAMILY_SIZES, tiny_tokenizer
+from tests.support.tiny import FAMILY_SIZES, GEMMA4_EXPERTS, GEMMA4_SMALL, tiny_tokenizer
 
 SHORT = Sampling(max_new_tokens=6, temperature=1.0, stop_ids=frozenset())
 ENDLESS = replace(SHORT, max_new_tokens=10**6)
@@ -103,6 +103,7 @@ def settle(engine):
         *((family, {}) for family in FAMILY_SIZES),
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("qwen3_moe", {"norm_topk_prob": False}),
+        ("gemma4_text", GEMMA4_SMALL | GEMMA4_EXPERTS),
     ],
 )
 def test_logprobs_match_transformers(tiny_model, family, overrides):

@@ -15,6 +15,7 @@ from megatron_grpo.records import Request, Sampling
 from megatron_grpo.sync.folder import read_buckets
 from tests.support.embedded import CPU, complete
 from tests.support.image_rows import PICTURES, TOWER, lay_out, load_with_tower, transformers_inputs
+from tests.support.tiny import GEMMA4_SMALL
 from tests.support.tiny_vision import FIRST_ADDED
 
 A, TWIN, B, C, *_ = PICTURES
@@ -23,7 +24,7 @@ PROMPTS = [[5, 6, A, 7], [5, 6, TWIN, 7], [5, 6, A, 7], [5, 6, A, FIRST_ADDED, B
 
 def open_engine(source):
     tower = Tower(source, {}, torch.float32, CPU)
-    context = EngineContext(source.folder, source.architecture.streamed(), torch.float32, CPU, 200, tower=tower)
+    context = EngineContext(source.folder, source.architecture.streamed(), torch.float32, CPU, 400, tower=tower)
     engine = EmbeddedEngine(source.architecture, context, RolloutConfig())
     engine.load_weights(read_buckets(source, torch.float32, CPU, 1 << 20), version=0)
     return engine, tower
@@ -46,9 +47,9 @@ def assert_sampled_from(model, folder, requests, completions):
         assert done.logprobs[: len(ids)] == pytest.approx(wanted.tolist(), abs=3e-5)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "gemma3", "gemma4"])
 def test_turns_with_images_in_chunks_of_any_size(tiny_vision_model, monkeypatch, family):
-    folder = tiny_vision_model(family)
+    folder = tiny_vision_model(family, **GEMMA4_SMALL if family == "gemma4" else {})
     model, first = load_with_tower(folder), requests_of(folder, PROMPTS)
     engine, tower = open_engine(open_model(folder))
     with closing(engine):

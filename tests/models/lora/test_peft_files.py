@@ -14,7 +14,7 @@ from megatron_grpo.sync.folder import read_as_stored, read_buckets, write_descri
 from megatron_grpo.verify.shrinking import random_adapter
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, WEIGHTS, adapter_for, changed, load, logit_gap, opened, with_tower
-from tests.support.tiny import FAMILY_SIZES, TOWERS
+from tests.support.tiny import FAMILY_SIZES, GEMMA4_EXPERTS, GEMMA4_SMALL, TOWERS
 
 
 def written(source, folder):
@@ -30,7 +30,8 @@ def written(source, folder):
 
 @pytest.mark.parametrize("family", [*FAMILY_SIZES, *TOWERS])
 def test_peft_computes_the_merged_model_from_our_adapter(tiny_model, tmp_path, family):
-    source = opened(model := tiny_model(family), rank=2, alpha=3)
+    changes = GEMMA4_SMALL | GEMMA4_EXPERTS if family == "gemma4" else {}
+    source = opened(model := tiny_model(family, **changes), rank=2, alpha=3)
     source = replace(source, adapter=random_adapter(source.adapter, source.architecture))
     adapter, merged = written(source, tmp_path)
     assert any("experts" in key for key in source.adapter.sizes) == bool(source.architecture.experts)

@@ -7,6 +7,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
 from megatron_grpo.models.planning.fit import check_fit, layers_per_stage
 from megatron_grpo.parallel.layout import Layout
+from tests.support.tiny import GEMMA4_SMALL
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,18 @@ from megatron_grpo.parallel.layout import Layout
 def test_an_impossible_layout_names_the_sizes_that_work(tiny_model, family, parallel, message):
     with pytest.raises(InputError, match=message):
         check_fit(open_model(tiny_model(family), weights=False).architecture, ParallelConfig(**parallel))
+
+
+def test_a_layer_takes_only_the_residual_stream_from_an_earlier_stage(tiny_model):
+    def check(stages, **changes):
+        folder = tiny_model("gemma4_text", **GEMMA4_SMALL | changes)
+        check_fit(open_model(folder, weights=False).architecture, ParallelConfig(pipeline=stages))
+
+    with pytest.raises(InputError, match="layer 3, on stage 1, takes its per-layer embedding from an earlier stage"):
+        check(2, num_kv_shared_layers=0)
+    with pytest.raises(InputError, match="layer 3, on stage 1, takes its keys and values from an earlier stage"):
+        check(2, hidden_size_per_layer_input=0)
+    check(2, hidden_size_per_layer_input=0, num_kv_shared_layers=1, layer_types=("full_attention",) * 6)
 
 
 def test_spare_layers_avoid_the_ends():

@@ -15,6 +15,11 @@ FAMILIES = {  # each one's changes to the default config, and the inputs of an i
         (1, 3, 128, 128),
         {},
     ),
+    "gemma4": (
+        {"vision_config": {"head_dim": 64}},
+        (1, 36, 3 * 16 * 16),
+        {"image_position_ids": torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]},
+    ),
     "qwen2_5_vl": ({"vision_config": {"hidden_size": 1280}}, (64, 3 * 2 * 14 * 14), GRID),
     "qwen3_vl": ({}, (64, 3 * 2 * 16 * 16), GRID),
 }
@@ -31,7 +36,7 @@ def test_parameters_and_activations(tmp_path, family):
 
     tower, kept = config.vision_config, {}
     tower.hidden_size, tower.intermediate_size = 128, 384
-    tower.num_attention_heads = tower.num_heads = 2
+    tower.num_attention_heads = tower.num_key_value_heads = tower.num_heads = 2
     config.save_pretrained(tmp_path)
     vision, module = find_family(family)(config).vision, empty_tower(tmp_path, vision, torch.float32)
     weights = {each.data_ptr() for each in module.to_empty(device="cpu").parameters()}
