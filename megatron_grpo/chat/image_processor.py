@@ -148,6 +148,10 @@ def _load(folder: Path) -> Any:
             "tokenizer": load_tokenizer(folder),  # not the codec's, as a processor may add tokens to it
         }
         return partial(**settings | parts)
+    except ImportError as error:  # 5.17's for Gemma 4 imports torchvision
+        raise InputError(
+            f"{folder}: its image processor needs a newer transformers, or torchvision: {error}"
+        ) from error
     except Exception as error:
         raise InputError(
             f"{folder}: cannot load the image processor, from preprocessor_config.json or processor_config.json: "
