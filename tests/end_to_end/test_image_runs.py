@@ -180,7 +180,8 @@ def test_a_streamed_agent_is_trained_on_the_images_that_it_sampled_with(configur
         "rollout": {"streaming": True, "prompts_per_step": 1},
         "train": {"steps": 2},
     }
-    assert main(["check", write_config(config := configure(tmp_path / "run", **sections))]) == 0
+    config = configure(tmp_path / "run", **sections)
+    assert main(["check", write_config(config)]) == 0
     run = train(config)
     assert max(len(line["images"]) for line in run.rollouts) == 3
     assert run.metrics[0]["logprob_gap"] < 1e-5 < run.metrics[0]["grad_norm"]
