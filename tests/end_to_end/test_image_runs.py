@@ -154,6 +154,7 @@ def test_an_evaluation_holds_the_images_of_a_few_rows_at_a_time(configure, tmp_p
     rows = [{"prompt": "?", "image": base64.b64encode(png((16, 16), seed)).decode()} for seed in range(16)]
     monkeypatch.setattr(images, "_ALIVE", weakref.WeakValueDictionary())
     monkeypatch.setattr(evaluation, "IMAGE_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("megatron_grpo.models.vision.tower._RECENT_BYTES", 0)
     monkeypatch.setattr(GroupRunner, "start", counting)
     data, rollout = {"eval": write_jsonl(tmp_path / "rows.jsonl", rows)}, {"prompts_per_step": 1, "lag": 0}
     megatron_grpo.train(configure(tmp_path / "run", data=data, rollout=rollout, train={"steps": 1}))
