@@ -38,6 +38,12 @@ class EngineContext:
     recovers: bool = False  # the caller heeds `is_down` and `needs_recovery`, so a lost server need not end the run
     tower: Tower | None = None  # the trainer's, for images
 
+    @property
+    def serves_images(self) -> bool:
+        """Whether `shapes` has a tower for a server."""
+        vision = self.tower and self.tower.source.architecture.vision
+        return bool(vision and vision.served is not None)
+
 
 @dataclass(frozen=True)
 class Probe:

@@ -133,9 +133,10 @@ class Architecture:
         return shapes
 
     def constants(self) -> dict[str, Shape]:
-        """The float32 tensors that layers read and that are never trained."""
+        """The tensors that engines need and that are never trained: layers' float32 ones, and a served tower's."""
         layers = enumerate(self.layers)
-        return {self.layer_prefix(i) + name: shape for i, layer in layers for name, shape in layer.constants.items()}
+        shapes = {self.layer_prefix(i) + name: shape for i, layer in layers for name, shape in layer.constants.items()}
+        return shapes | dict((self.vision and self.vision.served) or ())
 
     def streamed(self) -> dict[str, Shape]:
         """Return the shapes of all tensors that an engine needs."""

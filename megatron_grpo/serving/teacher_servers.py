@@ -24,6 +24,7 @@ from megatron_grpo.records import TEACHER_LOGPROBS, Group, Row
 T = TypeVar("T")
 _IN_FLIGHT = 64  # for each server, over all leaders. With few waiting there, a slow answer means a server that hangs
 _DECODED_AT_ONCE = 8192
+TEXT_ONLY = "teacher.urls: servers score only text, and this run has images; load the teacher with teacher.path"
 
 
 class _RefusedError(RunError):
@@ -69,6 +70,8 @@ class TeacherServers:
     async def _annotate(self, row: Row) -> Row:
         if not row.loss_tokens:
             return row
+        if row.images:
+            raise InputError(TEXT_ONLY)
         needed = int(np.flatnonzero(row.loss_mask)[-1]) + 1
         ids = np.concatenate([row.prompt_ids, row.completion_ids[:needed]])
         async with self._slots:

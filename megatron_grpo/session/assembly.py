@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from megatron_grpo.config import Config
 from megatron_grpo.engines.base import Engine, EngineContext
 from megatron_grpo.engines.embedded import EmbeddedEngine
+from megatron_grpo.errors import InputError
 from megatron_grpo.learner.scoring import score_tokens
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.choices import routed_by_sampler
@@ -20,7 +21,7 @@ from megatron_grpo.rollout.groups import GroupRunner
 from megatron_grpo.rollout.task import Task
 from megatron_grpo.serving.probe import Prober
 from megatron_grpo.serving.service import Serving
-from megatron_grpo.serving.teacher_servers import TeacherServers
+from megatron_grpo.serving.teacher_servers import TEXT_ONLY, TeacherServers
 
 if TYPE_CHECKING:
     from megatron_grpo.learner.learner import Learner
@@ -69,6 +70,8 @@ class Assembly:
 
     def _teacher_servers(self, task: Task) -> TeacherServers:
         config, ranks = self._config, self._ranks
+        if task.data.has_images:
+            raise InputError(TEXT_ONLY)
         servers = TeacherServers(config.teacher.urls, config.vllm, ranks.layout.data, warns=ranks.is_first)
         self._stack.callback(servers.close)
         servers.connect(self._source.architecture.vocab_size, task.max_tokens, task.codec if ranks.is_first else None)

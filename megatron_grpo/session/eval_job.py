@@ -125,7 +125,10 @@ def _with_the_runs_seeds(config: Config, manifest: Manifest) -> Config:
 
 def _open_base(config: Config, ranks: Ranks, manifest: Manifest) -> ModelSource:
     """The model that the run began with. An engine starts from its folder, and an adapter is added to its weights."""
-    source = open_policy(config.model_copy(update={"lora": LoraConfig()}), ranks, weights=True, audit=False)
+    model = config.model.model_copy(update={"vision": manifest.config["model"].get("vision", "frozen")})
+    source = open_policy(
+        config.model_copy(update={"lora": LoraConfig(), "model": model}), ranks, weights=True, audit=False
+    )
     if ranks.is_first:
         identity = model_identity(source)
         if changed := [key for key, digest in identity.items() if manifest.identity.get(key, digest) != digest]:

@@ -1,6 +1,7 @@
 """Open a run's models on all ranks, and refuse settings that do not suit them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from megatron_grpo.chat.vocabulary import compare_turn_ends, require_same_vocabulary
 from megatron_grpo.config import Config
 from megatron_grpo.credit.teacher import TEACHER
+from megatron_grpo.data import load_data
 from megatron_grpo.errors import InputError
 from megatron_grpo.migrations import is_merged_by_its_run
 from megatron_grpo.models import ModelSource, open_model
@@ -18,7 +20,7 @@ from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.lineage import is_merged_into, other_base
-from megatron_grpo.models.vision.tower import with_trained_tower
+from megatron_grpo.models.vision.tower import with_served_tower, with_trained_tower
 from megatron_grpo.outputs.ledger import Ledger
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.session.adapter_tokenizer import with_adapters_tokenizer
@@ -30,8 +32,7 @@ Opened = TypeVar("Opened", ModelSource, Adapter)
 def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
     """The model that is trained, with its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
-    if config.model.vision == "trained":
-        source = with_trained_tower(source)
+    source = with_tower(source, config, weights and serves_images(config, source, ranks))
     if config.lora.is_on:
         lora, model = config.lora, source.architecture
         adapter = _shared(ranks, lora.path, lambda path: open_adapter(lora, path, model, config.seed))
@@ -43,6 +44,24 @@ def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool 
     if audit and (not ranks or ranks.is_first):
         audit_model(source)
     return source
+
+
+def with_tower(source: ModelSource, config: Config, is_served: bool) -> ModelSource:
+    source = with_trained_tower(source) if config.model.vision == "trained" else source
+    return with_served_tower(source) if is_served else source
+
+
+def serves_images(config: Config, source: ModelSource, ranks: Ranks | None) -> bool:
+    """Whether vLLM's servers need the tower. Without it they start sooner and have more room. Collective."""
+    if config.engine != "vllm" or config.vllm.images is not None:
+        return config.engine == "vllm" and bool(config.vllm.images)
+    if not source.architecture.vision or config.model.vision == "trained":
+        return bool(source.architecture.vision)
+    has_images = False
+    if not ranks or ranks.is_first:
+        with suppress(InputError):  # `serve` may not see the data, and a run reports the error itself
+            has_images = load_data(config.data, config.seed, for_sft=config.is_supervised).has_images
+    return ranks.from_first(has_images) if ranks else has_images
 
 
 def open_frozen(

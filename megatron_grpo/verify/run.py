@@ -21,13 +21,12 @@ from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.families import load_config
 from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.source import resolve_dtype
-from megatron_grpo.models.vision.tower import with_trained_tower
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
 from megatron_grpo.records import Group
 from megatron_grpo.session.assembly import Assembly
-from megatron_grpo.session.models import check_settings, open_frozen, open_policy
+from megatron_grpo.session.models import check_settings, open_frozen, open_policy, serves_images, with_tower
 from megatron_grpo.sync.buckets import Bucket
 from megatron_grpo.verify import agent, subject
 from megatron_grpo.verify.engine import check_agent, check_engine
@@ -61,12 +60,14 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
     adapter = source.adapter
     check_settings(config, source, frozen)
     real_folder, skipped = source.description, _why_no_engine(config, full)
-    images = takes_images(config, [source, *frozen.values()])
+    is_served = serves_images(config, source, ranks)
+    images = (is_served or config.engine != "vllm") and takes_images(config, [source, *frozen.values()])
     pictured = image_groups(source, config.data.processor_kwargs) if images else []
     with ExitStack() as stack:
         if not full:
             shrunken = partial(_shrunken, config=config, dtype=dtype, images=images, stack=stack)
             source, frozen = shrunken(source, 0), {role: shrunken(each, _SEEDS[role]) for role, each in frozen.items()}
+        source = with_tower(source, config, is_served)
         if adapter and not (full and adapter.stored):
             source = replace(source, adapter=random_adapter(adapter, source.architecture))
         config = _for_one_update(config, source)
@@ -111,13 +112,13 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
 
 
 def _open_models(config: Config, ranks: Ranks, full: bool) -> tuple[ModelSource, dict[str, ModelSource]]:
-    """A trained tower is described last, as that imports transformers' module for the family."""
-    untrained = config.model_copy(update={"model": config.model.model_copy(update={"vision": "frozen"})})
-    source = open_policy(untrained, ranks, weights=full)
+    """Without `with_tower`, which would import transformers' module for the family with its kernels."""
+    model, vllm = config.model.model_copy(update={"vision": "frozen"}), config.vllm.model_copy(update={"images": False})
+    source = open_policy(config.model_copy(update={"model": model, "vllm": vllm}), ranks, weights=full)
     frozen = open_frozen(config, source, ranks, weights=full)
     for each in (source, *frozen.values()):
         import_without_kernels(load_config(each.folder).model_type)
-    return with_trained_tower(source) if config.model.vision == "trained" else source, frozen
+    return source, frozen
 
 
 def _shrunken(
@@ -126,8 +127,7 @@ def _shrunken(
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
     with writing(folder):
         write_shrunken_model(source, config.parallel, dtype, folder, seed, images)
-    shrunken = open_model(str(folder))
-    return with_trained_tower(shrunken) if source.architecture.trained_tower else shrunken
+    return open_model(str(folder))
 
 
 def _processor(source: ModelSource, config: Config) -> ImageProcessor:

@@ -49,6 +49,8 @@ class VllmConfig(Section):
     server lacks our plug-in."""
     merge_lora: bool = False
     """With LoRA, send merged weights even to servers that could take the adapter alone. They then generate faster."""
+    images: bool | None = None
+    """Whether servers load the vision tower. null: if the data has images or it is trained; not for tools alone."""
     servers: int | None = Field(None, ge=1, le=MAX_RANKS)
     """Servers to start. null: as many as the devices allow, and one on CPU."""
     tensor: int = Field(1, ge=1, le=MAX_RANKS)

@@ -193,13 +193,27 @@ def _setting_problems(config: dict[str, Any], settings: VllmConfig, context: Eng
         )
     if context.routed and not config["aux_output_config"]["enable_return_routed_experts"]:
         problems.append("algorithm.router_replay=sampler needs it started with --enable-return-routed-experts")
-    if (tower := served.get("multimodal_config")) and not tower.get("language_model_only"):
-        problems.append("it needs --language-model-only, as a sync has no weights for its vision tower")
+    tower = served.get("multimodal_config")
+    has_tower = tower and not tower.get("language_model_only")
+    if has_tower and not context.serves_images:
+        problems.append("it needs --language-model-only, or else the run needs vllm.images=true to sync its tower")
+    elif context.serves_images and not has_tower:
+        problems.append("the run has images, and it has no vision tower; start it without --language-model-only")
+    elif has_tower and tower.get("mm_device_do_normalize"):
+        problems.append("it needs --no-mm-device-do-normalize, as the pixels that it gets are normalised already")
+    elif has_tower and not _keeps_pixels(tower, config["parallel_config"]):
+        problems.append("for images it needs one API server, and its default --mm-processor-cache-type, above 0 GiB")
     if config["parallel_config"]["data_parallel_size"] > 1:
         problems.append("it is data-parallel; start one server for each replica, and list them all in vllm.urls")
     if settings.colocate and context.device.type == "cuda" and not served["enable_sleep_mode"]:
         problems.append("vllm.colocate needs it started with --enable-sleep-mode")
     return problems
+
+
+def _keeps_pixels(tower: dict[str, Any], parallel: dict[str, Any]) -> bool:
+    """Whether a request may name an image that an earlier one brought."""
+    has_cache = tower["mm_processor_cache_gb"] > 0 and tower["mm_processor_cache_type"] == "lru"
+    return bool(has_cache and parallel.get("_api_process_count", 1) == 1)
 
 
 def _max_gap(config: dict[str, Any]) -> float:

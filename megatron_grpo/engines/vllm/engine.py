@@ -18,6 +18,7 @@ from megatron_grpo.engines.vllm import adapters
 from megatron_grpo.engines.vllm.checks import ServerFeatures, check_server
 from megatron_grpo.engines.vllm.fleet import Fleet
 from megatron_grpo.engines.vllm.generation import Generation
+from megatron_grpo.engines.vllm.images import ImageSender
 from megatron_grpo.engines.vllm.launch.command import ServerSpec, assign_gpus, reason_to_merge, servable
 from megatron_grpo.engines.vllm.launch.process import ServerProcess
 from megatron_grpo.engines.vllm.launch.restarts import Restarts
@@ -49,6 +50,7 @@ class VllmEngine(Engine):
         # A job's vLLM nodes run `serve`, which starts its server again.
         self._starts_again = context.recovers and (not config.vllm.urls or bool(config.slurm.vllm_nodes))
         self._float32_logits = config.model.float32_logits
+        self._processor_kwargs = config.data.processor_kwargs if context.serves_images else None
         self._folder = config.output_dir / "vllm"
         self.receives_weights = context.leader_index == 0
         self._processes: list[ServerProcess] = []
@@ -225,7 +227,10 @@ class VllmEngine(Engine):
         )
         reserve_open_files("vllm.max_requests", self._slots.share + _SPARE_CONNECTIONS * len(self._servers))
         adapter = gather(adapters.NAME if self._adapter_folders else None)[0]
-        self._generation = Generation(self._fleet, self._slots, self._context.routed, adapter)
+        context, images = self._context, None
+        if context.tower and context.serves_images:
+            images = ImageSender(context.tower.processor, context.dtype, self._run)
+        self._generation = Generation(self._fleet, self._slots, context.routed, adapter, images)
         self.loop.start(self._generation.watch())
 
     def _prepare_servers(self) -> list[tuple[str, Path | None]]:
@@ -319,7 +324,15 @@ class VllmEngine(Engine):
         model, routing = self._scratch.enter_context(servable(source, context.dtype)), context.routed is not None
         for index, gpus in enumerate(assign_gpus(settings, visible, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))):
             spec = ServerSpec(
-                settings, model, context.dtype, context.max_tokens, gpus, self._float32_logits, source, routing
+                settings,
+                model,
+                context.dtype,
+                context.max_tokens,
+                gpus,
+                self._float32_logits,
+                source,
+                routing,
+                self._processor_kwargs,
             )
             log = self._folder / f"server-{index}.log"
             process = ServerProcess(spec, log)
@@ -336,6 +349,8 @@ class VllmEngine(Engine):
         # Loading weights does not clear the prefix cache. Running requests lose their context too, and recompute it.
         if not (await server.call("/reset_prefix_cache?reset_running_requests=true"))["success"]:
             raise await server.failure("could not clear its prefix cache")
+        if self._context.serves_images:  # it keeps what the tower has computed
+            await server.call("/reset_encoder_cache")
         await server.call("/update_weight_version", {"new_version": weights.label})
         if not self._asleep:
             await server.call("/resume")

@@ -3,15 +3,19 @@
 import asyncio
 import time
 from collections import Counter
+from dataclasses import replace
 from http import HTTPStatus
+from typing import Any
 
 from megatron_grpo.engines.base import SampleError
 from megatron_grpo.engines.loop import together
 from megatron_grpo.engines.vllm.fleet import Fleet
+from megatron_grpo.engines.vllm.images import Features, ImageSender
 from megatron_grpo.engines.vllm.protocol import ROUTE, UnusableError, WeightVersion, read_completion, request_body
-from megatron_grpo.engines.vllm.server import NoReplyError, Server, ServerLostError
+from megatron_grpo.engines.vllm.server import HttpReply, NoReplyError, Server, ServerLostError
 from megatron_grpo.engines.vllm.slots import RequestSlots
-from megatron_grpo.errors import RunError
+from megatron_grpo.errors import InputError, RunError
+from megatron_grpo.images import token_keys
 from megatron_grpo.models import Architecture
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.records import Completion, Request
@@ -27,9 +31,17 @@ class _RequestFailedError(ServerLostError):
 class Generation:
     """Samples from a fleet. Apart from `weights`, it is used only on the engine's loop."""
 
-    def __init__(self, fleet: Fleet, slots: RequestSlots, routed: Architecture | None, adapter: str | None) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        slots: RequestSlots,
+        routed: Architecture | None,
+        adapter: str | None,
+        images: ImageSender | None,
+    ) -> None:
         self.weights: WeightVersion | None = None  # None while the servers hold nothing to sample from
         self._fleet, self._slots, self._routed, self._adapter = fleet, slots, routed, adapter
+        self._images = images
         self._running = asyncio.Event()
         self._running.set()
         self._pauses = 0
@@ -38,10 +50,12 @@ class Generation:
         self._last_progress: dict[Server, float] = {}
 
     async def sample(self, request: Request) -> Completion:
-        tried = 0
+        tried, keys = 0, request.prompt_ids
+        if request.images:
+            keys = abs(token_keys(keys, request.images)).tolist()
         while tried < _SERVERS_TRIED:
             await self._fleet.is_serving.wait()
-            async with self._slots.take(request.prompt_ids) as server:
+            async with self._slots.take(keys) as server:
                 if server:
                     tried += 1
                     try:
@@ -69,6 +83,8 @@ class Generation:
     async def pause(self) -> None:
         self._running.clear()
         self._pauses += 1
+        if self._images:
+            self._images.forget()
 
     async def unpause(self) -> None:
         self._last_progress = dict.fromkeys(self._last_progress, time.monotonic())
@@ -82,7 +98,7 @@ class Generation:
         delays, answered = list(RETRY_DELAYS), None
         while True:
             try:
-                return await self._ask(server, request)
+                return await self._ask(server, request, is_retry=answered is not None)
             except (UnusableError, NoReplyError) as cause:
                 answered = self._answered[server] if answered is None else answered
                 if not delays:
@@ -91,8 +107,26 @@ class Generation:
                     raise await server.failure(what, _RequestFailedError if is_alone else ServerLostError) from None
                 await asyncio.sleep(delays.pop(0))
 
-    async def _ask(self, server: Server, request: Request) -> Completion:
+    async def _ask(self, server: Server, request: Request, is_retry: bool) -> Completion:
         body = request_body(request, self._adapter)
+        if request.images:
+            body["features"] = await self._image_features(server, request, is_retry)
+        reply, weights = await self._send(server, body)
+        return read_completion(reply, request, weights, str(server), self._routed)
+
+    async def _image_features(self, server: Server, request: Request, is_retry: bool) -> Features:
+        if not self._images:
+            raise InputError(f"{request.label} has an image, and vLLM's servers have no tower; set vllm.images=true")
+        if is_retry:
+            return await self._images.with_pixels(request)
+        # This also leaves the prompt in the server's prefix cache, for the whole group.
+        one_token = request_body(replace(request, sampling=replace(request.sampling, max_new_tokens=1)), self._adapter)
+        return await self._images.by_name(
+            server, request, lambda new: self._send(server, one_token | {"features": new})
+        )
+
+    async def _send(self, server: Server, body: dict[str, Any]) -> tuple[HttpReply, WeightVersion]:
+        """Return the reply, and the weights that the servers held when the request went out."""
         while True:
             while not self._running.is_set():  # the next pause may have begun before this task woke
                 await self._running.wait()
@@ -102,7 +136,7 @@ class Generation:
             reply = await server.send("POST", ROUTE, body)
             raced_a_pause = reply.status == HTTPStatus.SERVICE_UNAVAILABLE and self._pauses != pauses
             if not raced_a_pause:  # such a refusal is no fault, so it uses up no retry
-                return read_completion(reply, request, weights, str(server), self._routed)
+                return reply, weights
 
     async def _watch(self, server: Server) -> None:
         tokens = None

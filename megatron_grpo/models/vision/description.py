@@ -38,6 +38,8 @@ class Vision:
     two_way: Literal["none", "windowed", "all"] = "none"  # the layers in which an image's tokens see its later ones
     has_like_names: bool = True  # its projections are named as the language model's, so PEFT must be told to skip them
     trained: tuple[tuple[str, Shape], ...] = ()  # with `model.vision: trained`, the parameters under their stored names
+    # For a vLLM server that takes images: its other tensors, which each sync brings. None: the server has no tower.
+    served: tuple[tuple[str, Shape], ...] | None = None
 
     def holds(self, name: str) -> bool:
         """Whether a stored tensor is the tower's."""

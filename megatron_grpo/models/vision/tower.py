@@ -39,7 +39,7 @@ class Tower:
     ) -> None:
         """`read` gives a stored tensor in place of `source`. One of the right dtype and device is not copied."""
         self.source, self._kwargs, self._dtype, self._device = source, processor_kwargs, dtype, device
-        self._processor = ImageProcessor(source.description, processor_kwargs)
+        self.processor = ImageProcessor(source.description, processor_kwargs)
         self._read = read or source.read
         self._module: Any = None
         self._features: WeakKeyDictionary[Image, torch.Tensor] = WeakKeyDictionary()
@@ -96,7 +96,7 @@ class Tower:
         with ThreadPoolExecutor(_PREPARED_AT_ONCE, "images") as threads:
             for start in range(0, len(images), _PREPARED_AT_ONCE):
                 some = images[start : start + _PREPARED_AT_ONCE]
-                yield from zip(some, threads.map(self._processor.tower_inputs, some), strict=True)
+                yield from zip(some, threads.map(self.processor.tower_inputs, some), strict=True)
 
     def _encode(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         heartbeat.beat()
@@ -141,6 +141,13 @@ def with_trained_tower(source: ModelSource) -> ModelSource:
         names = stored_names(source)
     shapes = {names.get(name, name): tuple(each.shape) for name, each in module.named_parameters()}
     return replace(source, architecture=source.architecture.with_trained_tower(shapes))
+
+
+def with_served_tower(source: ModelSource) -> ModelSource:
+    """The same model, whose weight stream has all of the tower. A server drops even frozen weights when it sleeps."""
+    vision = _vision_of(source, "vllm.images is set")
+    served = tuple((name, each.shape) for name, each in source.weights.carried.items() if vision.holds(name))
+    return replace(source, architecture=replace(source.architecture, vision=replace(vision, served=served)))
 
 
 def empty_tower(folder: Path, vision: Vision, dtype: torch.dtype) -> Any:

@@ -7,10 +7,11 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,6 +30,7 @@ from megatron_grpo.sync.folder import write_description
 _PLUGIN_FOLDER = Path(__file__).parents[1] / "plugin"
 # Beside Hugging Face's files, a Mistral folder may have params.json, tekken.json and consolidated.safetensors.
 HUB_FORMAT = ("--config-format=hf", "--tokenizer-mode=hf", "--load-format=hf")
+_ONLY_IMAGES = '--limit-mm-per-prompt={"video": 0, "audio": 0}'
 _CPU_CACHE_BYTES = 2**30
 _SERVED_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 _TIKTOKEN = "tiktoken.model"  # Kimi's, whose class is in the folder's code
@@ -64,6 +66,7 @@ class ServerSpec:
     float32_logits: bool = False
     source: ModelSource | None = None  # what `model` is, or was made from
     returns_routing: bool = False
+    processor_kwargs: Mapping[str, Any] | None = None  # None: it takes no images
 
     @property
     def starts_empty(self) -> bool:
@@ -96,7 +99,13 @@ class ServerSpec:
             # vLLM knows fewer names than transformers, and a sync sets all weights anyway. Such a folder's config
             # may name a class with no head, which vLLM would serve for embeddings.
             flags[-1:] = ["--load-format=dummy", "--runner=generate"]
-        if self.source and "vision_config" in read_json(self.source.folder / "config.json"):
+        if self.processor_kwargs is not None:  # it sizes its caches for the largest image that these allow
+            flags += [
+                _ONLY_IMAGES,
+                "--no-mm-device-do-normalize",
+                f"--mm-processor-kwargs={json.dumps(self.processor_kwargs)}",
+            ]
+        elif self.source and self.source.architecture.vision:
             flags.append("--language-model-only")  # a sync has no weights for the tower
         if self.returns_routing:
             flags.append("--enable-return-routed-experts")
@@ -162,6 +171,9 @@ class ServerSpec:
             )
         # A seeded request whose prompt is cut in two rewinds its generator, which kills a CPU server.
         flags = ["--enforce-eager", "--no-enable-chunked-prefill"]
+        vision = self.source and self.source.architecture.vision
+        if self.processor_kwargs is not None and vision and vision.two_way != "none":
+            raise InputError("on a CPU, vLLM cannot attend both ways within Gemma's images; set rollout.engine=torch")
         if self.source and any(isinstance(layer.mixer, DeltaNet) for layer in self.source.architecture.kinds):
             if self.dtype != torch.bfloat16:  # the server would start, and die of its first request
                 raise InputError("on a CPU, vLLM runs linear attention only in bfloat16; set model.dtype=bfloat16")
