@@ -15,7 +15,7 @@ PACKAGES_verifiers := 'verifiers>=0.4,<0.5' 'renderers<0.5'
 # The tests whose outcome depends most on Megatron's version.
 ON_EACH_MEGATRON := tests/learner tests/backend tests/verify tests/check/test_memory_plan.py tests/session/resume/test_resume.py \
 	tests/end_to_end/test_families.py \
-	-k 'each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad or (pefts and expert)'
+	-k 'each_feature or random_comb or recomputed or adam or bfloat16 or another_layout or format_1 or overlap_grad or right_tower or (pefts and expert)'
 # And on torch's and transformers'.
 ON_THE_FLOORS := $(DEVICE_TESTS) --ignore tests/end_to_end/gpu/test_layouts.py tests/engines/embedded tests/models/test_models.py tests/sync/test_buckets.py
 
