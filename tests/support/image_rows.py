@@ -11,7 +11,7 @@ import PIL.Image
 import torch
 import transformers
 
-from megatron_grpo.chat.image_processor import ImageProcessor
+from megatron_grpo.chat.image_processor import ImageProcessor, _pillow_class
 from megatron_grpo.chat.tokenizer import load_tokenizer
 from megatron_grpo.images import Image, PlacedImage
 from tests.support.layouts import as_groups
@@ -105,7 +105,7 @@ def transformers_inputs(folder, ids, images):
     inputs = {"input_ids": ids.masked_fill(types == 1, config.text_config.vocab_size - 1)}
     if not images:
         return inputs
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = _pillow_class(config.model_type).from_pretrained(folder)
     pixels = processor([[PIL.Image.open(io.BytesIO(each.image.data)) for each in images]], return_tensors="pt")
     inputs |= {name: x.double() if x.is_floating_point() else x for name, x in pixels.items() if "num_" not in name}
     if config.model_type in ("idefics3", "smolvlm"):

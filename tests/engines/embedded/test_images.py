@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
+import transformers
 
 from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.engines.base import EngineContext
@@ -49,6 +50,8 @@ def assert_sampled_from(model, folder, requests, completions):
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "gemma3", "gemma4"])
 def test_turns_with_images_in_chunks_of_any_size(tiny_vision_model, monkeypatch, family):
+    if family == "gemma4" and transformers.__version__.startswith("5.17."):
+        pytest.skip("that version's processor for Gemma 4 needs torchvision")
     folder = tiny_vision_model(family, **GEMMA4_SMALL if family == "gemma4" else {})
     model, first = load_with_tower(folder), requests_of(folder, PROMPTS)
     engine, tower = open_engine(open_model(folder))
