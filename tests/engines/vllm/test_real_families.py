@@ -13,7 +13,7 @@ from megatron_grpo.models import open_model
 from megatron_grpo.sync.folder import read_buckets
 from tests.support import hub_folders
 from tests.support.runs import train
-from tests.support.tiny import DELTA_NETS, TOWERS, YARN, save_tiny_model
+from tests.support.tiny import DELTA_NETS, GEMMA4_EXPERTS, GEMMA4_SMALL, TOWERS, YARN, save_tiny_model
 from tests.support.vllm.servers import (
     LONG_PROMPT,
     SAMPLING,
@@ -91,6 +91,16 @@ def test_two_syncs_leave_nothing_of_the_weights_before(start, draw, family):
     engine = start(draw(family, 0))
     for version in (1, 2):
         assert_follows(engine, draw(family, version), version)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("shape", [GEMMA4_SMALL, GEMMA4_EXPERTS | EXPERTS], ids=["small", "experts"])
+def test_gemma_4_follows(start, tmp_path, shape):
+    sizes = shape | {"head_dim": 32, "global_head_dim": 64}
+    first, *others = (save_tiny_model(tmp_path / str(seed), "gemma4_text", seed, **sizes) for seed in range(3))
+    engine = start(first)
+    for version, folder in enumerate(others, 1):
+        assert_follows(engine, folder, version)
 
 
 @pytest.mark.sweep
