@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 
 from megatron_grpo.errors import InputError
 from tests.support import oracle
@@ -20,7 +21,8 @@ from tests.support.recorded import replay_config
 from tests.support.sweep import swept_after
 from tests.support.tiny import GEMMA4_SMALL
 
-DENSE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"]
+DENSE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
+HAS_GEMMA4 = not transformers.__version__.startswith("5.17.")  # that version's processor for it needs torchvision
 SGD = {"name": "sgd", "lr": 0.05, "max_grad_norm": None}
 
 
@@ -93,7 +95,9 @@ def assert_match(cases, parallel, train=None, optimizer=SGD, **algorithm):
 def test_gradients(tiny_vision_model, parallel, train):
     families = DENSE if parallel == {"tensor": 2} else [*DENSE, "qwen3_5_moe"]  # experts need SP
     cases = [(tiny_vision_model(family), vision) for family in families for vision in ("frozen", "trained")]
-    cases += [] if "pipeline" in parallel else [(tiny_vision_model("gemma4", **GEMMA4_SMALL), "trained")]
+    if HAS_GEMMA4:
+        small = {} if "pipeline" in parallel else GEMMA4_SMALL
+        cases += [(tiny_vision_model("gemma4"), "frozen"), (tiny_vision_model("gemma4", **small), "trained")]
     assert_match(cases, parallel, train, {"name": "adamw"} if "data" in parallel else SGD)
 
 

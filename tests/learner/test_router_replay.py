@@ -20,6 +20,7 @@ from tests.support.layouts import BUCKET_BYTES, LIMIT, collect, credited, named,
 from tests.support.recorded import cut, dialogues, forgetful, merged, read_jsonl, replay_config, write_jsonl
 from tests.support.runs import train
 from tests.support.sweep import swept_after
+from tests.support.tiny import GEMMA4_EXPERTS
 
 RECORDS = forgetful(cut(dialogues(groups=2)))
 LR = 0.05
@@ -88,8 +89,8 @@ def update_error(weights, model, before):
 def test_updates_follow_the_recorded_experts(tiny_model, parallel, settings):
     optimizer = {"name": "sgd", "lr": LR, "max_grad_norm": None}
     cases = []
-    for family in ("qwen3_moe", "deepseek_v3", "gpt_oss"):
-        folder = tiny_model(family)
+    for family in ("qwen3_moe", "deepseek_v3", "gpt_oss", "gemma4_text"):
+        folder = tiny_model(family, **GEMMA4_EXPERTS if family == "gemma4_text" else {})
         config = replay_config(folder, parallel=parallel, train=settings, optimizer=optimizer)
         sampled = randomly_routed(RECORDS, open_model(folder).architecture)
         cases.append((merged(config, {"algorithm": {"router_replay": "sampler"}}), sampled))
