@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_grpo.agents.conversation.dialogue import Dialogue
+from megatron_grpo.agents.conversation.dialogue import ConversationError, Dialogue
 from megatron_grpo.agents.conversation.history import tool_message
 from megatron_grpo.agents.processes.pool import Process, TimedOutError
 from megatron_grpo.agents.processes.program import ToolResult
@@ -64,6 +64,11 @@ class EpisodeLoop:
                 raise
             self.report(name, str(error))
             return ToolResult(f"the tool timed out after {self.seconds:g} s", has_failed=True)
+        if result.images and self.dialogue.chat.codec.sees_images:
+            try:
+                await self.dialogue.add_images(result.images)
+            except ConversationError as error:  # the model may have asked for a crop that is too narrow
+                result = ToolResult(str(error), has_failed=True)
         if result.has_failed:
             self.report(name, result.text)
         return result

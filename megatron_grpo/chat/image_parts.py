@@ -5,6 +5,7 @@ In our form a content is always text. It has `MARK` wherever an image stands, an
 
 import base64
 import binascii
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -16,8 +17,9 @@ from megatron_grpo.records import Message, UnreadImage
 MARK = "\ufdd1"  # a noncharacter, which Unicode keeps for such uses
 WRITTEN_MARK = "<image>"  # as verl and LLaVA write it
 IMAGES = "shown_images"
-BASE64_STARTS = ("iVBORw0KGgo", "/9j/4", "R0lGOD", "UklGR")  # of PNG, JPEG, GIF and WebP
 
+# How PNG, JPEG, GIF, WebP, TIFF and BMP files begin in base64.
+_ENCODED = re.compile(r"data:image/|iVBORw0KGgo|/9j/|R0lGOD|UklGR|SUkqA|TU0AK|Qk[0-3].{5}AAAA")
 _TYPES = ("image", "image_url", "input_image", "image_pil")
 # Where transformers, `datasets`, verl, OpenAI, Anthropic and MCP put an image, or a mapping that has it.
 _HOLDERS = ("bytes", "image", "image_pil", "image_url", "source", "data", "base64", "url", "path", "file_id")
@@ -28,6 +30,11 @@ def is_image_part(part: Any) -> bool:
     if not isinstance(part, dict):
         return is_picture(part)
     return part.get("type") in _TYPES or (part.get("type") is None and part.get("image") is not None)
+
+
+def is_encoded(value: Any) -> bool:
+    """Whether it is an image in base64, or a `data:` URL of one."""
+    return isinstance(value, str) and bool(_ENCODED.match(value))
 
 
 def content_of(value: Any) -> Any:
@@ -46,7 +53,7 @@ def bytes_of(content: Any) -> bytes | None:
     """The file, unless `content` only names one."""
     if isinstance(content, bytes | bytearray):
         return bytes(content)
-    if isinstance(content, str) and content.startswith(("data:", *BASE64_STARTS)):
+    if is_encoded(content) or (isinstance(content, str) and content.startswith("data:")):
         return _from_base64(content.rpartition(",")[2])
     return to_png(content) if is_picture(content) else None
 

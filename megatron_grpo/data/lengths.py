@@ -222,9 +222,7 @@ class TokenBound:
             return float("inf")
         roles: tuple[str, ...] = ()
         if isinstance(text := prompt.content, list):
-            if any(
-                len(message) > 2 + (IMAGES in message) or "content" not in message for message in text
-            ):  # tool calls, for one
+            if any(message.keys() - {IMAGES} != {"role", "content"} for message in text):  # tool calls, for one
                 return float("inf")
             roles = tuple(message["role"] for message in text)
             # One of each shape is rendered, to see whether the template drops its think block, or SFT refuses it.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from megatron_grpo.chat.image_files import MAGIC, is_picture
-from megatron_grpo.chat.image_parts import BASE64_STARTS
+from megatron_grpo.chat.image_parts import is_encoded
 from megatron_grpo.chat.template import NO_VISION
 
 _KINDS = "image|img|picture|photo|screenshot|video|audio"
@@ -19,7 +19,8 @@ _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
     *(".mp4", ".webm", ".mov", ".mkv", ".avi", ".wav", ".mp3", ".flac", ".ogg"),
 )
-_ENCODED = ("data:image/", "data:video/", "data:audio/", *BASE64_STARTS)
+_DATA_URLS = ("data:video/", "data:audio/")
+_URLS = (*_DATA_URLS, "http://", "https://", "file://", "s3://")
 _SOUND_OR_FILM = re.compile(r"video|audio|\.(mp4|webm|mov|mkv|avi|wav|mp3|flac|ogg)\b")
 
 
@@ -77,9 +78,9 @@ def media_in_message(message: Mapping[str, Any]) -> str | None:
 def _is_embedded(value: Any) -> bool:
     if isinstance(value, Mapping):  # as `datasets` stores an Image, or an Audio
         return value.keys() == {"bytes", "path"} and (_is_embedded(value["bytes"]) or _names_a_file(value["path"]))
-    if isinstance(value, str | bytes):
-        return value.startswith(_ENCODED) if isinstance(value, str) else value.startswith(MAGIC)
-    return is_picture(value)
+    if isinstance(value, str):
+        return is_encoded(value) or value.startswith(_DATA_URLS)
+    return value.startswith(MAGIC) if isinstance(value, bytes) else is_picture(value)
 
 
 def may_be_media(value: Any) -> bool:
@@ -87,13 +88,12 @@ def may_be_media(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return any(map(may_be_media, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, str):
-        return _names_a_file(value) or value.startswith((*_ENCODED, "http://", "https://", "file://", "s3://"))
+        return _names_a_file(value) or is_encoded(value) or value.startswith(_URLS)
     return value is not None and not isinstance(value, int | float)
 
 
 def _names_a_file(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_names_a_file, value.values()))
-    return isinstance(value, str) and value[-9:].lower().rstrip("'\"]").endswith(
-        _SUFFIXES
-    )  # a CSV's cell may be a list
+    ending = value[-9:].lower().rstrip("'\"]") if isinstance(value, str) else ""  # a CSV's cell may be a list
+    return ending.endswith(_SUFFIXES)

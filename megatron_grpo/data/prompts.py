@@ -84,7 +84,6 @@ class PromptSet(Sequence[Prompt]):
         """Without `images`, a row that has any is refused."""
         rows: list[_PackedPrompt] = []
         columns: dict[str, None] = {}
-        doubt = ""  # of the first row that may lack its images. In data that has none at all, a mark is just text
         for source, records in sources:
             folder = Path(source).absolute().parent if os.path.isfile(source) else Path.cwd()
             headers: dict[tuple[str, ...], _FileColumns] = {}
@@ -94,19 +93,13 @@ class PromptSet(Sequence[Prompt]):
                     if (header := headers.get(keys)) is None:
                         header = headers[keys] = _header(source, name, record, prompt_format)
                         columns |= dict.fromkeys(header.folded + header.written)
-                    rows.append(packed := _packed(header, line, values, images, folder))
+                    rows.append(_packed(header, line, values, images, folder))
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{source}:{line}: {error}") from None
-                if images and not (doubt or packed.illustrated):
-                    doubt = (
-                        f"{source}:{line}: {why}"
-                        if (why := images.doubt(header.folded, values, packed.content))
-                        else ""
-                    )
             if not headers:
                 raise InputError(f"{source}: has no rows")
-        if doubt and any(row.illustrated for row in rows):
-            raise InputError(doubt)
+        if images and any(row.illustrated for row in rows):  # in data that has no image at all, a mark is just text
+            _require_no_missing_images(rows, images)
         return cls(rows, [column for column in columns if fold(column) != "prompt"])
 
     @classmethod
@@ -222,6 +215,14 @@ def _with_images(
     header.tools(values := tuple(row.values()))
     header.columns(values)
     return _PackedPrompt(header, line, illustrated.content, values, illustrated)
+
+
+def _require_no_missing_images(rows: list[_PackedPrompt], images: RowImages) -> None:
+    with_column = {row.header.source for row in rows if any(name in row.header.folded for name in images.columns)}
+    for header, line, content, values, illustrated in rows:
+        row = dict(zip(header.folded, values, strict=True))
+        if not illustrated and (cause := images.why_missing(row, content, header.source in with_column)):
+            raise InputError(f"{header.source}:{line}: {cause}")
 
 
 def _header(source: str, name: str | None, record: Mapping[str, Any], prompt_format: PromptFormat) -> _FileColumns:

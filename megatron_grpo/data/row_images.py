@@ -70,13 +70,12 @@ class RowImages:
     def are_named(self, row: Mapping[str, Any]) -> bool:
         return any(map(row.get, self.columns))
 
-    def doubt(self, columns: Sequence[str], values: Sequence[Any], content: str | list[Message]) -> str | None:
-        """What is wrong with a row for which `read` found no image, if other rows have some."""
-        own = {name: values[columns.index(name)] for name in self.columns if name in columns}
-        for name, value in own.items():
-            if not _is_blank(value):
+    def why_missing(self, row: Mapping[str, Any], content: str | list[Message], file_has_column: bool) -> str | None:
+        """What is wrong with a row for which `read` found no image, given that other rows have some."""
+        for name in self.columns:
+            if not _is_blank(value := row.get(name)):
                 return f"the column {name!r} has images in other rows, but here {value!r:.80}, which names no file"
-        if own and any(WRITTEN_MARK in each["content"] for each in _showing(as_messages(content))):
+        if file_has_column and any(WRITTEN_MARK in each["content"] for each in _showing(as_messages(content))):
             return f"the row has {WRITTEN_MARK} mark(s), but 0 images"
         return None
 
@@ -99,8 +98,8 @@ def _holds_images(value: Any, prompt: Mapping[str, Any], has_parts: bool, folder
 
 
 def _is_blank(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(item is None for item in value)
+    if isinstance(value, list | tuple | dict):  # Arrow may give a missing image as {bytes: null, path: null}
+        return all(item is None for item in (value.values() if isinstance(value, dict) else value))
     return value is None or is_nan(value) or (isinstance(value, str) and value.strip() in ("", "[]"))
 
 
@@ -115,7 +114,8 @@ def _messages_with_images(value: Any) -> list[Any] | None:
             message = {fold(str(key)): each for key, each in message.items() if each is not None and not is_nan(each)}
             content = message.get("content", "")
             parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-            parts = [*({"image": each} for each in message.pop("images", ())), *parts]  # as Ollama has them
+            parts = [*({"image": each} for each in _beside_content(message)), *parts]
+            message = {key: each for key, each in message.items() if key not in _USUAL_COLUMNS}
             message["content"] = [{"image": p} if is_image_part(p) and not isinstance(p, dict) else p for p in parts]
         copies.append(message)
     return copies
@@ -124,8 +124,14 @@ def _messages_with_images(value: Any) -> list[Any] | None:
 def _has_images(message: Any) -> bool:
     if not isinstance(message, dict):
         return False
-    content, beside = message.get("content"), message.get("images")
-    return bool(isinstance(beside, list) and beside) or (isinstance(content, list) and any(map(is_image_part, content)))
+    content = message.get("content")
+    return bool(_beside_content(message)) or (isinstance(content, list) and any(map(is_image_part, content)))
+
+
+def _beside_content(message: Message) -> list[Any]:
+    """The images that a message has under a key of their own, as in Ollama's."""
+    given = [value for value in map(message.get, _USUAL_COLUMNS) if isinstance(value, list) or may_be_media(value)]
+    return [each for value in given for each in (value if isinstance(value, list) else [value])]
 
 
 def _image_parts(messages: list[Any]) -> Iterator[dict[str, Any]]:

@@ -102,6 +102,7 @@ FORMS = {
     "parts in a table": ("csv", {"prompt": json.dumps(around(lambda x: {"type": "image", "url": named(x)}))}, BETWEEN),
     "base64": ("jsonl", {"prompt": QUESTION, "images": [encoded(A), f"data:image/png;base64,{encoded(B)}"]}, FIRST),
     "Ollama": ("jsonl", {"prompt": asking(QUESTION, images=[encoded(A), encoded(B)])}, FIRST),
+    "beside the content": ("jsonl", {"prompt": asking("What?", image=named(A))}, [user(A, "What?")]),
     "Qwen": ("jsonl", {"prompt": asking([{"image": named(A)}, {"image": named(B)}, {"text": QUESTION}])}, FIRST),
     "OpenAI": (
         "jsonl",
@@ -149,6 +150,24 @@ def test_a_file_needs_no_suffix(folder):
     assert load(folder, "jsonl", [{"prompt": "What?", "image": "0001"}]).train[0].images[0].size == (40, 24)
 
 
+@pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("RGB", "BMP"), ("RGB", "TIFF"), ("I;16B", "TIFF")])
+def test_base64_of_a_rarer_format_is_an_image_too(folder, mode, kind):
+    PIL.Image.new(mode, (9, 7)).save(file := io.BytesIO(), kind)
+    (prompt,) = load(folder, "jsonl", [{"prompt": "What?", "image": encoded(file.getvalue())}]).train
+    assert [each.read() for each in prompt.images] == [file.getvalue()]
+
+
+def test_a_row_whose_image_has_only_null_fields_is_text(folder):
+    rows = [{"prompt": "What?", "image": {"bytes": data, "path": None}} for data in (A, None)]
+    assert [len(prompt.images) for prompt in load(folder, "parquet", rows).train] == [1, 0]
+
+
+def test_a_mark_is_text_in_a_file_without_the_image_column(folder):
+    rows = {"prompt": "What?", "image": named(A)}, {"prompt": "What is SVG's <image>?"}
+    paths = [write_jsonl(folder / f"{number}.jsonl", [row]) for number, row in enumerate(rows)]
+    assert load_data(DataConfig(train=paths), 0).train[1].content == rows[1]["prompt"]
+
+
 def test_an_unseen_column_is_not_shown(folder):
     (prompt,) = load(folder, "jsonl", [{"prompt": "<image>", "image": named(A)}], unseen_columns=("Image",)).train
     assert (prompt.content, prompt.images, prompt.columns["image"]) == ("<image>", (), named(A))
@@ -159,6 +178,7 @@ def test_an_unseen_column_is_not_shown(folder):
     [
         ({"prompt": MARKED, "images": [named(A)]}, r"2 <image> mark\(s\), but 1 image"),
         ({"prompt": "<image>", "images": [named(A)] * 2}, r"1 <image> mark\(s\), but 2 image"),
+        ({"prompt": "<image>"}, r"<image> mark\(s\), but 0 images"),
         ({"prompt": "<image>", "images": []}, r"<image> mark\(s\), but 0 images"),
         ({"prompt": around(lambda _: {"type": "image"}), "image": named(A)}, r"2 image part\(s\) .* but 1 image"),
         ({"prompt": "What?", "image": "pictures/c.png"}, "there is no image file .*data/pictures/c.png"),

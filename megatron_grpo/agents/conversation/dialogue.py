@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import NamedTuple
@@ -27,6 +27,7 @@ from megatron_grpo.chat.template import NO_VISION, REASONING_FIELDS
 from megatron_grpo.chat.tools import Tool
 from megatron_grpo.engines.loop import together
 from megatron_grpo.errors import InputError
+from megatron_grpo.images import Image
 from megatron_grpo.records import AgentCounts, Attempt, Completion, FinishReason, Message, Request, Sample
 
 
@@ -106,7 +107,7 @@ class Dialogue:
 
         An agent's result names `role` and `reply_id` to reward this call.
         """
-        await self.add_images(messages)
+        await self.add_images(images_in(messages))
         await self._wait_for_turns(samples)
         earlier_refusal, speaker = self.ran_out, self._speaker(role)
         conversation, keys = self._encode(speaker, messages, tools)
@@ -142,10 +143,10 @@ class Dialogue:
             self.ran_out = None
         return turns
 
-    async def add_images(self, messages: Sequence[Message]) -> None:
-        """Put their new images in the album. Other episodes go on while these are decoded."""
+    async def add_images(self, images: Iterable[Image]) -> None:
+        """Put the new ones in the album. Other episodes go on while these are decoded."""
         codec = self.chat.codec
-        for image in images_in(messages):
+        for image in images:
             if image not in self.album:
                 if not codec.sees_images:
                     raise ConversationError(NO_VISION)

@@ -14,6 +14,7 @@ from megatron_grpo.agents.endpoint.api import Api, Json
 from megatron_grpo.agents.endpoint.request import ChatRequest
 from megatron_grpo.agents.limits import LimitError
 from megatron_grpo.agents.processes.host import AgentError
+from megatron_grpo.chat.image_parts import images_in
 from megatron_grpo.records import Message
 
 _SPARE_ATTEMPTS = 8  # beyond the calls that may be running at once
@@ -74,7 +75,7 @@ class Caller:
     async def count_tokens(self, request: ChatRequest) -> int:
         """With every reply tokenized anew, and at no cost in turns."""
         chat = self.dialogue.chat
-        await self.dialogue.add_images(request.conversation)
+        await self.dialogue.add_images(images_in(request.conversation))
         try:
             context = Context(chat.history, chat.max_tokens, self.dialogue.album)
             return len(context.encode([*fit_roles(self._messages(request), chat.history)], request.tools))

@@ -23,7 +23,7 @@ def to_content(value: Any) -> Message:
         for image in content[IMAGES]:
             decoded_size(image)
         return content | {"content": hide_secrets(content["content"])}
-    if any(map(is_picture, value.values() if isinstance(value, Mapping) else parts)):
+    if _holds_picture(value):
         raise ValueError("return an image alone, or in a list with only texts and other images")
     if isinstance(value, list) and value and all(map(_is_text, value)):
         value = read_parts(value)["content"]
@@ -42,11 +42,19 @@ def _is_file(value: Any) -> bool:
     return isinstance(value, bytes) and value.startswith(MAGIC)
 
 
+def _holds_picture(value: Any, depth: int = 4) -> bool:
+    """As text, it would show the model only its address in memory. The depth is bounded, as a list may hold itself."""
+    if depth and isinstance(value, Mapping | list | tuple):
+        items = value.values() if isinstance(value, Mapping) else value
+        return any(_holds_picture(item, depth - 1) for item in items)
+    return is_picture(value)
+
+
 def _is_image(part: Any) -> bool:
     """A search's hit of the type `image`, with its title, is a result like any other. So is a container's name."""
     if not isinstance(part, dict):
         return is_picture(part)
-    is_given = "type" in part or not isinstance(part.get("image"), str)
+    is_given = "type" in part or is_picture(part.get("image")) or isinstance(part.get("image"), bytes)
     return is_image_part(part) and is_given and part.keys() <= _IMAGE_FIELDS
 
 

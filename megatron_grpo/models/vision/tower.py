@@ -115,17 +115,15 @@ class Tower:
             return self._module
 
     def _load(self) -> Any:
-        module, names = (
-            empty_tower(self.source.folder, _vision_of(self.source), self._dtype),
-            stored_names(self.source),
-        )
-        stored = module.state_dict()
+        # While transformers builds it, that dtype is torch's default in every thread, also in one that is training.
+        module = empty_tower(self.source.folder, _vision_of(self.source), torch.float32)
+        names, stored = stored_names(self.source), module.state_dict()
         _require_tensors(self.source, stored)
         for part in module.modules():  # buffers that follow from the config, such as rope's frequencies
             if list(part.buffers(recurse=False)):
                 part.to_empty(device=self._device, recurse=False)
         module.initialize_weights()
-        tensors = {name: self._read(names[name]).to(self._device, like.dtype) for name, like in stored.items()}
+        tensors = {name: self._read(names[name]).to(self._device, self._dtype) for name in stored}
         module.load_state_dict(tensors, assign=True)
         torch.backends.cudnn.allow_tf32 = False  # or the patches of a float32 run would be embedded with 10 bits
         return module.eval().requires_grad_(False)

@@ -128,10 +128,11 @@ def test_a_tool_returns_an_image_as_data_and_a_reward_gets_the_pictures(models, 
             assert trained(attempt) == script.sampled
         prompt = stage.codec.with_read_images(stage.task.data.train[0])
         assert stage.loop.run(score_episodes(stage.task, prompt, [[attempt]], 0))[0].reward == 16_16_24
-        for form, words in {"url": "nothing is fetched", "damaged": "damaged", "hits": "A hit"}.items():
+        errors = {"url": "nothing is fetched", "damaged": "damaged", "narrow": "1 x 300", "nested": "an image alone"}
+        for form, words in (errors | {"hits": "A hit", "container": "sha256:0f"}).items():
             attempt, script = stage.play(call("look", json.dumps({"form": form})), "Done.")
             assert words in script.seen()
-            assert (widths(attempt.rows[0].images), attempt.counts.tool_failures) == ([16, 32], form != "hits")
+            assert (widths(attempt.rows[0].images), attempt.counts.tool_failures) == ([16, 32], form in errors)
 
 
 def test_an_environment_that_reads_text_gets_and_gives_images(models, tmp_path):

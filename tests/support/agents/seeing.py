@@ -32,6 +32,9 @@ def look(form: str) -> object:
         "mcp": ["Here:", {"type": "image", "data": data, "mimeType": "image/png"}],
         "url": [{"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}],
         "damaged": file_of(24)[:60],
+        "narrow": picture(1, 300),
+        "nested": {"result": {"crop": picture(24)}},
+        "container": {"image": {"id": "sha256:0f"}},
         "hits": [{"type": "image", "url": "https://example.invalid/a.png", "title": "A hit"}],
     }[form]
 
