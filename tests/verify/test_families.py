@@ -47,6 +47,20 @@ def test_each_family_passes(tmp_path, tiny_model, dtype):
         assert len(re.findall(r"  ok\b", table)) >= 6
 
 
+@pytest.mark.sweep
+def test_a_gemma_4_that_has_only_its_audio_tower(tmp_path, tiny_model):
+    audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    folder = hub_folders.rewritten(
+        tiny_model("gemma4"),
+        tmp_path / "model",
+        lambda tensors: {name: tensor for name, tensor in tensors.items() if "vision" not in name},
+        vision_config=None,
+        audio_config=audio,
+    )
+    ((code, table),) = run_ranks(1, verify_each, [case(tmp_path, folder, {}, flags=["--full"])])[0]
+    assert code == 0, table
+
+
 def test_a_fault_in_each_kind_of_layer_is_caught(tmp_path, tiny_model):
     cases = [
         case(

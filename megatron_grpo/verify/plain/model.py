@@ -94,7 +94,7 @@ class PlainModel:
         self._text = network.get_decoder()
         self._trunk = next(f"{name}." for name, module in network.named_modules() if module is self._text)
         self._layers, self._tower_names = self._text.layers, stored_names(source) if processor else {}
-        for name, part in list(network.model.named_children()) if vision else ():
+        for name, part in list(network.model.named_children()) if network.model is not self._text else ():
             if part is not self._text and not (vision and processor and name in vision.parts):
                 setattr(network.model, name, None)
             elif part is not self._text:
@@ -209,7 +209,7 @@ class PlainModel:
     def _embed(self, trace: Trace) -> list[torch.Tensor]:
         """The first layer's input, and what a tower adds to those of the next layers."""
         vision = self._model.vision
-        inputs = self._vision_inputs(trace) if vision else {"input_ids": trace.ids[None]}
+        inputs = {"input_ids": trace.ids[None]} if self._ends.model is self._text else self._vision_inputs(trace)
         self._ends.model(**{name: each.to(self._device) for name, each in inputs.items()}, use_cache=False)
         depth = vision.depth if vision and trace.images else 1
         return [stand_in.hidden_states[0] for stand_in in self._text.layers[:depth]]

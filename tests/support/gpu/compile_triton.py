@@ -84,6 +84,8 @@ def call_layers(dtype, tokens, heads=32, hidden=2048, width=768, experts=128):
         )
         backward(*triton_heads.rotate_heads(*arguments))
         triton_heads.rotate_heads(*arguments, CacheDestination(empty(9, 8, dim), empty(tokens, dtype=torch.int64)))
+    queries = empty(tokens, 8, 512).requires_grad_()  # of a layer that borrows its keys
+    backward(triton_heads.rotate_heads(queries, 0, *arguments[2:])[0])
     lanes, rates = empty(tokens, dtype=torch.int64), empty(tokens, 32, dtype=torch.float32)
     backward(triton_delta.convolve(empty(tokens, 16, 512).requires_grad_(), empty(16, 512, 4), lanes.expand(4, -1)))
     step = Tokens(empty(tokens, 16, 128), empty(tokens, 16, 128), empty(tokens, 32, 128), rates, rates)
