@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import httpx
@@ -13,8 +14,11 @@ import openai
 from openenv.core.generic_client import GenericEnvClient
 
 from megatron_grpo.agents.limits import UnfinishedError, blame_policy
+from megatron_grpo.chat.image_parts import is_encoded
 from megatron_grpo.environments.results import as_metrics
 from megatron_grpo.records import Message
+
+Content = str | list[Message]  # a list of parts, if it has images
 
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")  # the classes for which a server takes MCP's actions
 _REJECTIONS = ("(code: VALIDATION_ERROR)", "(code: EXECUTION_ERROR)")  # the client's errors have only their text
@@ -32,6 +36,7 @@ def play(
     reset: dict[str, Any] | None = None,
     fields: list[str] | None = None,
     headers: dict[str, str] | None = None,
+    show_images: bool = False,
 ) -> dict[str, Any]:
     """`reset` has arguments for the server's `reset`, and `fields` are those of an observation that the model sees."""
     try:
@@ -46,7 +51,7 @@ def play(
         openai.OpenAI(base_url=base_url, api_key=api_key, timeout=None) as client,
     ):
         messages = [] if task_seed is not None else [_from_user(prompt)] if isinstance(prompt, str) else prompt
-        episode = _Episode(client, model, session, fields, list(messages))
+        episode = _Episode(client, model, session, fields, show_images, list(messages))
         try:
             if schema.get("title") in _MCP_ACTIONS:
                 episode.call_tools(first)
@@ -95,6 +100,7 @@ class _Episode:
     model: str
     session: Any
     fields: list[str] | None
+    shows_images: bool
     messages: list[Any]
     rewards: dict[str, float] = field(default_factory=dict)  # by the id of a reply
     metadata: dict[str, Any] = field(default_factory=dict)  # the latest value under each name
@@ -107,7 +113,7 @@ class _Episode:
         only = properties[names[0]] if len(names) == 1 else {}
         text_field = names[0] if only.get("type") == "string" and "enum" not in only else None  # choices must be shown
         shown = json.dumps(schema | {"properties": properties}, ensure_ascii=False)
-        self._begin(self._text(first), "" if text_field else f"Reply with one action, as JSON of this schema: {shown}")
+        self._begin(self._shown(first), "" if text_field else f"Reply with one action, as JSON of this schema: {shown}")
         while not self.is_done:
             reply = self.client.chat.completions.create(model=self.model, messages=self.messages)
             (choice,) = reply.choices
@@ -133,7 +139,7 @@ class _Episode:
             }
             for tool in listed["tools"]
         ]
-        self._begin(self._text(first))
+        self._begin(self._shown(first))
         while True:
             reply = self.client.chat.completions.create(model=self.model, messages=self.messages, tools=tools)
             self.messages.append(reply.choices[0].message)
@@ -148,16 +154,13 @@ class _Episode:
                     return
                 self.messages.append({"role": "tool", "tool_call_id": call.id, "content": answer})
 
-    def _begin(self, *texts: str) -> None:
-        """The texts join the prompt's last message, as some templates refuse two of a user's in a row."""
-        content = self.messages.pop()["content"] if self.messages and self.messages[-1]["role"] == "user" else ""
-        if isinstance(content, list):  # it has images
-            content = content + [{"type": "text", "text": f"\n\n{text}"} for text in texts if text]
-        else:
-            content = "\n\n".join(filter(None, [content, *texts]))
-        self.messages.append({"role": "user", "content": content})
+    def _begin(self, *contents: Content) -> None:
+        """They join the prompt's last message, as some templates refuse two of a user's in a row."""
+        if self.messages and self.messages[-1]["role"] == "user":
+            contents = self.messages.pop()["content"], *contents
+        self.messages.append(_from_user(_joined(list(filter(None, contents)), "\n\n")))
 
-    def _step(self, action: dict[str, Any], reply_id: str) -> str:
+    def _step(self, action: dict[str, Any], reply_id: str) -> Content:
         """What the model is told of its action."""
         try:
             result = self.session.step(action)
@@ -170,16 +173,16 @@ class _Episode:
         self.is_done = result.done
         self.metadata |= result.metadata or result.observation.get("metadata") or {}
         if not result.observation.keys() >= {"tool_name", "result", "error"}:
-            return self._text(result.observation)
+            return self._shown(result.observation)
         if failure := result.observation["error"]:
             return self._reject(failure["message"])
-        return _tool_text(result.observation["result"])
+        return self._tool_result(result.observation["result"])
 
     def _reject(self, cause: str) -> str:
         self.rejected += 1
         return f"Error: {cause:.2000}"
 
-    def _text(self, observation: dict[str, Any]) -> str:
+    def _shown(self, observation: dict[str, Any]) -> Content:
         """`metadata` may give the answer away, so it is shown only where it is all that there is."""
         shown = {name: value for name, value in observation.items() if name != "metadata"}
         shown = shown or observation.get("metadata") or {}
@@ -187,14 +190,38 @@ class _Episode:
             if missing := set(self.fields) - observation.keys():
                 raise ValueError(f"fields: an observation has {', '.join(observation)}, but no {', '.join(missing)}")
             shown = {name: observation[name] for name in self.fields}
-        values = list(shown.values())
-        return (
-            "".join(values) if all(isinstance(value, str) for value in values) and len(values) < 2 else _as_text(shown)
-        )
+        images = {name: _image(value) for name, value in shown.items() if self.shows_images and is_encoded(value)}
+        shown = {name: value for name, value in shown.items() if name not in images}
+        is_plain = len(shown) < 2 and all(isinstance(value, str) for value in shown.values())
+        return _joined([*images.values(), "".join(shown.values()) if is_plain else _as_text(shown)], "")
+
+    def _tool_result(self, result: Any) -> Content:
+        if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
+            return _as_text(result)
+        contents = [
+            _image(part["data"])
+            if self.shows_images and part.get("type") == "image"
+            else part.get("text", f"[{part.get('type')}]")
+            for part in result["content"]
+        ]
+        return _joined(contents, "\n")
 
 
-def _from_user(text: str) -> Message:
-    return {"role": "user", "content": text}
+def _from_user(content: Content) -> Message:
+    return {"role": "user", "content": content}
+
+
+def _image(encoded: str) -> Content:
+    url = encoded if encoded.startswith("data:") else f"data:image/*;base64,{encoded}"
+    return [{"type": "image_url", "image_url": {"url": url}}]
+
+
+def _joined(contents: list[Content], separator: str) -> Content:
+    pieces = [piece for content in contents for piece in (separator, content)][1:]
+    if all(isinstance(piece, str) for piece in pieces):
+        return "".join(map(str, pieces))
+    parts = ([{"type": "text", "text": piece}] if isinstance(piece, str) else piece for piece in pieces)
+    return list(chain.from_iterable(parts))
 
 
 def _json_object_in(text: str) -> dict[str, Any] | None:
@@ -202,12 +229,6 @@ def _json_object_in(text: str) -> dict[str, Any] | None:
         return dict(json.JSONDecoder().raw_decode(text, text.index("{"))[0])
     except (ValueError, RecursionError):
         return None
-
-
-def _tool_text(result: Any) -> str:
-    if isinstance(result, dict) and isinstance(result.get("content"), list):
-        return "\n".join(part.get("text", f"[{part.get('type')}]") for part in result["content"])
-    return _as_text(result)
 
 
 def _as_text(value: Any) -> str:

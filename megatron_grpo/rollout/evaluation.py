@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import AgentCounts, EpisodeHeader, Group, Sampling, Score
 from megatron_grpo.rollout.demonstrations import IMAGE_ROWS_AT_ONCE, measure_loss
 from megatron_grpo.rollout.groups import Draw, GroupRunner
+from megatron_grpo.rollout.kept_groups import KeptGroups, MeasureGroups
 from megatron_grpo.rollout.summary import (
     by_attempt,
     cost_keys,
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Metrics of the leaders' groups, which were sampled at that temperature. Collective.
-MeasureGroups = Callable[[Sequence[Group], float], Mapping[str, float | None]]
 SaveGroup = Callable[[int, Group], None]  # on a leader, with the prompt's place in its set
 
 _EPISODES_AT_ONCE = 65_536  # on a leader; each that waits takes some memory
@@ -62,7 +62,7 @@ class Evaluator:
     runner: GroupRunner | None
     step: int
     saving: Callable[[str], AbstractContextManager[SaveGroup]]  # entered with each set's name
-    measure: MeasureGroups | None = None
+    measure_at: Callable[[float], MeasureGroups] | None = None  # a teacher's, for a set's temperature
     policy: Callable[[], "Network"] | None = None  # for the loss of SFT
     must_stop: Callable[[], bool] = lambda: False
 
@@ -84,7 +84,8 @@ class Evaluator:
         for name, (conditions, has_loss) in facts.items():
             loss = self._loss(name) if has_loss else {}
             serving = None if name in loss_only else self.serving
-            sampled = self._sample(serving, name) if serving and loss is not None else {}
+            with closing(KeptGroups()) as kept:
+                sampled = self._sample(serving, name, kept) if serving and loss is not None else {}
             if loss is None or sampled is None:
                 return None
             results.append({"step": self.step, "set": name, **loss, **sampled, "conditions": conditions})
@@ -95,11 +96,11 @@ class Evaluator:
         with self.ranks.monitor.phase("eval"):
             return measure_loss(self.policy(), self.config, self.task, name, self.must_stop)
 
-    def _sample(self, serving: Serving, name: str) -> dict[str, Any] | None:
+    def _sample(self, serving: Serving, name: str, kept: KeptGroups) -> dict[str, Any] | None:
         config, ranks, step, must_stop = self.config, self.ranks, self.step, self.must_stop
         if ranks.max(must_stop()):  # before the sync, as a preemption may have ended the servers
             return None
-        settings, headers, kept, groups = config.eval_of(name), [], [], None
+        settings, headers, groups = config.eval_of(name), [], None
         with (
             serving.sampling_at(step, must_stop),
             ranks.monitor.phase("eval"),
@@ -110,8 +111,8 @@ class Evaluator:
                 for number, group in finished:
                     save(number, group)
                     headers.append([episode.header() for episode in group])
-                    if self.measure:
-                        kept.append(group)
+                    if self.measure_at:
+                        kept.add(group)
             groups = [group for share in ranks.from_leaders(headers) for group in share]
         if groups is None:
             return None
@@ -120,7 +121,8 @@ class Evaluator:
             for subject, cause in first_failures(episodes).items():
                 logger.warning("evaluating %s: %s failed: %s", name, subject, cause)
         with ranks.monitor.phase("eval"):  # only now, as the models beside a colocated server were off their device
-            measured = self.measure(kept, settings.temperature) if self.measure else {}
+            at = self.measure_at
+            measured = kept.measure(at(settings.temperature), IMAGE_ROWS_AT_ONCE, ranks) if at else {}
         pass_on = config.eval.pass_on or _only_reward(config, episodes)
         judged = _judged_by(pass_on, config, [[roles[0] for roles in by_attempt(group)] for group in groups])
         return {

@@ -27,12 +27,12 @@ from megatron_grpo.outputs.rollout_files import saving_completions
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.parallel.world import World
-from megatron_grpo.records import Group
 from megatron_grpo.rollout.evaluation import Evaluator
+from megatron_grpo.rollout.kept_groups import MeasureGroups
 from megatron_grpo.rollout.task import open_task, run_length
 from megatron_grpo.session.assembly import Assembly
 from megatron_grpo.session.inputs import sized_by_epochs
-from megatron_grpo.session.models import check_contexts, open_frozen, open_policy
+from megatron_grpo.session.models import check_contexts, check_towers, open_frozen, open_policy
 from megatron_grpo.session.resume.identity import read_history
 from megatron_grpo.session.scorable import find_unscorable, with_loss_only_sets
 from megatron_grpo.sync.buckets import Bucket, Form
@@ -77,6 +77,7 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
         if ranks.is_first and (problem := next(find_unscorable(config, task, with_training=False), None)):
             raise InputError(problem)
         check_contexts(frozen, task.max_tokens)
+        check_towers(frozen, task, config)
         if config.train.steps is None:
             task.scorer.length = run_length(sized_by_epochs(config, len(task.data.train), 0), task.data)
         is_unchecked = checkpoint is not None and config.data.eval_split and PROMPTS not in manifest.files
@@ -92,15 +93,16 @@ def evaluate_without_trainer(given: Config, world: World, checkpoint: str | None
             else InCheckpoint(source.folder, source.architecture, checkpoint=path)
         )
 
-        def measure(groups: Sequence[Group], temperature: float) -> dict[str, float | None]:
-            return Teacher(config, load(frozen[TEACHER]) if load else None).evaluate(groups, temperature, ranks)
+        def measure_at(temperature: float) -> MeasureGroups:
+            teacher = Teacher(config, load(frozen[TEACHER]) if load else None)
+            return partial(teacher.evaluate, temperature=temperature, ranks=ranks)
 
         made = _make_folder(config, ranks)
         folder, most_groups = RunFolder(made or config.output_dir), config.logging.eval_groups if made else 0
         saving = partial(saving_completions, folder, ranks, most_groups, step)
         policy = partial(load, trained) if load else None
         evaluator = Evaluator(
-            config, ranks, task, serving, runner, step, saving, measure if config.teacher.is_on else None, policy
+            config, ranks, task, serving, runner, step, saving, measure_at if config.teacher.is_on else None, policy
         )
         results = evaluator.run() or []
     if made and ranks.is_first:

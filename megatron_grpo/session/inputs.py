@@ -24,7 +24,7 @@ from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.rollout.replay import RecordedStep, index_replay
 from megatron_grpo.rollout.task import Task, open_task, run_length
-from megatron_grpo.session.models import check_contexts, check_settings, open_frozen, open_policy
+from megatron_grpo.session.models import check_contexts, check_settings, check_towers, open_frozen, open_policy
 from megatron_grpo.session.resume.changes import code_sources
 from megatron_grpo.session.resume.identity import read_history, stage_identity
 from megatron_grpo.session.scorable import with_loss_only_sets
@@ -103,6 +103,7 @@ def _check_inputs(config: Config, ranks: Ranks | None, stack: ExitStack, began: 
         task = stack.enter_context(open_task(config, source, ranks, began, history))
         task = with_loss_only_sets(config, task, is_first)
         check_contexts(frozen, task.max_tokens)
+        check_towers(frozen, task, config)
         if is_first:
             check_best_metric(config, task.data.eval, task.loss_only_sets)
     found = (stage_identity(config), len(task.data.train) if task else 0) if is_first else ({}, 0)

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from megatron_grpo.chat.image_files import size_of
+from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.chat.vocabulary import compare_turn_ends, require_same_vocabulary
 from megatron_grpo.config import Config
 from megatron_grpo.credit.teacher import TEACHER
@@ -23,6 +25,7 @@ from megatron_grpo.models.storage.lineage import is_merged_into, other_base
 from megatron_grpo.models.vision.tower import with_served_tower, with_trained_tower
 from megatron_grpo.outputs.ledger import Ledger
 from megatron_grpo.parallel.ranks import Ranks
+from megatron_grpo.rollout.task import Task
 from megatron_grpo.session.adapter_tokenizer import with_adapters_tokenizer
 from megatron_grpo.usercode.importing import require_keywords
 
@@ -109,6 +112,25 @@ def check_contexts(frozen: Mapping[str, ModelSource], max_tokens: int) -> None:
             raise InputError(
                 f"{role}.path: the {role}'s context is {context} tokens, and a row may have {max_tokens}; lower "
                 "data.max_prompt_tokens or rollout.max_new_tokens or, with an agent, agent.max_context_tokens"
+            )
+
+
+def check_towers(frozen: Mapping[str, ModelSource], task: Task, config: Config) -> None:
+    """Each model gets the policy's ids, and so must fill the same placeholders."""
+    if not (frozen and task.data.has_images):
+        return
+    sets = (task.data.train, *task.data.eval.values())
+    prompt = next(prompt for prompts in sets for prompt in prompts if prompt.images)
+    size = size_of(prompt.images[0])
+    own = task.codec.image_processor.expansion(size)
+    for role, source in frozen.items():
+        if not source.architecture.vision:
+            raise InputError(f"{role}.path: {prompt.origin} has an image, but the {role} has no vision tower")
+        other = ImageProcessor(source.description, config.data.processor_kwargs).expansion(size)
+        if (sum(other.runs), other.grid) != (sum(own.runs), own.grid):
+            raise InputError(
+                f"{role}.path: the {role}'s processor lays out the image of {prompt.origin} in {sum(other.runs)} "
+                f"placeholders, and the policy's in {sum(own.runs)}; both must cut images alike"
             )
 
 

@@ -33,6 +33,7 @@ from megatron_grpo.parallel.world import World
 from megatron_grpo.rollout.demonstrations import Demonstrations
 from megatron_grpo.rollout.evaluation import Evaluator
 from megatron_grpo.rollout.groups import GroupRunner
+from megatron_grpo.rollout.kept_groups import MeasureGroups
 from megatron_grpo.rollout.live import LiveRollouts
 from megatron_grpo.rollout.replay import Replay
 from megatron_grpo.rollout.source import RolloutSource
@@ -104,6 +105,10 @@ class Session:
                 self.rollouts.wait_for_pending()
             config = self.learner.config  # with the fitted token budget
             teacher = Teacher(config, self.learner.frozen.get(TEACHER))
+
+            def measure_at(temperature: float) -> MeasureGroups:
+                return partial(teacher.evaluate, temperature=temperature, ranks=self.ranks)
+
             # A launch always gets past its first evaluation, and the last step is saved already.
             heeds_budget = self.start < step < config.train.steps
             results = Evaluator(
@@ -114,7 +119,7 @@ class Session:
                 self.runner,
                 step,
                 saving=partial(saving_completions, self.folder, self.ranks, config.logging.eval_groups, step),
-                measure=partial(teacher.evaluate, ranks=self.ranks) if config.teacher.is_on else None,
+                measure_at=measure_at if config.teacher.is_on else None,
                 policy=lambda: self.learner.policy,
                 must_stop=partial(self.stops.must_leave_evaluation, heeds_budget),
             ).run()

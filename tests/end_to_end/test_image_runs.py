@@ -14,6 +14,7 @@ import pytest
 import megatron_grpo
 from megatron_grpo import images
 from megatron_grpo.cli.main import main
+from megatron_grpo.credit.teacher import Teacher
 from megatron_grpo.errors import InputError
 from megatron_grpo.report import render_report
 from megatron_grpo.rollout import evaluation
@@ -144,22 +145,48 @@ def test_check_shows_and_decodes_the_images(configure, tmp_path, capsys):
     assert "rows.jsonl:2: image 1 (cut.png): the image is damaged" in capsys.readouterr().err
 
 
-def test_an_evaluation_holds_the_images_of_a_few_rows_at_a_time(configure, tmp_path, monkeypatch):
-    alive, start = [], GroupRunner.start
+def test_an_evaluation_holds_the_images_of_a_few_rows_at_a_time(configure, tiny_vision_model, tmp_path, monkeypatch):
+    alive = []
 
-    def counting(*arguments):
-        alive.append(len(images._ALIVE))
-        return start(*arguments)
+    def counting(method):
+        def counted(*arguments, **named):
+            alive.append(len(images._ALIVE))
+            return method(*arguments, **named)
+
+        return counted
 
     rows = [{"prompt": "?", "image": base64.b64encode(png((16, 16), seed)).decode()} for seed in range(16)]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Text."}, *rows])
+    sections = {"data": {"eval": rows}, "teacher": {"path": tiny_vision_model("qwen3_vl", seed=1)}}
+    config = configure(tmp_path / "run", rollout={"prompts_per_step": 1, "lag": 0}, train={"steps": 1}, **sections)
+    (at_once,) = megatron_grpo.evaluate(merged(config, {"output_dir": str(tmp_path / "whole")}))
     monkeypatch.setattr(images, "_ALIVE", weakref.WeakValueDictionary())
     monkeypatch.setattr(evaluation, "IMAGE_ROWS_AT_ONCE", 2)
     monkeypatch.setattr("megatron_grpo.models.vision.tower._RECENT_BYTES", 0)
-    monkeypatch.setattr(GroupRunner, "start", counting)
-    data, rollout = {"eval": write_jsonl(tmp_path / "rows.jsonl", rows)}, {"prompts_per_step": 1, "lag": 0}
-    megatron_grpo.train(configure(tmp_path / "run", data=data, rollout=rollout, train={"steps": 1}))
-    assert len(alive) == 8 + 1 + 8
+    monkeypatch.setattr(GroupRunner, "start", counting(GroupRunner.start))
+    monkeypatch.setattr(Teacher, "evaluate", counting(Teacher.evaluate))
+    megatron_grpo.train(config)
+    assert len(alive) == 2 * (9 + 9) + 1
     assert max(alive) <= 4
+    assert read_jsonl(tmp_path / "run" / "eval.jsonl")[0]["teacher_kl"] == pytest.approx(
+        at_once["teacher_kl"], rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("blind", "words"), [(True, "has no vision tower"), (False, "in 16 placeholders, and .* in 4")]
+)
+def test_check_refuses_a_teacher_that_cannot_take_the_images(configure, tiny_model, tmp_path, capsys, blind, words):
+    config = configure(tmp_path / "run")
+    teacher = shutil.copytree(config["model"]["path"], tmp_path / "teacher")
+    if blind:
+        for name in ("config.json", "model.safetensors"):
+            shutil.copy(Path(tiny_model(vocab_size=265)) / name, teacher)
+    else:
+        stored = json.loads((path := teacher / "preprocessor_config.json").read_text())
+        path.write_text(json.dumps(stored | {"size": {"shortest_edge": 1024, "longest_edge": 2048}}))
+    assert main(["check", write_config(merged(config, {"teacher": {"path": str(teacher)}}))]) != 0
+    assert re.search(f"teacher.path: .*train.jsonl:1 .*{words}", capsys.readouterr().err)
 
 
 def test_sft_on_two_leaders_learns_and_its_replay_agrees(configure, tmp_path):

@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 import megatron_grpo
+from megatron_grpo.chat.image_files import decode
 from megatron_grpo.records import AGENT
-from tests.support.agents.stage import Script, call, staged, trained
+from tests.support.agents.stage import Script, call, save_seeing_chat_model, staged, trained
 from tests.support.runs import Run
 
 pytestmark = pytest.mark.clients
@@ -102,6 +103,19 @@ def test_mcp_tools_are_the_models_tools(play):
     assert (attempt.failures, call_rewards(attempt), attempt.metrics["rejected_actions"]) == ({}, [0, -1, 1], 1)
     for words in ("Try a code.", "Open the safe.", "<tool_response>\nThe code is 42.\n", "Error: ", "shut"):
         assert words in script.seen()
+
+
+def test_images_are_shown_only_when_asked_for(play, servers, tiny_vision_model, tmp_path):
+    assert "[image]" in play("safe", call("peek"), "Done.")[1].seen()
+    model = {"path": str(save_seeing_chat_model(tmp_path / "seeing", "qwen3_vl", tiny_vision_model))}
+    rows = [{"prompt": "Play.", "url": f"{servers.address}/{name}"} for name in ("screen", "safe")]
+    with staged(tmp_path, {"function": FUNCTION, "function_kwargs": {"show_images": True}}, rows, model=model) as stage:
+        screen, script = stage.play("More.", "Done.", row=0)
+        safe, _ = stage.play(call("peek"), "Done.", row=1)
+    assert (screen.failures, safe.failures) == ({}, {})
+    assert "Play.\n\n<|vision_start|>" in script.seen()
+    assert script.seen().count("<|vision_end|>Look.<|im_end|>") == 2
+    assert [[decode(each.image).width for each in it.rows[-1].images] for it in (screen, safe)] == [[24, 32], [40]]
 
 
 def test_an_episode_that_runs_out_of_turns_keeps_its_rewards(play):

@@ -7,6 +7,8 @@ import string
 from typing import Any
 
 from megatron_grpo.chat.control_tokens import defused
+from megatron_grpo.chat.image_files import is_picture
+from megatron_grpo.chat.image_parts import joined, openai_part, read_parts, with_parts
 from megatron_grpo.config.sections.rewards import JudgeSettings
 from megatron_grpo.records import Message
 from megatron_grpo.rewards.judge.client import JudgeClient
@@ -37,31 +39,42 @@ class Judge:
     async def __call__(self, /, prompts: list[Text], completions: list[Text], **columns: Any) -> list[dict[str, Any]]:
         """Equal completions are judged once, so they get equal scores."""
         row = {name.lower(): values[0] for name, values in columns.items() if isinstance(values, list)}
-        questions = [self._question(row | {"prompt": prompts[0], "completion": each}) for each in completions]
-        distinct = dict(zip(questions, map(_as_text, completions), strict=True))
-        results = dict(zip(distinct, await asyncio.gather(*map(self._judge, distinct, distinct.values())), strict=True))
-        return [results[question] for question in questions]
+        row["prompt"] = prompts[0]
+        names = {name.lower(): name for _, name in self._parts if name and name.lower() != "completion"}
+        shown = {key: _shown(name, row.get(key)) for key, name in names.items()}  # once, as a picture is slow to encode
+        texts = list(map(_as_text, completions))
+        judging = {text: self._judge(self._question(shown, text), text) for text in dict.fromkeys(texts)}
+        results = dict(zip(judging, await asyncio.gather(*judging.values()), strict=True))
+        return [results[text] for text in texts]
 
-    def _question(self, values: dict[str, Any]) -> str:
+    def _question(self, shown: dict[str, Message], completion: str) -> Message:
         """Fill the template in one pass, so that braces in a value are never read as the template's."""
-        pieces = []
+        shown, pieces = shown | {"completion": _shown("completion", completion)}, []
         for text, name in self._parts:
-            pieces.append(text + "{}" if name == "" else text)  # as in \boxed{}
+            pieces.append({"content": text + "{}" if name == "" else text})  # as in \boxed{}
             if name:
-                if (value := values.get(name.lower())) is None:
-                    raise MisuseError(f"the judge's prompt names {{{name}}}, and this row has no value for it")
-                written = _as_text(value)
-                pieces.append(defused(written, dict.fromkeys(_CONTROL_TOKEN.findall(written))))
-        return "".join(pieces)
+                pieces.append(shown[name.lower()])
+        return {"role": "user", **joined(pieces)}
 
-    async def _judge(self, question: str, completion: str) -> dict[str, Any]:
+    async def _judge(self, question: Message, completion: str) -> dict[str, Any]:
         system = [{"role": "system", "content": text} for text in [self._settings.system_prompt] if text]
         reply = None
         try:
-            reply = await self._client.ask([*system, {"role": "user", "content": question}])
+            reply = await self._client.ask([*system, with_parts(question, openai_part)])
             return {"score": self._reader.read(reply, completion), "reply": reply}
         except MisuseError as error:
             return {"score": error, "reply": reply}
+
+
+def _shown(name: str, value: Any) -> Message:
+    """The content that takes the place of `{name}`, with its images."""
+    if value is None:
+        raise MisuseError(f"the judge's prompt names {{{name}}}, and this row has no value for it")
+    pictures = value if isinstance(value, list) else [value]
+    if pictures and all(map(is_picture, pictures)):
+        return read_parts(pictures)
+    written = _as_text(value)
+    return {"content": defused(written, dict.fromkeys(_CONTROL_TOKEN.findall(written)))}
 
 
 def _as_text(value: Any) -> str:

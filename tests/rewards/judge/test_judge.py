@@ -1,24 +1,30 @@
 """The built-in `judge`, against a server on loopback that does what each completion tells it."""
 
+import base64
 import json
 import socket
 import threading
 import time
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from megatron_grpo.chat.image_files import decode
+from megatron_grpo.chat.image_parts import MARK
 from megatron_grpo.config.sections.rewards import JudgeSettings, RewardConfig, ScoringConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.images import Image
 from megatron_grpo.rewards import Scorer
 from megatron_grpo.rewards.judge.client import _asked_pause
 from megatron_grpo.rewards.judge.score import ScoreReader
 from megatron_grpo.rewards.workers.calls import RunContext
 from megatron_grpo.usercode.failures import MisuseError
 from tests.support.rewards.scoring import group, score_groups, start, totals
+from tests.support.tiny_vision import png
 
 KEY = "sk-test-0123456789"
 
@@ -27,6 +33,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         text = body["messages"][-1]["content"]
+        text = text if isinstance(text, str) else text[-1]["text"]
         with server.lock:
             server.requests.append((self.path, self.headers["Authorization"], body, time.monotonic()))
             server.tries[text] += 1
@@ -96,6 +103,19 @@ def test_the_request_has_the_template_filled_once_and_the_key_from_the_environme
     assert body == {"model": "m", "temperature": 0, "seed": 3, "messages": messages}
     assert first == second
     assert (first.reward, first.extras) == (2, {"judge/reply": question})
+
+
+def test_the_image_column_is_sent_as_pictures_where_the_template_names_it(server):
+    files = [png((40, 24), 1), png((17, 30), 2)]
+    images = tuple(map(Image.of, files))
+    given = group(f"{MARK} or {MARK}?", ["Score: 2", "Score: 3"], images=list(images))
+    with start(judge(server, prompt="{prompt} See {images} {completion}")) as scorer:
+        assert totals(scorer, replace(given, prompt=replace(given.prompt, images=images))) == [[2, 3]]
+    for _, _, body, _ in server.requests:
+        opening, *pictures, _ = body["messages"][0]["content"]
+        assert opening == {"type": "text", "text": "<image> or <image>? See "}
+        sent = [Image.of(base64.b64decode(each["image_url"]["url"].partition(",")[2])) for each in pictures]
+        assert list(map(decode, sent)) == list(map(decode, images))
 
 
 def test_a_score_is_read_only_where_the_reply_is_clear(server):

@@ -1,5 +1,6 @@
 """Real OpenEnv servers on loopback: two games of steps, and one with MCP tools."""
 
+import base64
 import random
 import socket
 import threading
@@ -9,9 +10,12 @@ from typing import Literal
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from fastmcp.utilities.types import Image
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+
+from tests.support.agents.seeing import file_of
 
 RESETS, OPEN = [], set()  # the arguments of every reset, and the environments that were reset and not closed
 
@@ -75,6 +79,20 @@ class Echo(Recorded, Environment):
         return Hint(hint=f"[{action.message}]", done=self.steps == 2, reward=reward, metadata={"steps": self.steps})
 
 
+class View(Observation):
+    hint: str = "Look."
+    screenshot: str
+
+
+class Screen(Recorded, Environment):
+    def reset(self, seed=None):
+        return View(screenshot=base64.b64encode(file_of(24)).decode())
+
+    def step(self, action):
+        screenshot = f"data:image/png;base64,{base64.b64encode(file_of(32)).decode()}"
+        return View(screenshot=screenshot, done=action.message == "Done.", reward=1)
+
+
 class Safe(Recorded, MCPEnvironment):
     def __init__(self):
         server = FastMCP("safe")
@@ -88,6 +106,11 @@ class Safe(Recorded, MCPEnvironment):
         def unlock(code: int) -> str:
             """Try a code."""
             return "open" if code == 42 else "shut"
+
+        @server.tool
+        def peek() -> Image:
+            """Look through the keyhole."""
+            return Image(data=file_of(40), format="png")
 
         super().__init__(server)
 
@@ -128,6 +151,7 @@ def serving():
     app.mount("/dropping", dropping_each_connection(create_app(Guessing, Guess, Hint, max_concurrent_envs=4)))
     app.mount("/echo", create_app(Echo, Saying, Hint))
     app.mount("/moves", create_app(Echo, Move, Hint))
+    app.mount("/screen", create_app(Screen, Saying, View))
     app.mount("/safe", create_app(Safe, CallToolAction, CallToolObservation))
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
