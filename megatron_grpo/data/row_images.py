@@ -48,7 +48,13 @@ class RowImages:
             return None
         if len(names) > 1:
             raise ValueError(f"both {names[0]!r} and {names[1]!r} hold images; choose one with data.image_key")
-        stored = {name: self._read_column(row[name], folder) for name in names}
+        try:
+            stored = {name: self._read_column(row[name], folder) for name in names}
+        except ValueError as error:
+            if may_be_media(row[names[0]]):
+                raise
+            # Such as a container's name, beside a prompt that has HTML's <img>.
+            raise ValueError(f"{error}. If {names[0]!r} holds no picture, list it in data.unseen_columns") from None
         given = [image for each in stored.values() for image in (each if isinstance(each, list) else [each])]
         if with_parts:
             parts = [part for messages in with_parts.values() for part in _image_parts(messages)]

@@ -183,7 +183,7 @@ def test_an_unseen_column_is_not_shown(folder):
         ({"prompt": around(lambda _: {"type": "image"}), "image": named(A)}, r"2 image part\(s\) .* but 1 image"),
         ({"prompt": "What?", "image": "pictures/c.png"}, "there is no image file .*data/pictures/c.png"),
         ({"prompt": "What?", "image": "pictures/c"}, "has images in other rows, but here 'pictures/c'"),
-        ({"prompt": "<image>", "image": "pictures"}, "there is no image file"),
+        ({"prompt": "<img>", "image": "pictures"}, r"there is no image file .* data\.unseen_columns"),
         ({"prompt": "<image>", "image": "rows.jsonl"}, "rows.jsonl: the image is damaged"),
         ({"prompt": "What?", "image": "https://example.invalid/a.png"}, "is a URL, and nothing is fetched"),
         ({"prompt": around(lambda _: {"type": "image_url", "image_url": "s3://a/b"})}, "is a URL"),
