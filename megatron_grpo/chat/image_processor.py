@@ -64,7 +64,9 @@ class ImageProcessor:
 
     @property
     def placeholder_id(self) -> int:
-        return int(self._loaded().tokenizer.convert_tokens_to_ids(self.placeholder))
+        if (found := self._loaded().tokenizer.convert_tokens_to_ids(self.placeholder)) is None:
+            raise InputError(f"{self._folder}: the tokenizer lacks the placeholder of images, {self.placeholder}")
+        return int(found)
 
     def check(self) -> None:
         """Refuse missing files, and settings that it cannot follow."""

@@ -25,10 +25,8 @@ def takes_images(config: Config, sources: Sequence[ModelSource]) -> bool:
     """Whether the policy, and each model beside it, could be given the same rows with images."""
     if config.model.vision == "trained":
         return True
-    for source in sources:
-        vision = source.architecture.vision
-        if not vision or vision.placeholder_id >= len(load_tokenizer(source.description)):
-            return False
+    if not all(source.architecture.vision for source in sources):
+        return False
     processors = [ImageProcessor(source.description, config.data.processor_kwargs) for source in sources]
     try:
         return len({tuple(map(each.expansion, _SIZES)) for each in processors}) == 1

@@ -153,7 +153,7 @@ def empty_tower(folder: Path, vision: Vision, dtype: torch.dtype) -> Any:
     from transformers import AutoModel
 
     config = load_config(folder)
-    config.text_config.num_hidden_layers = 0
+    config.text_config.num_hidden_layers = config.text_config.hidden_size_per_layer_input = 0  # Gemma 4 has the second
     with torch.device("meta"):
         module = AutoModel.from_config(config, dtype=dtype)
     for name in {name for name, _ in module.named_children()} - set(vision.parts):

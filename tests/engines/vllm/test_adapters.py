@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_grpo.config.sections.lora import LoraConfig
+from megatron_grpo.config.sections.vllm import VllmConfig
+from megatron_grpo.engines.vllm.launch.command import reason_to_merge
 from megatron_grpo.errors import RunError
 from megatron_grpo.models import open_model
 from megatron_grpo.models.lora.opening import open_adapter
@@ -80,3 +82,9 @@ def test_one_unfit_server_means_merged_weights_for_all(
     sync(engine, weights, 0)
     generate(engine, requests(2))
     assert not any("model" in request for request in fit.requests + unfit.requests)
+
+
+@pytest.mark.parametrize("keys_as_values", [True, False])
+def test_an_adapter_on_keys_that_serve_as_values_is_merged(tiny_model, keys_as_values):
+    model = open_model(tiny_model("gemma4_text", attention_k_eq_v=keys_as_values)).architecture
+    assert bool(reason_to_merge(open_adapter(LoraConfig(rank=2), None, model, 0), VllmConfig())) == keys_as_values

@@ -21,7 +21,7 @@ from megatron_grpo.engines.vllm.plugin.megatron_grpo_vllm import EXTENSION
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.families import BORROWED
-from megatron_grpo.models.layers import DeltaNet
+from megatron_grpo.models.layers import Attention, DeltaNet
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.storage.files import read_json, weight_files
 from megatron_grpo.parallel.environment import users_environment
@@ -229,6 +229,8 @@ def reason_to_merge(adapter: Adapter, settings: VllmConfig) -> str | None:
         return "vllm.merge_lora is set"
     if adapter.model.experts:
         return "the model has experts"
+    if any(isinstance(each.mixer, Attention) and each.mixer.keys_as_values for each in adapter.model.kinds):
+        return "vLLM would adapt the keys, and not the values that this model takes from them"
     return None if _served_rank(adapter) else f"vLLM takes ranks up to {_SERVED_RANKS[-1]}"
 
 
