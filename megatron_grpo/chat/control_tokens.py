@@ -5,7 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 _TAG = re.compile(
-    r"think|thought|reason|answer|solution|final|result|search|tool|function|python|box|\bargs\b|call_id", re.IGNORECASE
+    r"think|thought|reason|answer|solution|final|result|search|tool|function|python|box|\bargs\b|call_id"
+    r"|<\|channel>|<channel\|>",  # Gemma 4 thinks between these
+    re.IGNORECASE,
 )
 _CONTROL = re.compile(
     r"""(?<![a-z])(s|[be]o[dstm]|pad|unk|sep|cls|g?mask|inst|sys|system|user|assistant|turn|im|fim|header)(?![a-z])

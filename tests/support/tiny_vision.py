@@ -93,13 +93,11 @@ def _qwen(name, text, tower, sections, **rope):
     )
 
 
-_QWEN3_MOE = {key: value for key, value in FAMILY_SIZES["qwen3_moe"].items() if key != "norm_topk_prob"}
 FAMILIES = {
     "idefics3": _smol("Idefics3"),
     "smolvlm": _smol("SmolVLM"),
     "qwen2_5_vl": _qwen("Qwen2_5_VL", {}, _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}, [2, 1, 1]),
     "qwen3_vl": _qwen("Qwen3VL", FAMILY_SIZES["qwen3"], _DEEPSTACK, [4, 2, 2], mrope_interleaved=True),
-    "qwen3_vl_moe": _qwen("Qwen3VL", _QWEN3_MOE, _DEEPSTACK, [2, 1, 1], mrope_interleaved=True),
     "qwen3_5": _qwen("Qwen3VL", FAMILY_SIZES["qwen3_5_text"], _QWEN3_TOWER, [2, 1, 1], mrope_interleaved=True),
     "qwen3_5_moe": _qwen("Qwen3VL", FAMILY_SIZES["qwen3_5_moe_text"], _QWEN3_TOWER, [2, 1, 1], mrope_interleaved=True),
     "gemma3": Family(

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from megatron_grpo.chat.parsing.arguments import read_json, read_json_at, typed, without_repeats
+from megatron_grpo.chat.parsing.arguments import MAX_DEPTH, read_json, read_json_at, typed, without_repeats
 from megatron_grpo.chat.tools import Tool, function_of
 
 ToolCall = dict[str, Any]
+_GEMMA_STRING = r'<\|"\|>((?s:.*?))<\|"\|>'
 
 
 class Cursor:
@@ -144,6 +145,37 @@ def _name_and_json(cursor: Cursor) -> Iterator[ToolCall]:
     cursor.expect(r"(?=\[TOOL_CALLS\])|\Z", "[TOOL_CALLS] or the end of the reply")
 
 
+def _gemma(cursor: Cursor) -> Iterator[ToolCall]:
+    name = cursor.expect(r"call:([^\s<{]+)\s*(?=\{)", "call:name{")[1]
+    yield to_call(name, _gemma_value(cursor, MAX_DEPTH))
+    cursor.expect(r"<tool_call\|>", "<tool_call|>")
+
+
+def _gemma_value(cursor: Cursor, depth: int) -> Any:
+    """As JSON, but keys are bare, and a string lies between two of one token, with no escapes."""
+
+    def members(closing: str) -> Iterator[None]:
+        if not depth:
+            raise ValueError(f"a value is nested more than {MAX_DEPTH} deep")
+        has_ended = bool(cursor.take(re.escape(closing)))
+        while not has_ended:
+            yield
+            has_ended = cursor.expect(f"(,)|{re.escape(closing)}", f"a comma or {closing}")[1] is None
+
+    def key() -> str:
+        name = cursor.take(_GEMMA_STRING) or cursor.expect(r'([^:,{}\[\]<"]+)(?<!\s)', "a key")
+        cursor.expect(":")
+        return name[1]
+
+    if string := cursor.take(_GEMMA_STRING):
+        return string[1]
+    if cursor.take(r"\{"):
+        return without_repeats([(key(), _gemma_value(cursor, depth - 1)) for _ in members("}")])
+    if cursor.take(r"\["):
+        return [_gemma_value(cursor, depth - 1) for _ in members("]")]
+    return None if cursor.take("None") else cursor.json()  # its earlier templates write null as Python does
+
+
 _TAG_DEBRIS = "</tool_call>|<function="
 CALL_FORMATS = (  # the first whose sign is found counts
     CallFormat("<function=", "<tool_call>", _function_tags, _TAG_DEBRIS),  # Qwen3-Coder, Qwen3.5
@@ -161,6 +193,7 @@ CALL_FORMATS = (  # the first whose sign is found counts
         _kimi,
         r"<\|tool_calls?_\w+\|>",
     ),
+    CallFormat(r"<\|tool_call>", r"<\|tool_call>", _gemma, r"<tool_call\|>"),  # Gemma 4
     CallFormat(r"<\|tool_call\|>", r"<\|tool_call\|>", _whole_reply),  # Granite 3
     CallFormat(r"\[ARGS\]", r"\[TOOL_CALLS\]", _name_and_json, r"\[ARGS\]"),  # Mistral, from tokenizer version 11
     CallFormat(r"\[TOOL_CALLS\]", r"\[TOOL_CALLS\]", _whole_reply),  # earlier Mistral

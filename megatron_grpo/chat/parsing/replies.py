@@ -19,7 +19,9 @@ _THOUGHT_TAGS = {
     "<thinking>": "</thinking>",
     "<seed:think>": "</seed:think>",
     "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
 }
+_REASONING_TAGS = ("<think>", "<|channel>thought")  # those that templates write around `reasoning_content`
 _THOUGHT_TAG = "|".join(map(re.escape, [*_THOUGHT_TAGS, *_THOUGHT_TAGS.values()]))
 
 
@@ -71,8 +73,9 @@ class ReplyParser:
             for token in set(ids).difference(self._codec.without_control_tokens(ids)):
                 thought, answer = (text.replace(self._codec.spell([token]), "") for text in (thought, answer))
         message: Message = {"content": thought + answer}
-        if (opened + thought).lstrip().startswith("<think>") and "reasoning_content" in source:
-            reasoning = thought.strip().removeprefix("<think>").removesuffix("</think>").strip()
+        tag = next(filter((opened + thought).lstrip().startswith, _REASONING_TAGS), None)
+        if tag and "reasoning_content" in source:
+            reasoning = thought.strip().removeprefix(tag).removesuffix(_THOUGHT_TAGS[tag]).strip()
             message = {"content": answer.lstrip("\n").rstrip(), "reasoning_content": reasoning}
         return message | {"content": message["content"].rstrip(), "tool_calls": calls} if calls else message
 

@@ -59,7 +59,8 @@ class Unstacked(StoredTensor):
 def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
     for path in paths:
         try:
-            with safe_open(path, "pt") as file:
+            # For torch it maps the file as writable, which Linux refuses if the file is larger than the memory.
+            with safe_open(path, "np") as file:
                 slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
                 entries = [
                     StoredTensor(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()

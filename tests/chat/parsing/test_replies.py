@@ -88,6 +88,7 @@ class Model:
         if shared is not None:  # the prompt opens or closes a thought, which this message has not
             shared = self.prompt.rfind("<", 0, shared + 1)
         reply = whole[len(self.prompt) if shared is None else shared :].rstrip("\n")
+        reply = reply.removesuffix("<|tool_response>")  # with which Gemma 4 stops
         return reply if self.codec.harmony else reply.removesuffix(self.codec.tokenizer.eos_token)
 
     def parse(self, reply):
@@ -133,7 +134,36 @@ def test_any_call_that_the_template_renders_parses_back_to_itself(model, name):
     assert refused < 10
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5"])  # they write None and null
+def test_any_call_with_plain_keys_that_gemma_4_renders_parses_back_to_itself(model, name):
+    def with_plain_keys(value):
+        """Its templates sort the keys, and do not quote them."""
+        if isinstance(value, dict):
+            return {f"key é-{place}": with_plain_keys(item) for place, item in enumerate(value.values())}
+        return list(map(with_plain_keys, value)) if isinstance(value, list) else value
+
+    draw, speaker = random.Random(name), model(name)
+    for _ in range(100):
+        functions = [each | {"arguments": with_plain_keys(each["arguments"])} for each in draw_calls(draw, 3)]
+        assert exactly(speaker.calls(reply := speaker.render(functions))) == exactly(functions), reply
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gemma4_v10"])  # the second's prompt has an empty thought
+def test_gemma_4_thinks_in_a_channel(model, name):
+    speaker, erase = model(name), "<|tool_call>call:erase{}<tool_call|>"
+    thought, encode = f"Not {erase}.\n<channel|>", speaker.codec.tokenizer.encode
+    assert speaker.codec.decode(encode(f"<|channel>thought\n{thought}7<turn|>")) == f"<|channel>thought\n{thought}7"
+    for prompt, opening in (("<|turn>model\n", "<|channel>thought\n"), ("<tool_response|><|channel>thought\n", "")):
+        ids = encode(f"{opening}{thought}Look.<|tool_call>call:view{{count:1}}<tool_call|><|tool_response>")
+        assert speaker.chat.parser.parse(Completion(ids, [], "stop", []), encode(prompt), TOOLS).message == {
+            "role": "assistant",
+            "content": "Look.",
+            "reasoning_content": f"Not {erase}.",
+            "tool_calls": [{"type": "function", "function": {"name": "view", "arguments": {"count": 1}}}],
+        }
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "gemma4_v5"])
 def test_a_reply_that_lost_a_tag_is_never_another_call(model, name):
     speaker = model(name)
     functions = [
@@ -195,6 +225,10 @@ def test_an_argument_arrives_whole(model, name, reply, arguments):
         ("gptoss", f' to=functions.view<|channel|>commentary<|message|>{{"items": {"[" * 500}{"]" * 500}}}<|call|>'),
         ("qwen3_coder", tagged(function("erase", text="a")).replace("</function>", function("view", text="b"))),
         ("qwen3_coder", tagged(function("view", text="a")).replace("</function>", "b</function>")),
+        *(
+            ("gemma4_v5", f"<|tool_call>call:view{{{arguments}}}<tool_call|>")
+            for arguments in ("count:1,count:2", "text:word", '"count":1', f"items:{'[' * 500}{']' * 500}")
+        ),
         ("llama3_1", '{"name": "erase", "parameters": {}}; {"name": "view", "parameters": {}}'),
     ],
     ids=lambda value: value[:30],

@@ -66,10 +66,12 @@ def save_chat_model(folder, template, **config):
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = sorted({"<s>", "</s>", *re.findall(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]", source)})
     special += ["<|constrain|>"] * ("<|channel|>" in special)
+    special += sorted(set(re.findall(r'<\|\w+>|<\w+\|>|<\|"\|>', source)))  # Gemma 4's
     backend.add_special_tokens(special)
     backend.add_tokens([AddedToken(tag, normalized=False) for tag in _TAGS])
     eos = next(token for token in _ENDS if token in special)
     stops = list(map(backend.token_to_id, [eos, "<|user|>"] if eos == "<|observation|>" else [eos]))  # GLM has both
+    stops += [backend.token_to_id(token) for token in ("<turn|>", "<|tool_response>") if token in special]
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token=eos, chat_template=source
     ).save_pretrained(folder)
