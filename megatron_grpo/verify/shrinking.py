@@ -149,6 +149,6 @@ def _write_random_weights(model: Architecture, dtype: torch.dtype, folder: Path,
         else:
             tensor.copy_(noise * max(tensor.shape[1], tensor.shape[-1] if "conv" in name else 1) ** -0.5)
         # Gemma 4 leaves the size of its scores and of what blocks add to its norms. At 1 they would magnify rounding.
-        if model.layers[0].scaled and name not in tower_shapes:
+        if model.layers[0].scaled:
             tensor.mul_(len(tensor) ** -0.5 if ".q_norm." in name else 0.3 if ".post_" in name else 1)
     write_safetensors([weights], folder)

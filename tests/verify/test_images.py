@@ -1,6 +1,8 @@
 """`verify` passes each vision family, and catches a fault in each thing that images need."""
 
+import json
 import re
+import shutil
 
 import pytest
 
@@ -33,6 +35,18 @@ def test_each_family_passes(tmp_path, tiny_vision_model, dtype, flags):
         assert f"with images through a {vision} tower" in table
         if dtype == "bfloat16":
             assert re.search(r"log-prob gap.* (\d+) of \1 bit for bit", table)
+
+
+@pytest.mark.sweep
+def test_gemma_4s_tower_passes_in_bfloat16_with_heads_of_the_real_width(tmp_path, tiny_vision_model):
+    """It does not scale its scores, so wide random heads would magnify rounding."""
+    folder = shutil.copytree(tiny_vision_model("gemma4"), tmp_path / "wide", ignore=shutil.ignore_patterns("model.*"))
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["head_dim"] = 72
+    (folder / "config.json").write_text(json.dumps(config))
+    sections = {"model": {"dtype": "bfloat16", "vision": "trained"}}
+    ((code, table),) = run_ranks(1, verify_each, [case(tmp_path, str(folder), sections)])[0]
+    assert code == 0, table
 
 
 @pytest.mark.parametrize("fault", swept_after(1, list(IMAGE_FAULTS)))
