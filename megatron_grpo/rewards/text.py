@@ -9,8 +9,8 @@ from megatron_grpo.records import Message
 Completions = Sequence[str | list[Message]]
 
 _THINK_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
-_OPENING = r"<(?:seed:)?think(?:ing)?>|\[THINK\]|◁think▷|<\|begin_of_thought\|>"
-_CLOSING = r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>"
+_OPENING = r"<(?:seed:)?think(?:ing)?>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel>thought"
+_CLOSING = r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<channel\|>"
 
 
 def text_of(completion: str | list[Message], with_thinking: bool = False) -> str:

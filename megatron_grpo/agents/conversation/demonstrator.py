@@ -22,8 +22,9 @@ _QUESTION = {"role": "user", "content": "zzq"}
 # A sample has no opening tag if its prompt had it.
 _THOUGHT = re.compile(r"(?:\s*<think>)?(.*?)</think>\s*", re.DOTALL)
 # What a template writes for a reply before the model's turn: an open think block, or an empty one.
-_SCAFFOLD = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
+_SCAFFOLD = re.compile(r"((?:<think>|<\|channel>thought)\s*)?(?:(?:</think>|<channel\|>)\s*)?\Z")
 _EMPTY_THOUGHT = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
+_THINK, _CHANNEL = ("<think>\n", "\n</think>\n\n"), ("<|channel>thought\n", "\n<channel|>")  # the second is Gemma 4's
 _SEAM = 32  # characters on which the tokens that follow a text may depend
 
 _Call = tuple[list[int], list[int]]  # the ids of a prompt, and of its reply
@@ -130,7 +131,8 @@ class Demonstrator:
         """
         block = _THOUGHT.match(message["content"])
         thought, scaffold = (reasoning_of(message) or (block[1] if block else "")).strip(), _scaffold(opening)
-        if thought and "</think>" in scaffold:
+        is_closed = scaffold.rstrip().endswith(("</think>", "<channel|>"))
+        if thought and is_closed:
             raise ValueError(
                 "an assistant message has thinking, but the chat template closes the think block before the model's "
                 "turn; turn thinking on in data.chat_template_kwargs, or remove it"
@@ -138,7 +140,7 @@ class Demonstrator:
         answer = {key: each for key, each in message.items() if key not in REASONING_FIELDS}
         answer["content"] = message["content"][block.end() if block else 0 :]
         usual = self._history.write(lead, tools)
-        before, is_open = usual.removesuffix(_scaffold(usual)), bool(scaffold) and "</think>" not in scaffold
+        before, is_open = usual.removesuffix(_scaffold(usual)), bool(scaffold) and not is_closed
         for form in (message, answer | dict.fromkeys(REASONING_FIELDS, thought)) if block else (message,):
             reply = (whole := self._history.write([*lead, form], tools, False)).removeprefix(before + scaffold)
             thinks_twice = (is_open and "<think>" in reply[:_SEAM]) or (
@@ -147,11 +149,13 @@ class Demonstrator:
             if reply != whole and thought in reply and not thinks_twice:
                 return self._through_stop(reply, [*lead, form], tools)
         # The template shows a finished reply otherwise than the model writes it, as DeepSeek's drops its thinking.
-        if thought and not block and "think>" not in self._codec.template.source(tools):
+        source = self._codec.template.source(tools)
+        if thought and not block and "think>" not in source and "<channel|>" not in source:
             raise ValueError("the chat template leaves an assistant message's reasoning out; write it into the content")
         if not (whole := self._history.write([*lead, answer], tools, False)).startswith(before):
             raise ValueError("the chat template does not begin an assistant message with its generation prompt")
-        thinking = ("" if is_open else "<think>\n") + f"{thought}\n</think>\n\n" if thought or is_open else ""
+        start, end = _CHANNEL if "<channel|>" in source else _THINK
+        thinking = ("" if is_open else start) + thought + end if thought or is_open else ""
         return thinking + self._through_stop(_EMPTY_THOUGHT.sub("", whole[len(before) :]), [*lead, answer], tools)
 
     def _through_stop(self, reply: str, conversation: list[Message], tools: list[Tool] | None) -> str:

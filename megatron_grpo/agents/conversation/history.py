@@ -22,6 +22,7 @@ from megatron_grpo.data.prompt_format import MAX_PROMPT_BYTES
 from megatron_grpo.records import Message
 
 _THINK_TAG = re.compile(r"([<\[]/?[\w:]*think[>\]])", re.IGNORECASE)
+_OPEN_CHANNEL = "<|channel>thought\n"  # Gemma 4 samples it after a user's message, and is given it after a result
 _MARK = re.compile(r"q[0-9a-f]{16}z")
 _QUESTION = {"role": "user", "content": "."}
 _PARAMETERS = {"type": "object", "properties": {"zzk": {"type": "string", "description": "."}}, "required": []}
@@ -146,6 +147,8 @@ class History:
             marked = [call | {"function": call["function"] | {"arguments": {"k": mark}}} for call in calls]
             message["tool_calls"] = self.escaper.tools(marked)
         renderings = set(self._renderings(message, mark, tools, ids[-1]))
+        if "<|channel>" not in self._codec.spell(ids[:4]):
+            renderings = {each.removeprefix(_OPEN_CHANNEL) for each in renderings}
         return SampledReply(real, ids, message, mark, sorted(renderings, key=len, reverse=True))
 
     def _is_far_over(self, text: str, limit: int) -> bool:

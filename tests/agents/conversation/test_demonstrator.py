@@ -195,3 +195,16 @@ def test_only_the_completion_of_a_pair_is_taught(open_codec):
 def test_what_cannot_be_taught_whole_is_refused_with_its_row(open_codec, template, messages, cause):
     with pytest.raises(InputError, match=f"^a:1: .*{cause}"):
         rows_of(open_codec(template), messages)
+
+
+@pytest.mark.parametrize("template", ["gemma4_v5", "gemma4_v10"])  # the second's prompt may have an empty thought
+@pytest.mark.parametrize("thinks", [False, True])
+def test_gemma_4_is_taught_no_part_of_a_thought_that_its_prompt_has(open_codec, template, thinks):
+    codec = open_codec(template, chat_template_kwargs={"enable_thinking": thinks})
+    fields = {"reasoning_content": "T"} if thinks else {}
+    messages = [user("Q"), assistant("", tool_calls=[CALL], **fields), RESULT, assistant("A", **fields)]
+    thought = "T\n<channel|>" * thinks
+    assert [codec.spell(reply) for _, reply in calls_of(rows_of(codec, messages, TOOLS))] == [
+        "<|channel>thought\n" * thinks + thought + "<|tool_call>call:look{a:1}<tool_call|><|tool_response>",
+        thought + "A<turn|>",
+    ]

@@ -444,3 +444,20 @@ def test_a_long_episode_has_the_ids_that_rendering_all_of_it_gives_in_far_less_w
     expected, whole_work = play()
     assert ids == expected
     assert work < whole_work / 2 or template == NUMBERED
+
+
+def test_gemma_4_keeps_the_opening_of_a_thought_that_its_prompt_gave(tmp_path):
+    codec = Codec(save_chat_model(tmp_path, "gemma4_v5"), DataConfig(chat_template_kwargs={"enable_thinking": True}))
+    reply = "T\n<channel|><|tool_call>call:add{a:1}<tool_call|><|tool_response>"
+    script, messages = Script(codec, "<|channel>thought\n" + reply, reply), [QUESTION]
+    dialogue = Dialogue(Chat(codec, 8, 10_000), opening(codec), script)
+    for _ in range(3):
+        (turn,) = asyncio.run(dialogue.call(messages, TOOLS, callable_tools=TOOLS))
+        messages = [*messages, turn.message, tool_message(turn.message["tool_calls"][0], "2")]
+    assert script.seen() == codec.template.write(messages[:-2], TOOLS)
+    assert len(dialogue.attempt().rows) == 1
+
+
+def test_an_answer_in_gemma_4s_thinking_earns_nothing():
+    texts = ["<|channel>thought\n\\boxed{7}", "<|channel>thought\nHm.<channel|>\\boxed{7}"]
+    assert math_answer(prompts=["Q"] * 2, completions=texts, answer=["7"] * 2) == [0.0, 1.0]
