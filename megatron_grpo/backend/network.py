@@ -90,13 +90,18 @@ class Network:
         self.run([replace(batch, tokens=batch.tokens.clamp(max=last)) for batch in batches], keep, is_initial)
         return results
 
-    def run(self, batches: Sequence[MicroBatch], head_function: HeadFunction, is_initial: bool = False) -> None:
-        """Run forward, and backward if gradients are enabled. `is_initial` uses the adapter of before step 1."""
-        self._run(batches, head_function, features_of(batches, self.tower, self.ranks), is_initial)
-
-    def _run(
-        self, batches: Sequence[MicroBatch], head_function: HeadFunction, features: Features, is_initial: bool = False
+    def run(
+        self,
+        batches: Sequence[MicroBatch],
+        head_function: HeadFunction,
+        is_initial: bool = False,
+        features: Features | None = None,
     ) -> None:
+        """Run forward, and backward if gradients are enabled. `is_initial` uses the adapter of before step 1.
+
+        The images' `features` are the tower's, unless they are given.
+        """
+        features = features_of(batches, self.tower, self.ranks) if features is None else features
         layout, place = self.ranks.layout, self.ranks.place
 
         def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:

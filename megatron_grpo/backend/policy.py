@@ -102,7 +102,7 @@ class Policy(Network):
         if self._tower_trainer:  # in float32, as the micro-batches add up their gradients here
             features = {image: each.to(torch.float32, copy=True).requires_grad_() for image, each in features.items()}
         with torch.enable_grad():
-            self._run(batches, head_function, features)
+            self.run(batches, head_function, features=features)
         if self._tower_trainer:
             self._tower_trainer.backward(features)
         return self.optimizer.gradient_norm()
