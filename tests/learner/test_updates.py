@@ -239,7 +239,7 @@ def test_a_rank_reads_only_its_own_slices(tiny_model):
 
 def _count_forward_only_passes(build, configs):
     passes, run = [], Network.run
-    Network.run = lambda *args: passes.extend([1] * (not torch.is_grad_enabled())) or run(*args)
+    Network.run = lambda *args, **named: passes.extend([1] * (not torch.is_grad_enabled())) or run(*args, **named)
     counts = []
     for config in configs:
         learner = build(config)

@@ -62,10 +62,10 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, tmp_path):
         passes = []
 
         def watch(run):
-            def watched(batches, *args):
+            def watched(batches, *args, **options):
                 passes.append(len(batches))
                 with no_host_reads():
-                    return run(batches, *args)
+                    return run(batches, *args, **options)
 
             return watched
 
