@@ -144,9 +144,9 @@ class _StreamSender(Sender):
         self._members = members
 
     def _leave_group(self) -> None:
-        if self._group is not None:
-            self._group.abort()
-        self._group, self._members = None, []
+        groups, self._group, self._members = [self._group], None, []
+        if groups[0] is not None:
+            channels.leave_groups(groups)
 
     def _start(self, bucket: Bucket) -> dist.Work | None:
         data = bucket.data.view(torch.uint8)

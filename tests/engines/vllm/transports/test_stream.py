@@ -4,6 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -125,3 +126,17 @@ def test_a_worker_with_other_nccl_settings_gets_its_weights_by_gloo(monkeypatch,
     assert "NCCL_MAX_NCHANNELS" in caplog.text
     monkeypatch.setenv("NCCL_MAX_NCHANNELS", "1")
     assert factory_for(pinned).group_device(GPU) == GPU
+
+
+def test_leaving_a_group_does_not_wait_for_a_stalled_broadcast():
+    store, join = (
+        dist.HashStore(),
+        partial(channels.join_group, size=2, address="127.0.0.1", device=torch.device("cpu"), timeout=600),
+    )
+    with ThreadPoolExecutor(2) as threads:
+        sender, *groups = threads.map(partial(join, store), (0, 1))
+    stalled = channels.broadcast(groups[0], torch.zeros(4))
+    channels.leave_groups(groups)
+    assert not groups
+    assert not stalled.is_completed()
+    channels.broadcast(sender, torch.ones(4)).wait()  # so that the thread ends

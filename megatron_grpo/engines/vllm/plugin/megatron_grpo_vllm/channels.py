@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_LEAVING_SECONDS = 1.0
 _MEMORY_NAME = "megatron-grpo-weights"
 # NCCL hangs if the ranks of a group differ in these. A batch-invariant server sets them all.
 _NCCL_SETTINGS = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_NTHREADS")
@@ -47,6 +49,17 @@ def join_group(store: dist.Store, rank: int, size: int, address: str, device: to
         group = dist.ProcessGroupGloo(store, rank, size, options)
     broadcast(group, torch.zeros(1, device=device)).wait()  # NCCL connects on first use
     return group
+
+
+def leave_groups(groups: list[Any]) -> None:
+    """Abort the groups, and empty the list, which must hold the only references to them.
+
+    Gloo's destructor waits for a broadcast that a dead peer has stalled, until its timeout. So it runs on a thread.
+    """
+    for index in range(len(groups)):
+        groups[index].abort()
+    (leaving := threading.Thread(target=groups.clear, daemon=True)).start()
+    leaving.join(_LEAVING_SECONDS)
 
 
 def broadcast(group: Any, data: torch.Tensor) -> dist.Work:

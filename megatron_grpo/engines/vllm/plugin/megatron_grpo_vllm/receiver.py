@@ -70,14 +70,13 @@ class Receiver:
             self._free_buffers()
 
     def close(self) -> None:
-        while self._groups:
-            self._groups.popitem()[1][0].abort()
+        channels.leave_groups([self._groups.pop(sender)[0] for sender in list(self._groups)])
         self._free_buffers()
 
     def _join(self, message: dict[str, Any]) -> None:
         sender, rank = message["sender"], message["ranks"][self._worker]
         if sender in self._groups:
-            self._groups.pop(sender)[0].abort()
+            channels.leave_groups([self._groups.pop(sender)[0]])
         if rank is not None:
             device = self._device if message["device_type"] == "cuda" else torch.device("cpu")
             with self._while_joining():
