@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import transformers
 
 from tests.support.ranks import run_ranks
 from tests.support.sweep import swept_after
@@ -38,6 +39,7 @@ def test_each_family_passes(tmp_path, tiny_vision_model, dtype, flags):
 
 
 @pytest.mark.sweep
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its processor for Gemma 4 needs torchvision")
 def test_gemma_4s_tower_passes_in_bfloat16_with_heads_of_the_real_width(tmp_path, tiny_vision_model):
     """It does not scale its scores, so wide random heads would magnify rounding."""
     folder = shutil.copytree(tiny_vision_model("gemma4"), tmp_path / "wide", ignore=shutil.ignore_patterns("model.*"))

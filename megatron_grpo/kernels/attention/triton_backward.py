@@ -42,7 +42,7 @@ def _key_tiles(query: torch.Tensor) -> Tiles:
     if query.dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
     if query.shape[2] > 256:
-        return Tiles(32, 32, 8, 2) if is_large(query.device) else Tiles(16, 16, 8, 2)
+        return Tiles(16, 16, 8, 2)  # with 32 keys, Triton 3.9 spills registers
     if query.shape[2] > 128:
         return Tiles(32, 32, 8, 2)
     return Tiles(64, 128, 8, 3) if is_large(query.device) else Tiles(32, 64, 8, 2)
