@@ -34,8 +34,7 @@ def run(options: argparse.Namespace) -> None:
     dtype = resolve_dtype(config.model.dtype, torch.device("cuda" if gpus else "cpu"))
     source, float32_logits = open_policy(config, None, weights=True), config.model.float32_logits
     routing = config.algorithm.router_replay == "sampler"
-    vision = source.architecture.vision
-    images = config.data.processor_kwargs if vision and vision.served is not None else None
+    images = config.data.processor_kwargs if source.architecture.has_served_tower else None
     with servable(source, dtype) as model:
         spec = ServerSpec(settings, model, dtype, None, gpus, float32_logits, source, routing, images)
         process = ServerProcess(spec, log=None, port=options.port)

@@ -41,8 +41,7 @@ class EngineContext:
     @property
     def serves_images(self) -> bool:
         """Whether `shapes` has a tower for a server."""
-        vision = self.tower and self.tower.source.architecture.vision
-        return bool(vision and vision.served is not None)
+        return bool(self.tower and self.tower.source.architecture.has_served_tower)
 
 
 @dataclass(frozen=True)

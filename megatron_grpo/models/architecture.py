@@ -43,6 +43,10 @@ class Architecture:
     def trained_tower(self) -> dict[str, Shape]:
         return dict(self.vision.trained) if self.vision else {}
 
+    @property
+    def has_served_tower(self) -> bool:
+        return bool(self.vision and self.vision.served is not None)
+
     def with_trained_tower(self, shapes: Mapping[str, Shape]) -> "Architecture":
         """The same model, in which those of these tensors that are the tower's are trained."""
         if not (vision := self.vision):

@@ -1,6 +1,5 @@
 """Rollouts with images, for a model that takes them."""
 
-import io
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from megatron_grpo.chat.album import Album, tag_of
+from megatron_grpo.chat.image_files import to_png
 from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.chat.tokenizer import load_tokenizer
 from megatron_grpo.config import Config
@@ -38,8 +39,7 @@ def takes_images(config: Config, sources: Sequence[ModelSource]) -> bool:
 
 def image_groups(source: ModelSource, processor_kwargs: Mapping[str, Any]) -> list[Group]:
     """Two groups of equal ids and other images, and one that shares an image, and is shown another between turns."""
-    assert source.architecture.vision
-    placeholder, draw = source.architecture.vision.placeholder_id, random.Random(0)
+    draw = random.Random(0)
     processor, tokenizer = ImageProcessor(source.description, processor_kwargs), load_tokenizer(source.description)
 
     def ids(count: int) -> list[int]:
@@ -47,11 +47,10 @@ def image_groups(source: ModelSource, processor_kwargs: Mapping[str, Any]) -> li
 
     def shown(number: int, before: list[int]) -> tuple[list[int], PlacedImage]:
         """The ids so far, with those of an image after them."""
-        expansion = processor.expansion(_SIZES[number])
-        joined = [*before, *tokenizer.encode(expansion.text, add_special_tokens=False), *question]
-        places = iter(np.flatnonzero(np.array(joined) == placeholder)[-sum(expansion.runs) :].tolist())
-        runs = [[next(places) for _ in range(length)] for length in expansion.runs]
-        return joined, PlacedImage(_noise(number), tuple(range(run[0], run[-1] + 1) for run in runs), expansion.grid)
+        album, tag = Album(processor, [image := _noise(number)]), tag_of(image)
+        own = album.keys(tag, tokenizer.encode(album.expanded(tag), add_special_tokens=False))
+        keys = [*before, *own, *question]
+        return album.ids(keys), album.placed(keys)[0]
 
     def row(prompt: list[int], length: int, images: Sequence[PlacedImage]) -> Row:
         completion, mask = np.array(ids(length), np.int32), np.ones(length, np.bool_)
@@ -72,5 +71,4 @@ def image_groups(source: ModelSource, processor_kwargs: Mapping[str, Any]) -> li
 def _noise(number: int) -> Image:
     width, height = _SIZES[number]
     pixels = np.random.default_rng(number).integers(0, 256, (height, width, 3), np.uint8)
-    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return Image.of(file.getvalue())
+    return Image.of(to_png(PIL.Image.fromarray(pixels)))
