@@ -9,7 +9,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.backend.site import RankSite
+from megatron_grpo.backend.recompute import run_layer
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers.site import ResidualStream
 from megatron_grpo.models.lora import Adapter, LayerAdapter
@@ -96,18 +96,7 @@ class LayerModule(torch.nn.Module):
             yield f"layers.{self.index}.{key}", getattr(self.parts[module], attribute)
 
     def forward(self, stream: ResidualStream, forest: Forest) -> ResidualStream:
-        if forest.recompute != "full" or not torch.is_grad_enabled():
-            return self.layer.forward(stream, RankSite(self, forest, forest.handed))
-        taken, given = self.layer.taken(self.index), self.layer.given
-
-        def run(hidden: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            handed = dict(zip(taken, tensors, strict=True))
-            total = self.layer.forward(ResidualStream(hidden), RankSite(self, forest, handed)).total()
-            return total, *(handed[key] for key in given)
-
-        total, *tensors = tensor_parallel.checkpoint(run, False, stream.total(), *(forest.handed[key] for key in taken))
-        forest.handed.update(zip(given, tensors, strict=True))
-        return ResidualStream(total)
+        return run_layer(self, stream, forest)
 
     def _linear(self, module: str, shape: Shape, role: Role) -> torch.nn.Module:
         (outputs, inputs), config = shape, self.config

@@ -16,6 +16,7 @@ from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.build import build_chunks, megatron_config
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.backend.layers import LayerModule
+from megatron_grpo.backend.loading import load_weights
 from megatron_grpo.backend.vision import Features, features_of
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
@@ -179,14 +180,5 @@ class Network:
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return upload(tensor, self.ranks.device)
 
-    @torch.no_grad()
     def load(self, source: ModelSource) -> None:
-        for name, parameter in (self.base | self.factors).items():
-            parameter.zero_()  # vocabulary padding stays 0
-            for piece in self.shards[name].pieces:
-                parameter[piece.in_parameter].copy_(source.read(piece.name, piece.in_tensor))
-        for module in self.layers:
-            prefix = self.model.layer_prefix(module.index)
-            module.constants = {
-                name: source.read(prefix + name).to(self.ranks.device, torch.float32) for name in module.layer.constants
-            }
+        load_weights(source, self.base | self.factors, self.shards, self.layers, self.ranks.device)

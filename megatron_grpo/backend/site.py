@@ -1,4 +1,4 @@
-"""A layer's site on one rank of the trainer: prefix trees, and TP, SP, CP and EP."""
+"""A layer's site on one rank of the trainer: its weights, and TP, SP and EP."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.backend.experts import Dispatch
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.kernels.delta.net import DeltaInputs, forest_delta_net
+from megatron_grpo.backend.mixing import MixingSite
 from megatron_grpo.kernels.layers.norms import HeadNorms
 from megatron_grpo.models.layers.site import (
     AttentionSpec,
@@ -18,12 +18,11 @@ from megatron_grpo.models.layers.site import (
     ResidualStream,
     Routing,
     RunExperts,
-    Site,
     Tensor,
 )
 
 
-class RankSite(Site):
+class RankSite(MixingSite):
     def __init__(self, module: Any, forest: Forest, handed: dict[HandedKey, Tensor]) -> None:
         """`module` is the layer's `LayerModule`, which cannot be imported here."""
         self._module, self._parts, self._forest = module, module.parts, forest
@@ -31,7 +30,6 @@ class RankSite(Site):
         # Before step 1, an adapter that began as 0 added nothing.
         self.pairs = {} if forest.is_initial and not module.initial_factors else module.adapter.by_module
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
-        self._context_group = parallel_state.get_context_parallel_group()
         self.tensor_rank, self.tensor_size = self._tensor_group.rank(), self._tensor_group.size()
         self.expert_tensor_rank = parallel_state.get_expert_tensor_parallel_group().rank()
 
@@ -87,36 +85,6 @@ class RankSite(Site):
         self, attention: AttentionSpec, heads: Tensor, kv_heads: int, norms: HeadNorms | None
     ) -> tuple[Tensor, Tensor]:
         return self.kernels.rotate_heads(heads, kv_heads, self._forest.rotations.get(attention.rope), norms)
-
-    def attend(self, attention: AttentionSpec, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
-        forest = self._forest
-
-        def attend(query: Tensor, entries: Tensor) -> Tensor:
-            if forest.key_order is not None:
-                # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
-                entries = tensor_parallel.gather_from_sequence_parallel_region(entries, group=self._context_group)
-                entries = entries.index_select(0, forest.key_order)
-            return self.kernels.attend(
-                query, entries, forest.paths(attention), attention.scale, attention.window, sinks
-            )
-
-        # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
-        return attend(query, entries) if forest.key_order is None else self.recomputable(attend, query, entries)
-
-    def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
-        """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
-        group, size = self._context_group, self._context_group.size()
-        scan = partial(forest_delta_net, forest=self._forest.segmented, kernels=self.kernels)
-        if size == 1:
-            return scan(inputs)
-        channels, taps, log_decay, strength, key_dim = inputs
-
-        def to_local_heads(x: Tensor) -> Tensor:
-            return tensor_parallel.all_to_all(group, x.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1))
-
-        log_decay, strength = to_local_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
-        read = scan(DeltaInputs(to_local_heads(channels), taps.chunk(size)[group.rank()], log_decay, strength, key_dim))
-        return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:
         return self._forest.tape.replay_or_record(self._expert_layer, chosen) if self._forest.tape else chosen

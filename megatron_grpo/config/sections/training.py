@@ -28,6 +28,8 @@ class ModelConfig(Section):
     """local: Megatron's own. transformer_engine needs the `te` extra and a GPU; see docs/gpu.md."""
     float32_logits: bool = False
     """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows vLLM's `logprob_gap`."""
+    quantize: Literal["none", "nf4", "stored"] = "none"
+    """With LoRA, how the frozen base is held: nf4 in 4 bits, or stored, as an FP8 or MXFP4 checkpoint has it."""
     vision: Literal["frozen", "trained"] = "frozen"
     """Whether the vision tower, with its projector, is trained. See docs/images.md."""
 
@@ -236,8 +238,9 @@ class TrainConfig(Section):
     4,096. A longer row trains alone, and rows that share a prompt may fill 1.5 times its length."""
     share_prompts: bool = True
     """Compute each distinct prefix once in a micro-batch: across turns, episodes and groups."""
-    recompute: Literal["none", "selective", "full"] = "none"
-    """Recompute in the backward pass: selective covers the MLP or the experts, full the whole layer."""
+    recompute: Literal["none", "selective", "full", "offload"] = "none"
+    """Recompute in the backward pass: selective covers the MLP or the experts, full the whole layer. offload is full,
+    with each layer's input kept in the host's memory."""
     kernels: KernelName = "auto"
     """For the head, the layers and the embedded engine. auto: triton on GPU, cpp on CPU, and torch where those are
     missing."""

@@ -1,0 +1,45 @@
+"""The part of a trainer's site through which tokens learn of earlier ones: in prefix trees, and across CP ranks."""
+
+from functools import partial
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_grpo.backend.forest import Forest
+from megatron_grpo.kernels.delta.net import DeltaInputs, forest_delta_net
+from megatron_grpo.models.layers.site import AttentionSpec, Site, Tensor
+
+
+class MixingSite(Site):
+    _forest: Forest
+
+    def attend(self, attention: AttentionSpec, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
+        forest, group = self._forest, parallel_state.get_context_parallel_group()
+
+        def attend(query: Tensor, entries: Tensor) -> Tensor:
+            if forest.key_order is not None:
+                # Each CP rank keeps its own queries and sees all keys. Backward sums the keys' gradients over ranks.
+                entries = tensor_parallel.gather_from_sequence_parallel_region(entries, group=group)
+                entries = entries.index_select(0, forest.key_order)
+            return self.kernels.attend(
+                query, entries, forest.paths(attention), attention.scale, attention.window, sinks
+            )
+
+        # Attention keeps no more than its inputs and its output, unless it has gathered other ranks' keys.
+        return attend(query, entries) if forest.key_order is None else self.recomputable(attend, query, entries)
+
+    def run_delta_net(self, inputs: DeltaInputs) -> Tensor:
+        """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
+        group = parallel_state.get_context_parallel_group()
+        size = group.size()
+        scan = partial(forest_delta_net, forest=self._forest.segmented, kernels=self.kernels)
+        if size == 1:
+            return scan(inputs)
+        channels, taps, log_decay, strength, key_dim = inputs
+
+        def to_local_heads(x: Tensor) -> Tensor:
+            return tensor_parallel.all_to_all(group, x.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1))
+
+        log_decay, strength = to_local_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
+        read = scan(DeltaInputs(to_local_heads(channels), taps.chunk(size)[group.rank()], log_decay, strength, key_dim))
+        return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
