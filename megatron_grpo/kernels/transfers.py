@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from megatron_grpo.errors import RunError
+
 _ALIGNMENT = 64
 
 
@@ -20,17 +22,29 @@ def upload(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Ten
 def host_buffers(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return contiguous zeros on the host like each tensor. Keep them, as pinning is slow."""
     sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-    pages = mmap.mmap(-1, sum(sizes) or 1, mmap.MAP_PRIVATE)
+    memory = host_memory(sum(sizes) or 1, any(tensor.is_cuda for tensor in tensors))
+    parts = memory[: sum(sizes)].split(sizes) if sizes else ()
+    return [part[: like.nbytes].view(like.dtype).view(like.shape) for part, like in zip(parts, tensors, strict=True)]
+
+
+def host_memory(size: int, pinned: bool) -> torch.Tensor:
+    """Return so many bytes of zeros, which go back to the system with their last view."""
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
-    if any(tensor.is_cuda for tensor in tensors):
+    if pinned:
         # Torch's own pinned allocator rounds each size up to a power of two, which can double tens of GB.
         runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0))
+        try:
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), size, 0))
+        except torch.cuda.CudaError as error:
+            raise RunError(
+                f"could not pin {size / 2**20:,.0f} MiB more of the host's memory for offloading: {error}. "
+                "`megatron-grpo check` says how much a rank needs"
+            ) from error
         # The finalizer holds `pages`, so they are still mapped when it runs.
         address = memory.data_ptr()
         weakref.finalize(memory.untyped_storage(), lambda _: runtime.cudaHostUnregister(address), pages)
-    parts = memory[: sum(sizes)].split(sizes) if sizes else ()
-    return [part[: like.nbytes].view(like.dtype).view(like.shape) for part, like in zip(parts, tensors, strict=True)]
+    return memory
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
