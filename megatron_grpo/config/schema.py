@@ -72,6 +72,14 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_quantized(self) -> Self:
+        if (setting := self.model.quantize) != "none" and not self.lora.is_on:
+            raise ValueError(f"model.quantize: {setting} needs LoRA, as quantized weights are frozen; set lora.rank")
+        if setting != "none" and self.model.layers == "transformer_engine":
+            raise ValueError(f"model.quantize: {setting} needs model.layers: local; Transformer Engine's take no codes")
+        return self
+
+    @model_validator(mode="after")
     def _refuse_secrets(self) -> Self:
         without_secrets(self.model_dump(), found := list[Key]())
         if found:

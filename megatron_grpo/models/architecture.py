@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.layers.packed import Format
 from megatron_grpo.models.layers import Experts, Layer, Norm
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.vision.description import Vision
@@ -28,6 +29,12 @@ class TensorNames:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    format: Format
+    tensors: frozenset[str] = field(repr=False)  # the Hugging Face names of those that are in it
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     layers: tuple[Layer, ...]
@@ -38,6 +45,22 @@ class Architecture:
     logit_divisor: float = 1.0  # the trainer's head takes it as a factor of the temperature
     logit_cap: float | None = None  # logits become cap·tanh(logits / cap)
     vision: Vision | None = None
+    quantization: Quantization | None = None  # set if a frozen base is held quantized
+
+    @cached_property
+    def quantized_parameters(self) -> frozenset[str]:
+        """The layers' parameters of which every tensor is quantized."""
+        if not self.quantization:
+            return frozenset()
+        return frozenset(
+            f"layers.{index}.{key}"
+            for index, layer in enumerate(self.layers)
+            for key, weight in layer.table.items()
+            if weight.is_matrix
+            and all(
+                self.weight_prefix(index, weight) + each.name in self.quantization.tensors for each in weight.sections
+            )
+        )
 
     @cached_property
     def trained_tower(self) -> dict[str, Shape]:

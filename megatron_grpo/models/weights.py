@@ -53,6 +53,11 @@ class Weight:
     def size(self) -> int:
         return sum(math.prod(section.shape) // section.shape[self.dim] * section.length for section in self.sections)
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is the weight of a linear layer, or of experts."""
+        return self.role is not Role.BY_HEAD and len(self.sections[0].shape) == 2 + self.stacked
+
     @cached_property
     def most_parts(self) -> int:
         """The most ranks that it can be split over; any divisor works too. It is 0 if it is never split."""
