@@ -1,4 +1,4 @@
-"""Run a step that treats each row on its own in tiles of rows, so that its activations do not grow with their number."""
+"""Run a step that treats each row alone in tiles of rows, so that its activations do not grow with their number."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
