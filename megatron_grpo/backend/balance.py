@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megatron_grpo.backend.network import Network
-from megatron_grpo.batching.packing import MicroBatch
+from megatron_grpo.batching.packing import MicroBatch, sums_at_predictors
 from megatron_grpo.models.layers.site import Routing
 
 
@@ -24,7 +24,7 @@ def balancing_loss(
     model, ranks = network.model, network.ranks
     assert model.experts
     layers, per_token = model.routing_shape
-    rows = [_row_totals(network, batch, weights) for batch, weights in zip(batches, token_weights, strict=True)]
+    rows = _row_totals(network, batches, token_weights)
     chosen, probability_sums = torch.zeros(2, layers, model.experts.count, dtype=torch.float64, device=ranks.device)
     slopes = torch.zeros_like(probability_sums, dtype=torch.float32)
 
@@ -47,11 +47,14 @@ def balancing_loss(
         yield (all_probability_sums * exact_slopes).sum().item()
 
 
-def _row_totals(network: Network, batch: MicroBatch, token_weights: torch.Tensor) -> torch.Tensor:
+def _row_totals(
+    network: Network, batches: Sequence[MicroBatch], token_weights: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
     """Return [2, rows that this rank's routers see]: how many loss tokens each row predicts, and their weight."""
-    weights = token_weights.cpu()[batch.local_indices]
-    totals = torch.stack([batch.sum_at_predictors(values) for values in (torch.ones_like(weights), weights)], 1)
-    return network.ranks.share_seen_by_routers(totals).T.to(network.ranks.device)
+    weights = [each.cpu()[batch.local_indices] for batch, each in zip(batches, token_weights, strict=True)]
+    totals = (sums_at_predictors(batches, values) for values in (list(map(torch.ones_like, weights)), weights))
+    pairs = (torch.stack(pair, 1) for pair in zip(*totals, strict=True))
+    return [network.ranks.share_seen_by_routers(pair).T.to(network.ranks.device) for pair in pairs]
 
 
 class _AddLoss(torch.autograd.Function):

@@ -1,18 +1,20 @@
 """What every layer needs to know of a micro-batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
 
+from megatron_grpo.backend.held import HeldPrefix
 from megatron_grpo.backend.vision import Features
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.delta.segments import SegmentedForest
+from megatron_grpo.kernels.host_copies import HostPool
 from megatron_grpo.kernels.layers.norms import Rotation
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
@@ -36,6 +38,9 @@ class Forest:
     watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts
     features: Features
     sequence_share: tuple[int, int]  # this rank's place, and the ranks among which SP cuts the residual stream
+    host: HostPool | None  # under `full` and `offload`
+    prefixes: Sequence[HeldPrefix]  # those that it continues, apart from empty ones
+    held: HeldPrefix | None  # its own, if it is a prefix and has tokens
     handed: dict[HandedKey, torch.Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -49,6 +54,12 @@ class Forest:
     @cached_property
     def key_order(self) -> torch.Tensor | None:
         return None if self.batch.key_order is None else upload(self.batch.key_order, self.device)
+
+    def joined(self, name: Hashable, rows: torch.Tensor, keeps: bool = True) -> torch.Tensor:
+        """From a row for each of `tokens` to the joined rows. A held prefix `keeps` its own for its readers."""
+        if self.held and keeps:
+            rows = self.held.keep(name, rows[: self.batch.kept_rows], rows)
+        return torch.cat([*(each.read(name, rows) for each in self.prefixes), rows]) if self.prefixes else rows
 
     def paths(self, attention: AttentionSpec) -> Paths:
         is_two_way = self.batch.images and self.model.vision and self.model.vision.is_two_way(attention)
@@ -87,8 +98,11 @@ class Forest:
         parents = np.arange(rows) - 1
         parents[batch.computed : batch.computed + 1] = -1
         for path in batch.paths.values():
-            parents[[piece.start for piece in path]] = [-1, *(piece.stop - 1 for piece in path[:-1])]
+            if own := [
+                range(piece.start - batch.start, piece.stop - batch.start) for piece in path[bool(batch.start) :]
+            ]:
+                parents[[piece.start for piece in own]] = [-1, *(piece.stop - 1 for piece in own[:-1])]
         if batch.key_order is None:
             return SegmentedForest.of(parents, self.device)
-        places = batch.key_order[: batch.computed].numpy()
+        places = batch.places
         return SegmentedForest.of(parents, self.device, np.concatenate([places, np.setdiff1d(np.arange(rows), places)]))

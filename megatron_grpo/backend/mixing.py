@@ -1,12 +1,10 @@
 """The part of a trainer's site through which tokens learn of earlier ones: in prefix trees, and across CP ranks."""
 
-from functools import partial
-
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.kernels.delta.net import DeltaInputs, forest_delta_net
+from megatron_grpo.kernels.delta.net import DeltaInputs, DeltaState, forest_delta_net, last_inputs
 from megatron_grpo.models.layers.site import AttentionSpec, Site, Tensor
 
 
@@ -15,6 +13,9 @@ class MixingSite(Site):
 
     def attend(self, attention: AttentionSpec, query: Tensor, entries: Tensor, sinks: Tensor | None) -> Tensor:
         forest, group = self._forest, parallel_state.get_context_parallel_group()
+        mixer = forest.model.layers[self.index].mixer
+        name = self.index if mixer.cached and not mixer.lends else attention  # layers that share keys share the name
+        entries = forest.joined(name, entries, keeps=mixer.cached is not None)
 
         def attend(query: Tensor, entries: Tensor) -> Tensor:
             if forest.key_order is not None:
@@ -32,14 +33,28 @@ class MixingSite(Site):
         """A recurrence needs a row's tokens in order. So CP ranks trade their tokens for a share of the heads."""
         group = parallel_state.get_context_parallel_group()
         size = group.size()
-        scan = partial(forest_delta_net, forest=self._forest.segmented, kernels=self.kernels)
         if size == 1:
-            return scan(inputs)
+            return self._scan(inputs)
         channels, taps, log_decay, strength, key_dim = inputs
 
         def to_local_heads(x: Tensor) -> Tensor:
             return tensor_parallel.all_to_all(group, x.unflatten(1, (size, -1)).transpose(0, 1).flatten(0, 1))
 
         log_decay, strength = to_local_heads(torch.cat([log_decay, strength], 2)).chunk(2, 2)
-        read = scan(DeltaInputs(to_local_heads(channels), taps.chunk(size)[group.rank()], log_decay, strength, key_dim))
+        read = self._scan(
+            DeltaInputs(to_local_heads(channels), taps.chunk(size)[group.rank()], log_decay, strength, key_dim)
+        )
         return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
+
+    def _scan(self, inputs: DeltaInputs) -> Tensor:
+        """Go on from the state that the nearest held prefix left. A prefix leaves its own."""
+        forest, names = self._forest, [(self.index, name) for name in DeltaState._fields]
+        before = None
+        if forest.prefixes:
+            before = DeltaState(*(forest.prefixes[-1].read(name, inputs.channels) for name in names))
+        read, matrices = forest_delta_net(inputs, forest.segmented, self.kernels, before)
+        if forest.held:
+            recent = last_inputs(inputs, forest.segmented.rows[: forest.batch.computed], before)
+            for name, tensor in zip(names, DeltaState(recent, matrices[:1]), strict=True):
+                read = forest.held.keep(name, tensor, read)
+        return read

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,13 +16,17 @@ from megatron_grpo.algorithm.objectives import HeadInput
 from megatron_grpo.backend import workarounds
 from megatron_grpo.backend.build import build_chunks, megatron_config
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.backend.layers import LayerModule
+from megatron_grpo.backend.held import HeldPrefix
+from megatron_grpo.backend.layers import LayerModule, PipelineChunk
 from megatron_grpo.backend.loading import load_weights
+from megatron_grpo.backend.turns import ChunkTurns
 from megatron_grpo.backend.vision import Features, features_of
+from megatron_grpo.batching.order import Turn, turns_of
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.kernels.head.chunks import Softmax
+from megatron_grpo.kernels.host_copies import HostPool
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import ModelSource
 from megatron_grpo.models.layers.site import Routing
@@ -49,6 +54,7 @@ class Network:
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
         self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
         self._recompute = config.train.recompute
+        self._host = HostPool(ranks.device) if self._recompute in ("full", "offload") else None
         self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
         self.layers: list[LayerModule] = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
@@ -103,42 +109,40 @@ class Network:
         The images' `features` are the tower's, unless they are given.
         """
         features = features_of(batches, self.tower, self.ranks) if features is None else features
-        layout, place = self.ranks.layout, self.ranks.place
+        layout, turns = self.ranks.layout, turns_of(batches)
 
-        def forward_step(indices: Iterator[int], module: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+        def forward(module: Any, chunk: PipelineChunk, index: int, *prefixes: Any) -> torch.Tensor:
+            forest = self._forest(batches[index], index, features, is_initial, *prefixes)
+            hidden = module(forest)
+            if not chunk.post_process:
+                return hidden
+            return head_function(index, self._head_input(forest.batch, self._final_states(forest, hidden)))
+
+        def forward_step(queue: Iterator[tuple[ChunkTurns, Turn]], module: Any) -> tuple[torch.Tensor, Callable]:
             heartbeat.beat()
-            batch = batches[index := next(indices)]
-            forest = Forest(
-                batch=batch,
-                model=self.model,
-                kernels=self._kernels,
-                device=self.ranks.device,
-                context_size=layout.context,
-                recompute=self._recompute,
-                is_initial=is_initial,
-                tape=batch.tape if self.replays_routing and not is_initial else None,
-                watch=partial(self._watch, index) if self._watch else None,
-                features=features,
-                sequence_share=(place.tensor, layout.tensor) if self.settings.sequence_parallel else (0, 1),
-            )
-            return module(forest), partial(loss, index)
+            chunk, turn = next(queue)
+            # The schedule only adds up the counts of tokens, for a division that we leave out.
+            return chunk.take(turn), lambda loss: (loss, loss.new_zeros((), dtype=torch.int), {})
 
-        def loss(index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict]:
-            count = torch.full((), len(batches[index].targets), dtype=torch.int, device=hidden.device)
-            return head_function(index, self._head_input(batches[index], hidden)), count, {}
-
-        pipelined = layout.pipeline > 1
+        chunks = [
+            ChunkTurns(chunk, batches, self._host, partial(forward, module, chunk))
+            for module, chunk in zip(self.modules, self.chunks, strict=True)
+        ]
         get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=[iter(range(len(batches))) for _ in self.modules],
+            data_iterator=[zip(repeat(chunk), turns) for chunk in chunks],
             model=self.modules,
-            num_microbatches=len(batches),
+            num_microbatches=len(turns),
             seq_length=len(batches[0].tokens) * layout.context,  # overridden by the communicator
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
-            p2p_communicator=self._communicator(batches) if pipelined else None,
+            p2p_communicator=self._communicator([batches[turn.batch] for turn in turns])
+            if layout.pipeline > 1
+            else None,
             pg_collection=self._groups,
         )
+        if self._host:
+            self._host.settle()
 
     @contextmanager
     def watching_routers(self, watch: RouterWatch) -> Iterator[None]:
@@ -148,10 +152,41 @@ class Network:
         finally:
             self._watch = None
 
-    def _head_input(self, batch: MicroBatch, hidden: torch.Tensor) -> HeadInput:
+    def _forest(
+        self,
+        batch: MicroBatch,
+        index: int,
+        features: Features,
+        is_initial: bool,
+        prefixes: Sequence[HeldPrefix],
+        held: HeldPrefix | None,
+    ) -> Forest:
+        layout, place = self.ranks.layout, self.ranks.place
+        return Forest(
+            batch=batch,
+            model=self.model,
+            kernels=self._kernels,
+            device=self.ranks.device,
+            context_size=layout.context,
+            recompute=self._recompute,
+            is_initial=is_initial,
+            tape=batch.tape if self.replays_routing and not is_initial else None,
+            watch=partial(self._watch, index) if self._watch else None,
+            features=features,
+            sequence_share=(place.tensor, layout.tensor) if self.settings.sequence_parallel else (0, 1),
+            host=self._host,
+            prefixes=prefixes,
+            held=held,
+        )
+
+    def _final_states(self, forest: Forest, hidden: torch.Tensor) -> torch.Tensor:
+        """Return those of the joined rows, as a held prefix's tokens may predict its readers' loss tokens."""
         if self.settings.sequence_parallel:
             # The head sums its input's gradient over TP itself, so backward only has to split it.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        return forest.joined("final states", hidden)
+
+    def _head_input(self, batch: MicroBatch, hidden: torch.Tensor) -> HeadInput:
         return HeadInput(
             hidden=hidden.squeeze(1).index_select(0, self._to_device(batch.predictors)),
             weight=self.chunks[-1].head_weight,

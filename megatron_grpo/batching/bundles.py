@@ -1,6 +1,7 @@
 """Cut a tree into bundles that fit a micro-batch, where that repeats least.
 
 Bundles grow from the leaves towards the root. So long prefixes are merged first, and cuts fall on short ones.
+Where several bundles are left at a fork, the prefix before it is held: it is computed once, and stays while they run.
 """
 
 import heapq
@@ -14,6 +15,10 @@ from megatron_grpo.batching.tree import Tree
 from megatron_grpo.config.sections.training import capacity
 
 _MAX_SHARING = 64  # unmerged tokens for each computed one. The head's inputs and attention's tables grow with them
+TOLERANCE = 1.02  # imbalance that is not worth computing a prefix twice
+# What it costs to hold a prefix, as shares of the budget: a pass of its own, and in each reader a copy for each layer.
+PASS_COST = 1 / 16
+_READER_COST = 1 / 64
 
 
 class Bundle(NamedTuple):
@@ -25,6 +30,7 @@ class Bundle(NamedTuple):
     trunk: int = 0
     parts: tuple["Bundle", ...] = ()
     branch: int = -1
+    is_held: bool = False  # the trunk is a micro-batch of its own, and the parts run one after another
 
     def cost(self, attention: float) -> float:
         return self.tokens + attention * self.squares
@@ -38,12 +44,17 @@ class Bundle(NamedTuple):
                 yield bundle.branch
 
 
-def join(parts: Sequence[Bundle], trunk: int) -> Bundle:
+def join(parts: Sequence[Bundle], trunk: int, is_held: bool = False) -> Bundle:
     if len(parts) == 1:
         return parts[0]
     tokens, squares, unmerged, *_ = zip(*parts, strict=True)
     saved = len(parts) - 1
-    return Bundle(sum(tokens) - saved * trunk, sum(squares) - saved * trunk**2, sum(unmerged), trunk, tuple(parts))
+    counts = sum(tokens) - saved * trunk, sum(squares) - saved * trunk**2, sum(unmerged)
+    return Bundle(*counts, trunk, tuple(parts), is_held=is_held)
+
+
+def held_and_others(bundles: Sequence[Bundle]) -> tuple[list[Bundle], list[Bundle]]:
+    return [each for each in bundles if each.is_held], [each for each in bundles if not each.is_held]
 
 
 def split(bundle: Bundle, room: float, attention: float = 0.0) -> tuple[Bundle, Bundle | None]:
@@ -70,6 +81,7 @@ def split(bundle: Bundle, room: float, attention: float = 0.0) -> tuple[Bundle, 
 class Bundler:
     budget: int
     longest_prompt: int
+    holds: bool = True
 
     def bundles_above_trunk(self, tree: Tree) -> list[Bundle]:
         """Merge the branches at every fork except the first, where the trunk ends."""
@@ -80,24 +92,45 @@ class Bundler:
             bundles = [Bundle(branch.tokens, branch.squares, branch.unmerged, branch=index)]
             while forks[-1][0] > shared:
                 depth, waiting = forks.pop()
-                bundles = self.merge(waiting + bundles, depth)
+                bundles = self.merge(unpacked := waiting + bundles, depth)
+                if self.is_worth_holding(depth - max(forks[-1][0], shared), len(bundles)):
+                    bundles = [join(self.even_out(unpacked, depth, bundles, len(bundles)), depth, is_held=True)]
             if forks[-1][0] == shared:
                 forks[-1][1].extend(bundles)
             else:
                 forks.append((shared, bundles))
         return forks[0][1]
 
+    def is_worth_holding(self, tokens: int, readers: int) -> bool:
+        return self.holds and (readers - 1) * tokens > self.budget * (PASS_COST + readers * _READER_COST)
+
     def merge(self, bundles: list[Bundle], trunk: int) -> list[Bundle]:
-        """Pack bundles that share the trunk into micro-batches, repeating as few tokens as it can."""
+        """Pack bundles that share the trunk into micro-batches, repeating as few tokens as it can. Held ones stay."""
+        held, bundles = held_and_others(bundles)
         if len(bundles) < 2:
-            return bundles
+            return held + bundles
         if self.fits(all_joined := join(bundles, trunk)):
-            return [all_joined]
+            return [*held, all_joined]
         unsplit = self._best_fit(bundles, trunk, may_split=False)
-        if not trunk or len(unsplit) <= -(-(all_joined.tokens - trunk) // max(1, self._capacity(trunk) - trunk)):
-            return unsplit
+        fewest = -(-(all_joined.tokens - trunk) // max(1, self._capacity(trunk) - trunk))
+        if not trunk or len(unsplit) <= fewest or self.is_worth_holding(trunk, len(unsplit)):
+            return held + unsplit
         with_splits = self._best_fit(bundles, trunk, may_split=True)
-        return min(unsplit, with_splits, key=lambda merged: sum(bundle.tokens for bundle in merged))
+        return held + min(unsplit, with_splits, key=lambda merged: sum(bundle.tokens for bundle in merged))
+
+    def even_out(self, bundles: list[Bundle], trunk: int, merged: list[Bundle], count: int) -> list[Bundle]:
+        """Make `count` even bundles, for a pipeline's sake. If those do not fit or repeat much, return `merged`."""
+        held, bundles = held_and_others(bundles)
+        bins: list[list[Bundle]] = [[] for _ in range(count - len(held))]
+        sizes = [(0, index) for index in range(len(bins))]
+        for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
+            size, index = heapq.heappop(sizes)
+            bins[index].append(bundle)
+            heapq.heappush(sizes, (size + bundle.tokens - trunk, index))
+        evened = [join(parts, trunk) for parts in bins if parts]
+        limit = TOLERANCE * sum(bundle.tokens for bundle in merged if not bundle.is_held)
+        is_cheap = sum(bundle.tokens for bundle in evened) <= limit
+        return held + evened if is_cheap and all(map(self.fits, evened)) else merged
 
     def fits(self, bundle: Bundle) -> bool:
         within_budget = bundle.tokens <= self._capacity(bundle.trunk)

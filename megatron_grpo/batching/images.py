@@ -20,7 +20,7 @@ class PackedImages:
 
 
 def pack_images(
-    sources: Sequence[tuple[Row, slice]], share_of: Callable[[np.ndarray], torch.Tensor]
+    sources: Sequence[tuple[Row, slice]], first_key: int, share_of: Callable[[np.ndarray], torch.Tensor]
 ) -> PackedImages | None:
     """`sources` are the stretches of rows that make up the tree. None begins or ends inside a run of placeholders."""
     fed = [[each for each in row.images if each.runs[0].start < new.stop] for row, new in sources]
@@ -28,12 +28,15 @@ def pack_images(
         return None
     placeholders = {each.image: each.tokens for images in fed for each in images}
     firsts = dict(zip(placeholders, accumulate(placeholders.values(), initial=1), strict=False))
-    numbers, positions, runs, total = [], [], [], 0
+    numbers, positions, runs, total = [], [], [], first_key
     for (_, new), images in zip(sources, fed, strict=True):
         of_row, shift = np.zeros(new.stop, np.int64), total - new.start
         for each in images:
-            of_row[each.places] = firsts[each.image] + np.arange(each.tokens)
-            runs += [range(run.start + shift, run.stop + shift) for run in each.runs if run.start >= new.start]
+            places = each.places[each.places < new.stop]  # a held prefix may end between an image's runs
+            of_row[places] = firsts[each.image] + np.arange(len(places))
+            runs += [
+                range(run.start + shift, run.stop + shift) for run in each.runs if new.start <= run.start < new.stop
+            ]
         numbers.append(of_row[new])
         positions.append(rope_positions(new.stop, images)[new])
         total += new.stop - new.start

@@ -1,16 +1,24 @@
-"""Merge a micro-batch's rows on their common prefixes, into the tensors of one rank."""
+"""Merge a micro-batch's rows on their common prefixes, into the tensors of one rank.
+
+A micro-batch that continues held prefixes has two kinds of places that count those too. *Keys* are the held tokens in
+their rows' order, and then its own over all CP ranks. *Joined rows* are what this rank keeps of each prefix, and then
+its `tokens`.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from megatron_grpo.batching.images import PackedImages, pack_images
+from megatron_grpo.batching.order import prefixes_of
+from megatron_grpo.batching.planner import PlannedBatch
 from megatron_grpo.batching.routing import RoutingTape
-from megatron_grpo.batching.tree import RowId, sort_by_prefix
+from megatron_grpo.batching.tree import RowId, common_length, row_ids, sort_by_prefix
 from megatron_grpo.kernels.attention.paths import Span
 from megatron_grpo.records import Row
 
@@ -24,23 +32,46 @@ class MicroBatch:
     tokens: torch.Tensor
     positions: torch.Tensor
     spans: tuple[Span, ...]
-    key_order: torch.Tensor | None  # under CP: the gathered tokens, in the order that `spans` address
-    paths: dict[RowId, TreePath]  # over all CP ranks, in the order of the loss tokens
+    owners: np.ndarray  # the CP rank of each of its own tokens
+    offsets: np.ndarray  # and its row there
+    key_order: torch.Tensor | None  # under CP: for each key, its place among all ranks' joined rows
+    paths: dict[RowId, TreePath]  # as keys, in the order of the loss tokens
     episodes: list[int]
     lengths: list[int]  # the loss tokens of each that are in this micro-batch
     local_indices: torch.Tensor  # which of those loss tokens this rank predicts
-    predictors: torch.Tensor  # for each local loss token, the token that predicts it
+    predictors: torch.Tensor  # for each local loss token, the joined row that predicts it
     targets: torch.Tensor  # the id of each local loss token
-    computed: int  # tokens over all CP ranks, without padding
+    computed: int  # its own tokens over all CP ranks, without padding
     squares: int  # as in `Branch`
     inputs: dict[str, torch.Tensor]  # the rows', for each of `tokens`
     values: dict[str, torch.Tensor]  # the rows', in float32, for each loss token of all CP ranks. NaN if a row has none
     images: PackedImages | None
+    start: int  # the tokens of its rows that are held
+    depth: int  # the prefixes that hold them
+    is_held: bool  # it is such a prefix itself: one stretch of tokens, with no loss tokens
     tape: RoutingTape | None = None  # with router replay
 
-    def sum_at_predictors(self, values: torch.Tensor) -> torch.Tensor:
-        """From a value for each of `local_indices`, to one for each of `tokens`."""
-        return values.new_zeros(len(self.tokens)).index_add_(0, self.predictors, values)
+    @property
+    def kept_rows(self) -> int:
+        """How many of `tokens` a held prefix keeps. Under CP the padding stays, as ranks exchange equal parts."""
+        return len(self.tokens) if self.computed and self.key_order is not None else self.computed
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each of its own tokens lies among all CP ranks' `tokens`."""
+        return self.owners * len(self.tokens) + self.offsets
+
+
+def sums_at_predictors(batches: Sequence[MicroBatch], values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """From a value for each of a micro-batch's `local_indices`, to one for each of its `tokens`."""
+    sums: list[torch.Tensor] = []
+    for batch, prefixes, each in zip(batches, prefixes_of(batches), values, strict=True):
+        sizes = [*(batches[index].kept_rows for index in prefixes), len(batch.tokens)]
+        *held, own = each.new_zeros(sum(sizes)).index_add_(0, batch.predictors, each).split(sizes)
+        for index, part in zip(prefixes, held, strict=True):
+            sums[index][: len(part)] += part
+        sums.append(own.clone())
+    return sums
 
 
 @dataclass(frozen=True)
@@ -57,35 +88,66 @@ class _Segment(NamedTuple):
     context: TreePath
 
 
-def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
-    """Each row has a loss token. With no rows, the micro-batch is a filler: nothing but padding."""
+class _Tree(NamedTuple):
+    sources: list[tuple[Row, slice]]  # the stretches of rows that make it up
+    segments: list[_Segment]
+    paths: list[TreePath]  # of each row
+
+
+def pack_all(
+    plan: Sequence[PlannedBatch], rows: Mapping[RowId, Row], merge: bool, split: TokenSplit
+) -> list[MicroBatch]:
+    """Pack a rank's micro-batches. A held prefix is all that the rows after it really have in common."""
+    own = [{name: rows[name] for name in row_ids(planned.branches)} for planned in plan]
+    readers: list[list[Row]] = [[] for _ in plan]
+    for each, prefixes in zip(own, all_prefixes := prefixes_of(plan), strict=True):
+        for index in prefixes:
+            readers[index] += each.values()
+    batches: list[MicroBatch] = []
+    for planned, each, later, prefixes in zip(plan, own, readers, all_prefixes, strict=True):
+        held = [batches[index] for index in prefixes]
+        batches.append(_pack_prefix(later, split, held) if planned.is_held else pack(each, merge, split, held))
+    return batches
+
+
+def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit, held: Sequence[MicroBatch] = ()) -> MicroBatch:
+    """Each row has a loss token, and begins with the `held` prefixes. With no rows, it is a filler: only padding."""
     rows = dict(sorted(rows.items()))
-    sources, segments, paths = _lay_out(list(rows.values()), merge)
+    return _pack(rows, _lay_out(list(rows.values()), merge, sum(each.computed for each in held)), split, held, False)
+
+
+def _pack_prefix(rows: Sequence[Row], split: TokenSplit, held: Sequence[MicroBatch]) -> MicroBatch:
+    start, tree = sum(each.computed for each in held), _Tree([], [], [])
+    if rows:
+        keys = rows[0].merge_keys()
+        stop = min(common_length(keys, row.merge_keys()) for row in rows)
+        tree = _Tree([(rows[0], slice(start, stop))], [_Segment(range(start, stop), _held_path(start))], [])
+    return _pack({}, tree, split, held, True)
+
+
+def _pack(
+    rows: dict[RowId, Row], tree: _Tree, split: TokenSplit, held: Sequence[MicroBatch], is_held: bool
+) -> MicroBatch:
+    (sources, segments, paths), start = tree, sum(each.computed for each in held)
     tokens = _joined([row.fed_ids()[new] for row, new in sources])
-    input_names = {name for row in rows.values() for name in row.inputs}
+    input_names = {name for row, _ in sources for name in row.inputs}
     inputs = {name: np.concatenate([row.inputs[name][new] for row, new in sources]) for name in input_names}
     value_names = {name for row in rows.values() for name in row.values}
     values = {name: np.concatenate([row.at_loss_tokens(name) for row in rows.values()]) for name in value_names}
     positions = _joined([sum(map(len, context)) + np.arange(len(piece)) for piece, context in segments])
-    predictors = _joined(
-        [
-            _joined([np.arange(piece.start, piece.stop) for piece in path])[
-                len(row.prompt_ids) - 1 + np.flatnonzero(row.loss_mask)
-            ]
-            for row, path in zip(rows.values(), paths, strict=True)
-        ]
-    )
+    predictors = _joined([_predictors(row, path) for row, path in zip(rows.values(), paths, strict=True)])
     targets = _joined([row.completion_ids[row.loss_mask] for row in rows.values()])
     lengths: Counter[int] = Counter()
     for name, row in rows.items():
         lengths[name.episode] += row.loss_tokens
 
-    spans, slots, width = _split_tokens(segments, split)
-    local_slots = slots - split.context_rank * width  # each token's place on this rank, if it is here
-    is_local = (local_slots >= 0) & (local_slots < width)
+    spans, owners, offsets, width = _split_tokens(segments, start, split)
+    is_local = owners == split.context_rank
     padding = np.arange(np.count_nonzero(is_local), width)
-    key_order = np.concatenate([slots, padding + split.context_rank * width])
-    local_indices = np.flatnonzero(is_local[predictors])
+    *firsts, first, joined_width = accumulate([*(each.kept_rows for each in held), width], initial=0)
+    key_owners = _joined([*(each.owners for each in held), owners, np.full(len(padding), split.context_rank)])
+    key_rows = _joined([*map(np.add, firsts, (each.offsets for each in held)), first + offsets, first + padding])
+    local_indices = np.flatnonzero(key_owners[predictors] == split.context_rank)
 
     def share_of(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.pad(array[is_local], [(0, len(padding))] + [(0, 0)] * (array.ndim - 1)))
@@ -94,35 +156,49 @@ def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
         tokens=share_of(tokens),
         positions=share_of(positions),
         spans=spans,
-        key_order=torch.from_numpy(key_order) if split.context_size > 1 else None,
+        owners=owners,
+        offsets=offsets,
+        key_order=torch.from_numpy(key_owners * joined_width + key_rows) if split.context_size > 1 else None,
         paths=dict(zip(rows, paths, strict=True)),
         episodes=list(lengths),
         lengths=list(lengths.values()),
         local_indices=torch.from_numpy(local_indices),
-        predictors=torch.from_numpy(local_slots[predictors[local_indices]]),
+        predictors=torch.from_numpy(key_rows[predictors[local_indices]]),
         targets=torch.from_numpy(targets[local_indices]),
         computed=len(tokens),
         squares=int((2 * positions + 1).sum()),
         inputs={name: share_of(each) for name, each in inputs.items()},
         values={name: torch.from_numpy(each).float() for name, each in values.items()},
-        images=pack_images(sources, share_of),
+        images=pack_images(sources, start, share_of),
+        start=start,
+        depth=len(held),
+        is_held=is_held,
     )
 
 
-def _lay_out(rows: Sequence[Row], merge: bool) -> tuple[list[tuple[Row, slice]], list[_Segment], list[TreePath]]:
-    """The stretches of rows that make up the tree, its segments, and the path of each row."""
-    sources, total, keys = [], 0, [row.merge_keys() for row in rows]
-    segments: list[_Segment] = []
-    paths: list[TreePath] = [()] * len(rows)
+def _predictors(row: Row, path: TreePath) -> np.ndarray:
+    keys = _joined([np.arange(piece.start, piece.stop) for piece in path])
+    return keys[len(row.prompt_ids) - 1 + np.flatnonzero(row.loss_mask)]
+
+
+def _lay_out(rows: Sequence[Row], merge: bool, start: int) -> _Tree:
+    """The rows' first `start` tokens are held."""
+    tree, total, keys = _Tree([], [], [()] * len(rows)), start, [row.merge_keys()[start:] for row in rows]
     path: TreePath = ()
     for index, shared in zip(*sort_by_prefix(keys, merge), strict=True):
-        sources.append((rows[index], slice(shared, len(keys[index]))))
+        tree.sources.append((rows[index], slice(start + shared, start + len(keys[index]))))
         tokens, context = range(total, total := total + len(keys[index]) - shared), _first_tokens(path, shared)
         if context and context == path:  # it extends the row before, as an episode's next turn does
-            tokens, context = range(segments.pop().tokens.start, total), context[:-1]
-        segments.append(_Segment(tokens, context))
-        paths[index] = path = (*context, tokens)
-    return sources, segments, paths
+            tokens, context = range(tree.segments.pop().tokens.start, total), context[:-1]
+        if tokens:
+            tree.segments.append(_Segment(tokens, _held_path(start) + context))
+            path = (*context, tokens)
+        tree.paths[index] = _held_path(start) + path
+    return tree
+
+
+def _held_path(start: int) -> TreePath:
+    return (range(start),) if start else ()
 
 
 def _first_tokens(path: TreePath, count: int) -> TreePath:
@@ -138,13 +214,15 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
-def _split_tokens(segments: list[_Segment], split: TokenSplit) -> tuple[tuple[Span, ...], np.ndarray, int]:
-    """This rank's spans, each token's slot among all ranks' padded tokens, and the padded tokens of one rank.
+def _split_tokens(
+    segments: list[_Segment], first: int, split: TokenSplit
+) -> tuple[tuple[Span, ...], np.ndarray, np.ndarray, int]:
+    """This rank's spans, the rank and the row of each token from key `first` on, and the padded tokens of one rank.
 
     A segment is cut into 2·CP parts, and rank r takes parts r and 2·CP − 1 − r. Later tokens attend to more
     keys, so this evens out the attention work as well as the tokens.
     """
-    size, total = split.context_size, segments[-1].tokens.stop if segments else 0
+    size, total = split.context_size, segments[-1].tokens.stop if segments else first
     owners, offsets = np.empty(total, np.int64), np.empty(total, np.int64)
     counts, spans = [0] * size, []
     for tokens, context in segments:
@@ -160,7 +238,7 @@ def _split_tokens(segments: list[_Segment], split: TokenSplit) -> tuple[tuple[Sp
     width = -(-max(*counts, 1) // split.multiple_of) * split.multiple_of
     if padding := range(counts[split.context_rank], width):
         spans.append(Span(padding, range(total, total + len(padding))))
-    return tuple(spans), owners * width + offsets, width
+    return tuple(spans), owners[first:], offsets[first:], width
 
 
 def _zigzag(length: int, size: int, first_spare: int) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from megatron_grpo.batching.bundles import Bundler
 from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe
-from megatron_grpo.batching.packing import MicroBatch, TokenSplit, pack
+from megatron_grpo.batching.packing import MicroBatch, TokenSplit, pack_all
 from megatron_grpo.batching.planner import Plan, Planner
 from megatron_grpo.batching.tree import RowId, row_ids
 from megatron_grpo.config import Config
@@ -22,12 +22,17 @@ def distribute_groups(groups: Sequence[Group], config: Config, ranks: Ranks) -> 
     return Rollouts([describe(group, config) for group in groups], {index: groups[index] for index in local_indices})
 
 
-def planner_for(headers: Sequence[GroupHeader], config: Config, model: Architecture, layout: Layout) -> Planner:
+def planner_for(
+    headers: Sequence[GroupHeader], config: Config, model: Architecture, layout: Layout, always_holds: bool = False
+) -> Planner:
     return Planner(
         Bundler(config.train.token_budget, max(header.longest_prompt for header in headers)),
         ranks=layout.data,
         attention_break_even=model.attention_break_even,
         multiple_of=layout.pipeline if config.parallel.virtual_pipeline > 1 else 1,  # the interleaved schedule's rule
+        stages=layout.pipeline,
+        in_lockstep=layout.expert > 1 and layout.data > 1,
+        always_holds=always_holds,
     )
 
 
@@ -40,10 +45,7 @@ def deal(
     split = TokenSplit(
         ranks.place.context, ranks.layout.context, ranks.layout.tensor if config.parallel.sequence else 1
     )
-    return [
-        pack({name: rows[name] for name in row_ids(batch)}, config.train.share_prompts, split)
-        for batch in plan[ranks.place.data]
-    ]
+    return pack_all(plan[ranks.place.data], rows, config.train.share_prompts, split)
 
 
 def _exchange(outgoing: list[dict[RowId, Row]], ranks: Ranks, frozen_tower: Tower | None) -> list[dict[RowId, Row]]:
@@ -65,7 +67,7 @@ def address_rows(rollouts: Rollouts, plan: Plan) -> list[dict[RowId, Row]]:
         {
             name: replace(held[name.episode].rows[name.row], prompt_text=None, text=None)
             for batch in batches
-            for name in row_ids(branch for branch in batch if branch.episode in held)
+            for name in row_ids(branch for branch in batch.branches if branch.episode in held)
         }
         for batches in plan
     ]

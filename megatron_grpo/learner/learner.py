@@ -69,10 +69,13 @@ class Learner:
         metrics |= {"lr": lr, "computed_tokens": sum(each.computed_tokens for each in update_batches)}
         return StepResult(metrics, algorithm.epochs * sum(each.flops for each in update_batches))
 
-    def prepare(self, credited: CreditedRollouts) -> list[UpdateBatch]:
-        """Plan each update's batch, and take the log-probs that must be known before the policy moves."""
+    def prepare(self, credited: CreditedRollouts, always_holds: bool = False) -> list[UpdateBatch]:
+        """Plan each update's batch, and take the log-probs that must be known before the policy moves.
+
+        With `always_holds`, shared prefixes are held even where that is slower, so that a check covers them.
+        """
         update_batches = prepare_update_batches(
-            credited, self.config, self.policy.model, self._ranks, self._frozen_tower
+            credited, self.config, self.policy.model, self._ranks, self._frozen_tower, always_holds
         )
         for index, update_batch in enumerate(each for each in update_batches if each.loss_tokens):
             for credit in update_batch.token_credits:

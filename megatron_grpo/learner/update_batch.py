@@ -11,15 +11,14 @@ import torch
 from megatron_grpo.algorithm.objectives import HeadInput, LossTokens, has_gradient_at_zero_advantage
 from megatron_grpo.algorithm.reducer import Reducer
 from megatron_grpo.batching.headers import Rollouts, merge_trees
-from megatron_grpo.batching.packing import MicroBatch
-from megatron_grpo.batching.planner import Plan
+from megatron_grpo.batching.packing import MicroBatch, sums_at_predictors
+from megatron_grpo.batching.planner import Plan, Planner
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.batching.tree import Tree
 from megatron_grpo.config import Config
 from megatron_grpo.learner.dealing import deal, planner_for
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.vision.tower import Tower
-from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.records import ROUTING
 
@@ -67,39 +66,49 @@ class UpdateBatch:
 
 
 def prepare_update_batches(
-    step: CreditedRollouts, config: Config, model: Architecture, ranks: Ranks, frozen_tower: Tower | None = None
+    step: CreditedRollouts,
+    config: Config,
+    model: Architecture,
+    ranks: Ranks,
+    frozen_tower: Tower | None = None,
+    always_holds: bool = False,
 ) -> list[UpdateBatch]:
     """This rank's share of each of a step's updates. Collective."""
-    updates = step.rollouts.split(config.algorithm.updates_per_step)
-    advantages = step.advantages.split([len(update.episodes) for update in updates])
-    return [
-        _prepare(CreditedRollouts(update, values, step.token_credits), config, model, ranks, frozen_tower)
-        for update, values in zip(updates, advantages, strict=True)
-    ]
+    parts, update_batches = step.rollouts.split(config.algorithm.updates_per_step), []
+    for rollouts, advantages in zip(parts, step.advantages.split([len(each.episodes) for each in parts]), strict=True):
+        update = CreditedRollouts(rollouts, advantages, step.token_credits)
+        plan, backward_counts = plan_update(
+            update, config, planner_for(rollouts.headers, config, model, ranks.layout, always_holds)
+        )
+        batches = deal(rollouts, plan, config, ranks, frozen_tower)
+        update_batches.append(_prepare(update, batches, backward_counts[ranks.place.data], config, model, ranks))
+    return update_batches
 
 
-def plan_update(update: CreditedRollouts, config: Config, model: Architecture, layout: Layout) -> tuple[Plan, int]:
+def plan_update(update: CreditedRollouts, config: Config, planner: Planner) -> tuple[Plan, list[int]]:
     """From the headers alone: the plan, and how many of each rank's micro-batches get a backward pass."""
     rollouts, advantages, token_credits = update
-    planner, tree = planner_for(rollouts.headers, config, model, layout), merge_trees(rollouts)
-    no_gradient = set()
+    tree, no_gradient = merge_trees(rollouts), set()
     if not (has_gradient_at_zero_advantage(config.algorithm) or any(each.changes_advantages for each in token_credits)):
         no_gradient = _forward_only_branches(tree, advantages.tolist(), _group_of_each_episode(rollouts))
     # If all advantages are 0, an empty micro-batch still runs backward, so that the optimizer takes its usual step.
     backward = planner.plan(tree.select(set(range(len(tree.branches))) - no_gradient), at_least=1 if no_gradient else 0)
     forward_only = planner.plan(tree.select(no_gradient))
-    return [first + second for first, second in zip(backward, forward_only, strict=True)], len(backward[0])
+    return [first + second for first, second in zip(backward, forward_only, strict=True)], list(map(len, backward))
 
 
 def _prepare(
-    update: CreditedRollouts, config: Config, model: Architecture, ranks: Ranks, frozen_tower: Tower | None
+    update: CreditedRollouts,
+    batches: list[MicroBatch],
+    backward_count: int,
+    config: Config,
+    model: Architecture,
+    ranks: Ranks,
 ) -> UpdateBatch:
     rollouts, advantages, token_credits = update
     algorithm, loss_tokens = config.algorithm, count_loss_tokens(rollouts)
-    plan, backward_count = plan_update(update, config, model, ranks.layout)
-    batches = deal(rollouts, plan, config, ranks, frozen_tower)
     if algorithm.router_replay != "none":
-        batches = [replace(batch, tape=_routing_tape(batch, ranks)) for batch in batches]
+        batches = _with_routing_tapes(batches, ranks)
 
     packed_tokens = torch.zeros_like(loss_tokens)
     work = torch.zeros(2, dtype=torch.float64)
@@ -132,10 +141,12 @@ def _forward_only_branches(tree: Tree, advantages: Sequence[float], group_of: Se
     return forward_only
 
 
-def _routing_tape(batch: MicroBatch, ranks: Ranks) -> RoutingTape:
-    predictions = ranks.share_seen_by_routers(batch.sum_at_predictors(torch.ones_like(batch.local_indices)))
-    given = ranks.share_seen_by_routers(batch.inputs[ROUTING]) if ROUTING in batch.inputs else None
-    return RoutingTape(predictions, given)
+def _with_routing_tapes(batches: Sequence[MicroBatch], ranks: Ranks) -> list[MicroBatch]:
+    def taped(batch: MicroBatch, predictions: torch.Tensor) -> MicroBatch:
+        given = ranks.share_seen_by_routers(batch.inputs[ROUTING]) if ROUTING in batch.inputs else None
+        return replace(batch, tape=RoutingTape(ranks.share_seen_by_routers(predictions), given))
+
+    return list(map(taped, batches, sums_at_predictors(batches, [torch.ones_like(b.local_indices) for b in batches])))
 
 
 def _loss_tokens_of(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from megatron_grpo.backend.network import Network
+from megatron_grpo.batching.order import prefixes_of
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.tree import RowId
 from megatron_grpo.models.layers.site import Routing
@@ -29,11 +30,13 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, t
         for (index, layer), chosen in theirs.items():
             shares[data, index, layer].append(chosen)
     routing: dict[RowId, torch.Tensor] = {}
-    for index, batch in enumerate(batches):
+    own = []
+    for index, (batch, prefixes) in enumerate(zip(batches, prefixes_of(batches), strict=True)):
         layers = range(len(network.model.expert_layers))
         tokens = torch.stack([torch.cat(shares[ranks.place.data, index, layer]) for layer in layers], 1)
-        tokens = tokens if batch.key_order is None else tokens[batch.key_order]
-        routing |= {row: tokens[[place for piece in path for place in piece]] for row, path in batch.paths.items()}
+        own.append(tokens[batch.places])
+        by_key = torch.cat([own[each] for each in (*prefixes, index)])
+        routing |= {row: by_key[[key for piece in path for key in piece]] for row, path in batch.paths.items()}
     return {row: chosen for share in ranks.from_leaders(routing) for row, chosen in share.items()}
 
 

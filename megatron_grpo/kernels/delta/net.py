@@ -32,22 +32,38 @@ class DeltaState(NamedTuple):
     matrices: torch.Tensor  # float32 [sequences, value_heads, key_dim, value_dim]
 
 
-def forest_delta_net(inputs: DeltaInputs, forest: SegmentedForest, kernels: Kernels) -> torch.Tensor:
-    """Compute each token once. A branch starts from the last state and inputs of the segment that it leaves."""
+def forest_delta_net(
+    inputs: DeltaInputs, forest: SegmentedForest, kernels: Kernels, before: DeltaState | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Compute each token once. A branch starts from the last state and inputs of the segment that it leaves.
+
+    The roots go on from `before`, which is one sequence's. Return the outputs, and the matrices where each root forks.
+    """
     channels, taps, log_decay, strength, key_dim = inputs
     if len(channels) != len(forest.rows):
         raise ValueError(f"the forest has {len(forest.rows)} tokens, and the inputs have {len(channels)} rows")
-    mixed = kernels.convolve(channels, taps, forest.recent(taps.shape[2]))
+    table = torch.cat([channels, before.inputs[0].flip(0)]) if before else channels
+    mixed = kernels.convolve(table, taps, forest.recent(taps.shape[2], continues=before is not None))
     ordered = mixed, log_decay.index_select(0, forest.rows), strength.index_select(0, forest.rows)
     sizes = [level.segments.tokens for level in forest.levels]
     outputs: list[torch.Tensor] = []
     states: list[torch.Tensor] = []
     for (segments, parents), *parts in zip(forest.levels, *(each.split(sizes) for each in ordered), strict=True):
-        first = None if parents is None else states.pop().index_select(0, parents)
+        first = None if parents is None else states[-1].index_select(0, parents)
+        if first is None and before:
+            first = before.matrices.repeat(segments.count, 1, 1, 1)
         output, last = _scan(_tokens(key_dim, *parts), first, segments)
         outputs.append(output)
-        states.append(last)
-    return torch.cat(outputs).index_select(0, forest.places_in_scan)
+        states[1:] = [last]
+    return torch.cat(outputs).index_select(0, forest.places_in_scan), states[0]
+
+
+def last_inputs(inputs: DeltaInputs, rows: torch.Tensor, before: DeltaState | None) -> torch.Tensor:
+    """Return the `inputs` of the state after one sequence, whose tokens lie in these rows."""
+    channels, count = inputs.channels, inputs.taps.shape[2] - 1
+    earlier = before.inputs[0] if before else channels.new_zeros(count, *channels.shape[1:])
+    latest = channels.index_select(0, rows[max(len(rows) - count, 0) :])
+    return torch.cat([earlier[len(latest) :], latest])[None]
 
 
 @torch.no_grad()

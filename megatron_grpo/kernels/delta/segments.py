@@ -29,7 +29,7 @@ class Segments:
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         self._lengths, self._device = lengths, device
         self._bounds = np.concatenate([[0], lengths.cumsum()])
-        self.tokens = int(self._bounds[-1])
+        self.count, self.tokens = len(lengths), int(self._bounds[-1])
 
     @cached_property
     def bounds(self) -> torch.Tensor:
@@ -110,11 +110,16 @@ class SegmentedForest:
         previous[places] = np.where(parents < 0, count, places[parents])
         return cls(levels, *(upload(table, device) for table in (rows, _inverse(rows), previous)))
 
-    def recent(self, width: int) -> torch.Tensor:
-        """Return [width, tokens]: for each of `rows`, the tensor rows of its last `width` tokens, itself last."""
-        recent = [self.rows]
+    def recent(self, width: int, continues: bool) -> torch.Tensor:
+        """Return [width, tokens]: for each of `rows`, the tensor rows of its last `width` tokens, itself last.
+
+        If the forest `continues` a sequence, that one's last tokens follow in the tensor, the latest first.
+        """
+        recent, previous, count = [self.rows], self.previous, len(self.rows)
+        if continues:
+            previous = torch.cat([previous[:-1], torch.arange(count + 1, count + width, device=previous.device)])
         for _ in range(width - 1):
-            recent.append(self.previous.index_select(0, recent[-1]))
+            recent.append(previous.index_select(0, recent[-1]))
         return torch.stack(recent[::-1])
 
 

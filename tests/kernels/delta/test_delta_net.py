@@ -104,7 +104,7 @@ def test_one_scan_for_each_depth_and_no_wait_for_the_device():
         SegmentedForest.of(parents, DEVICE),
     )
     with mock.patch.object(rule, "scan", wraps=rule.scan) as scan, no_host_reads():
-        forest_delta_net(DeltaInputs(*leaves, KEY_DIM), segmented, KERNELS).sum().backward()
+        forest_delta_net(DeltaInputs(*leaves, KEY_DIM), segmented, KERNELS)[0].sum().backward()
     scanned = [call.args[2] for call in scan.call_args_list]
     assert [(len(each.bounds) - 1, each.tokens) for each in scanned] == [(1, 200), (30, 88), (2, 3)]
     assert [each.schedule.tokens.shape for each in scanned] == [(4, 64), (30, 3), (2, 2)]

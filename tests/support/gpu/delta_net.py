@@ -79,7 +79,7 @@ def assert_matches(parents, dtype, permuted=True, **options):
     places = np.random.default_rng(0).permutation(len(parents)) if permuted else np.arange(len(parents))
     leaves = [each.requires_grad_() for each in arguments(len(parents), dtype, **options)]
     exact = [each.detach().double().requires_grad_() for each in leaves]
-    output = forest_delta_net(
+    output, _ = forest_delta_net(
         DeltaInputs(*leaves, KEY_DIM), SegmentedForest.of(parents, DEVICE, places if permuted else None), KERNELS
     )
     expected = each_row(*exact, parents, places)
