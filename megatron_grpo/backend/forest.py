@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from megatron_grpo.backend.held import HeldPrefix
+from megatron_grpo.backend.tiles import count_tiles
 from megatron_grpo.backend.vision import Features
 from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.kernels.attention.paths import Paths
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.delta.segments import SegmentedForest
-from megatron_grpo.kernels.host_copies import HostPool
+from megatron_grpo.kernels.host_copies import HostCopy, HostPool
 from megatron_grpo.kernels.layers.norms import Rotation
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models import Architecture
@@ -35,13 +36,19 @@ class Forest:
     recompute: str  # as `train.recompute`
     is_initial: bool  # use the adapter as it was before step 1
     tape: RoutingTape | None
-    watch: Callable[[int, Routing], Routing] | None  # takes the layer's number among those with experts
+    watch: Callable[[int, Routing, slice], Routing] | None  # a `RouterWatch`, given its micro-batch
     features: Features
     sequence_share: tuple[int, int]  # this rank's place, and the ranks among which SP cuts the residual stream
-    host: HostPool | None  # under `full` and `offload`
+    tile_tokens: int
+    host: HostPool
     prefixes: Sequence[HeldPrefix]  # those that it continues, apart from empty ones
     held: HeldPrefix | None  # its own, if it is a prefix and has tokens
     handed: dict[HandedKey, torch.Tensor] = field(default_factory=dict)
+    last_offloaded: HostCopy | None = None  # the input of the latest layer, which backward fetches during the next
+
+    @cached_property
+    def tile_count(self) -> int:
+        return count_tiles(len(self.batch.tokens), self.tile_tokens, self.device)
 
     @cached_property
     def tokens(self) -> torch.Tensor:

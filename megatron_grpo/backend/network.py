@@ -37,8 +37,9 @@ from megatron_grpo.parallel.ranks import Ranks
 
 # Runs on the last pipeline stage, for micro-batch i. In a backward pass it returns that micro-batch's loss.
 HeadFunction = Callable[[int, HeadInput], torch.Tensor]
-# Maps (micro-batch, layer among those with experts, routing) to the routing to use. Recomputation calls it again.
-RouterWatch = Callable[[int, int, Routing], Routing]
+# Maps (micro-batch, layer among those with experts, routing, its rows among those that this rank's routers see) to the
+# routing to use. A layer's tiles come in order, and recomputation calls it again.
+RouterWatch = Callable[[int, int, Routing, slice], Routing]
 
 
 class Network:
@@ -54,7 +55,7 @@ class Network:
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
         self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
         self._recompute = config.train.recompute
-        self._host = HostPool(ranks.device) if self._recompute in ("full", "offload") else None
+        self._tile_tokens, self.host = config.train.tile_size(ranks.device.type == "cuda"), HostPool(ranks.device)
         self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
         self.layers: list[LayerModule] = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
@@ -124,8 +125,10 @@ class Network:
             # The schedule only adds up the counts of tokens, for a division that we leave out.
             return chunk.take(turn), lambda loss: (loss, loss.new_zeros((), dtype=torch.int), {})
 
+        # These keep so little of a token that a prefix's keys and their gradients would outweigh it.
+        host = self.host if self._recompute in ("full", "offload") else None
         chunks = [
-            ChunkTurns(chunk, batches, self._host, partial(forward, module, chunk))
+            ChunkTurns(chunk, batches, host, partial(forward, module, chunk))
             for module, chunk in zip(self.modules, self.chunks, strict=True)
         ]
         get_forward_backward_func()(
@@ -141,8 +144,7 @@ class Network:
             else None,
             pg_collection=self._groups,
         )
-        if self._host:
-            self._host.settle()
+        self.host.settle()
 
     @contextmanager
     def watching_routers(self, watch: RouterWatch) -> Iterator[None]:
@@ -174,7 +176,8 @@ class Network:
             watch=partial(self._watch, index) if self._watch else None,
             features=features,
             sequence_share=(place.tensor, layout.tensor) if self.settings.sequence_parallel else (0, 1),
-            host=self._host,
+            tile_tokens=self._tile_tokens,
+            host=self.host,
             prefixes=prefixes,
             held=held,
         )

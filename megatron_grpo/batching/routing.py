@@ -15,15 +15,23 @@ class RoutingTape:
         """`predictions` counts the loss tokens that each token predicts. `given` is [tokens, layers, per token]."""
         self._predictions = predictions
         self._choices = {} if given is None else dict(enumerate(given.transpose(0, 1).contiguous()))
+        self._known = dict.fromkeys(self._choices, len(predictions))  # how many of a layer's rows it has
         self._overruled: dict[int, torch.Tensor] = {}
 
-    def replay_or_record(self, layer: int, chosen: torch.Tensor) -> torch.Tensor:
+    def replay_or_record(self, layer: int, chosen: torch.Tensor, tile: slice = slice(None)) -> torch.Tensor:
+        """`chosen` is for the rows in `tile`. A pass gives a layer's tiles in order."""
+        start, stop, _ = tile.indices(len(self._predictions))
         if layer not in self._choices:
-            self._choices[layer] = chosen.short().to("cpu", non_blocking=True)
+            shape = len(self._predictions), chosen.shape[1]
+            self._choices[layer] = torch.empty(shape, dtype=torch.int16, pin_memory=chosen.is_cuda)
+        if stop > self._known.get(layer, 0):
+            self._choices[layer][tile].copy_(chosen.short(), non_blocking=True)
+            self._known[layer] = stop
             return chosen
-        replayed = upload(self._choices[layer], chosen.device).long()
+        replayed = upload(self._choices[layer][tile], chosen.device).long()
         overruled = (chosen[:, :, None] != replayed[:, None]).all(2).sum(1)
-        self._overruled[layer] = (overruled * upload(self._predictions, chosen.device)).sum()
+        count = (overruled * upload(self._predictions[tile], chosen.device)).sum()
+        self._overruled[layer] = count + self._overruled[layer] if start else count
         return replayed
 
     def overruled(self) -> torch.Tensor | int:

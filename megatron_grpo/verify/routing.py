@@ -16,10 +16,10 @@ from megatron_grpo.verify.subject import trained_rows
 
 def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, torch.Tensor]:
     """For each row, [the tokens that were computed, layers with experts, per token]. Collective."""
-    seen: dict[tuple[int, int], torch.Tensor] = {}
+    seen: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
-    def keep(index: int, layer: int, routing: Routing) -> Routing:
-        seen[index, layer] = routing.chosen.cpu()
+    def keep(index: int, layer: int, routing: Routing, tile: slice = slice(None)) -> Routing:
+        seen[index, layer].append(routing.chosen.cpu())
         return routing
 
     with network.watching_routers(keep):
@@ -28,7 +28,7 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, t
     shares = defaultdict(list)  # the ranks count through TP and then CP, as a micro-batch's tokens do
     for data, theirs in ranks.gather((ranks.place.data, seen)):
         for (index, layer), chosen in theirs.items():
-            shares[data, index, layer].append(chosen)
+            shares[data, index, layer] += chosen
     routing: dict[RowId, torch.Tensor] = {}
     own = []
     for index, (batch, prefixes) in enumerate(zip(batches, prefixes_of(batches), strict=True)):

@@ -58,7 +58,7 @@ def attending(change):
     return RankSite, "attend", lambda self, attention, *rest: attend(self, *change(attention, *rest))
 
 
-def never_replayed(tape, layer, chosen):
+def never_replayed(tape, layer, chosen, tile=None):
     return chosen
 
 

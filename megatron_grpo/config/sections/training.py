@@ -30,6 +30,8 @@ class ModelConfig(Section):
     """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows vLLM's `logprob_gap`."""
     quantize: Literal["none", "nf4", "stored"] = "none"
     """With LoRA, how the frozen base is held: nf4 in 4 bits, or stored, as an FP8 or MXFP4 checkpoint has it."""
+    rope_scaling: dict[str, Any] = Field(default_factory=dict)
+    """YaRN for a longer context, as in config.json: `rope_type`, `factor` and `original_max_position_embeddings`."""
     vision: Literal["frozen", "trained"] = "frozen"
     """Whether the vision tower, with its projector, is trained. See docs/images.md."""
 
@@ -241,6 +243,9 @@ class TrainConfig(Section):
     recompute: Literal["none", "selective", "full", "offload"] = "none"
     """Recompute in the backward pass: selective covers the MLP or the experts, full the whole layer. offload is full,
     with each layer's input kept in the host's memory."""
+    tile_tokens: int | None = Field(None, ge=1)
+    """A longer micro-batch runs its MLPs and experts in tiles of at most this many tokens, unless `recompute` is none.
+    null: 16,384 on a GPU, and 1,024 on a CPU."""
     kernels: KernelName = "auto"
     """For the head, the layers and the embedded engine. auto: triton on GPU, cpp on CPU, and torch where those are
     missing."""
@@ -257,6 +262,9 @@ class TrainConfig(Section):
     def token_budget(self) -> int:
         """`fit_budget` replaces `auto` where there is a GPU to fill."""
         return USUAL_BUDGET if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
+
+    def tile_size(self, on_gpu: bool) -> int:
+        return self.tile_tokens or (16_384 if on_gpu else 1024)
 
     @model_validator(mode="before")
     @classmethod
