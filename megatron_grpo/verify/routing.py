@@ -25,7 +25,8 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, t
     with network.watching_routers(keep):
         network.logprobs(batches)
     ranks = network.ranks
-    shares = defaultdict(list)  # the ranks count through TP and then CP, as a micro-batch's tokens do
+    # The ranks count through TP and then CP, as a micro-batch's tokens do.
+    shares: dict[tuple[int, int, int], list[torch.Tensor]] = defaultdict(list)
     for data, theirs in ranks.gather((ranks.place.data, seen)):
         for (index, layer), chosen in theirs.items():
             shares[data, index, layer] += chosen
