@@ -28,7 +28,7 @@ def balancing_loss(
     chosen, probability_sums = torch.zeros(2, layers, model.experts.count, dtype=torch.float64, device=ranks.device)
     slopes = torch.zeros_like(probability_sums, dtype=torch.float32)
 
-    def observe(batch: int, layer: int, routing: Routing, tile: slice = slice(None)) -> Routing:
+    def observe(batch: int, layer: int, routing: Routing, tile: slice) -> Routing:
         counts, weights = rows[batch][:, tile]
         weighted = weights @ routing.probabilities
         if torch.is_grad_enabled():

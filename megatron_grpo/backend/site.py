@@ -23,9 +23,14 @@ from megatron_grpo.models.layers.site import (
 
 
 class RankSite(MixingSite):
-    def __init__(self, module: Any, forest: Forest, handed: dict[HandedKey, Tensor]) -> None:
-        """`module` is the layer's `LayerModule`, which cannot be imported here."""
+    def __init__(self, module: Any, forest: Forest, handed: dict[HandedKey, Tensor], tile: slice | None = None) -> None:
+        """`module` is the layer's `LayerModule`, which cannot be imported here.
+
+        With a `tile`, it runs only those of this rank's rows, and only the part of the layer after the mixer.
+        """
         self._module, self._parts, self._forest = module, module.parts, forest
+        self._rows = tile or slice(None)
+        self._is_selective = forest.recompute == "selective" and tile is None  # a tile is recomputed as a whole
         self.kernels, self.index, self.table, self.handed = forest.kernels, module.index, module.layer.table, handed
         # Before step 1, an adapter that began as 0 added nothing.
         self.pairs = {} if forest.is_initial and not module.initial_factors else module.adapter.by_module
@@ -77,7 +82,7 @@ class RankSite(MixingSite):
         return tensor_parallel.gather_from_sequence_parallel_region(columns, group=self._tensor_group).movedim(0, -1)
 
     def recomputable(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if self._forest.recompute == "selective" and torch.is_grad_enabled():
+        if self._is_selective and torch.is_grad_enabled():
             return tensor_parallel.checkpoint(function, False, *inputs)
         return function(*inputs)
 
@@ -87,12 +92,13 @@ class RankSite(MixingSite):
         return self.kernels.rotate_heads(heads, kv_heads, self._forest.rotations.get(attention.rope), norms)
 
     def replay_or_record(self, chosen: Tensor) -> Tensor:
-        return self._forest.tape.replay_or_record(self._expert_layer, chosen) if self._forest.tape else chosen
+        tape = self._forest.tape
+        return tape.replay_or_record(self._expert_layer, chosen, self._rows) if tape else chosen
 
     def dispatch(self, hidden: Tensor, routing: Routing, run: RunExperts) -> Tensor:
         """Run the experts. Selective recomputation covers all but the routing."""
         if self._forest.watch:
-            routing = self._forest.watch(self._expert_layer, routing)
+            routing = self._forest.watch(self._expert_layer, routing, self._rows)
         dispatch = Dispatch(routing.chosen, routing.probabilities.shape[1], self.kernels)
         return self.recomputable(partial(dispatch.mix, run), hidden, routing.gates)
 

@@ -18,7 +18,7 @@ def record_routing(network: Network, batches: list[MicroBatch]) -> dict[RowId, t
     """For each row, [the tokens that were computed, layers with experts, per token]. Collective."""
     seen: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
-    def keep(index: int, layer: int, routing: Routing, tile: slice = slice(None)) -> Routing:
+    def keep(index: int, layer: int, routing: Routing, tile: slice) -> Routing:
         seen[index, layer].append(routing.chosen.cpu())
         return routing
 

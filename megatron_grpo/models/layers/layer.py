@@ -76,17 +76,29 @@ class Layer:
         return [*lent, *(range(1, self.embedding.layers) if self.embedding else [])]
 
     def forward(self, stream: ResidualStream, site: Site) -> ResidualStream:
+        return self.finish(self.mix(stream, site), site)
+
+    def mix(self, stream: ResidualStream, site: Site) -> ResidualStream:
+        """Run the layer up to and with its mixer."""
         if self.embedding:
             site.handed.update(enumerate(self.embedding.forward(stream.total(), site)))
-        for name, block in self.blocks.items():
-            if block.reads_norm:
-                hidden, read = site.add_norm(f"before_{name}", stream, self.norm)
-            else:
-                hidden = read = stream.total()
-            added = block.forward(read, site)
-            if self.sandwich:
-                added = site.norm(f"after_{name}", added, self.norm)
-            if self.residual_multiplier != 1:
-                added = added * self.residual_multiplier
-            stream = ResidualStream(hidden, added)
+        return self._add("mixer", stream, site)
+
+    def finish(self, stream: ResidualStream, site: Site) -> ResidualStream:
+        """Run the rest, in which no row meets another. So the rows may come in tiles."""
+        stream = self._add("mlp", stream, site)
+        stream = self._add("per_layer", stream, site) if self.per_layer else stream
         return ResidualStream(stream.total() * site.constant(_SCALAR)[0]) if self.scaled else stream
+
+    def _add(self, name: str, stream: ResidualStream, site: Site) -> ResidualStream:
+        block = self.blocks[name]
+        if block.reads_norm:
+            hidden, read = site.add_norm(f"before_{name}", stream, self.norm)
+        else:
+            hidden = read = stream.total()
+        added = block.forward(read, site)
+        if self.sandwich:
+            added = site.norm(f"after_{name}", added, self.norm)
+        if self.residual_multiplier != 1:
+            added = added * self.residual_multiplier
+        return ResidualStream(hidden, added)
