@@ -1,6 +1,7 @@
 """Our layers inside Megatron's GPT: modules that hold a rank's share of a layer's table."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megatron_grpo.backend.forest import Forest
 from megatron_grpo.backend.recompute import run_layer
+from megatron_grpo.kernels.layers.packed import Packed
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.layers.site import ResidualStream
 from megatron_grpo.models.lora import Adapter, LayerAdapter
+from megatron_grpo.models.packing import Packing, packing_of
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM, HEAD, shard_of
 from megatron_grpo.models.weights import Role, Shape
 from megatron_grpo.parallel.ranks import Ranks
@@ -31,6 +34,20 @@ class WeightHolder(torch.nn.Module):
     def forward(self) -> "WeightHolder":
         """Call it before each use, as an overlapped gather of the weights waits in a module's hook."""
         return self
+
+
+class PackedHolder(WeightHolder):
+    """A quantized weight. Its parameter is plain bytes, which can be moved, parked and shared as any other."""
+
+    def __init__(self, packing: Packing) -> None:
+        super().__init__()
+        self._packing = packing
+        self.packed_bytes = torch.nn.Parameter(torch.empty(packing.size, dtype=torch.uint8), requires_grad=False)
+
+    @cached_property
+    def weight(self) -> Packed:
+        """First read once the module is on its device."""
+        return self._packing.view(self.packed_bytes.detach())
 
 
 class LayerModule(torch.nn.Module):
@@ -53,7 +70,9 @@ class LayerModule(torch.nn.Module):
         self.constants: dict[str, torch.Tensor] = {}
         self.adapter = adapter.layers[self.index] if adapter else LayerAdapter(())
         self.initial_factors: dict[str, torch.Tensor] = {}  # for the KL reference; empty if the adapter began as 0
-        can_fuse = config.transformer_impl == "transformer_engine" and not layer.norm.centered
+        # Megatron's and Transformer Engine's linear layers take only plain weights.
+        has_te = config.transformer_impl == "transformer_engine" and not model.quantization
+        can_fuse = has_te and not layer.norm.centered
         # The norms that Transformer Engine computes in the linear layer after them. An adapter needs their output.
         self.fused_norms = {
             f"before_{name}": block.sole_reader
@@ -61,12 +80,14 @@ class LayerModule(torch.nn.Module):
             if can_fuse and block.sole_reader and block.sole_reader not in self.adapter.by_module
         }
         # Without Megatron's linear layers, a projection is the embedded engine's own, and gives the same bits.
-        self.has_megatron_linears = ranks.layout.tensor > 1 or config.transformer_impl == "transformer_engine"
+        self.has_megatron_linears = has_te or (ranks.layout.tensor > 1 and not model.quantization)
         self.parts = torch.nn.ModuleDict()
         for key, weight in layer.table.items():
             module, _, attribute = key.partition(".")
             shape = shard_of(f"layers.{self.index}.{key}", model, ranks.layout, ranks.rank).shape
-            if self.has_megatron_linears and weight.role in (Role.COLUMN, Role.ROW):
+            if packing := packing_of(f"layers.{self.index}.{key}", model, ranks.layout):
+                self.parts[module] = PackedHolder(packing)
+            elif self.has_megatron_linears and weight.role in (Role.COLUMN, Role.ROW):
                 if attribute == "weight":
                     self.parts[module] = self._linear(module, shape, weight.role)
             elif module not in self.fused_norms:
@@ -93,7 +114,14 @@ class LayerModule(torch.nn.Module):
             module, _, attribute = key.partition(".")
             if module in self.fused_norms:
                 module, attribute = self.fused_norms[module], "layer_norm_weight"
+            elif attribute == "weight" and isinstance(self.parts[module], PackedHolder):
+                attribute = "packed_bytes"
             yield f"layers.{self.index}.{key}", getattr(self.parts[module], attribute)
+
+    def packed_weights(self) -> Iterator[tuple[str, Packed]]:
+        for module, part in self.parts.items():
+            if isinstance(part, PackedHolder):
+                yield f"layers.{self.index}.{module}.weight", part.weight
 
     def forward(self, stream: ResidualStream, forest: Forest) -> ResidualStream:
         return run_layer(self, stream, forest)

@@ -6,10 +6,10 @@ import torch
 
 from megatron_grpo.backend.layers import LayerModule
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.reading import read_shard
 from megatron_grpo.models.sharding import Shard
 
 
-@torch.no_grad()
 def load_weights(
     source: ModelSource,
     parameters: Mapping[str, torch.nn.Parameter],
@@ -17,10 +17,9 @@ def load_weights(
     layers: Sequence[LayerModule],
     device: torch.device,
 ) -> None:
+    packed = dict(pair for module in layers for pair in module.packed_weights())
     for name, parameter in parameters.items():
-        parameter.zero_()  # vocabulary padding stays 0
-        for piece in shards[name].pieces:
-            parameter[piece.in_parameter].copy_(source.read(piece.name, piece.in_tensor))
+        read_shard(source, shards[name], packed.get(name, parameter))
     for module in layers:
         prefix = source.architecture.layer_prefix(module.index)
         module.constants = {

@@ -21,6 +21,7 @@ from megatron_grpo.batching.packing import MicroBatch
 from megatron_grpo.config import Config
 from megatron_grpo.kernels.layers.accumulation import gradient_buffer, mark_gradient_ready
 from megatron_grpo.models import ModelSource
+from megatron_grpo.models.packing import PackedShard
 from megatron_grpo.models.sharding import HEAD, is_whole, shard_of
 from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.models.weights import Role
@@ -126,7 +127,9 @@ class Policy(Network):
         route = self._dtype, destinations, bucket_bytes, by_stage
         if form == "adapter":
             return self._gatherer.stream(self.factors, *route)
-        buckets = self._base_gatherer.stream(self.base, *route)
+        packed = (pair for layer in self.layers for pair in layer.packed_weights())
+        quantized = {name: PackedShard(weight, self.shards[name], self._kernels) for name, weight in packed}
+        buckets = self._base_gatherer.stream(self.base | quantized, *route)
         if self.adapter and form == "merged":
             buckets = merged(buckets, self.adapter, on_host(self._gatherer.stream(self.factors, *route)).__getitem__)
         if self.ranks.rank not in destinations or (by_stage and self.ranks.place.pipeline > 0):

@@ -14,6 +14,7 @@ from megatron_grpo.checkpoint.weights import read_adapter, read_tensors, read_ve
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture, ModelSource, open_model
 from megatron_grpo.models.lora import Adapter
+from megatron_grpo.models.quantization import with_quantization
 from megatron_grpo.models.storage.fingerprints import weights_identity
 from megatron_grpo.models.storage.lineage import Lineage, mark_merged
 from megatron_grpo.models.storage.tensor_files import list_tensors
@@ -63,7 +64,7 @@ def export_checkpoint(
 
 def _lineage(manifest: Manifest) -> Lineage:
     assert manifest.adapter
-    return Lineage(manifest.identity["weights"], manifest.adapter.origin)
+    return Lineage(manifest.identity["weights"], manifest.adapter.origin, manifest.config["model"]["quantize"])
 
 
 def _all_tensors(
@@ -90,4 +91,4 @@ def _open_base(path: str, manifest: Manifest) -> ModelSource:
         raise InputError(f"{error}. {advice}") from None
     if weights_identity(source) != manifest.identity["weights"]:
         raise InputError(f"{path} does not hold the weights that the adapter was trained on. {advice}")
-    return source
+    return with_quantization(source, manifest.config["model"]["quantize"])

@@ -28,6 +28,7 @@ _REWARD_MODEL = "write it as an item of rewards: {function: reward_model, kwargs
 _OWN_TEMPLATE = (
     "a template's text goes under data.chat_template_kwargs, as chat_template; data.chat_template is only a switch"
 )
+_FOUR_BITS = _use("model.quantize", "Set it to nf4, with lora.rank")
 _FUNCTION = _use("rewards.N.function", "Write file.py:name")
 
 # Fields of TRL 1.20's configs and of PEFT's, and arguments of GRPOTrainer.
@@ -41,8 +42,11 @@ TRL = {
     "bf16": _use("model.dtype"),
     "fp16": "model.dtype is bfloat16 or float32",
     "cast_lm_head_to_fp32": _use("model.float32_logits"),
-    "load_in_4bit": "weights are trained in model.dtype, also under LoRA",
-    "load_in_8bit": "weights are trained in model.dtype, also under LoRA",
+    "load_in_4bit": _FOUR_BITS,
+    "quantization_config": _FOUR_BITS,
+    "bnb_4bit_quant_type": _FOUR_BITS,
+    "use_bnb_nested_quant": "model.quantize: nf4 keeps its scales in float32; a folder with nested ones loads too",
+    "load_in_8bit": _use("model.quantize", "It takes nf4, or stored for an FP8 checkpoint, and no 8-bit integers"),
     "deepspeed": _NO_FSDP,
     "fsdp": _NO_FSDP,
     "peft_config": _use("lora"),

@@ -76,7 +76,7 @@ class Config(Section):
         if (setting := self.model.quantize) != "none" and not self.lora.is_on:
             raise ValueError(f"model.quantize: {setting} needs LoRA, as quantized weights are frozen; set lora.rank")
         if setting != "none" and self.model.layers == "transformer_engine":
-            raise ValueError(f"model.quantize: {setting} needs model.layers: local; Transformer Engine's take no codes")
+            raise ValueError(f"model.quantize: {setting} needs model.layers: local, and not transformer_engine")
         return self
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ import torch
 
 from megatron_grpo.engines.loop import BackgroundLoop
 from megatron_grpo.errors import RunError
-from megatron_grpo.models import Architecture
+from megatron_grpo.models import Architecture, ModelSource
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.vision.tower import Tower
 from megatron_grpo.records import Completion, Request
@@ -37,6 +37,7 @@ class EngineContext:
     described_in: Path | None = None  # see `ModelSource`
     recovers: bool = False  # the caller heeds `is_down` and `needs_recovery`, so a lost server need not end the run
     tower: Tower | None = None  # the trainer's, for images
+    quantized: ModelSource | None = None  # the model, if its base is held quantized
 
     @property
     def serves_images(self) -> bool:

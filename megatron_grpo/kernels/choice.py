@@ -14,7 +14,7 @@ from megatron_grpo.kernels.attention.shared_reads import SharingLimits
 from megatron_grpo.kernels.delta import convolution, rule
 from megatron_grpo.kernels.head import cpp_rows, rows, sampling
 from megatron_grpo.kernels.head.token_loss import TokenLosses, token_loss
-from megatron_grpo.kernels.layers import elementwise, grouped, norms
+from megatron_grpo.kernels.layers import elementwise, grouped, norms, packed
 from megatron_grpo.kernels.layers.linear import linear
 from megatron_grpo.kernels.nvidia import require_transformer_engine
 
@@ -44,6 +44,9 @@ class Kernels:
     sum_rows: Callable[..., torch.Tensor] = grouped.sum_rows
     grouped_product: Callable[..., torch.Tensor] = grouped.grouped_product
     add_grouped_product_: Callable[..., None] = grouped.add_grouped_product_
+    unpack: Callable[..., torch.Tensor] = packed.unpack
+    packed_linear: Callable[..., torch.Tensor] = packed.packed_linear
+    packed_grouped_product: Callable[..., torch.Tensor] = packed.packed_grouped_product
     is_triton: bool = False  # then none of them reads a tensor on the host, and a CUDA graph can hold them
 
 

@@ -16,12 +16,14 @@ from megatron_grpo.kernels.layers.triton_grouped import add_grouped_product_, gr
 from megatron_grpo.kernels.layers.triton_heads import rotate_heads
 from megatron_grpo.kernels.layers.triton_linear import linear
 from megatron_grpo.kernels.layers.triton_norms import add_norm
+from megatron_grpo.kernels.layers.triton_packed import packed_grouped_product, packed_linear, unpack
 from megatron_grpo.kernels.triton_tiles import INTERPRETED
 
 _HEAD = row_statistics, row_gradients_, token_loss, sample
 _LAYERS = linear, add_norm, rotate_heads, attend, attend_rows, sharing, convolve, delta_step_, swiglu, swiglu_gradients
 _EXPERTS = sum_rows, grouped_product, add_grouped_product_
-FUNCTIONS: dict[str, Any] = {function.__name__: function for function in (*_HEAD, *_LAYERS, *_EXPERTS)}
+_PACKED = unpack, packed_linear, packed_grouped_product
+FUNCTIONS: dict[str, Any] = {function.__name__: function for function in (*_HEAD, *_LAYERS, *_EXPERTS, *_PACKED)}
 
 DESCRIPTION = f"triton {triton.__version__}" + (", interpreted" if INTERPRETED else "")
 

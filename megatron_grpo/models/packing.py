@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.layers.packed import UNPACKED_EXPERT_BYTES, WIDEST_GROUP, Format, Packed
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.sharding import Piece, Shard, tensor_parts
@@ -79,6 +80,21 @@ def packed_pieces(packed: Packed, shard: Shard) -> Iterator[tuple[Piece, Packed]
         rows = piece.shape[-1 if is_transposed(packed.format) else -2]
         yield piece, packed.narrow(1, first, rows)
         first += rows
+
+
+class PackedShard:
+    """A rank's quantized parameter, whose pieces are dequantized one by one."""
+
+    def __init__(self, packed: Packed, shard: Shard, kernels: Kernels) -> None:
+        self._parts, self._kernels = dict(packed_pieces(packed, shard)), kernels
+
+    def values(self, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+        part = self._parts[piece]
+        values = torch.empty(piece.shape, dtype=dtype, device=part.codes.device)
+        for index, matrix in enumerate(values.view(-1, *piece.shape[-2:])):
+            unpacked = self._kernels.unpack(part.narrow(0, index, 1), dtype)[0]
+            matrix.copy_(unpacked.T if is_transposed(part.format) else unpacked)
+        return values
 
 
 def held_bytes(model: Architecture, index: int, layout: Layout, element: int) -> int:

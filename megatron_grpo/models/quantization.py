@@ -7,47 +7,67 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.errors import InputError
-from megatron_grpo.kernels.layers.packed import Format
 from megatron_grpo.models.architecture import Architecture, Quantization
 from megatron_grpo.models.source import ModelSource
-from megatron_grpo.models.storage.files import read_json
+from megatron_grpo.models.storage.four_bits import NF4, QuantizedAsRead, import_bitsandbytes
+from megatron_grpo.models.storage.quantized import stated_format
 from megatron_grpo.models.weights import Role
 
-NF4 = Format("nf4", 64)  # as `BitsAndBytesConfig(bnb_4bit_quant_type="nf4")` has it
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules")
 
 
 def with_quantization(source: ModelSource, setting: str) -> ModelSource:
-    """Return the model as `model.quantize` has it. Without the weights' files, config.json tells what they hold."""
+    """Return the model as `model.quantize` has it."""
     if setting == "none":
         return source
-    model = source.architecture
-    settings = read_json(source.folder / "config.json").get("quantization_config")
-    chosen = settings and _described(model, settings)
+    model, chosen = source.architecture, stored_quantization(source)
     if setting == "nf4":
-        matrices = dict(_matrices(model))
-        if chosen and chosen.format.name == "nf4":  # what its maker spared stays, but transformers spares all experts
-            experts = {name for name, is_expert in matrices.items() if is_expert}
-            chosen = Quantization(
-                NF4._replace(block=math.gcd(NF4.block, chosen.format.block)), chosen.tensors | experts
-            )
-        else:
-            chosen = Quantization(NF4, frozenset(matrices))
+        import_bitsandbytes()
+        chosen = _in_nf4(model, chosen)
     if not chosen:
         raise InputError(
-            f"model.quantize is stored, but {source.folder} is not a quantized checkpoint; set it to nf4 or none"
+            f"model.quantize is stored, but {source.folder} holds no quantized weights; set it to nf4 or none"
         )
-    return replace(source, architecture=replace(model, quantization=chosen))
+    return replace(source, architecture=replace(model, quantization=chosen), quantize=setting)
 
 
-def _described(model: Architecture, settings: dict[str, Any]) -> Quantization:
-    method = settings["quant_method"]
-    form = Format("fp8", settings["weight_block_size"][1]) if method == "fp8" else Format("mxfp4", 32)
+def stored_quantization(source: ModelSource) -> Quantization | None:
+    """Return what is quantized in the model's files. Without the weights' files, config.json tells."""
+    if not (settings := source.quantization_config):
+        return None
+    return _in_files(source) if source.has_weights else _stated(source.architecture, settings)
+
+
+def _stated(model: Architecture, settings: dict[str, Any]) -> Quantization:
+    """Return what a folder with this `quantization_config` is likely to hold."""
+    form = stated_format(settings)
     spared = [pattern for key in _SKIP_LISTS for pattern in settings.get(key) or ()]
-    modules = "|".join(".*".join(map(re.escape, pattern.split("*"))) for pattern in spared)
+    modules = "|".join(".*".join(map(re.escape, str(pattern).split("*"))) for pattern in spared)
     skipped = re.compile(rf"(^|\.)({modules})(\.|$)")
-    names = (name for name, is_expert in _matrices(model) if is_expert or method != "mxfp4")
+    # MXFP4 is for experts alone, and transformers leaves those out of bitsandbytes' formats.
+    takes_experts, takes_others = form.name not in ("nf4", "fp4"), form.name != "mxfp4"
+    names = (name for name, is_expert in _matrices(model) if (takes_experts if is_expert else takes_others))
     return Quantization(form, frozenset(name for name in names if not skipped.search(name)))
+
+
+def _in_files(source: ModelSource) -> Quantization | None:
+    read = source.weights.tensors.items()
+    tensors = ((name, each.original if isinstance(each, QuantizedAsRead) else each) for name, each in read)
+    formats = {name: stored.format for name, stored in tensors if stored.format}
+    if not (kinds := set(formats.values())):
+        return None
+    if len(names := sorted({kind.name for kind in kinds})) > 1:
+        raise InputError(f"model.quantize: {source.folder} mixes {' and '.join(names)} weights; set it to none")
+    block = math.gcd(*(kind.block for kind in kinds))
+    return Quantization(kinds.pop()._replace(block=block), frozenset(formats))
+
+
+def _in_nf4(model: Architecture, stored: Quantization | None) -> Quantization:
+    """In an NF4 folder, what its maker has spared stays plain, but for the experts, which transformers spares."""
+    if not stored or stored.format.name != NF4.name:
+        return Quantization(NF4, frozenset(name for name, _ in _matrices(model)))
+    experts = {name for name, is_expert in _matrices(model) if is_expert}
+    return Quantization(NF4._replace(block=math.gcd(NF4.block, stored.format.block)), stored.tensors | experts)
 
 
 def _matrices(model: Architecture) -> Iterator[tuple[str, bool]]:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from megatron_grpo.models.families import find_family, load_config
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.rope import check_rope_fields
 from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate, read_json, weight_files
-from megatron_grpo.models.storage.quantized import check_quantization
+from megatron_grpo.models.storage.quantized import stated_format
 from megatron_grpo.models.storage.stored import StoredWeights, find_weights
 from megatron_grpo.models.storage.tensor_files import Region, StoredTensor
 
@@ -29,6 +30,7 @@ class ModelSource:
     architecture: Architecture
     adapter: Adapter | None = None  # set if an adapter is trained in place of the weights
     described_in: Path | None = None  # a folder like its own, without weights, that has its adapter's tokenizer
+    quantize: str = "none"  # the `model.quantize` that it was opened with
 
     @property
     def description(self) -> Path:
@@ -59,8 +61,13 @@ class ModelSource:
         return {name: self.weights.tensors[name] for name in self.architecture.constants()}
 
     @property
+    def quantization_config(self) -> dict[str, Any] | None:
+        return read_json(self.folder / "config.json").get("quantization_config")
+
+    @property
     def is_quantized(self) -> bool:
-        return bool(read_json(self.folder / "config.json").get("quantization_config"))
+        """Whether its files are."""
+        return bool(self.quantization_config)
 
     @property
     def has_plain_names(self) -> bool:
@@ -116,6 +123,11 @@ def audit_model(source: ModelSource) -> None:
             raise InputError(
                 f"{stored.path}: {stored.key} holds integers ({stored.dtype}); train from the unquantized model"
             )
+    settings = source.quantization_config
+    if settings and source.quantize == "nf4" and (kind := stated_format(settings).name) != "nf4":
+        logger.warning(
+            "model.quantize: %s is in %s, and nf4 rounds it again; `stored` would keep it as it is", folder, kind
+        )
     if unused := source.weights.unused:
         logger.warning("%s: %d stored tensor(s) are neither loaded nor exported: %s", folder, len(unused), unused[:5])
     if model.tied and model.names.head in source.weights.tensors and not _head_is_the_embedding(source):
@@ -155,7 +167,8 @@ def _read_architecture(folder: Path, key: str) -> Architecture:
     fields = read_json(path)
     try:
         describe = find_family(fields.get("model_type"))
-        check_quantization(fields.get("quantization_config"))
+        if settings := fields.get("quantization_config"):
+            stated_format(settings)
         return describe(load_config(folder))
     except Exception as error:  # transformers rejects fields with exceptions of many types
         raise InputError(f"{path}: {error}") from error

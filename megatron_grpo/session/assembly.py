@@ -93,6 +93,7 @@ class Assembly:
             described_in=source.described_in,
             recovers=recovers,
             tower=self._tower,
+            quantized=source if source.architecture.quantization else None,
         )
         if config.rollout.engine == "vllm":
             from megatron_grpo.engines.vllm import VllmEngine

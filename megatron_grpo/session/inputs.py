@@ -138,6 +138,8 @@ def _fingerprinted(inputs: Inputs) -> Inputs:
     sources = {"the files at model.path": ", ".join(sorted(identity))} | (
         code_sources(inputs.config) if inputs.task else {}
     )
+    if inputs.source.quantize != "none":
+        identity["quantize"] = inputs.source.quantize
     if inputs.source.adapter:
         identity["lora"] = adapter_identity(inputs.source.adapter)
         if folder := inputs.source.adapter.folder:

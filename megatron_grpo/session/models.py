@@ -21,6 +21,7 @@ from megatron_grpo.models.lora.opening import open_adapter
 from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.planning.memory import REFERENCE
 from megatron_grpo.models.quantization import with_quantization
+from megatron_grpo.models.rope_scaling import with_rope_scaling
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.lineage import is_merged_into, other_base
 from megatron_grpo.models.vision.tower import with_served_tower, with_trained_tower
@@ -36,7 +37,7 @@ Opened = TypeVar("Opened", ModelSource, Adapter)
 def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
     """The model that is trained, with its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
-    source = with_quantization(source, config.model.quantize)
+    source = with_quantization(with_rope_scaling(source, config.model.rope_scaling), config.model.quantize)
     source = with_tower(source, config, weights and serves_images(config, source, ranks))
     if config.lora.is_on:
         lora, model = config.lora, source.architecture
@@ -77,6 +78,8 @@ def open_frozen(
     for role in filter(paths.get, paths):
         key = f"{role}.path"
         frozen[role] = source = _shared(ranks, paths[role], partial(open_model, weights=weights, audit=False, key=key))
+        if paths[role] == config.model.path or source.folder.resolve() == student.folder.resolve():
+            frozen[role] = source = with_quantization(source, student.quantize)  # it is the policy's base
         if audit and (not ranks or ranks.is_first):
             audit_model(source)
             require_same_vocabulary(student.description, source.folder, key)

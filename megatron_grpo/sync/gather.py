@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
+from megatron_grpo.models.packing import PackedShard
 from megatron_grpo.models.sharding import Piece, Shard
 from megatron_grpo.parallel import heartbeat
 from megatron_grpo.parallel.layout import Layout
@@ -32,7 +33,7 @@ class WeightGatherer:
 
     def stream(
         self,
-        parameters: Mapping[str, torch.Tensor],
+        parameters: Mapping[str, torch.Tensor | PackedShard],
         dtype: torch.dtype,
         destinations: Sequence[int],
         bucket_bytes: int,
@@ -57,7 +58,7 @@ class WeightGatherer:
                 if bucket is not None and destination == rank:
                     self._receive(bucket, by_source, parameters)
                 elif rank in by_source:
-                    parts = [parameters[name].detach()[piece.in_parameter] for name, piece in by_source[rank]]
+                    parts = [_values(parameters[name], piece, dtype) for name, piece in by_source[rank]]
                     dist.send(torch.cat([part.flatten() for part in parts]), destination)
                     if parts[0].is_cuda:  # NCCL's send only queues, so the host would stage every bucket at once
                         torch.cuda.current_stream().synchronize()
@@ -73,7 +74,7 @@ class WeightGatherer:
         self,
         bucket: Bucket,
         by_source: Mapping[int, list[tuple[str, Piece]]],
-        parameters: Mapping[str, torch.Tensor],
+        parameters: Mapping[str, torch.Tensor | PackedShard],
     ) -> None:
         tensors = bucket.tensors()
         filled = 0
@@ -81,10 +82,10 @@ class WeightGatherer:
             targets = [tensors[piece.name][piece.in_tensor] for _, piece in held]
             sizes = [target.numel() for target in targets]
             if source == self.ranks.rank:
-                parts = [parameters[name].detach()[piece.in_parameter] for name, piece in held]
+                parts = (_values(parameters[name], piece, bucket.data.dtype) for name, piece in held)
             else:
                 dist.recv(flat := bucket.data.new_empty(sum(sizes)), source)
-                parts = [part.view(target.shape) for part, target in zip(flat.split(sizes), targets, strict=True)]
+                parts = (part.view(target.shape) for part, target in zip(flat.split(sizes), targets, strict=True))
             for target, part in zip(targets, parts, strict=True):
                 target.copy_(part)
             filled += sum(sizes)
@@ -111,3 +112,9 @@ class WeightGatherer:
                         seen.add(piece)
                         route[piece.name].append((source, parameter, piece))
         return route
+
+
+def _values(parameter: torch.Tensor | PackedShard, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(parameter, PackedShard):
+        return parameter.values(piece, dtype)
+    return parameter.detach()[piece.in_parameter]

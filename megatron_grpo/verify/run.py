@@ -20,6 +20,7 @@ from megatron_grpo.learner.update_batch import UpdateBatch
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.families import load_config
 from megatron_grpo.models.planning.memory import REFERENCE
+from megatron_grpo.models.quantization import with_quantization
 from megatron_grpo.models.source import resolve_dtype
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.ranks import Ranks
@@ -37,6 +38,7 @@ from megatron_grpo.verify.optimizer_step import step_errors
 from megatron_grpo.verify.plain.imports import import_without_kernels
 from megatron_grpo.verify.plain.model import PlainModel
 from megatron_grpo.verify.plain.update import REFERENCE_SHIFT, PlainUpdate
+from megatron_grpo.verify.quantized import check_quantized_base, store_as
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
 from megatron_grpo.verify.shrinking import random_adapter, write_shrunken_model
 
@@ -50,6 +52,7 @@ _LIMITS = {
 _WEIGHT_CHANGE = 1.125  # so that an engine that keeps the weights it started with is caught
 _SEEDS = {TEACHER: 1, REFERENCE: 2}  # of the shrunken models. The policy has 0
 _BUCKET_BYTES = 1 << 27
+_TILE_TOKENS = 16  # so that its short rows run in several tiles
 
 
 def verify(config: Config, world: World, full: bool, tolerance: float | None) -> None:
@@ -95,6 +98,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         with world.monitor.phase("train"):
             findings, gradient_errors = _check_update(learner, plain_models, groups, config, limit)
         with world.monitor.phase("sync"):
+            findings += check_quantized_base(learner.policy, source, _BUCKET_BYTES)
             findings += _check_weights(learner, plain, source, limit)
         if serving:
             serving.connect(learner.policy.weights, learner)
@@ -127,7 +131,9 @@ def _shrunken(
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megatron-grpo-verify-")))
     with writing(folder):
         write_shrunken_model(source, config.parallel, dtype, folder, seed, images)
-    return open_model(str(folder))
+        if source.quantize != "none":
+            store_as(source, folder)
+    return with_quantization(open_model(str(folder)), source.quantize)
 
 
 def _processor(source: ModelSource, config: Config) -> ImageProcessor:
@@ -157,7 +163,10 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
         "model": {"path": str(source.folder)},
         "rollout": {"max_new_tokens": subject.MAX_NEW_TOKENS, "lag": 0},
         "algorithm": {"updates_per_step": 1, "importance": "none"},
-        "train": {"micro_batch_tokens": min(config.train.token_budget, subject.MICRO_BATCH_TOKENS)},
+        "train": {
+            "micro_batch_tokens": min(config.train.token_budget, subject.MICRO_BATCH_TOKENS),
+            "tile_tokens": _TILE_TOKENS,
+        },
     }
     sections = {key: getattr(config, key).model_copy(update=new) for key, new in changes.items()}
     return config.model_copy(update=sections | {"output_dir": config.output_dir / "verify"})  # for servers' logs

@@ -95,6 +95,8 @@ def _shrink_widths(config: Any, model: Architecture, parallel: ParallelConfig) -
     if not config.is_heterogeneous:
         config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     config.hidden_size = math.lcm(heads, parallel.tensor) * -(-64 // heads)
+    if model.quantization and model.experts:  # MXFP4 has whole groups of 32 inputs
+        config.hidden_size = math.lcm(config.hidden_size, 32)
     config.intermediate_size = 32 * parallel.tensor
     if getattr(config, "q_lora_rank", None):
         config.q_lora_rank = 32

@@ -10,6 +10,7 @@ from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.delta.net import DeltaInputs
 from megatron_grpo.kernels.layers.functions import Grouping
 from megatron_grpo.kernels.layers.norms import CacheDestination, HeadNorms, Rotation
+from megatron_grpo.kernels.layers.packed import Packed
 from megatron_grpo.models.layers.site import AttentionSpec, ResidualStream, Routing, RunExperts, Site, Tensor
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.sharding import EMBEDDING, FINAL_NORM
@@ -79,6 +80,9 @@ class _DecoderSite(Site):
 
     def weight(self, module: str) -> Tensor:
         return self._tensors[f"{self._prefix}{module}.weight"]
+
+    def matrix(self, module: str) -> Tensor | Packed:
+        return self._decoder.weights.packed.get(f"{self._prefix}{module}.weight") or self.weight(module)
 
     def bias(self, module: str) -> Tensor:
         return self._tensors[f"{self._prefix}{module}.bias"]

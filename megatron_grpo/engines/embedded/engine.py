@@ -47,7 +47,7 @@ class EmbeddedEngine(Engine):
     ) -> None:
         device = torch.empty(0, device=context.device).device  # with its index, for other threads
         self._weights = EngineWeights(model, context.adapter, context.tower, context.dtype, device)
-        self._shapes, self.max_tokens = context.shapes, context.max_tokens
+        self._shapes, self._quantized, self.max_tokens = context.shapes, context.quantized, context.max_tokens
         self._budget = MemoryBudget(model, config, device, context.max_tokens)
         self._stop_tokens = cache(
             partial(StopTokens, cache(partial(load_tokenizer, context.described_in or context.model_folder)))
@@ -114,7 +114,7 @@ class EmbeddedEngine(Engine):
     def wanted_forms(self) -> Sequence[Form]:
         if not self._weights.adapter:
             return ["merged"]
-        return ["adapter"] if self._has_base else ["base", "adapter"]
+        return ["adapter"] if self._has_base or self._quantized else ["base", "adapter"]
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         with self._replacing_weights(None if self._weights.adapter else version):
@@ -125,6 +125,9 @@ class EmbeddedEngine(Engine):
         assert self._weights.adapter
         with self._replacing_weights(version):
             self._weights.load(checked(buckets, self._weights.adapter.shapes))
+            if self._quantized and not self._has_base:
+                self._weights.read_base(self._quantized)
+                self._has_base = True
 
     def run_beside_training(self, reserved: int) -> None:
         """From now on, leave `reserved` bytes to training, and capture graphs only inside `allowing_captures`."""

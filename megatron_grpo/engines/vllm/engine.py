@@ -319,7 +319,7 @@ class VllmEngine(Engine):
     def _start_servers(self) -> None:
         settings, context = self._settings, self._context
         visible = torch.cuda.device_count() if context.device.type == "cuda" else 0
-        source = open_model(str(context.model_folder), audit=False)
+        source = context.quantized or open_model(str(context.model_folder), audit=False)
         source = replace(source, adapter=context.adapter, described_in=context.described_in)
         model, routing = self._scratch.enter_context(servable(source, context.dtype)), context.routed is not None
         for index, gpus in enumerate(assign_gpus(settings, visible, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))):

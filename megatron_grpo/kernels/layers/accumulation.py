@@ -1,7 +1,7 @@
 """Our own products with weights, whose gradients go straight into Megatron's float32 buffers.
 
 Autograd would round each micro-batch's weight gradient to bfloat16, and then take another pass to add it.
-A frozen weight gets none, and its input is not kept.
+A frozen weight gets none, and its input is not kept. Backward dequantizes a packed one again.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,22 +12,28 @@ import torch
 from megatron_grpo.kernels.choice import Kernels
 from megatron_grpo.kernels.layers.functions import Grouping
 from megatron_grpo.kernels.layers.linear import add_product_
+from megatron_grpo.kernels.layers.packed import Packed
 
 # From a parameter, or its gradient buffer, to a view of it as [experts, outputs, inputs].
 Unstack = Callable[[torch.Tensor], torch.Tensor]
 
 
 def linear(
-    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, kernels: Kernels
+    rows: torch.Tensor, weight: torch.Tensor | Packed, bias: torch.Tensor | None, dtype: torch.dtype, kernels: Kernels
 ) -> torch.Tensor:
     """Compute `Kernels.linear`, with gradients."""
+    is_packed = isinstance(weight, Packed)
     if not torch.is_grad_enabled():  # decoding feels the overhead of a Function
-        return kernels.linear(rows, weight, bias, dtype)
-    return _Linear.apply(rows, weight, bias, dtype, kernels)
+        return (kernels.packed_linear if is_packed else kernels.linear)(rows, weight, bias, dtype)
+    return (_PackedLinear if is_packed else _Linear).apply(rows, weight, bias, dtype, kernels)
 
 
-def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, unstack: Unstack, grouping: Grouping) -> torch.Tensor:
-    """Pass each row through its group's linear layer."""
+def grouped_linear(
+    rows: torch.Tensor, weight: torch.Tensor | Packed, unstack: Unstack, grouping: Grouping
+) -> torch.Tensor:
+    """Pass each row through its group's linear layer. A packed weight is a stack already."""
+    if isinstance(weight, Packed):
+        return _PackedGroupedLinear.apply(rows, weight, grouping)
     return _GroupedLinear.apply(rows, weight, unstack, grouping)
 
 
@@ -103,6 +109,32 @@ class _GroupedLinear(torch.autograd.Function):
             return grad_rows, None, None, None
         grouping.kernels.add_grouped_product_(unstack(gradient_buffer(weight)), grad, rows, grouping.ends)
         return grad_rows, _already_added(weight), None, None
+
+
+class _PackedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, weight: Packed, bias: torch.Tensor | None, dtype: torch.dtype, kernels: Kernels
+    ) -> torch.Tensor:
+        ctx.others = weight, rows.dtype, kernels
+        return kernels.packed_linear(rows, weight, bias, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        weight, dtype, kernels = ctx.others
+        return grad.to(dtype) @ kernels.unpack(weight, dtype)[0], None, None, None, None
+
+
+class _PackedGroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, stack: Packed, grouping: Grouping) -> torch.Tensor:
+        ctx.others = stack, grouping
+        return grouping.kernels.packed_grouped_product(rows, stack, grouping.ends, not stack.is_inputs_first)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        stack, grouping = ctx.others
+        return grouping.kernels.packed_grouped_product(grad, stack, grouping.ends, stack.is_inputs_first), None, None
 
 
 class _LookUp(torch.autograd.Function):

@@ -69,6 +69,10 @@ class Packed:
     def group(self) -> int:
         return self.shape[2] // self.scales.shape[2]
 
+    def in_groups_of(self, group: int) -> "Packed":
+        """Return the same values, with a scale for each of these smaller groups."""
+        return replace(self, scales=self.scales.repeat_interleave(self.group // group, 2))
+
     def narrow(self, dim: int, first: int, length: int) -> "Packed":
         """Return a view. Along the columns, it must hold whole groups."""
         per_byte, group = (self.format.per_byte, self.group) if dim == 2 else (1, 1)

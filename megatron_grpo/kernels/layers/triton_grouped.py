@@ -125,6 +125,20 @@ def sum_rows_kernel(
 
 
 @triton.jit
+def find_row_tile(
+    ends: tl.tensor, row_tile: tl.tensor, groups: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the tile's group, its first row, and that group's end. A spare tile gets a group beyond the last."""
+    each = tl.arange(0, GROUPS)
+    starts = tl.load(ends + each - 1, (each > 0) & (each < groups), 0)
+    tile_counts = tl.cdiv(tl.load(ends + each, each < groups, 0) - starts, TILE)
+    earlier = tl.cumsum(tile_counts, 0) <= row_tile
+    group = tl.sum(earlier.to(tl.int32), 0)
+    first = tl.sum(tl.where(each == group, starts, 0) - tl.where(earlier, tile_counts * TILE, 0), 0)
+    return group, first + row_tile * TILE, tl.load(ends + group, group < groups, 0)
+
+
+@triton.jit
 def product_kernel(
     rows: tl.tensor,
     matrices: tl.tensor,
@@ -143,16 +157,11 @@ def product_kernel(
 ) -> None:
     """One program computes one tile of the result. A tile's rows all belong to one group."""
     row_tile, column_tile = tl.program_id(0) // tl.cdiv(width, TILE), tl.program_id(0) % tl.cdiv(width, TILE)
-    each = tl.arange(0, GROUPS)
-    starts = tl.load(ends + each - 1, (each > 0) & (each < groups), 0)
-    tile_counts = tl.cdiv(tl.load(ends + each, each < groups, 0) - starts, TILE)
-    earlier = tl.cumsum(tile_counts, 0) <= row_tile
-    group = tl.sum(earlier.to(tl.int32), 0)
+    group, first, end = find_row_tile(ends, row_tile, groups, GROUPS, TILE)
     if group < groups:
-        first = tl.sum(tl.where(each == group, starts, 0) - tl.where(earlier, tile_counts * TILE, 0), 0)
-        lines = (first + row_tile * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+        lines = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
         columns = (column_tile * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
-        own_lines, own_columns = lines < tl.load(ends + group), columns < width
+        own_lines, own_columns = lines < end, columns < width
         matrix = matrices + group.to(tl.int64) * group_stride + columns * column_stride
         total = tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, depth, STEP):

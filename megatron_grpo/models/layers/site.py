@@ -16,6 +16,7 @@ from megatron_grpo.kernels.layers import accumulation
 from megatron_grpo.kernels.layers.accumulation import Unstack
 from megatron_grpo.kernels.layers.functions import Grouping
 from megatron_grpo.kernels.layers.norms import HeadNorms, Norm
+from megatron_grpo.kernels.layers.packed import Packed
 from megatron_grpo.models.rope import Rope
 from megatron_grpo.models.weights import Role, Table
 
@@ -77,6 +78,10 @@ class Site(ABC):
     def weight(self, module: str) -> Tensor:
         """Return this rank's part of the module's weight."""
 
+    def matrix(self, module: str) -> Tensor | Packed:
+        """Return the weight of a linear layer or of experts, which may be quantized."""
+        return self.weight(module)
+
     @abstractmethod
     def bias(self, module: str) -> Tensor: ...
 
@@ -115,16 +120,22 @@ class Site(ABC):
     def project(self, module: str, x: Tensor) -> Tensor:
         """Apply a column or row layer, without its adapter."""
         bias = self.bias(module) if f"{module}.bias" in self.table else None
-        return accumulation.linear(x, self.weight(module), bias, x.dtype, self.kernels)
+        matrix = self.matrix(module)
+        if self.tensor_size == 1:
+            return accumulation.linear(x, matrix, bias, x.dtype, self.kernels)
+        if self.table[f"{module}.weight"].role is Role.COLUMN:
+            return accumulation.linear(self.for_all_heads(x), matrix, bias, x.dtype, self.kernels)
+        output = self.summed_over_heads(accumulation.linear(x, matrix, None, x.dtype, self.kernels))
+        return output if bias is None else output + bias
 
     def float32_linear(self, module: str, x: Tensor) -> Tensor:
         """Apply a linear layer that every rank holds whole, and leave the result in float32."""
-        output = accumulation.linear(x, self.weight(module), None, torch.float32, self.kernels)
+        output = accumulation.linear(x, self.matrix(module), None, torch.float32, self.kernels)
         return self._adapt(module, x, output + self.bias(module) if f"{module}.bias" in self.table else output)
 
     def grouped_linear(self, module: str, rows: Tensor, unstack: Unstack, grouping: Grouping) -> Tensor:
         """Pass each row through its expert's matrix."""
-        output = accumulation.grouped_linear(rows, self.weight(module), unstack, grouping)
+        output = accumulation.grouped_linear(rows, self.matrix(module), unstack, grouping)
         if module not in self.pairs:
             return output
         narrow = accumulation.grouped_linear(rows, self.factor(f"{module}_a"), as_stored, grouping)

@@ -22,15 +22,17 @@ MERGED_KEY = "megatron_grpo_merged_adapters"
 class Lineage(NamedTuple):
     base: str  # the identity of the weights that the adapter was trained on
     origin: str  # the same for an adapter and all that are trained from it
+    quantize: str = "none"  # the `model.quantize` of those weights
 
     @classmethod
     def of(cls, source: ModelSource) -> "Lineage":
         """Return the lineage of the adapter that a run trains on `source`."""
         assert source.adapter
         base, adapter = weights_identity(source), source.adapter
-        if adapter.folder:
-            return cls(base, _origin(adapter))
-        return cls.of_new(base, adapter_identity(adapter), adapter.seed)
+        origin = (
+            _origin(adapter) if adapter.folder else cls.of_new(base, adapter_identity(adapter), adapter.seed).origin
+        )
+        return cls(base, origin, source.quantize)
 
     @classmethod
     def of_new(cls, base: str, sizes: str, seed: int) -> "Lineage":
@@ -67,9 +69,22 @@ def other_base(source: ModelSource, name: str) -> str | None:
     else:
         is_other = bool(named) and not _are_one_model(named, name)
     if not is_other:
-        return None
+        return _other_rounding(source)
     cause = f"other weights than {name} now has" if named == name else f"{named}, and model.path is {name}"
     return f"lora.path: the adapter was trained on {cause}. Its shapes fit, but on another model it may only do harm"
+
+
+def _other_rounding(source: ModelSource) -> str | None:
+    """`stored` gives the values that `none` does, and only `nf4` others. Another tool's adapter does not tell."""
+    assert source.adapter
+    recorded = _recorded(source.adapter)
+    theirs = recorded.get("quantize", "none")
+    if not recorded or (theirs == "nf4") == (source.quantize == "nf4"):
+        return None
+    return (
+        f"lora.path: the adapter was trained with model.quantize={theirs}, so with {source.quantize} it starts from "
+        "somewhat other logits"
+    )
 
 
 def _are_one_model(*names: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.storage.files import read_json, weight_files
+from megatron_grpo.models.storage.four_bits import NF4, QuantizedAsRead
 from megatron_grpo.models.storage.quantized import with_scales
 from megatron_grpo.models.storage.tensor_files import StoredTensor, Unstacked, list_tensors
 
@@ -55,6 +56,10 @@ def find_weights(folder: Path, model: Architecture) -> StoredWeights:
     if missing := [name for name in needed if name not in tensors]:
         hint = f"; they hold {unused[0]}, which the model has no use for" if unused else ""
         raise InputError(f"{folder}: the weights lack {missing[0]} ({len(missing)} missing in all){hint}")
+    if model.quantization and model.quantization.format.name == NF4.name:
+        for name in model.quantization.tensors:
+            if not (kind := tensors[name].format) or kind.name != NF4.name:
+                tensors[name] = QuantizedAsRead.of(tensors[name])
     return StoredWeights(tensors, carried, {key: entry.path for key, entry in entries.items()}, unused)
 
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.layers.packed import Format, Packed
 from megatron_grpo.parallel import heartbeat
 
 Region = tuple[slice, ...]  # dimensions that it leaves out are whole
@@ -27,6 +28,15 @@ class StoredTensor:
     @property
     def is_float(self) -> bool:
         return self.dtype.startswith(("F", "BF"))
+
+    @property
+    def format(self) -> Format | None:
+        """Set if it is quantized. `read` then gives the dequantized values."""
+        return None
+
+    def packed_rows(self, matrix: int, rows: slice) -> Packed:
+        """Read whole rows of one of its matrices in its `format`, as they are stored."""
+        raise NotImplementedError
 
     def read(self, region: Region = ()) -> torch.Tensor:
         heartbeat.beat()
@@ -51,9 +61,18 @@ class Unstacked(StoredTensor):
     expert: int
     first_row: int  # the rows of up_proj follow those of gate_proj
 
+    @property
+    def format(self) -> Format | None:
+        return self.stack.format
+
+    def packed_rows(self, matrix: int, rows: slice) -> Packed:
+        return self.stack.packed_rows(self.expert, self._in_stack(rows))
+
     def _read_box(self, box: Region) -> torch.Tensor:
-        rows = slice(self.first_row + box[0].start, self.first_row + box[0].stop)
-        return self.stack.read((slice(self.expert, self.expert + 1), rows, box[1]))[0]
+        return self.stack.read((slice(self.expert, self.expert + 1), self._in_stack(box[0]), box[1]))[0]
+
+    def _in_stack(self, rows: slice) -> slice:
+        return slice(self.first_row + rows.start, self.first_row + rows.stop)
 
 
 def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:

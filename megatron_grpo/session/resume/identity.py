@@ -17,6 +17,7 @@ _SUBJECTS = {
     "data": "the training prompts (data.train or data.mixture, or a setting that builds, holds out or drops its rows)",
     "replay": "the replayed rollouts that it has trained on",
 }
+_UNSET = {"lora": "", "quantize": "none"}
 
 
 def check_resumed_data(manifest: Manifest, config: Config) -> None:
@@ -44,7 +45,7 @@ def require_same(
     before: Mapping[str, str], now: Mapping[str, str], output_dir: Path, sources: Mapping[str, str]
 ) -> None:
     """Refuse to go on with another identity. `sources` were recorded with `before`."""
-    before, now = {"lora": "", **before}, {"lora": "", **now}
+    before, now = {**_UNSET, **before}, {**_UNSET, **now}
     stage, stage_now = stage_of(before), stage_of(now)
     before.pop("stage", None)
     if "data" in now and stage_now < stage:
@@ -53,7 +54,8 @@ def require_same(
         before.pop("data", None)
     before.pop("stage_began", None)
     if changed := [key for key in before if now.get(key, before[key]) != before[key]]:
-        subjects = " and ".join(_SUBJECTS.get(key, f"{key} at model.path") for key in changed)
+        named = _SUBJECTS | {"quantize": f"model.quantize (it was {before['quantize']})"}
+        subjects = " and ".join(named.get(key, f"{key} at model.path") for key in changed)
         advice = "Put that back, or choose another output_dir"
         if changed == ["data"]:
             advice += f". To go on with the new prompts, set data.stage={stage + 1}"

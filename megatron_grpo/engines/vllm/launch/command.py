@@ -202,8 +202,12 @@ def servable(source: ModelSource, dtype: torch.dtype) -> Iterator[str]:
 
 
 def _loads_as_stored(source: ModelSource) -> bool:
-    """A server that loaded quantized weights could not take the trainer's, and none may run a folder's code."""
-    return source.has_plain_names and not source.is_quantized and not (source.folder / _TIKTOKEN).is_file()
+    """A server that loaded quantized weights could not take the trainer's, and none may run a folder's code.
+
+    Under `model.quantize`, a plain folder's weights are not the base either.
+    """
+    is_quantized = source.is_quantized or source.architecture.quantization
+    return not is_quantized and source.has_plain_names and not (source.folder / _TIKTOKEN).is_file()
 
 
 def _replace_own_code(folder: Path) -> None:
@@ -227,6 +231,8 @@ def reason_to_merge(adapter: Adapter, settings: VllmConfig) -> str | None:
     """Why servers need merged weights in place of the adapter, as far as that is known without asking one."""
     if settings.merge_lora:
         return "vllm.merge_lora is set"
+    if adapter.model.quantization:
+        return "model.quantize is set, and a server must sample from the dequantized base"
     if adapter.model.experts:
         return "the model has experts"
     if any(isinstance(each.mixer, Attention) and each.mixer.keys_as_values for each in adapter.model.kinds):
