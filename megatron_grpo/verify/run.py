@@ -178,7 +178,7 @@ def _check_update(
     """`plain_models` has transformers' models by their roles, on the first rank."""
     policy, plain, kl_findings = learner.policy, plain_models.get("policy"), []
     rollouts = distribute_groups(groups, config, policy.ranks)
-    (update_batch,) = learner.prepare(assign_credit(rollouts, config, learner.frozen))
+    (update_batch,) = learner.prepare(assign_credit(rollouts, config, learner.frozen), always_holds=True)
     refs = [tokens.ref for tokens in update_batch.tokens]
     if config.reference.path:
         kl_findings = check_kl_reference(
