@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from benchmarks.random_models import random_source, shaped_like
-from megatron_grpo.batching.headers import Rollouts, describe
-from megatron_grpo.batching.packing import TokenSplit, pack
-from megatron_grpo.batching.tree import row_ids
+from megatron_grpo.batching.headers import GroupHeader, Rollouts, describe
+from megatron_grpo.batching.packing import TokenSplit, pack, pack_all
+from megatron_grpo.batching.planner import Plan
 from megatron_grpo.config import Config, parse_config
-from megatron_grpo.learner.dealing import address_rows
+from megatron_grpo.learner.dealing import address_rows, planner_for
 from megatron_grpo.learner.update_batch import CreditedRollouts, plan_update
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.records import LOGPROBS, Episode, Group, Row, Score
@@ -43,17 +43,15 @@ def trees() -> Iterator[dict[str, Any]]:
         distinct, unmerged = pack(rows, True, TokenSplit()).computed, sum(len(row.fed_ids()) for row in rows.values())
         for budget, ranks in ((4096, 1), (8192, 8), (16384, 1), (16384, 8), (32768, 8)):
             config = _config(budget)
-            rollouts = Rollouts([describe(group, config) for group in groups], {})
-            plan, _ = plan_update(
-                CreditedRollouts(rollouts, torch.ones(len(rollouts.episodes))),
-                config,
-                random_source(shaped_like("Qwen3-8B")).architecture,
-                Layout(data=ranks),
-            )
-            batches = (row_ids(batch) for rank_batches in plan for batch in rank_batches)
-            computed = sum(pack({name: rows[name] for name in names}, True, TokenSplit()).computed for names in batches)
-            case = {"system prompt": system, "budget": budget, "DP": ranks}
-            yield case | {"computed ÷ distinct": computed / distinct, "unmerged ÷ distinct": unmerged / distinct}
+            plan = _plan([describe(group, config) for group in groups], config, ranks)
+            packed = [pack_all(batches, rows, True, TokenSplit()) for batches in plan]
+            computed = [sum(batch.computed for batch in batches) for batches in packed]
+            yield {"system prompt": system, "budget": budget, "DP": ranks} | {
+                "computed ÷ distinct": sum(computed) / distinct,
+                "busiest rank ÷ mean": max(computed) * ranks / sum(computed),
+                "micro-batches": sum(map(len, plan)),
+                "unmerged ÷ distinct": unmerged / distinct,
+            }
 
 
 def traffic() -> Iterator[dict[str, Any]]:
@@ -76,14 +74,9 @@ def traffic() -> Iterator[dict[str, Any]]:
         groups = [tuple(map(episode, [ids(prompt)] * size)) for _ in range(8192 // size)]
         headers = [describe(group, config) for group in groups]
         start = time.perf_counter()
-        plan, _ = plan_update(
-            CreditedRollouts(Rollouts(headers, {}), torch.ones(8192)),
-            config,
-            random_source(shaped_like("Qwen3-8B")).architecture,
-            Layout(data=ranks),
-        )
+        plan = _plan(headers, config, ranks)
         seconds = time.perf_counter() - start
-        busiest = max(range(ranks), key=lambda rank: sum(map(len, plan[rank])))
+        busiest = max(range(ranks), key=lambda rank: sum(len(batch.branches) for batch in plan[rank]))
         received = 0
         for leader in range(ranks):
             held = {index: groups[index] for index in range(leader, len(groups), ranks)}
@@ -96,6 +89,12 @@ def traffic() -> Iterator[dict[str, Any]]:
             "MiB received": received / 2**20,
             "÷ share": received / share,
         }
+
+
+def _plan(headers: list[GroupHeader], config: Config, ranks: int) -> Plan:
+    rollouts, model = Rollouts(headers, {}), random_source(shaped_like("Qwen3-8B")).architecture
+    planner = planner_for(headers, config, model, Layout(data=ranks))
+    return plan_update(CreditedRollouts(rollouts, torch.ones(len(rollouts.episodes))), config, planner)[0]
 
 
 def _config(budget: int) -> Config:

@@ -102,14 +102,24 @@ class Forest:
     def segmented(self) -> SegmentedForest:
         """The segments of all CP ranks' tokens, end to end. Their padding forms one more sequence."""
         batch, rows = self.batch, len(self.batch.tokens) * self.context_size
-        parents = np.arange(rows) - 1
+        places = np.concatenate([batch.places, np.setdiff1d(np.arange(rows), batch.places, assume_unique=True)])
+        parents = np.maximum(self._parents - batch.start, -1)
+        return SegmentedForest.of(parents, self.device, places, [key - batch.start for key in batch.exits])
+
+    @cached_property
+    def root_exits(self) -> torch.Tensor:
+        """For each root of `segmented`, which exit of the held prefixes it continues, counted from 1. 0 is none."""
+        exits = [key for prefix in self.prefixes for key in prefix.exits]
+        return upload(np.searchsorted(exits, self._parents[self._parents < self.batch.start], "right"), self.device)
+
+    @cached_property
+    def _parents(self) -> np.ndarray:
+        """The key before each of all CP ranks' tokens, or −1."""
+        batch = self.batch
+        parents = batch.start + np.arange(len(batch.tokens) * self.context_size) - 1
         parents[batch.computed : batch.computed + 1] = -1
         for path in batch.paths.values():
-            if own := [
-                range(piece.start - batch.start, piece.stop - batch.start) for piece in path[bool(batch.start) :]
-            ]:
-                parents[[piece.start for piece in own]] = [-1, *(piece.stop - 1 for piece in own[:-1])]
-        if batch.key_order is None:
-            return SegmentedForest.of(parents, self.device)
-        places = batch.places
-        return SegmentedForest.of(parents, self.device, np.concatenate([places, np.setdiff1d(np.arange(rows), places)]))
+            for before, piece in zip([-1, *(piece[-1] for piece in path)], path, strict=False):
+                if piece.start >= batch.start:
+                    parents[piece.start - batch.start] = before
+        return parents

@@ -4,7 +4,7 @@ Autograd sees two separate graphs. A reader's backward pass adds to a float32 su
 after the last reader's, takes that sum. So neither side needs to know whether the other recomputes.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from megatron_grpo.kernels.host_copies import HostCopy, HostPool
 class HeldPrefix:
     """Its tensors in one pipeline chunk, by any name. With a `host`, they and their gradients wait there."""
 
-    def __init__(self, host: HostPool | None) -> None:
-        self._host = host
+    def __init__(self, exits: Sequence[int], host: HostPool | None) -> None:
+        self.exits, self._host = exits, host
         self._values: dict[Hashable, torch.Tensor | HostCopy] = {}
         self._gradients: dict[Hashable, torch.Tensor | HostCopy] = {}
 

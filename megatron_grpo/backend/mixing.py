@@ -4,7 +4,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_grpo.backend.forest import Forest
-from megatron_grpo.kernels.delta.net import DeltaInputs, DeltaState, forest_delta_net, last_inputs
+from megatron_grpo.kernels.delta.net import DeltaInputs, DeltaState, forest_delta_net
 from megatron_grpo.models.layers.site import AttentionSpec, Site, Tensor
 
 
@@ -47,14 +47,17 @@ class MixingSite(Site):
         return tensor_parallel.all_to_all(group, read).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)
 
     def _scan(self, inputs: DeltaInputs) -> Tensor:
-        """Go on from the state that the nearest held prefix left. A prefix leaves its own."""
+        """Go on from the states at the held prefixes' exits. A prefix keeps those at its own."""
         forest, names = self._forest, [(self.index, name) for name in DeltaState._fields]
         before = None
-        if forest.prefixes:
-            before = DeltaState(*(forest.prefixes[-1].read(name, inputs.channels) for name in names))
-        read, matrices = forest_delta_net(inputs, forest.segmented, self.kernels, before)
-        if forest.held:
-            recent = last_inputs(inputs, forest.segmented.rows[: forest.batch.computed], before)
-            for name, tensor in zip(names, DeltaState(recent, matrices[:1]), strict=True):
+        if forest.batch.exits or any(prefix.exits for prefix in forest.prefixes):
+            at_exits = (
+                [empty, *(prefix.read(name, inputs.channels) for prefix in forest.prefixes if prefix.exits)]
+                for name, empty in zip(names, DeltaState.empty(inputs), strict=True)
+            )
+            before = DeltaState(*(torch.cat(parts).index_select(0, forest.root_exits) for parts in at_exits))
+        read, after = forest_delta_net(inputs, forest.segmented, self.kernels, before)
+        if forest.held and after:
+            for name, tensor in zip(names, after, strict=True):
                 read = forest.held.keep(name, tensor, read)
         return read

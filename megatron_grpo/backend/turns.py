@@ -46,7 +46,8 @@ class ChunkTurns:
     def _hold(self, index: int, prefixes: Sequence[HeldPrefix], received: torch.Tensor | None) -> torch.Tensor:
         if received is not None:
             self._chunk.set_input_tensor(received := received.detach().requires_grad_())
-        prefix = HeldPrefix(self._host) if self._batches[index].computed else None
+        batch = self._batches[index]
+        prefix = HeldPrefix(batch.exits, self._host) if batch.computed else None
         self._waiting[index] = _Waiting(prefix, received, result := self._forward(index, prefixes, prefix))
         return result.detach()
 

@@ -1,7 +1,7 @@
 """Cut a tree into bundles that fit a micro-batch, where that repeats least.
 
 Bundles grow from the leaves towards the root. So long prefixes are merged first, and cuts fall on short ones.
-Where several bundles are left at a fork, the prefix before it is held: it is computed once, and stays while they run.
+Where several would be left after a long prefix, they stay together as one that may be held: see `holding.py`.
 """
 
 import heapq
@@ -30,7 +30,7 @@ class Bundle(NamedTuple):
     trunk: int = 0
     parts: tuple["Bundle", ...] = ()
     branch: int = -1
-    is_held: bool = False  # the trunk is a micro-batch of its own, and the parts run one after another
+    may_hold: bool = False  # it fits no micro-batch, and its parts are not yet merged
 
     def cost(self, attention: float) -> float:
         return self.tokens + attention * self.squares
@@ -44,17 +44,18 @@ class Bundle(NamedTuple):
                 yield bundle.branch
 
 
-def join(parts: Sequence[Bundle], trunk: int, is_held: bool = False) -> Bundle:
+def join(parts: Sequence[Bundle], trunk: int, may_hold: bool = False) -> Bundle:
     if len(parts) == 1:
         return parts[0]
     tokens, squares, unmerged, *_ = zip(*parts, strict=True)
     saved = len(parts) - 1
     counts = sum(tokens) - saved * trunk, sum(squares) - saved * trunk**2, sum(unmerged)
-    return Bundle(*counts, trunk, tuple(parts), is_held=is_held)
+    return Bundle(*counts, trunk, tuple(parts), may_hold=may_hold)
 
 
-def held_and_others(bundles: Sequence[Bundle]) -> tuple[list[Bundle], list[Bundle]]:
-    return [each for each in bundles if each.is_held], [each for each in bundles if not each.is_held]
+def large_and_others(bundles: Sequence[Bundle]) -> tuple[list[Bundle], list[Bundle]]:
+    """Return those that `may_hold`, and those that can be in a micro-batch."""
+    return [each for each in bundles if each.may_hold], [each for each in bundles if not each.may_hold]
 
 
 def split(bundle: Bundle, room: float, attention: float = 0.0) -> tuple[Bundle, Bundle | None]:
@@ -92,59 +93,59 @@ class Bundler:
             bundles = [Bundle(branch.tokens, branch.squares, branch.unmerged, branch=index)]
             while forks[-1][0] > shared:
                 depth, waiting = forks.pop()
-                bundles = self.merge(unpacked := waiting + bundles, depth)
-                if self.is_worth_holding(depth - max(forks[-1][0], shared), len(bundles)):
-                    bundles = [join(self.even_out(unpacked, depth, bundles, len(bundles)), depth, is_held=True)]
+                bundles = self.at_fork(waiting + bundles, depth)
             if forks[-1][0] == shared:
                 forks[-1][1].extend(bundles)
             else:
                 forks.append((shared, bundles))
         return forks[0][1]
 
+    def at_fork(self, bundles: list[Bundle], trunk: int) -> list[Bundle]:
+        merged = self.merge(bundles, trunk)
+        return [join(bundles, trunk, may_hold=True)] if self.is_worth_holding(trunk, len(merged)) else merged
+
     def is_worth_holding(self, tokens: int, readers: int) -> bool:
         return self.holds and (readers - 1) * tokens > self.budget * (PASS_COST + readers * _READER_COST)
 
-    def merge(self, bundles: list[Bundle], trunk: int) -> list[Bundle]:
-        """Pack bundles that share the trunk into micro-batches, repeating as few tokens as it can. Held ones stay."""
-        held, bundles = held_and_others(bundles)
+    def merge(self, bundles: Sequence[Bundle], trunk: int, may_split: bool = True) -> list[Bundle]:
+        """Pack bundles that share the trunk into micro-batches, repeating as few tokens as it can. Large ones stay."""
+        large, bundles = large_and_others(bundles)
         if len(bundles) < 2:
-            return held + bundles
+            return large + bundles
         if self.fits(all_joined := join(bundles, trunk)):
-            return [*held, all_joined]
+            return [*large, all_joined]
         unsplit = self._best_fit(bundles, trunk, may_split=False)
-        fewest = -(-(all_joined.tokens - trunk) // max(1, self._capacity(trunk) - trunk))
-        if not trunk or len(unsplit) <= fewest or self.is_worth_holding(trunk, len(unsplit)):
-            return held + unsplit
+        if not (trunk and may_split) or len(unsplit) <= -(-(all_joined.tokens - trunk) // max(1, self.room(trunk))):
+            return large + unsplit
         with_splits = self._best_fit(bundles, trunk, may_split=True)
-        return held + min(unsplit, with_splits, key=lambda merged: sum(bundle.tokens for bundle in merged))
+        return large + min(unsplit, with_splits, key=lambda merged: sum(bundle.tokens for bundle in merged))
 
     def even_out(self, bundles: list[Bundle], trunk: int, merged: list[Bundle], count: int) -> list[Bundle]:
         """Make `count` even bundles, for a pipeline's sake. If those do not fit or repeat much, return `merged`."""
-        held, bundles = held_and_others(bundles)
-        bins: list[list[Bundle]] = [[] for _ in range(count - len(held))]
-        sizes = [(0, index) for index in range(len(bins))]
+        bins: list[list[Bundle]] = [[] for _ in range(count)]
+        sizes = [(0, index) for index in range(count)]
         for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
             size, index = heapq.heappop(sizes)
             bins[index].append(bundle)
             heapq.heappush(sizes, (size + bundle.tokens - trunk, index))
         evened = [join(parts, trunk) for parts in bins if parts]
-        limit = TOLERANCE * sum(bundle.tokens for bundle in merged if not bundle.is_held)
-        is_cheap = sum(bundle.tokens for bundle in evened) <= limit
-        return held + evened if is_cheap and all(map(self.fits, evened)) else merged
+        is_cheap = sum(bundle.tokens for bundle in evened) <= TOLERANCE * sum(bundle.tokens for bundle in merged)
+        return evened if is_cheap and all(map(self.fits, evened)) else merged
+
+    def room(self, trunk: int) -> int:
+        """Return the tokens that a micro-batch may have beyond a trunk."""
+        return capacity(self.budget, min(trunk, self.longest_prompt)) - trunk
 
     def fits(self, bundle: Bundle) -> bool:
-        within_budget = bundle.tokens <= self._capacity(bundle.trunk)
+        within_budget = bundle.tokens - bundle.trunk <= self.room(bundle.trunk)
         return not bundle.parts or (within_budget and bundle.unmerged <= self._max_unmerged(bundle.tokens))
-
-    def _capacity(self, trunk: int) -> int:
-        return capacity(self.budget, min(trunk, self.longest_prompt))
 
     def _max_unmerged(self, tokens: int) -> int:
         return _MAX_SHARING * max(self.budget, tokens)
 
     def _best_fit(self, bundles: list[Bundle], trunk: int, may_split: bool) -> list[Bundle]:
         """Largest first, each into the fullest bin with room. An overfull bin takes only what adds no token."""
-        space, ties = self._capacity(trunk) - trunk, count()
+        space, ties = self.room(trunk), count()
         queue = [(-bundle.tokens, next(ties), bundle) for bundle in bundles]
         heapq.heapify(queue)
         bins: list[list[Bundle]] = []

@@ -7,7 +7,7 @@ its `tokens`.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from megatron_grpo.kernels.attention.paths import Span
 from megatron_grpo.records import Row
 
 TreePath = tuple[range, ...]  # where a row's tokens lie in the packed tree
+_NO_KEYS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ class MicroBatch:
     inputs: dict[str, torch.Tensor]  # the rows', for each of `tokens`
     values: dict[str, torch.Tensor]  # the rows', in float32, for each loss token of all CP ranks. NaN if a row has none
     images: PackedImages | None
-    start: int  # the tokens of its rows that are held
+    start: int  # the held tokens. A row may leave them anywhere
     depth: int  # the prefixes that hold them
-    is_held: bool  # it is such a prefix itself: one stretch of tokens, with no loss tokens
+    is_held: bool = False  # it is such a prefix itself: one stretch of tokens, with no loss tokens
+    exits: tuple[int, ...] = ()  # of a held prefix: the keys after which its readers leave it, in order
     tape: RoutingTape | None = None  # with router replay
 
     @property
@@ -97,37 +99,35 @@ class _Tree(NamedTuple):
 def pack_all(
     plan: Sequence[PlannedBatch], rows: Mapping[RowId, Row], merge: bool, split: TokenSplit
 ) -> list[MicroBatch]:
-    """Pack a rank's micro-batches. A held prefix is all that the rows after it really have in common."""
-    own = [{name: rows[name] for name in row_ids(planned.branches)} for planned in plan]
-    readers: list[list[Row]] = [[] for _ in plan]
-    for each, prefixes in zip(own, all_prefixes := prefixes_of(plan), strict=True):
-        for index in prefixes:
-            readers[index] += each.values()
+    """Pack a rank's micro-batches. A held prefix is all that its branches really have in common."""
     batches: list[MicroBatch] = []
-    for planned, each, later, prefixes in zip(plan, own, readers, all_prefixes, strict=True):
-        held = [batches[index] for index in prefixes]
-        batches.append(_pack_prefix(later, split, held) if planned.is_held else pack(each, merge, split, held))
-    return batches
+    held_keys: dict[int, np.ndarray] = {}  # the `merge_keys` of each held prefix, from the rows' start on
+    exits: list[set[int]] = [set() for _ in plan]
+    for index, (planned, prefixes) in enumerate(zip(plan, prefixes_of(plan), strict=True)):
+        held, keys = [batches[each] for each in prefixes], held_keys[prefixes[-1]] if prefixes else _NO_KEYS
+        if planned.is_held:
+            first_rows = [rows[RowId(branch.episode, branch.rows[0])] for branch in planned.branches]
+            own, (tree, held_keys[index]) = {}, _lay_out_prefix(first_rows, keys)
+        else:
+            own = {name: rows[name] for name in sorted(row_ids(planned.branches))}
+            tree = _lay_out(list(own.values()), merge, keys)
+        batches.append(_pack(own, tree, split, held))
+        left_at = {context[0][-1] for _, context in tree.segments if context}
+        for each, prefix in zip(prefixes, held, strict=True):
+            exits[each] |= {key for key in left_at if prefix.start <= key < prefix.start + prefix.computed}
+    return [
+        replace(batch, is_held=planned.is_held, exits=tuple(sorted(keys)))
+        for batch, planned, keys in zip(batches, plan, exits, strict=True)
+    ]
 
 
-def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit, held: Sequence[MicroBatch] = ()) -> MicroBatch:
-    """Each row has a loss token, and begins with the `held` prefixes. With no rows, it is a filler: only padding."""
+def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
+    """Each row has a loss token. With no rows, the micro-batch is a filler: nothing but padding."""
     rows = dict(sorted(rows.items()))
-    return _pack(rows, _lay_out(list(rows.values()), merge, sum(each.computed for each in held)), split, held, False)
+    return _pack(rows, _lay_out(list(rows.values()), merge, _NO_KEYS), split, ())
 
 
-def _pack_prefix(rows: Sequence[Row], split: TokenSplit, held: Sequence[MicroBatch]) -> MicroBatch:
-    start, tree = sum(each.computed for each in held), _Tree([], [], [])
-    if rows:
-        keys = rows[0].merge_keys()
-        stop = min(common_length(keys, row.merge_keys()) for row in rows)
-        tree = _Tree([(rows[0], slice(start, stop))], [_Segment(range(start, stop), _held_path(start))], [])
-    return _pack({}, tree, split, held, True)
-
-
-def _pack(
-    rows: dict[RowId, Row], tree: _Tree, split: TokenSplit, held: Sequence[MicroBatch], is_held: bool
-) -> MicroBatch:
+def _pack(rows: dict[RowId, Row], tree: _Tree, split: TokenSplit, held: Sequence[MicroBatch]) -> MicroBatch:
     (sources, segments, paths), start = tree, sum(each.computed for each in held)
     tokens = _joined([row.fed_ids()[new] for row, new in sources])
     input_names = {name for row, _ in sources for name in row.inputs}
@@ -172,7 +172,6 @@ def _pack(
         images=pack_images(sources, start, share_of),
         start=start,
         depth=len(held),
-        is_held=is_held,
     )
 
 
@@ -181,24 +180,29 @@ def _predictors(row: Row, path: TreePath) -> np.ndarray:
     return keys[len(row.prompt_ids) - 1 + np.flatnonzero(row.loss_mask)]
 
 
-def _lay_out(rows: Sequence[Row], merge: bool, start: int) -> _Tree:
-    """The rows' first `start` tokens are held."""
-    tree, total, keys = _Tree([], [], [()] * len(rows)), start, [row.merge_keys()[start:] for row in rows]
+def _lay_out(rows: Sequence[Row], merge: bool, held_keys: np.ndarray) -> _Tree:
+    tree, total, keys = _Tree([], [], [()] * len(rows)), len(held_keys), [row.merge_keys() for row in rows]
     path: TreePath = ()
     for index, shared in zip(*sort_by_prefix(keys, merge), strict=True):
-        tree.sources.append((rows[index], slice(start + shared, start + len(keys[index]))))
-        tokens, context = range(total, total := total + len(keys[index]) - shared), _first_tokens(path, shared)
-        if context and context == path:  # it extends the row before, as an episode's next turn does
+        held = common_length(keys[index], held_keys) if len(held_keys) else 0
+        context = _first_tokens(path if shared > held else (range(held),), known := max(shared, held))
+        tree.sources.append((rows[index], slice(known, len(keys[index]))))
+        tokens = range(total, total := total + len(keys[index]) - known)
+        if shared > held and context == path:  # it extends the row before, as an episode's next turn does
             tokens, context = range(tree.segments.pop().tokens.start, total), context[:-1]
-        if tokens:
-            tree.segments.append(_Segment(tokens, _held_path(start) + context))
-            path = (*context, tokens)
-        tree.paths[index] = _held_path(start) + path
+        tree.segments.extend([_Segment(tokens, context)] if tokens else [])
+        tree.paths[index] = path = (*context, tokens) if tokens else context
     return tree
 
 
-def _held_path(start: int) -> TreePath:
-    return (range(start),) if start else ()
+def _lay_out_prefix(rows: Sequence[Row], held_keys: np.ndarray) -> tuple[_Tree, np.ndarray]:
+    """Return what the rows have in common after `held_keys`, and the keys that are then held."""
+    if not rows:
+        return _Tree([], [], []), held_keys
+    keys, start = rows[0].merge_keys(), len(held_keys)
+    stop = min(common_length(keys, row.merge_keys()) for row in rows)
+    segment = _Segment(range(start, stop), _first_tokens((range(start),), start))
+    return _Tree([(rows[0], slice(start, stop))], [segment], []), keys[:stop]
 
 
 def _first_tokens(path: TreePath, count: int) -> TreePath:

@@ -9,6 +9,7 @@ Invariants:
 """
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -16,15 +17,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_grpo.batching.bundles import PASS_COST, TOLERANCE, Bundle, Bundler, held_and_others, join, split
+from megatron_grpo.batching.bundles import PASS_COST, TOLERANCE, Bundle, Bundler, split
+from megatron_grpo.batching.holding import Hold, choose_holds
 from megatron_grpo.batching.order import duration, turns_of
 from megatron_grpo.batching.tree import Branch, Tree
 
-_SEARCH_STEPS = 6
-
 
 class PlannedBatch(NamedTuple):
-    branches: list[Branch]  # none in a held prefix, which is what all those that continue it have in common
+    branches: list[Branch]  # a held prefix is what these have in common, and they are trained in later micro-batches
     depth: int = 0
     is_held: bool = False
     cost: float = 0.0  # in tokens, with their attention
@@ -33,11 +33,12 @@ class PlannedBatch(NamedTuple):
 Plan = list[list[PlannedBatch]]  # of each rank
 
 
-class _Fork(NamedTuple):
-    """What a rank has yet to run after its held prefixes, which end at `start`."""
+class _Level(NamedTuple):
+    """What a rank runs while it holds some prefixes, which end at `start`."""
 
     share: Tree
-    bundles: Sequence[Bundle]
+    holds: list[Hold]
+    bundles: list[Bundle]
     start: int = 0
 
 
@@ -66,44 +67,51 @@ class Planner:
         teams = [shares] if self.in_lockstep else [[share] for share in shares]
         return [self._padded(batches, at_least) for team in teams for batches in self._plan_in_lockstep(team)]
 
+    def _first_level(self, share: Tree) -> _Level:
+        """Its bundles are not yet merged."""
+        bundles = self.bundler.bundles_above_trunk(share)
+        at_root = self.bundler.at_fork(bundles, share.trunk)
+        if any(bundle.may_hold for bundle in at_root):
+            return _Level(share, *choose_holds(self.bundler, at_root))
+        return _Level(share, [], bundles)
+
     def _plan_in_lockstep(self, shares: Sequence[Tree]) -> Plan:
-        bundler, trunks = self.bundler, [share.trunk for share in shares]
-        unpacked = [bundler.bundles_above_trunk(share) for share in shares]
-        packed = list(map(bundler.merge, unpacked, trunks))
-        holds = any(map(bundler.is_worth_holding, trunks, map(len, packed)))
-        count = max(map(len, packed))
-        count += 0 if holds else -count % self.multiple_of
-        forks = []
-        for share, bundles, merged in zip(shares, unpacked, packed, strict=True):
-            evened = bundler.even_out(bundles, share.trunk, merged, count)
-            forks.append(_Fork(share, [join(evened, share.trunk, is_held=True)] if holds and evened else evened))
-        in_order = list(self._in_order(forks, 0))
+        levels = list(map(self._first_level, shares))
+        packed = [self.bundler.merge(level.bundles, level.share.trunk) for level in levels]
+        count = -(-max(map(len, packed)) // self.multiple_of) * self.multiple_of
+        levels = [
+            level._replace(bundles=self.bundler.even_out(level.bundles, level.share.trunk, merged, count))
+            for level, merged in zip(levels, packed, strict=True)
+        ]
+        in_order = list(self._in_order(levels, 0))
         return [[batches[rank] for batches in in_order] for rank in range(len(shares))]
 
-    def _in_order(self, forks: Sequence[_Fork], depth: int) -> Iterator[list[PlannedBatch]]:
-        """Yield a micro-batch for each rank, all of one kind. The costliest run side by side."""
-        by_cost = (sorted(fork.bundles, key=lambda bundle: -bundle.cost(self._attention)) for fork in forks)
-        held, others = zip(*map(held_and_others, by_cost), strict=True)
-        for prefixes in zip_longest(*held):
-            # A rank that has no prefix to hold runs other micro-batches meanwhile.
-            width, inner = max(_width(each) for each in prefixes if each), []
-            for fork, prefix, waiting in zip(forks, prefixes, others, strict=True):
-                if prefix:
-                    inner.append(_Fork(fork.share, prefix.parts, prefix.trunk))
-                else:
-                    inner.append(fork._replace(bundles=waiting[:width]))
+    def _in_order(self, levels: Sequence[_Level], depth: int) -> Iterator[list[PlannedBatch]]:
+        """Yield a micro-batch for each rank, all of one kind. Those that are most alike run side by side."""
+        holds = [sorted(level.holds, key=lambda hold: (-hold.width, -hold.prefix.trunk)) for level in levels]
+        others = [sorted(level.bundles, key=lambda bundle: -bundle.cost(self._attention)) for level in levels]
+        for side_by_side in zip_longest(*holds):
+            width, prefixes, inner = max(hold.width for hold in side_by_side if hold), [], []
+            for level, hold, waiting in zip(levels, side_by_side, others, strict=True):
+                if hold:
+                    cost = self._cost(hold.prefix.trunk) - self._cost(level.start)
+                    prefixes.append(PlannedBatch(_branches(hold.prefix, level), depth, True, cost))
+                    inner.append(_Level(level.share, hold.holds, hold.readers, hold.prefix.trunk))
+                else:  # it holds an empty prefix, and runs other micro-batches meanwhile
+                    prefixes.append(PlannedBatch([], depth, True))
+                    inner.append(level._replace(holds=[], bundles=waiting[:width]))
                     del waiting[:width]
-            costs = (self._cost(each.start) - self._cost(fork.start) for fork, each in zip(forks, inner, strict=True))
-            yield [PlannedBatch([], depth, True, cost) for cost in costs]
+            yield prefixes
             yield from self._in_order(inner, depth + 1)
         for bundles in zip_longest(*others):
-            yield [self._batch(bundle, fork, depth) for bundle, fork in zip(bundles, forks, strict=True)]
+            yield [self._batch(bundle, level, depth) for bundle, level in zip(bundles, levels, strict=True)]
 
-    def _batch(self, bundle: Bundle | None, fork: _Fork, depth: int) -> PlannedBatch:
+    def _batch(self, bundle: Bundle | None, level: _Level, depth: int) -> PlannedBatch:
         if not bundle:
             return PlannedBatch([], depth)
-        branches = [fork.share.branches[index] for index in bundle.branches()]
-        return PlannedBatch(branches, depth, cost=bundle.cost(self._attention) - self._cost(fork.start))
+        return PlannedBatch(
+            _branches(bundle, level), depth, cost=bundle.cost(self._attention) - self._cost(level.start)
+        )
 
     def _padded(self, batches: list[PlannedBatch], at_least: int) -> list[PlannedBatch]:
         """Fillers come first, so that an overlapped reduction has a real backward pass to hide behind."""
@@ -113,8 +121,8 @@ class Planner:
 
     def _duration(self, plan: Plan) -> float:
         costs = [np.array([batch.cost for batch in batches]) + PASS_COST * self.bundler.budget for batches in plan]
-        if self.in_lockstep:
-            return duration(plan[0], np.max(costs, 0), self.stages)
+        if self.in_lockstep:  # all ranks share the experts' work, and wait for the busiest in the rest
+            return duration(plan[0], (np.mean(costs, 0) + np.max(costs, 0)) / 2, self.stages)
         return max(duration(batches, each, self.stages) for batches, each in zip(plan, costs, strict=True))
 
     @property
@@ -132,18 +140,22 @@ class Planner:
             paid = self._cost(tree.trunk)  # by each rank, and only once
         else:
             bundles = merged
-        best_load, best = self._deal(bundles, float("inf"), paid)
-        target = paid + sum(bundle.cost(self._attention) - paid for bundle in bundles) / self.ranks
-        for _ in range(_SEARCH_STEPS):
-            if best_load <= target * TOLERANCE:
-                break
-            load, shares = self._deal(bundles, target * TOLERANCE, paid)
+        best_load, best = self._deal(bundles, paid, math.inf, math.inf)
+        mean = paid + sum(bundle.cost(self._attention) - paid for bundle in bundles) / self.ranks
+        largest = max((branch.tokens + self._attention * branch.squares for branch in tree.branches), default=0)
+        limit = least = max(mean, largest)
+        most = best_load
+        while most > least * TOLERANCE:  # each split repeats a prefix, which may put the mean far out of reach
+            load, shares = self._deal(bundles, paid, limit * TOLERANCE, best_load)
             if load * TOLERANCE < best_load:
                 best_load, best = load, shares
-            target = (2 * target + load) / 3  # repeated prefixes may have put the first target out of reach
+            least, most = (least, load / TOLERANCE) if load <= limit * TOLERANCE else (limit, min(most, best_load))
+            limit = math.sqrt(least * most)
         return [[index for bundle in share for index in bundle.branches()] for share in best]
 
-    def _deal(self, bundles: list[Bundle], limit: float, paid: float) -> tuple[float, list[list[Bundle]]]:
+    def _deal(
+        self, bundles: list[Bundle], paid: float, limit: float, to_beat: float
+    ) -> tuple[float, list[list[Bundle]]]:
         """Costliest bundle to idlest rank. What would take that rank over `limit` goes back into the queue."""
         queue = [(-bundle.cost(self._attention), origin, bundle) for origin, bundle in enumerate(bundles)]
         heapq.heapify(queue)
@@ -154,12 +166,13 @@ class Planner:
             load, rank = heapq.heappop(loads)
             taken, rest = split(bundle, limit - load, self._attention)
             shares[rank].append(taken)
-            heapq.heappush(loads, (load + taken.cost(self._attention) - paid, rank))
+            heapq.heappush(loads, (load := load + taken.cost(self._attention) - paid, rank))
+            if paid + load > to_beat:
+                return math.inf, []
             if rest:
                 heapq.heappush(queue, (-rest.cost(self._attention), origin, rest))
         return paid + max(loads)[0], shares
 
 
-def _width(bundle: Bundle) -> int:
-    """Count the micro-batches that have its branches."""
-    return sum(map(_width, bundle.parts)) if bundle.is_held else 1
+def _branches(bundle: Bundle, level: _Level) -> list[Branch]:
+    return [level.share.branches[index] for index in bundle.branches()]

@@ -67,6 +67,7 @@ def address_rows(rollouts: Rollouts, plan: Plan) -> list[dict[RowId, Row]]:
         {
             name: replace(held[name.episode].rows[name.row], prompt_text=None, text=None)
             for batch in batches
+            if not batch.is_held
             for name in row_ids(branch for branch in batch.branches if branch.episode in held)
         }
         for batches in plan

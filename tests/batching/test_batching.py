@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from megatron_grpo.batching.bundles import Bundler
 from megatron_grpo.batching.headers import Rollouts, describe, merge_trees
-from megatron_grpo.batching.packing import TokenSplit, pack
-from megatron_grpo.batching.planner import Planner
-from megatron_grpo.batching.tree import RowId
+from megatron_grpo.batching.order import duration, prefixes_of, turns_of
+from megatron_grpo.batching.packing import TokenSplit, pack, pack_all
+from megatron_grpo.batching.planner import PlannedBatch, Planner
 from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.attention.forest import attend
 from megatron_grpo.kernels.attention.paths import Paths, Span
@@ -42,38 +42,48 @@ CONFIGS = {
 forests = st.lists(st.lists(episodes, min_size=1, max_size=4).map(tuple), min_size=1, max_size=5)
 
 
-def planned(groups, budget, ranks=1, multiple=1, share=True, objective="clip"):
+def planned(groups, budget, ranks=1, share=True, objective="clip", **options):
     """Each rank's micro-batches, packed."""
     headers, rows = [describe(group, CONFIGS[share, objective]) for group in groups], rows_of(groups)
-    planner = Planner(Bundler(budget, max(header.longest_prompt for header in headers)), ranks, 1000.0, multiple)
-    names = [
-        [[RowId(branch.episode, number) for branch in batch for number in branch.rows] for batch in batches]
-        for batches in planner.plan(merge_trees(Rollouts(headers, {})))
+    planner = Planner(Bundler(budget, max(header.longest_prompt for header in headers)), ranks, 1000.0, **options)
+    return [
+        pack_all(batches, rows, share, TokenSplit()) for batches in planner.plan(merge_trees(Rollouts(headers, {})))
     ]
-    return [[pack({name: rows[name] for name in batch}, share, TokenSplit()) for batch in own] for own in names]
 
 
 def sizes(plan):
     return [[batch.computed for batch in batches] for batches in plan]
 
 
-@given(forests, st.integers(1, 60), st.integers(1, 5), st.integers(1, 3), st.sampled_from(list(CONFIGS)))
-def test_planner_invariants(groups, budget, ranks, multiple, settings):
-    plan, rows = planned(groups, budget, ranks, multiple, *settings), rows_of(groups)
+schedules = st.fixed_dictionaries(
+    {
+        "multiple_of": st.integers(1, 3),
+        "stages": st.integers(1, 3),
+        "in_lockstep": st.booleans(),
+        "always_holds": st.booleans(),
+    }
+)
+
+
+@given(forests, st.integers(1, 60), st.integers(1, 5), st.sampled_from(list(CONFIGS)), schedules)
+def test_planner_invariants(groups, budget, ranks, settings, schedule):
+    plan, rows = planned(groups, budget, ranks, *settings, **schedule), rows_of(groups)
     assert len(plan) == ranks
-    (count,) = {len(batches) for batches in plan}
-    assert count % multiple == 0
+    turns = [turns_of(batches) for batches in plan]
+    assert all(each and len(each) % schedule["multiple_of"] == 0 for each in turns)
+    assert not schedule["in_lockstep"] or turns == turns[:1] * ranks
     batches = [batch for batches in plan for batch in batches]
     assert Counter(name for batch in batches for name in batch.paths) == Counter(list(rows))
     share, whole_episodes = settings[0], settings[1] == "gspo"
     if whole_episodes:
         assert set(Counter(episode for batch in batches for episode in batch.episodes).values()) == {1}
     limit = max(budget, 1.5 * share * max(len(row.prompt_ids) for row in rows.values()))
-    for batch in (batch for batch in batches if batch.computed > limit):
+    for batch in (batch for batch in batches if batch.paths and batch.start + batch.computed > limit):
         units = {}
         for name in batch.paths:
             units.setdefault(name.episode if whole_episodes else name, {})[name] = rows[name]
-        assert batch.computed == max(pack(unit, share, TokenSplit()).computed for unit in units.values())
+        largest = max(pack(unit, share, TokenSplit()).computed for unit in units.values())
+        assert batch.start + batch.computed <= largest
 
 
 @given(forests)
@@ -90,8 +100,49 @@ def test_one_group_is_spread_over_idle_ranks():
     assert sizes(planned(groups_of([(50, [101] * 8)]), 4096, ranks=4)) == [[250]] * 4
 
 
-def test_a_prompt_as_long_as_the_budget_is_still_shared():
-    assert sizes(planned(groups_of([(1000, [101] * 10)]), 1000)) == [[1500, 1500]]
+def test_a_prompt_as_long_as_the_budget_is_computed_once():
+    assert sizes(planned(groups_of([(1000, [101] * 10)]), 1000)) == [[1000, 500, 500]]
+
+
+def test_a_short_prompt_is_repeated_rather_than_held():
+    assert sizes(planned(groups_of([(20, [101] * 10)]), 600)) == [[520, 520]]
+
+
+def test_each_rank_holds_the_prompt_of_a_group_that_ranks_share():
+    assert sizes(planned(groups_of([(1000, [251] * 8)]), 1000, ranks=2)) == [[1000, 500, 500]] * 2
+
+
+def test_groups_stay_whole_on_their_ranks():
+    assert sizes(planned(groups_of([(1000, [251] * 4)] * 2), 1000, ranks=2)) == [[1000, 500, 500]] * 2
+
+
+def test_a_prompt_is_repeated_where_holding_it_would_stall_a_pipeline():
+    groups = groups_of([(200, [801] * 2)] * 8)
+    assert sizes(planned(groups, 1000)) == [[200, 800, 800] * 8]
+    assert sizes(planned(groups, 1000, stages=4)) == [[1000] * 16]
+    assert sizes(planned(groups, 1000, stages=4, always_holds=True)) == [[200, 800, 800] * 8]
+
+
+@pytest.mark.parametrize("budget", [300, 1000, 3000])
+def test_a_chat_that_drops_its_thinking_is_computed_once(budget):
+    context, rows = list(range(100)), []
+    for turn in range(1, 41):
+        rows.append(row(context, [-turn] * 60))
+        context = context + [1000 + turn] * 30
+    groups = [(Episode(tuple(rows), Score(0.0)),)]
+    (batches,) = planned(groups, budget)
+    assert sum(batch.computed for batch in batches) == pack(rows_of(groups), True, TokenSplit()).computed
+    assert sum(batch.is_held for batch in batches) == 1
+
+
+def test_prefixes_nest_to_a_limit():
+    rows = [row([0], [0] * turn + [1] * 4000) for turn in range(1, 1200)]
+    (batches,) = planned([(Episode(tuple(rows), Score(0.0)),)], 1)
+    assert max(batch.depth for batch in batches) == 32
+
+
+def test_a_pipeline_of_equal_micro_batches_takes_its_known_time():
+    assert duration([PlannedBatch([])] * 10, np.full(10, 2.0), stages=4) == (10 + 3) * 6
 
 
 def test_a_tree_is_cut_between_groups_rather_than_within_them():
@@ -116,37 +167,52 @@ def test_masked_work_is_left_out():
     assert (batch.episodes, batch.lengths, batch.computed) == ([1, 2], [2, 1], 6)
 
 
-@given(groups=forests, context=st.integers(1, 4), multiple=st.integers(1, 3))
-def test_packed_attention_equals_separate_rows(groups, context, multiple):
-    rows = rows_of(groups[:3])
+@given(
+    groups=forests,
+    context=st.integers(1, 4),
+    multiple=st.integers(1, 3),
+    budget=st.sampled_from([1, 8, 15, 1000]),
+    objective=st.sampled_from(["clip", "gspo"]),
+)
+def test_packed_attention_equals_separate_rows(groups, context, multiple, budget, objective):
+    rows, headers = rows_of(groups[:3]), [describe(group, CONFIGS[True, objective]) for group in groups[:3]]
     torch.manual_seed(0)
     table = torch.randn(2, 8, 4, dtype=torch.float64, requires_grad=True)
 
     def project(tokens, positions):
-        return (table[tokens] + positions[:, None, None] / 50).split([4, 2, 2], 1)
+        return (table[tokens] + positions[:, None, None] / 50).split([4, 4], 1)
 
-    expected = []
-    for each in rows.values():
+    expected = {}
+    for name, each in rows.items():
         ids = torch.from_numpy(np.concatenate([each.prompt_ids, each.completion_ids])).long()
-        query, key, value = (x.transpose(0, 1) for x in project(ids, torch.arange(len(ids))))
-        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        expected += output.transpose(0, 1)[len(each.prompt_ids) - 1 : -1]
+        query, entries = project(ids, torch.arange(len(ids)))
+        heads = (x.transpose(0, 1) for x in (query, *entries.chunk(2, 1)))
+        output = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        expected[name] = output.transpose(0, 1)[len(each.prompt_ids) - 1 : -1]
 
-    batches = [pack(rows, True, TokenSplit(rank, context, multiple)) for rank in range(context)]
-    (width,) = {len(batch.tokens) for batch in batches}
-    assert width % multiple == 0
-    assert width < batches[0].computed / context + 1 + multiple
-    projected = [project(batch.tokens, batch.positions) for batch in batches]
-    actual = {}
-    for batch, (query, key, value) in zip(batches, projected, strict=True):
-        if context > 1:
-            key, value = (torch.cat([each[i] for each in projected])[batch.key_order] for i in (1, 2))
-        output = attend(query, torch.cat([key, value], 1), Paths(batch.spans, query.device), 0.5)
-        actual |= zip(batch.local_indices.tolist(), output[batch.predictors], strict=True)
-    assert sorted(int(i) for batch in batches for i in batch.local_indices) == list(range(len(expected)))
-    ours, theirs = torch.stack([actual[index] for index in range(len(expected))]), torch.stack(expected)
-    assert torch.allclose(ours, theirs)
-    assert torch.allclose(*(torch.autograd.grad(x.sin().sum(), table)[0] for x in (ours, theirs)))
+    (plan,) = Planner(Bundler(budget, 12), 1, 1000.0).plan(merge_trees(Rollouts(headers, {})))
+    by_rank = [pack_all(plan, rows, True, TokenSplit(rank, context, multiple)) for rank in range(context)]
+    kept, ours, theirs = {}, [], []
+
+    def joined(rank, index, prefixes, name, own):
+        kept[rank, index, name] = own[: by_rank[rank][index].kept_rows]
+        return torch.cat([*(kept[rank, each, name] for each in prefixes), own])
+
+    for index, (prefixes, *batches) in enumerate(zip(prefixes_of(plan), *by_rank, strict=True)):
+        (width,) = {len(batch.tokens) for batch in batches}
+        assert width % multiple == 0
+        assert width < batches[0].computed / context + 1 + multiple
+        queries, entries = zip(*(project(batch.tokens, batch.positions) for batch in batches), strict=True)
+        gathered = torch.cat([joined(rank, index, prefixes, "entries", own) for rank, own in enumerate(entries)])
+        wanted = torch.cat([table[:0, :4], *(expected[name] for name in batches[0].paths)])
+        assert sorted(int(i) for batch in batches for i in batch.local_indices) == list(range(len(wanted)))
+        for rank, (batch, query) in enumerate(zip(batches, queries, strict=True)):
+            keys = gathered[batch.key_order] if context > 1 else gathered
+            output = attend(query, keys, Paths(batch.spans, query.device), 0.5)
+            ours.append(joined(rank, index, prefixes, "output", output)[batch.predictors])
+            theirs.append(wanted[batch.local_indices])
+    assert torch.allclose(torch.cat(ours), torch.cat(theirs))
+    assert torch.allclose(*(torch.autograd.grad(torch.cat(x).sin().sum(), table)[0] for x in (ours, theirs)))
 
 
 def test_context_ranks_get_equal_attention_work():

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from megatron_grpo.batching.bundles import Bundler
+from megatron_grpo.batching.order import prefixes_of
 from megatron_grpo.batching.planner import Planner
 from megatron_grpo.batching.tree import Branch, RowId, Tree
 from megatron_grpo.records import Episode, Row, Score
@@ -64,5 +65,13 @@ def imbalance(planner, tree, plan):
         squares = sum(branch.squares for branch in branches) - (part.shared**2).sum()
         return part.tokens + squares / 2 / planner.attention_break_even
 
-    busiest = max(sum(map(cost, batches)) for batches in plan)
+    def load(batches):
+        """A held prefix counts once, where each of its readers' costs has it."""
+        total = sum(cost(batch.branches) for batch in batches if batch.branches and not batch.is_held)
+        for index in (index for index, batch in enumerate(batches) if batch.is_held):
+            readers = [each for each, held in zip(batches, prefixes_of(batches), strict=True) if index in held]
+            total -= (sum(bool(each.branches) and not each.is_held for each in readers) - 1) * batches[index].cost
+        return total
+
+    busiest = max(map(load, plan))
     return busiest / max(cost(tree.branches) / planner.ranks, *(cost([branch]) for branch in tree.branches))

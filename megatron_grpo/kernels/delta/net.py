@@ -31,39 +31,42 @@ class DeltaState(NamedTuple):
     inputs: torch.Tensor  # [sequences, width − 1, key_heads, channels], the last inputs of the convolution
     matrices: torch.Tensor  # float32 [sequences, value_heads, key_dim, value_dim]
 
+    @classmethod
+    def empty(cls, inputs: DeltaInputs) -> "DeltaState":
+        """Return that of one sequence before its first token."""
+        (heads, channels, width), per_head = inputs.taps.shape, inputs.log_decay.shape[2]
+        matrices = inputs.log_decay.new_zeros(
+            1, heads * per_head, inputs.key_dim, (channels - 2 * inputs.key_dim) // per_head
+        )
+        return cls(inputs.channels.new_zeros(1, width - 1, heads, channels), matrices)
+
 
 def forest_delta_net(
     inputs: DeltaInputs, forest: SegmentedForest, kernels: Kernels, before: DeltaState | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, DeltaState | None]:
     """Compute each token once. A branch starts from the last state and inputs of the segment that it leaves.
 
-    The roots go on from `before`, which is one sequence's. Return the outputs, and the matrices where each root forks.
+    `before` has a state for each root, which a forest with exits needs. Return the outputs, and the states at those.
     """
     channels, taps, log_decay, strength, key_dim = inputs
     if len(channels) != len(forest.rows):
         raise ValueError(f"the forest has {len(forest.rows)} tokens, and the inputs have {len(channels)} rows")
-    table = torch.cat([channels, before.inputs[0].flip(0)]) if before else channels
-    mixed = kernels.convolve(table, taps, forest.recent(taps.shape[2], continues=before is not None))
+    table = torch.cat([channels, before.inputs.flip(1).flatten(0, 1)]) if before else channels
+    mixed = kernels.convolve(table, taps, sources := forest.recent(taps.shape[2], continues=before is not None))
     ordered = mixed, log_decay.index_select(0, forest.rows), strength.index_select(0, forest.rows)
     sizes = [level.segments.tokens for level in forest.levels]
-    outputs: list[torch.Tensor] = []
-    states: list[torch.Tensor] = []
+    outputs, last = [], before.matrices if before else None
+    at_exits: list[torch.Tensor] = []
     for (segments, parents), *parts in zip(forest.levels, *(each.split(sizes) for each in ordered), strict=True):
-        first = None if parents is None else states[-1].index_select(0, parents)
-        if first is None and before:
-            first = before.matrices.repeat(segments.count, 1, 1, 1)
+        first = last if last is None or parents is None else last.index_select(0, parents)
         output, last = _scan(_tokens(key_dim, *parts), first, segments)
         outputs.append(output)
-        states[1:] = [last]
-    return torch.cat(outputs).index_select(0, forest.places_in_scan), states[0]
-
-
-def last_inputs(inputs: DeltaInputs, rows: torch.Tensor, before: DeltaState | None) -> torch.Tensor:
-    """Return the `inputs` of the state after one sequence, whose tokens lie in these rows."""
-    channels, count = inputs.channels, inputs.taps.shape[2] - 1
-    earlier = before.inputs[0] if before else channels.new_zeros(count, *channels.shape[1:])
-    latest = channels.index_select(0, rows[max(len(rows) - count, 0) :])
-    return torch.cat([earlier[len(latest) :], latest])[None]
+        if len(at_exits) < len(forest.exits):
+            at_exits.append(last[0])
+    read = torch.cat(outputs).index_select(0, forest.places_in_scan)
+    if not at_exits:
+        return read, None
+    return read, DeltaState(table[sources[1:].index_select(1, forest.exits).T], torch.stack(at_exits))
 
 
 @torch.no_grad()

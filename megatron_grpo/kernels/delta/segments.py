@@ -1,5 +1,6 @@
 """How a recurrent layer reads a forest: as segments between forks, which a scan takes in chunks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Segments:
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         self._lengths, self._device = lengths, device
         self._bounds = np.concatenate([[0], lengths.cumsum()])
-        self.count, self.tokens = len(lengths), int(self._bounds[-1])
+        self.tokens = int(self._bounds[-1])
 
     @cached_property
     def bounds(self) -> torch.Tensor:
@@ -78,10 +79,21 @@ class SegmentedForest:
     rows: torch.Tensor  # [tokens], the tensor rows in that order
     places_in_scan: torch.Tensor  # [tokens], each tensor row's place in that order
     previous: torch.Tensor  # [tokens + 1], the tensor row of each one's parent; row `tokens` stands for none
+    roots: torch.Tensor  # the tensor row of each root's first token
+    exits: torch.Tensor  # the place in the scan of each. Exit i ends the first segment of level i
 
     @classmethod
-    def of(cls, parents: np.ndarray, device: torch.device | str, places: np.ndarray | None = None) -> "SegmentedForest":
-        """`parents[t]` is the token before t, or −1 for a root. `places[t]` is the tensor row that holds t."""
+    def of(
+        cls,
+        parents: np.ndarray,
+        device: torch.device | str,
+        places: np.ndarray | None = None,
+        exits: Sequence[int] = (),
+    ) -> "SegmentedForest":
+        """`parents[t]` is the token before t, or −1 for a root. `places[t]` is the tensor row that holds t.
+
+        `exits` are tokens after which the state is wanted, in order. They lie in the first root, which must not fork.
+        """
         device, count = torch.device(device), len(parents)
         parents, tokens = parents.astype(np.int64), np.arange(count)
         places = tokens if places is None else places.astype(np.int64)
@@ -91,7 +103,7 @@ class SegmentedForest:
             raise ValueError(f"the places must be a permutation of the {count} tokens")
 
         children = np.bincount(parents + 1, minlength=count + 1)
-        starts = (parents < 0) | (children[parents + 1] > 1)
+        starts = (parents < 0) | (children[parents + 1] > 1) | np.isin(parents, exits)
         first_tokens, _ = _climb(np.where(starts, -1, parents))
         owners = (starts.cumsum() - 1)[first_tokens]  # each token's segment
         above = np.where(parents[starts] < 0, -1, owners[parents[starts]])  # each segment's parent
@@ -108,16 +120,18 @@ class SegmentedForest:
         rows = places[np.argsort(ranks[owners], kind="stable")]
         previous = np.full(count + 1, count)
         previous[places] = np.where(parents < 0, count, places[parents])
-        return cls(levels, *(upload(table, device) for table in (rows, _inverse(rows), previous)))
+        tables = rows, (in_scan := _inverse(rows)), previous, places[parents < 0], in_scan[places[list(exits)]]
+        return cls(levels, *(upload(table, device) for table in tables))
 
     def recent(self, width: int, continues: bool) -> torch.Tensor:
         """Return [width, tokens]: for each of `rows`, the tensor rows of its last `width` tokens, itself last.
 
-        If the forest `continues` a sequence, that one's last tokens follow in the tensor, the latest first.
+        If each root `continues` a sequence, those sequences' last tokens follow in the tensor, the latest first.
         """
         recent, previous, count = [self.rows], self.previous, len(self.rows)
-        if continues:
-            previous = torch.cat([previous[:-1], torch.arange(count + 1, count + width, device=previous.device)])
+        if continues and width > 1:
+            earlier = torch.arange(count, count + len(self.roots) * (width - 1), device=previous.device)
+            previous = torch.cat([previous[:-1].index_copy(0, self.roots, earlier[:: width - 1]), earlier + 1])
         for _ in range(width - 1):
             recent.append(previous.index_select(0, recent[-1]))
         return torch.stack(recent[::-1])
