@@ -123,7 +123,7 @@ def test_a_prompt_is_repeated_where_holding_it_would_stall_a_pipeline():
     assert sizes(planned(groups, 1000, stages=4, always_holds=True)) == [[200, 800, 800] * 8]
 
 
-@pytest.mark.parametrize("budget", [300, 1000, 3000])
+@pytest.mark.parametrize("budget", [300, 1000, 2000])
 def test_a_chat_that_drops_its_thinking_is_computed_once(budget):
     context, rows = list(range(100)), []
     for turn in range(1, 41):
