@@ -73,7 +73,7 @@ def fused_product(
             fused_kernel[(row_tiles * triton.cdiv(width, columns),)](
                 *(rows.contiguous(), ends, bias, results, count, groups, *_described(stack)),
                 *(transposed, triton.next_power_of_2(groups), lines, columns, step, widens(rows.dtype)),
-                num_warps=4,
+                num_warps=8 if widens(rows.dtype) else 4,
                 num_stages=3,
             )
     return results
@@ -122,7 +122,7 @@ def _tile_values(
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
     DTYPE: tl.constexpr,
-    ROUND: tl.constexpr,
+    ON_HOST: tl.constexpr,
 ) -> tl.tensor:
     """`codes` and `scales` point at the starts of some lines. Returns their values from the column `first` on."""
     places = first // PER_BYTE + tl.arange(0, COLUMNS // PER_BYTE)[None, :]
@@ -133,9 +133,14 @@ def _tile_values(
     scale = tl.load(scales + groups, inside & (groups < width // GROUP), 0)
     if scale.dtype == tl.uint8:  # a float32's exponent field; the least power has a bit of the mantissa instead
         scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    values = tl.load(table + code).reshape(code.shape[0], COLUMNS // GROUP, GROUP) * scale[:, :, None]
+    if ON_HOST:
+        values = tl.load(table + code)
+    else:  # for a `load`, the compiler would pass each value's address through shared memory
+        address = table.to(tl.int64) + (code * 4).to(tl.int64)
+        values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [address], tl.float32, True, 1)
+    values = values.reshape(code.shape[0], COLUMNS // GROUP, GROUP) * scale[:, :, None]
     values = values.reshape(code.shape[0], COLUMNS)
-    if ROUND and DTYPE.is_bf16():  # the interpreter's cast drops the low bits, where a GPU's rounds to even
+    if ON_HOST and DTYPE.is_bf16():  # the interpreter's cast drops the low bits, where a GPU's rounds to even
         bits = values.to(tl.int32, bitcast=True)
         values = ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).to(tl.float32, bitcast=True)
     return values.to(DTYPE)
@@ -155,7 +160,7 @@ def unpack_kernel(
     line_scales: tl.constexpr,
     PER_BYTE: tl.constexpr,
     GROUP: tl.constexpr,
-    ROUND: tl.constexpr,
+    ON_HOST: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -167,7 +172,7 @@ def unpack_kernel(
     scales += matrix * matrix_scales
     own_codes, own_scales, inside = codes + lines * line_codes, scales + lines * line_scales, lines < height
     DTYPE: tl.constexpr = values.dtype.element_ty
-    tile = _tile_values(own_codes, own_scales, table, inside, first, width, PER_BYTE, GROUP, COLUMNS, DTYPE, ROUND)
+    tile = _tile_values(own_codes, own_scales, table, inside, first, width, PER_BYTE, GROUP, COLUMNS, DTYPE, ON_HOST)
     columns = first + tl.arange(0, COLUMNS)[None, :]
     tl.store(values + (matrix * height + lines) * width + columns, tile, inside & (columns < width))
 
@@ -191,7 +196,7 @@ def fused_kernel(
     line_scales: tl.constexpr,
     PER_BYTE: tl.constexpr,
     GROUP: tl.constexpr,
-    ROUND: tl.constexpr,
+    ON_HOST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     GROUPS: tl.constexpr,
     M: tl.constexpr,
@@ -226,7 +231,7 @@ def fused_kernel(
                 GROUP,
                 K if TRANSPOSED else N,
                 DTYPE,
-                ROUND,
+                ON_HOST,
             )
             total = dot(left, right.T if TRANSPOSED else right, total, WIDEN)
         if bias is not None:

@@ -110,7 +110,7 @@ def _read_state(stored: _Flat) -> _State:
         state = _State.model_validate_json(stored.read().numpy().tobytes() if stored.length else b"")
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"{where} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}") from None
+        raise InputError(f"{where} is damaged: {': '.join(map(str, [*first['loc'], first['msg']]))}") from None
     if not state.shape or (state.nested_blocksize is None) != (state.nested_offset is None):
         raise InputError(f"{where} is damaged: it lacks the shape, or half of the nested settings")
     return state

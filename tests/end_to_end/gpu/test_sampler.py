@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from megatron_grpo.config import parse_config
 from megatron_grpo.engines.embedded import engine as engine_module
-from megatron_grpo.engines.embedded import memory_budget, step
+from megatron_grpo.engines.embedded import memory_budget, step, weights
 from megatron_grpo.engines.embedded.graphs import Graphs
 from megatron_grpo.kernels.choice import choose_kernels
 from megatron_grpo.learner.scoring import score_tokens
@@ -20,6 +21,7 @@ from megatron_grpo.session.models import open_policy
 from tests.support import oracle
 from tests.support.embedded import assert_sampled_from, complete, rest
 from tests.support.gpu import DEVICE
+from tests.support.hub_folders import gpt_oss_in_mxfp4
 from tests.support.layouts import credited_records, learners
 from tests.support.recorded import merged, replay_config, skewed_records
 from tests.support.sweep import swept_after
@@ -63,6 +65,7 @@ def gaps(learner, requests, completions):
     [
         ("qwen2", {}),
         ("qwen3", {"lora": {"rank": 5}, "train": {"recompute": "full"}}),
+        ("qwen2", {"lora": {"rank": 5}, "model": {"quantize": "nf4"}}),
         ("gemma3_text", {"model": {"float32_logits": True}}),
         ("gemma4_text", {}),
         ("granite", {"train": {"micro_batch_tokens": 50}}),
@@ -81,10 +84,13 @@ def test_in_bfloat16_the_trainer_gives_the_samplers_bits_at_any_size_of_batch(ti
             assert not gaps(learner, requests, completions).any()
 
 
-@pytest.mark.parametrize("lora", [{}, {"rank": 3}], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    ("lora", "quantize"), [({}, "none"), ({"rank": 3}, "none"), ({"rank": 3}, "nf4")], ids=["whole", "lora", "nf4"]
+)
 @pytest.mark.parametrize("lag", [0, 1])
-def test_the_engine_copies_only_what_training_changes_while_it_samples(tiny_model, lag, lora):
-    sections = {"lora": lora, "rollout": {"lag": lag}, "optimizer": {"lr": 1e-2}, "model": {"dtype": "float32"}}
+def test_the_engine_copies_only_what_training_changes_while_it_samples(tiny_model, lag, lora, quantize):
+    sections = {"lora": lora, "rollout": {"lag": lag}, "optimizer": {"lr": 1e-2}}
+    sections["model"] = {"dtype": "float32", "quantize": quantize}
     with serving(tiny_model("glm4_moe"), sections, {"algorithm": {"importance": "none"}}) as (learner, engine, served):
         policy, requests = learner.policy, groups([2], 9, 5)
         for version in (0, 1):
@@ -111,6 +117,23 @@ def test_an_engine_that_needs_the_stream_gets_only_the_adapter_again(tiny_model)
             assert gaps(learner, requests, completions).max() < 1e-4
             learner.learn(version + 1, credited_records(learner, skewed_records(groups=2)))
             assert gaps(learner, requests, completions).max() > 1e-3
+
+
+def test_an_engine_with_a_quantized_base_of_its_own_reads_the_files_once(tiny_model):
+    sections = {"lora": {"rank": 3}, "model": {"dtype": "float32", "quantize": "nf4"}}
+    with serving(tiny_model("glm4_moe"), sections) as (learner, engine, served):
+        learner.whole_weights, requests = lambda: None, groups([2], 9, 5)  # as under TP
+        for version in (0, 1):
+            with (
+                mock.patch.object(weights, "read_shard", wraps=weights.read_shard) as read,
+                served.sampling_at(version),
+            ):
+                completions = complete(engine, requests)
+            assert read.called == (version == 0)
+            assert gaps(learner, requests, completions).max() < 1e-4
+            assert all(torch.equal(engine._weights.tensors[name], each) for name, each in learner.policy.base.items())
+            served.free_embedded_engine()
+            assert all(each.is_cpu for each in engine._weights._kept.values())
 
 
 def test_with_a_lag_no_capture_begins_while_the_trainer_may_use_the_device(tiny_model, monkeypatch):
@@ -196,10 +219,25 @@ def test_each_family_decodes_in_graphs(tiny_model, graphs, family):
 
 
 @pytest.mark.triton
-def test_graphs_give_the_bits_of_the_trainers_triton_kernels(tiny_model, graphs):
+def test_quantized_experts_decode_in_graphs(tiny_model, graphs, tmp_path):
+    plain = tiny_model("gpt_oss", intermediate_size=32, **{} if ON_GPU else two_layers("gpt_oss"))
+    folder, twin = gpt_oss_in_mxfp4(plain, tmp_path / "mxfp4")
+    sections = {"model": {"dtype": "float32", "quantize": "stored"}, "train": {"kernels": "triton"}}
+    with (
+        serving(folder, sections, {"lora": {"rank": 2, "targets": ["v_proj"]}}) as (_, engine, served),
+        served.sampling_at(0),
+    ):
+        completions = complete(engine, requests := groups([9, 20, 3], 100, 100) if ON_GPU else groups([2], 9, 5))
+    assert_sampled_from({0: oracle.load(twin)}, requests, completions, 3e-4)
+    assert graphs["_compute"] < graphs["launch"]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("quantize", swept_after(1 + ON_GPU, ["none", "nf4"]))
+def test_graphs_give_the_bits_of_the_trainers_triton_kernels(tiny_model, graphs, quantize):
     """A row's keys are read with its group's, then by itself, and then ahead in a stretch of their own."""
     sections = {
-        "model": {"dtype": "bfloat16"},
+        "model": {"dtype": "bfloat16", "quantize": quantize},
         "train": {"kernels": "triton"},
         "lora": {"rank": 4, "targets": ["v_proj"]},
     }

@@ -12,6 +12,7 @@ from megatron_grpo.sync.folder import read_buckets
 from tests.support.adapters import adapter_for
 from tests.support.recorded import merged
 from tests.support.runs import train
+from tests.support.sweep import swept_after
 from tests.support.tiny import save_tiny_model
 from tests.support.vllm.servers import command, fetch, real_executable, unsynced_gap, wait_for_text
 
@@ -70,6 +71,15 @@ def test_a_colocated_server_of_the_runs_own_gets_only_the_adapter(live, model_fo
     assert "vLLM gets the adapter alone" in run.output
     assert not list(run.folder.glob("vllm/adapter-*"))
     assert max(run.column("logprob_gap")) < 1e-4 < 0.01 < run.column("kl")[-1]
+
+
+@pytest.mark.parametrize("is_attached", swept_after(1, [True, False]))
+def test_a_server_samples_from_the_dequantized_base(live, model_folder, request, is_attached):
+    vllm = {"executable": real_executable(), "urls": request.getfixturevalue("urls") if is_attached else []}
+    model = {"path": str(model_folder), "quantize": "nf4"}
+    run = train(live(model=model, lora={"rank": 4}, rollout={"engine": "vllm"}, vllm=vllm, optimizer={"lr": 0.05}))
+    assert "vLLM gets merged weights, as model.quantize is set" in run.output
+    assert max(run.column("logprob_gap")) < 1e-4
 
 
 def test_servers_teach_as_their_model_does_on_the_trainers_ranks(live, urls, make_engine, model_folder, tiny_model):
