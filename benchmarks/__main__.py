@@ -21,6 +21,7 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "groups": training.groups,
     "experts": training.experts,
     "dense": training.dense,
+    "prefix": training.prefix,
     "host": host.host,
     "agents": agents.agents,
     "unit_tests": sandbox.beside_bare_interpreters,

@@ -23,6 +23,7 @@ Step = Callable[[], object]
 
 # The family, layers, hidden size, (heads, KV heads, their width), the MLP's width, and whether the head is tied.
 _SHAPES = {
+    "SmolLM2-135M": ("llama", 30, 576, (9, 3, 64), 1536, True),
     "Qwen3-0.6B": ("qwen3", 28, 1024, (16, 8, 128), 3072, True),
     "Qwen2.5-1.5B": ("qwen2", 28, 1536, (12, 2, 128), 8960, True),
     "Qwen3-8B": ("qwen3", 36, 4096, (32, 8, 128), 12288, False),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from benchmarks.random_models import (
     take_turns,
     usual_dtype,
 )
+from megatron_grpo.batching.bundles import Bundler
 from megatron_grpo.credit.assignment import assign_credit
 from megatron_grpo.learner.dealing import distribute_groups
 from megatron_grpo.learner.learner import Learner
@@ -115,6 +117,16 @@ def groups(rounds: int) -> Iterator[dict[str, Any]]:
             case = {"case": f"{name}; {job.prompt} + {job.completion}"}
             yield case | row | {"TFLOP/s": flops / row["seconds"] / 1e12}
             yield case | theirs | {"× the first": theirs["seconds"] / row["seconds"]}
+
+
+def prefix(rounds: int) -> list[dict[str, Any]]:
+    """A prompt as long as the budget, computed once, and again in each micro-batch."""
+    model = shaped_like("Qwen3-0.6B") if torch.cuda.is_available() else shaped_like("SmolLM2-135M", vocab=49_152)
+    job = Job(1, 16, 32_000, 4000, budget=32_768) if torch.cuda.is_available() else Job(1, 16, 4000, 500, budget=4096)
+    with one_rank() as ranks:
+        step = _our_step(model, job, ranks)
+        repeating = mock.patch.object(Bundler, "is_worth_holding", lambda *_: False)(step)
+        return _compare({"held": step, "repeated": repeating}, job, rounds)
 
 
 def _our_step(model: Any, job: Job, ranks: Ranks) -> Any:

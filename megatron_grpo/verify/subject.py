@@ -13,13 +13,13 @@ from megatron_grpo.records import ROUTING, TEACHER_LOGPROBS, Call, Episode, Grou
 
 MAX_NEW_TOKENS = 48
 MAX_TOKENS = 96
-MICRO_BATCH_TOKENS = 40  # some groups split, and some rows exceed it
+MICRO_BATCH_TOKENS = 40  # some groups split, so that their prefixes are held, and some rows exceed it
 
 
 def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
     """Skewed lengths, one-token prompts and completions, masks with holes, unscored episodes and equal rewards; and
-    episodes of several rows, with prefixes shared across turns, episodes and groups; and one group of two players
-    and a judge."""
+    episodes of several rows, with prefixes shared across turns, episodes and groups; a chat that drops its
+    thinking; and one group of two players and a judge."""
     draw = random.Random(0)
 
     def ids(count: int) -> list[int]:
@@ -59,6 +59,9 @@ def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
         for role, prompt, sign in sides
     ]
     groups.append((*games, replace(single(plain, 3, None), role="judge", joins_previous=True)))
+    history = ids(22)
+    thinking = tuple(row(history[:end], ids(9)) for end in (10, 13, 16, 19, 22))
+    groups.append((Episode(thinking, Score(0.8)), single(history[:10], 2, 0.0)))
     for _ in range(min(data_parallel + 1, 64)):
         prompt = system[: draw.randint(0, 6)] + ids(draw.randint(2, 14))
         lengths = [min(MAX_NEW_TOKENS, 1 + int(draw.expovariate(0.1))) for _ in range(4)]

@@ -82,6 +82,7 @@ def assert_match(cases, parallel, train=None, optimizer=SGD, **algorithm):
             ({}, {}),
             ({"tensor": 2, "sequence": True, "context": 2}, {"recompute": "full", "micro_batch_tokens": 60}),
             ({}, {"share_prompts": False, "recompute": "selective"}),
+            ({}, {"micro_batch_tokens": 1}),  # each image is in a held prefix
             ({"tensor": 2}, {}),
             ({"tensor": 2, "sequence": True}, {"recompute": "selective"}),
             ({"pipeline": 2}, {"micro_batch_tokens": 40}),

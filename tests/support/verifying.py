@@ -11,7 +11,8 @@ import yaml
 
 from megatron_grpo import records
 from megatron_grpo.backend import site
-from megatron_grpo.backend.forest import SegmentedForest
+from megatron_grpo.backend.forest import Forest, SegmentedForest
+from megatron_grpo.backend.held import HeldPrefix
 from megatron_grpo.batching.routing import RoutingTape
 from megatron_grpo.cli.main import main
 from megatron_grpo.engines.embedded import cache, decoder, draft
@@ -23,6 +24,7 @@ from megatron_grpo.parallel.world import join_world
 from tests.support.recorded import merged
 
 RankSite, attend, forest_of, head_of = site.RankSite, site.RankSite.attend, SegmentedForest.of, LatentAttention._head
+root_exits = Forest.root_exits.func
 
 
 def verify_each(cases):
@@ -50,8 +52,8 @@ def case(tmp_path, folder, sections, fault=None, flags=()):
 SPLIT = {"parallel": {"tensor": 2, "sequence": True}}
 
 
-def branches_start_afresh(parents, *rest):
-    return forest_of(np.where(parents == np.arange(len(parents)) - 1, parents, -1), *rest)
+def branches_start_early(parents, *rest):
+    return forest_of(np.where(parents == np.arange(len(parents)) - 1, parents, parents // 2), *rest)
 
 
 def attending(change):
@@ -104,7 +106,17 @@ FAULTS = {
         (RankSite, "constant", lambda self, name: torch.zeros(())),
         r"routing .*MISMATCH",
     ),
-    "a branch loses its parent's state": ("qwen3_5_text", (SegmentedForest, "of", branches_start_afresh), GRADIENTS),
+    "a branch takes an earlier state": ("qwen3_5_text", (SegmentedForest, "of", branches_start_early), GRADIENTS),
+    "a held prefix has only its last reader's gradient": (
+        "llama",
+        (HeldPrefix, "add_gradient", lambda self, name, gradient: self._gradients.update({name: gradient})),
+        GRADIENTS,
+    ),
+    "a row that leaves a held prefix early takes its last state": (
+        "qwen3_5_text",
+        (Forest, "root_exits", property(lambda self: (exits := root_exits(self)).masked_fill(exits > 0, exits.max()))),
+        GRADIENTS,
+    ),
     "the engine keeps a wrong state for the next turn": (
         "qwen3_5_text",
         (cache.Cache, "states_of", lambda self, lane, real=cache.Cache.states_of: real(self, 1)),

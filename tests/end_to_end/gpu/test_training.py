@@ -26,6 +26,7 @@ OVERLAPPED_EXPERTS = {"expert": 2, "tensor": 2, "sequence": True, "overlap_grad_
         ("qwen3", "float32", {"algorithm": {"objective": "gspo"}, "train": {"recompute": "full"}}),
         ("qwen3_moe", "float32", {}),
         *((family, "float32", {}) for family in ("deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_5_moe_text")),
+        ("qwen3_5_text", "float32", {"train": {"micro_batch_tokens": 20, "recompute": "full"}}),  # held on the host
         ("llama", "bfloat16", {"model": {"float32_logits": True}}),
         pytest.param("qwen3", "float32", {"parallel": {"context": 2}}, marks=one_gpu_is_too_few),
         pytest.param("qwen2", "float32", {"parallel": {"tensor": 2, "pipeline": 2}}, marks=one_gpu_is_too_few),
@@ -113,20 +114,22 @@ def test_the_operators_of_a_step_do_not_grow_with_the_experts(tiny_model):
 )
 def test_the_host_never_waits_inside_a_micro_batch(tiny_model, family, algorithm):
     algorithm = algorithm | {"kl_coef": 0.1, "entropy_coef": 0.01}
-    config = merged(replay_config(tiny_model(family), algorithm=algorithm), KERNELS)
+    config = merged(
+        replay_config(tiny_model(family), algorithm=algorithm), KERNELS, {"train": {"micro_batch_tokens": 30}}
+    )
     with learners(parse_config(config).parallel) as build:
         learner = build(config)
         learner.learn(1, credited_records(learner, skewed_records()))  # kernels load and compile
-        run, batch_counts = learner.policy.run, []
+        run, held = learner.policy.run, []
 
         def watched(batches, *args, **options):
-            batch_counts.append(len(batches))
+            held.extend(batch.is_held for batch in batches)
             with no_host_reads():
                 return run(batches, *args, **options)
 
         learner.policy.run = watched
         learner.learn(2, credited_records(learner, skewed_records(groups=3)))
-    assert max(batch_counts) > 1
+    assert any(held)
 
 
 @pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x.tolist()])

@@ -112,6 +112,14 @@ def test_heads_of_512(kernels, dtype):
     assert_matches(kernels, packed([(40, [3, 20])]), 8, 1, 512, dtype)
 
 
+@pytest.mark.parametrize(("window", "dtype"), [(w, d) for n, w in enumerate((None, 9)) for d in dtype_for(n)], ids=str)
+def test_rows_that_leave_a_held_prefix_at_several_places(kernels, window, dtype):
+    """The first 150 keys have no queries here, and the last ten of those no reader."""
+    leaving = [(20, range(150, 153)), (140, range(153, 190)), (70, range(190, 195))]
+    spans = [Span(range(own.start - 150, own.stop - 150), own, (range(held),)) for held, own in leaving]
+    assert_matches(kernels, spans, 2, 1, 16, dtype, window)
+
+
 @both_dtypes
 def test_a_filler(kernels, dtype):
     assert_matches(kernels, packed([]), 4, 2, 16, dtype)
