@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import agents, head, host, planner, sampler, sandbox, training, whole_run, workload
+from benchmarks import agents, head, host, planner, quantized, sampler, sandbox, training, whole_run, workload
 from megatron_grpo.kernels.choice import choose_kernels
 
 IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
@@ -22,6 +22,7 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "experts": training.experts,
     "dense": training.dense,
     "prefix": training.prefix,
+    "quantized": quantized.beside_a_plain_base,
     "host": host.host,
     "agents": agents.agents,
     "unit_tests": sandbox.beside_bare_interpreters,

@@ -139,13 +139,18 @@ def _seconds(call: Callable[[], Gradients], device: str) -> float:
 
 def _extra_bytes(call: Callable[[], Gradients], device: str) -> int:
     """The peak of torch's allocations during a call, beyond the gradients that it returns."""
+    gradients: list[torch.Tensor] = []
+    return peak_bytes(lambda: gradients.extend(call()), device) - sum(gradient.nbytes for gradient in gradients)
+
+
+def peak_bytes(call: Callable[[], object], device: str) -> int:
+    """How far torch's allocations rise during a call."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before, gradients = torch.cuda.memory_allocated(), call()
-        peak = torch.cuda.max_memory_allocated() - before
-    else:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            gradients = call()
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    return peak - sum(gradient.nbytes for gradient in gradients)
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))

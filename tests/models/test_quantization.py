@@ -96,9 +96,9 @@ def test_only_the_policys_own_model_is_quantized_as_a_teacher_or_reference(tiny_
 
 def test_settings_that_cannot_work_are_refused_by_name(tiny_model, tmp_path):
     folder = tiny_model()
-    with pytest.raises(InputError, match="model.quantize: nf4 needs LoRA"):
+    with pytest.raises(InputError, match=r"model\.quantize: nf4 needs LoRA"):
         parse_config(merged(replay_config(folder), {"model": {"quantize": "nf4"}}))
-    with pytest.raises(InputError, match="needs model.layers: local"):
+    with pytest.raises(InputError, match=r"needs model\.layers: local"):
         parse_config(
             merged(
                 replay_config(folder, lora={"rank": 2}), {"model": {"quantize": "nf4", "layers": "transformer_engine"}}
@@ -106,5 +106,5 @@ def test_settings_that_cannot_work_are_refused_by_name(tiny_model, tmp_path):
         )
     claiming = rewritten(folder, tmp_path / "claiming", quantization_config={"quant_method": "mxfp4"})
     for each in (folder, claiming):
-        with pytest.raises(InputError, match="model.quantize is stored, but .* holds no quantized weights"):
+        with pytest.raises(InputError, match=r"model\.quantize is stored, but .* holds no quantized weights"):
             opened(each, "stored")
