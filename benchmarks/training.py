@@ -125,7 +125,7 @@ def prefix(rounds: int) -> list[dict[str, Any]]:
     job = Job(1, 16, 32_000, 4000, budget=32_768) if torch.cuda.is_available() else Job(1, 16, 4000, 500, budget=4096)
     with one_rank() as ranks:
         step = _our_step(model, job, ranks)
-        repeating = mock.patch.object(Bundler, "is_worth_holding", lambda *_: False)(step)
+        repeating = mock.patch.object(Bundler, "is_worth_holding", mock.Mock(return_value=False))(step)
         return _compare({"held": step, "repeated": repeating}, job, rounds)
 
 

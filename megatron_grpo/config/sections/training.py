@@ -239,7 +239,7 @@ class TrainConfig(Section):
     """Token budget of a micro-batch, over all CP ranks. auto: on a GPU the most that fits, up to 32,768, and on a CPU
     4,096. A longer row trains alone, and rows that share a prompt may fill 1.5 times its length."""
     share_prompts: bool = True
-    """Compute each distinct prefix once in a micro-batch: across turns, episodes and groups."""
+    """Compute each distinct prefix once: across turns, episodes, groups and micro-batches. See docs/prefixes.md."""
     recompute: Literal["none", "selective", "full", "offload"] = "none"
     """Recompute in the backward pass: selective covers the MLP or the experts, full the whole layer. offload is full,
     with each layer's input kept in the host's memory."""
