@@ -112,10 +112,8 @@ def unpacked_bytes(model: Architecture, layout: Layout, element: int, on_gpu: bo
 
     def needs(packing: Packing) -> int:
         matrices, rows, columns = packing.shape
-        if not on_gpu:  # the values in float32, beside their indices and then beside the rounded ones
-            return rows * columns * (4 + max(4 // packing.format.per_byte, element % 4))
-        whole = matrices * rows * columns * element
-        return whole if matrices == 1 else min(whole, UNPACKED_EXPERT_BYTES)
+        one = rows * columns * element
+        return min(matrices * one, UNPACKED_EXPERT_BYTES) if on_gpu and matrices > 1 else one
 
     packings = (packing_of(name, model, layout) for name in model.quantized_parameters)
     return max(map(needs, filter(None, packings)), default=0)

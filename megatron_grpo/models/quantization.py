@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.models.architecture import Architecture, Quantization
 from megatron_grpo.models.source import ModelSource
-from megatron_grpo.models.storage.four_bits import NF4, QuantizedAsRead, import_bitsandbytes
+from megatron_grpo.models.storage.four_bits import NF4, QuantizedAsRead
 from megatron_grpo.models.storage.quantized import stated_format
 from megatron_grpo.models.weights import Role
 

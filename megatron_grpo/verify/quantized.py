@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_grpo.backend.policy import Policy
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.models import ModelSource, open_model
 from megatron_grpo.models.quantization import stored_quantization
 from megatron_grpo.models.storage.files import read_json
-from megatron_grpo.models.storage.four_bits import import_bitsandbytes
 from megatron_grpo.models.storage.tensor_files import save_tensors
 from megatron_grpo.verify.findings import Finding, relative_error, worst_of
 

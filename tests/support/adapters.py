@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_grpo.config import parse_config
-from megatron_grpo.models.storage.four_bits import import_bitsandbytes
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.session.models import open_policy
 from tests.support import oracle
 from tests.support.recorded import replay_config

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from megatron_grpo.models.storage.four_bits import import_bitsandbytes
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from tests.support.hub_folders import gpt_oss_in_mxfp4, kimi_in_fp8, rewritten
 
 bitsandbytes = import_bitsandbytes()  # before transformers does, so that nothing asks the hub

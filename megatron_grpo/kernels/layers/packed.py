@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.kernels.layers.linear import linear
 
 # The most bytes of a layer's experts that exist dequantized at once on a GPU. A CPU takes one expert at a time.
@@ -28,6 +29,8 @@ _POSITIVE = {
 }
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _EXPONENT_BIAS = 127
+_LEAST_LIBRARY_GROUP = 32
+_VALUES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # a CPU wants them in its cache, and a GPU wants few launches
 
 FormatName = Literal["nf4", "fp4", "mxfp4", "fp8", "fp8_e5m2"]
 
@@ -82,11 +85,18 @@ class Packed:
 
 def unpack(packed: Packed, dtype: torch.dtype) -> torch.Tensor:
     """Return the values, as [matrices, rows, columns]."""
-    codes, scales = packed.codes, packed.scales
-    values = _values_of_bytes(packed.format.name, codes.device).index_select(0, codes.int().flatten())
-    if scales.dtype == torch.uint8:
-        scales = _powers_of_two(codes.device)[scales.int()]
-    return values.view(torch.float32).view(*scales.shape, -1).mul_(scales[..., None]).view(packed.shape).to(dtype)
+    codes, scales, name = packed.codes.flatten(0, 1), packed.scales.flatten(0, 1), packed.format.name
+    if codes.is_cpu and name == "nf4" and packed.group >= _LEAST_LIBRARY_GROUP:  # the same values, twice as fast
+        import_bitsandbytes()
+        flat = codes.reshape(-1, 1), scales.flatten()
+        return torch.ops.bitsandbytes.dequantize_4bit.default(*flat, packed.group, name, packed.shape, dtype)
+    values = codes.new_empty(*scales.shape, packed.group, dtype=dtype)
+    rows = max(_VALUES_AT_ONCE[codes.device.type] // packed.shape[2], 1)
+    for part, own_codes, factors in zip(values.split(rows), codes.split(rows), scales.split(rows), strict=True):
+        found = _values_of_bytes(name, codes.device).index_select(0, own_codes.int().flatten())
+        factors = _powers_of_two(codes.device)[factors.int()] if factors.dtype == torch.uint8 else factors
+        torch.mul(found.view(torch.float32).view(part.shape), factors[..., None], out=part)
+    return values.view(packed.shape)
 
 
 def packed_linear(rows: torch.Tensor, weight: Packed, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:

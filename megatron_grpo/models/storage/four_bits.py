@@ -4,18 +4,14 @@ Its blocks are consecutive values of the whole flattened tensor, so one may run 
 """
 
 import math
-import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from logging import getLogger
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.kernels.layers.packed import WIDEST_GROUP, Format, Packed
 from megatron_grpo.models.storage.tensor_files import Region, StoredTensor
 
@@ -72,7 +68,7 @@ class QuantizedAsRead(FourBitBlocks):
     def _blocks(self, blocks: range) -> tuple[torch.Tensor, torch.Tensor]:
         first, stop, stride = blocks.start * NF4.block, blocks.stop * NF4.block, math.prod(self.shape[1:])
         values = self.original.read((slice(first // stride, -(-stop // stride)),)).flatten()
-        device = "cuda" if torch.cuda.is_initialized() else "cpu"  # a CPU takes minutes for each billion or two
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"  # a CPU core takes half a minute for a billion
         codes, scales = [], []
         for part in values[first % stride :][: stop - first].split(_VALUES_AT_ONCE):
             part = part.to(device).float()
@@ -82,23 +78,3 @@ class QuantizedAsRead(FourBitBlocks):
             codes.append(packed.flatten())
             scales.append(state.absmax)
         return torch.cat(codes), torch.cat(scales)
-
-
-@cache
-def import_bitsandbytes() -> Any:
-    """Return `bitsandbytes.functional`.
-
-    On some CPUs its import fetches code from the hub through `kernels`, for a product that we never call. So that
-    package is hidden meanwhile.
-    """
-    logger, shown = getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
-    logger.disabled, sys.modules["kernels"] = True, None  # type: ignore[assignment]
-    try:
-        return import_module("bitsandbytes.functional")
-    except ImportError as error:
-        raise InputError(f"4-bit weights need bitsandbytes, which does not import: {error}; pip install it") from error
-    finally:
-        logger.disabled = False
-        del sys.modules["kernels"]
-        if shown:
-            sys.modules["kernels"] = shown

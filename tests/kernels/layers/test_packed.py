@@ -20,7 +20,7 @@ from tests.support.gpu.host_reads import no_host_reads
 from tests.support.sweep import swept_after
 
 # A format, and the values that share a scale.
-KINDS = [("nf4", 64), ("mxfp4", 32), ("fp8", 128), ("fp4", 2), ("fp8_e5m2", 4)]
+KINDS = [("nf4", 64), ("mxfp4", 32), ("fp8", 128), ("nf4", 32), ("nf4", 16), ("fp4", 2), ("fp8_e5m2", 4)]
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
 

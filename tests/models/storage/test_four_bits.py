@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels import bitsandbytes
 from megatron_grpo.kernels.layers.packed import unpack
 from megatron_grpo.models import open_model
 from megatron_grpo.models.quantization import with_quantization
@@ -130,10 +131,10 @@ def test_a_weight_that_is_not_finite_is_not_quantized(tiny_model, tmp_path):
 
 def test_the_import_hides_the_package_that_would_ask_the_hub_and_names_a_missing_library(monkeypatch):
     before = sys.modules.get("kernels")
-    monkeypatch.setattr(four_bits, "import_module", lambda name: sys.modules["kernels"])
-    assert four_bits.import_bitsandbytes.__wrapped__() is None
+    monkeypatch.setattr(bitsandbytes, "import_module", lambda name: sys.modules["kernels"])
+    assert bitsandbytes.import_bitsandbytes.__wrapped__() is None
     assert sys.modules.get("kernels") is before
     monkeypatch.undo()
     monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)
     with pytest.raises(InputError, match="4-bit weights need bitsandbytes"):
-        four_bits.import_bitsandbytes.__wrapped__()
+        bitsandbytes.import_bitsandbytes.__wrapped__()
