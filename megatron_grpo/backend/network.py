@@ -139,9 +139,7 @@ class Network:
             seq_length=len(batches[0].tokens) * layout.context,  # overridden by the communicator
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
-            p2p_communicator=self._communicator([batches[turn.batch] for turn in turns])
-            if layout.pipeline > 1
-            else None,
+            p2p_communicator=self._communicator(batches, turns) if layout.pipeline > 1 else None,
             pg_collection=self._groups,
         )
         self.host.settle()
@@ -201,13 +199,13 @@ class Network:
             logit_divisor=self.model.logit_divisor,
         )
 
-    def _communicator(self, batches: Sequence[MicroBatch]) -> Any:
+    def _communicator(self, batches: Sequence[MicroBatch], turns: Sequence[Turn]) -> Any:
         split = self.ranks.layout.tensor if self.settings.sequence_parallel else 1
-        shapes = [(len(batch.tokens) // split, 1, self.model.hidden_size) for batch in batches]
+        shapes = [(len(batches[turn.batch].tokens) // split, 1, self.model.hidden_size) for turn in turns]
         stages = self.ranks.layout.pipeline
 
         def arrivals(receiving_chunks: int) -> list[tuple[int, int, int]]:
-            # The schedule takes as many micro-batches as there are stages through one chunk after another.
+            # The schedule takes as many turns as there are stages through one chunk after another.
             rounds = (shapes[start : start + stages] for start in range(0, len(shapes), stages))
             return [shape for batch_round in rounds for shape in batch_round * receiving_chunks]
 

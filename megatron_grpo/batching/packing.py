@@ -1,4 +1,4 @@
-"""Merge a micro-batch's rows on their common prefixes, into the tensors of one rank.
+"""Turn a micro-batch's merged rows into the tensors of one rank.
 
 A micro-batch that continues held prefixes has two kinds of places that count those too. *Keys* are the held tokens in
 their rows' order, and then its own over all CP ranks. *Joined rows* are what this rank keeps of each prefix, and then
@@ -9,21 +9,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from megatron_grpo.batching.images import PackedImages, pack_images
+from megatron_grpo.batching.merging import NO_KEYS, MergedRows, Segment, TreePath, common_prefix, merge_rows
 from megatron_grpo.batching.order import prefixes_of
 from megatron_grpo.batching.planner import PlannedBatch
 from megatron_grpo.batching.routing import RoutingTape
-from megatron_grpo.batching.tree import RowId, common_length, row_ids, sort_by_prefix
+from megatron_grpo.batching.tree import RowId, row_ids
 from megatron_grpo.kernels.attention.paths import Span
 from megatron_grpo.records import Row
-
-TreePath = tuple[range, ...]  # where a row's tokens lie in the packed tree
-_NO_KEYS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -83,19 +80,6 @@ class TokenSplit:
     multiple_of: int = 1  # sequence parallelism cuts the tokens evenly over TP
 
 
-class _Segment(NamedTuple):
-    """Consecutive tokens of a row that no earlier row has."""
-
-    tokens: range
-    context: TreePath
-
-
-class _Tree(NamedTuple):
-    sources: list[tuple[Row, slice]]  # the stretches of rows that make it up
-    segments: list[_Segment]
-    paths: list[TreePath]  # of each row
-
-
 def pack_all(
     plan: Sequence[PlannedBatch], rows: Mapping[RowId, Row], merge: bool, split: TokenSplit
 ) -> list[MicroBatch]:
@@ -104,13 +88,13 @@ def pack_all(
     held_keys: dict[int, np.ndarray] = {}  # the `merge_keys` of each held prefix, from the rows' start on
     exits: list[set[int]] = [set() for _ in plan]
     for index, (planned, prefixes) in enumerate(zip(plan, prefixes_of(plan), strict=True)):
-        held, keys = [batches[each] for each in prefixes], held_keys[prefixes[-1]] if prefixes else _NO_KEYS
+        held, keys = [batches[each] for each in prefixes], held_keys[prefixes[-1]] if prefixes else NO_KEYS
         if planned.is_held:
             first_rows = [rows[RowId(branch.episode, branch.rows[0])] for branch in planned.branches]
-            own, (tree, held_keys[index]) = {}, _lay_out_prefix(first_rows, keys)
+            own, (tree, held_keys[index]) = {}, common_prefix(first_rows, keys)
         else:
             own = {name: rows[name] for name in sorted(row_ids(planned.branches))}
-            tree = _lay_out(list(own.values()), merge, keys)
+            tree = merge_rows(list(own.values()), merge, keys)
         batches.append(_pack(own, tree, split, held))
         left_at = {context[0][-1] for _, context in tree.segments if context}
         for each, prefix in zip(prefixes, held, strict=True):
@@ -124,10 +108,10 @@ def pack_all(
 def pack(rows: dict[RowId, Row], merge: bool, split: TokenSplit) -> MicroBatch:
     """Each row has a loss token. With no rows, the micro-batch is a filler: nothing but padding."""
     rows = dict(sorted(rows.items()))
-    return _pack(rows, _lay_out(list(rows.values()), merge, _NO_KEYS), split, ())
+    return _pack(rows, merge_rows(list(rows.values()), merge, NO_KEYS), split, ())
 
 
-def _pack(rows: dict[RowId, Row], tree: _Tree, split: TokenSplit, held: Sequence[MicroBatch]) -> MicroBatch:
+def _pack(rows: dict[RowId, Row], tree: MergedRows, split: TokenSplit, held: Sequence[MicroBatch]) -> MicroBatch:
     (sources, segments, paths), start = tree, sum(each.computed for each in held)
     tokens = _joined([row.fed_ids()[new] for row, new in sources])
     input_names = {name for row, _ in sources for name in row.inputs}
@@ -180,46 +164,12 @@ def _predictors(row: Row, path: TreePath) -> np.ndarray:
     return keys[len(row.prompt_ids) - 1 + np.flatnonzero(row.loss_mask)]
 
 
-def _lay_out(rows: Sequence[Row], merge: bool, held_keys: np.ndarray) -> _Tree:
-    tree, total, keys = _Tree([], [], [()] * len(rows)), len(held_keys), [row.merge_keys() for row in rows]
-    path: TreePath = ()
-    for index, shared in zip(*sort_by_prefix(keys, merge), strict=True):
-        held = common_length(keys[index], held_keys) if len(held_keys) else 0
-        context = _first_tokens(path if shared > held else (range(held),), known := max(shared, held))
-        tree.sources.append((rows[index], slice(known, len(keys[index]))))
-        tokens = range(total, total := total + len(keys[index]) - known)
-        if shared > held and context == path:  # it extends the row before, as an episode's next turn does
-            tokens, context = range(tree.segments.pop().tokens.start, total), context[:-1]
-        tree.segments.extend([_Segment(tokens, context)] if tokens else [])
-        tree.paths[index] = path = (*context, tokens) if tokens else context
-    return tree
-
-
-def _lay_out_prefix(rows: Sequence[Row], held_keys: np.ndarray) -> tuple[_Tree, np.ndarray]:
-    """Return what the rows have in common after `held_keys`, and the keys that are then held."""
-    if not rows:
-        return _Tree([], [], []), held_keys
-    keys, start = rows[0].merge_keys(), len(held_keys)
-    stop = min(common_length(keys, row.merge_keys()) for row in rows)
-    segment = _Segment(range(start, stop), _first_tokens((range(start),), start))
-    return _Tree([(rows[0], slice(start, stop))], [segment], []), keys[:stop]
-
-
-def _first_tokens(path: TreePath, count: int) -> TreePath:
-    pieces = []
-    for piece in path:
-        if count > 0:
-            pieces.append(piece[:count])
-        count -= len(piece)
-    return tuple(pieces)
-
-
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
 def _split_tokens(
-    segments: list[_Segment], first: int, split: TokenSplit
+    segments: list[Segment], first: int, split: TokenSplit
 ) -> tuple[tuple[Span, ...], np.ndarray, np.ndarray, int]:
     """This rank's spans, the rank and the row of each token from key `first` on, and the padded tokens of one rank.
 

@@ -1,4 +1,4 @@
-"""Deal an update's branches to DP ranks and micro-batches: pack first, and then balance by cost.
+"""Plan an update: each DP rank's micro-batches, in the order that it runs them.
 
 Invariants:
 - The plan depends on its arguments alone, so every rank computes the same one.
@@ -8,8 +8,6 @@ Invariants:
 - In lockstep, all ranks have the same turns.
 """
 
-import heapq
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -17,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_grpo.batching.bundles import PASS_COST, TOLERANCE, Bundle, Bundler, split
+from megatron_grpo.batching.bundles import PASS_COST, Bundle, Bundler
 from megatron_grpo.batching.holding import Hold, choose_holds
 from megatron_grpo.batching.order import duration, turns_of
+from megatron_grpo.batching.shares import balanced_shares
 from megatron_grpo.batching.tree import Branch, Tree
 
 
@@ -62,7 +61,7 @@ class Planner:
         return min(plan, repeating, key=self._duration)
 
     def _plan(self, tree: Tree, at_least: int) -> Plan:
-        shares = [tree.select(share) for share in self._balance(tree)] if self.ranks > 1 else [tree]
+        shares = balanced_shares(tree, self.bundler, self.ranks, self._attention)
         at_least = max(at_least, bool(tree.branches))
         teams = [shares] if self.in_lockstep else [[share] for share in shares]
         return [self._padded(batches, at_least) for team in teams for batches in self._plan_in_lockstep(team)]
@@ -94,7 +93,7 @@ class Planner:
             width, prefixes, inner = max(hold.width for hold in side_by_side if hold), [], []
             for level, hold, waiting in zip(levels, side_by_side, others, strict=True):
                 if hold:
-                    cost = self._cost(hold.prefix.trunk) - self._cost(level.start)
+                    cost = self._cost_between(level.start, hold.prefix.trunk)
                     prefixes.append(PlannedBatch(_branches(hold.prefix, level), depth, True, cost))
                     inner.append(_Level(level.share, hold.holds, hold.readers, hold.prefix.trunk))
                 else:  # it holds an empty prefix, and runs other micro-batches meanwhile
@@ -109,9 +108,8 @@ class Planner:
     def _batch(self, bundle: Bundle | None, level: _Level, depth: int) -> PlannedBatch:
         if not bundle:
             return PlannedBatch([], depth)
-        return PlannedBatch(
-            _branches(bundle, level), depth, cost=bundle.cost(self._attention) - self._cost(level.start)
-        )
+        cost = bundle.cost(self._attention) - self._cost_between(0, level.start)
+        return PlannedBatch(_branches(bundle, level), depth, cost=cost)
 
     def _padded(self, batches: list[PlannedBatch], at_least: int) -> list[PlannedBatch]:
         """Fillers come first, so that an overlapped reduction has a real backward pass to hide behind."""
@@ -125,53 +123,12 @@ class Planner:
             return duration(plan[0], (np.mean(costs, 0) + np.max(costs, 0)) / 2, self.stages)
         return max(duration(batches, each, self.stages) for batches, each in zip(plan, costs, strict=True))
 
+    def _cost_between(self, start: int, stop: int) -> float:
+        return stop - start + self._attention * (stop**2 - start**2)
+
     @property
     def _attention(self) -> float:
         return 0.5 / self.attention_break_even
-
-    def _cost(self, prefix: int) -> float:
-        return prefix + self._attention * prefix**2
-
-    def _balance(self, tree: Tree) -> list[list[int]]:
-        """Keep bundles whole, unless splitting some makes the busiest rank clearly less busy."""
-        bundles, paid = self.bundler.bundles_above_trunk(tree), 0.0
-        merged = self.bundler.merge(bundles, tree.trunk) if tree.trunk else bundles
-        if self.bundler.is_worth_holding(tree.trunk, -(-len(merged) // self.ranks)):
-            paid = self._cost(tree.trunk)  # by each rank, and only once
-        else:
-            bundles = merged
-        best_load, best = self._deal(bundles, paid, math.inf, math.inf)
-        mean = paid + sum(bundle.cost(self._attention) - paid for bundle in bundles) / self.ranks
-        largest = max((branch.tokens + self._attention * branch.squares for branch in tree.branches), default=0)
-        limit = least = max(mean, largest)
-        most = best_load
-        while most > least * TOLERANCE:  # each split repeats a prefix, which may put the mean far out of reach
-            load, shares = self._deal(bundles, paid, limit * TOLERANCE, best_load)
-            if load * TOLERANCE < best_load:
-                best_load, best = load, shares
-            least, most = (least, load / TOLERANCE) if load <= limit * TOLERANCE else (limit, min(most, best_load))
-            limit = math.sqrt(least * most)
-        return [[index for bundle in share for index in bundle.branches()] for share in best]
-
-    def _deal(
-        self, bundles: list[Bundle], paid: float, limit: float, to_beat: float
-    ) -> tuple[float, list[list[Bundle]]]:
-        """Costliest bundle to idlest rank. What would take that rank over `limit` goes back into the queue."""
-        queue = [(-bundle.cost(self._attention), origin, bundle) for origin, bundle in enumerate(bundles)]
-        heapq.heapify(queue)
-        loads = [(0.0, rank) for rank in range(self.ranks)]  # without what is `paid`
-        shares: list[list[Bundle]] = [[] for _ in range(self.ranks)]
-        while queue:
-            _, origin, bundle = heapq.heappop(queue)
-            load, rank = heapq.heappop(loads)
-            taken, rest = split(bundle, limit - load, self._attention)
-            shares[rank].append(taken)
-            heapq.heappush(loads, (load := load + taken.cost(self._attention) - paid, rank))
-            if paid + load > to_beat:
-                return math.inf, []
-            if rest:
-                heapq.heappush(queue, (-rest.cost(self._attention), origin, rest))
-        return paid + max(loads)[0], shares
 
 
 def _branches(bundle: Bundle, level: _Level) -> list[Branch]:

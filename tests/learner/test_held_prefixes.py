@@ -18,6 +18,7 @@ from tests.support.layouts import (
     credited_records,
     named,
     on_layout,
+    train_steps,
 )
 from tests.support.recorded import merged, replay_config
 from tests.support.sweep import swept_after
@@ -127,3 +128,15 @@ def test_at_each_kind_of_parallelism(tiny_model, sections):
     if "expert" not in parallel:
         models = models + DENSE + [("gemma4_text", GEMMA4_SMALL)] * ("pipeline" not in parallel)
     assert_held_prefixes_match([tiny_model(family, **overrides) for family, overrides in models], sections)
+
+
+def test_overlapped_steps_that_end_on_a_held_prefix_or_on_none(tiny_model):
+    """Megatron learns from the first step how often each gradient arrives in a step's last backward pass."""
+    config = replay_config(tiny_model("qwen3"), train={"micro_batch_tokens": BUDGET}, optimizer={"lr": 0.0})
+    held = [record for record in RECORDS if record["group"] == 1]
+    unshared = [record | {"prompt_ids": record["completion_ids"]} for record in held[3:]]
+    model = oracle.load(tiny_model("qwen3"))
+    for steps in ([held, unshared], [unshared, held]):
+        (result,) = train_steps([merged(config, {"parallel": {"data": 2, **OVERLAPPED}})], steps)
+        for records, gradients in zip(steps, result["gradients"], strict=True):
+            assert oracle.worst_error(gradients, oracle.train_step(model, None, records, {})[0][1])[0] < LIMIT
