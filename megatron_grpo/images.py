@@ -14,6 +14,10 @@ _ALIVE: "WeakValueDictionary[str, Image]" = WeakValueDictionary()
 _LOCK = threading.Lock()
 
 
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
 @dataclass(frozen=True, eq=False)
 class Image:
     """An image file. Make it with `of`: a process then has one object for it, and its features last as long as that."""
@@ -23,7 +27,7 @@ class Image:
 
     @staticmethod
     def of(data: bytes) -> "Image":
-        digest = hashlib.sha256(data).hexdigest()[:32]
+        digest = digest_of(data)
         with _LOCK:
             return _ALIVE.setdefault(digest, Image(data, digest))
 

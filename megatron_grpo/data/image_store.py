@@ -1,6 +1,5 @@
 """Keep a data set's images on disk until they are drawn: in their own files, or else in one temporary file."""
 
-import hashlib
 import io
 import os
 import re
@@ -14,6 +13,7 @@ from urllib.parse import unquote
 from megatron_grpo.chat.image_files import header_size, is_picture, reading, upright
 from megatron_grpo.chat.image_parts import bytes_of, content_of
 from megatron_grpo.errors import writing
+from megatron_grpo.images import digest_of
 from megatron_grpo.records import UnreadImage
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
@@ -56,9 +56,9 @@ class ImageStore:
         content = content_of(value)
         if is_picture(content):  # known by its pixels, as another version of Pillow writes another PNG
             content = upright(content)
-            return self._copied(_digest(repr(content.size).encode() + content.tobytes()), content)
+            return self._copied(digest_of(repr(content.size).encode() + content.tobytes()), content)
         if (data := bytes_of(content)) is not None:
-            return self._copied(_digest(data), data)
+            return self._copied(digest_of(data), data)
         if not isinstance(content, str | os.PathLike):
             raise ValueError(f"an image is a path, bytes, a data: URL or a PIL object, not {value!r:.60}")
         return self._in_file(os.fspath(content).strip(), folder)
@@ -88,11 +88,7 @@ class ImageStore:
                 f"the image {written:.200} is a URL, and nothing is fetched; download it, and give its path"
             )
         path = os.path.abspath(folder / written)
-        if (digest := _digest(os.fsencode(path))) not in self._known:
+        if (digest := digest_of(os.fsencode(path))) not in self._known:
             with reading(folder / written) as file:
                 self._known[digest] = _InFile(digest, header_size(file), folder, written)
         return self._known[digest]
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]

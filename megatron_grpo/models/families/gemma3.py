@@ -14,5 +14,5 @@ def describe(config: Any) -> Architecture:
     text, tower = gemma3_text.describe(config.text_config), config.vision_config
     patches = -(-((tower.image_size // tower.patch_size) ** 2) // config.mm_tokens_per_image)
     size = TowerSize.of(tower, patches, tower.hidden_size * text.hidden_size)
-    vision = Vision(config.image_token_id, ("vision_tower", "multi_modal_projector"), size, two_way="all")
+    vision = Vision(("vision_tower", "multi_modal_projector"), size, two_way="all")
     return replace(text, tied=config.tie_word_embeddings, names=_NAMES, vision=vision)

@@ -22,5 +22,5 @@ def _vision(config: Any) -> Vision:
     outside_layers = (2 * tower.position_embedding_size + text.hidden_size) * tower.hidden_size
     size = TowerSize.of(tower, tower.pooling_kernel_size**2, outside_layers, gated=True)
     size = size._replace(kept=int(size.kept * _KEPT_BY_NORMS))
-    vision = Vision(config.image_token_id, ("vision_tower", "embed_vision"), size)
+    vision = Vision(("vision_tower", "embed_vision"), size)
     return replace(vision, two_way="windowed") if text.use_bidirectional_attention == "vision" else vision

@@ -15,5 +15,5 @@ def describe(config: Any) -> Architecture:
     require(config.text_config, "model_type", "llama")
     tower, patches = config.vision_config, config.scale_factor**2
     size = TowerSize.of(tower, patches, patches * tower.hidden_size * config.text_config.hidden_size)
-    vision = Vision(config.image_token_id, ("vision_model", "connector"), size)
+    vision = Vision(("vision_model", "connector"), size)
     return replace(llama.describe(config.text_config), tied=config.tie_word_embeddings, names=_NAMES, vision=vision)

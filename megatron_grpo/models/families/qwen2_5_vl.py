@@ -17,5 +17,5 @@ def describe(config: Any) -> Architecture:
         qwen2.describe(text, rope=rope),
         tied=config.tie_word_embeddings,
         names=TensorNames(modules=("model.language_model.",)),
-        vision=Vision(config.image_token_id, ("visual",), TowerSize.of_qwen(config.vision_config, gated=True)),
+        vision=Vision(("visual",), TowerSize.of_qwen(config.vision_config, gated=True)),
     )

@@ -15,5 +15,5 @@ def describe(config: Any) -> Architecture:
 def with_vision(config: Any, text: Architecture) -> Architecture:
     trunk = "model.language_model."
     names = TensorNames(trunk, carried=text.names.carried, modules=(trunk, "model."))
-    vision = Vision(config.image_token_id, ("visual",), TowerSize.of_qwen(config.vision_config), has_like_names=False)
+    vision = Vision(("visual",), TowerSize.of_qwen(config.vision_config), has_like_names=False)
     return replace(text, tied=text.tied or config.tie_word_embeddings, names=names, vision=vision)

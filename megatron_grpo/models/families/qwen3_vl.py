@@ -18,7 +18,5 @@ def describe(config: Any) -> Architecture:
     attention = read_attention(text, rope=rope, qk_norm=Norm(text.rms_norm_eps), qkv_bias=bias, output_bias=bias)
     layer = read_layer(text, attention, read_mlp(text))
     depth = 1 + len(config.vision_config.deepstack_visual_indexes)
-    vision = Vision(
-        config.image_token_id, ("visual",), TowerSize.of_qwen(config.vision_config, depth), depth, has_like_names=False
-    )
+    vision = Vision(("visual",), TowerSize.of_qwen(config.vision_config, depth), depth, has_like_names=False)
     return assemble(text, lambda _: layer, tied=config.tie_word_embeddings, names=_NAMES, vision=vision)

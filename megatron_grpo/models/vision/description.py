@@ -31,7 +31,6 @@ class TowerSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Vision:
-    placeholder_id: int
     parts: tuple[str, ...]  # the modules of transformers' model that turn pixels into features
     size: TowerSize
     depth: int = 1  # vectors for each placeholder: its embedding, and one to add after each of the first layers
