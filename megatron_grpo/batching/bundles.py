@@ -102,7 +102,8 @@ class Bundler:
 
     def at_fork(self, bundles: list[Bundle], trunk: int) -> list[Bundle]:
         merged = self.merge(bundles, trunk)
-        return [join(bundles, trunk, may_hold=True)] if self.is_worth_holding(trunk, len(merged)) else merged
+        may_hold = self.is_worth_holding(trunk, len(merged)) or (trunk and any(each.may_hold for each in bundles))
+        return [join(bundles, trunk, may_hold=True)] if may_hold else merged
 
     def is_worth_holding(self, tokens: int, readers: int) -> bool:
         return self.holds and (readers - 1) * tokens > self.budget * (PASS_COST + readers * _READER_COST)

@@ -50,8 +50,8 @@ def _along_spine(bundler: Bundler, bundle: Bundle) -> tuple[Bundle, list[Bundle]
     largest = 0
     while len((parts := large_and_others(bundle.parts))[0]) == 1:
         (deeper,), leaving = parts
-        largest = max(largest, *(each.tokens - bundle.trunk for each in leaving))
-        if largest > bundler.room(deeper.trunk):
+        largest = max(largest, sum(each.tokens - bundle.trunk for each in leaving))
+        if largest > bundler.room(deeper.trunk):  # so much is better off with the room that a shorter prefix leaves
             break
         passed += [(each, bundle.trunk) for each in leaving]
         bundle = deeper

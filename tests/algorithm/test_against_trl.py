@@ -29,7 +29,8 @@ def _gradients(build, configs, olds, refs):
         learner = build(config)
         (part,) = learner.prepare(credited_records(learner, RECORDS))
         for batch, tokens in zip(part.batches, part.tokens, strict=True):
-            tokens.old, tokens.ref = (torch.cat([values[i] for i in batch.episodes]) for values in (olds, refs))
+            if batch.episodes:
+                tokens.old, tokens.ref = (torch.cat([values[i] for i in batch.episodes]) for values in (olds, refs))
         learner.backward(part)
         results.append(collect(learner.policy.gradients([0], 1 << 20)))
     return results

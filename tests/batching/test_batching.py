@@ -123,7 +123,7 @@ def test_a_prompt_is_repeated_where_holding_it_would_stall_a_pipeline():
     assert sizes(planned(groups, 1000, stages=4, always_holds=True)) == [[200, 800, 800] * 8]
 
 
-@pytest.mark.parametrize("budget", [300, 1000, 2000])
+@pytest.mark.parametrize("budget", [300, 1500, 3000])
 def test_a_chat_that_drops_its_thinking_is_computed_once(budget):
     context, rows = list(range(100)), []
     for turn in range(1, 41):
@@ -133,6 +133,16 @@ def test_a_chat_that_drops_its_thinking_is_computed_once(budget):
     (batches,) = planned(groups, budget)
     assert sum(batch.computed for batch in batches) == pack(rows_of(groups), True, TokenSplit()).computed
     assert sum(batch.is_held for batch in batches) == 1
+
+
+def test_many_short_groups_do_not_run_under_one_long_prompt():
+    system = list(range(5000, 5200))
+    shapes = [(800, 101, 10), *[(1, 101, 2)] * 8]
+    groups = [
+        tuple(Episode((row(system + [g] * prompt, [e] * length),), Score(0.0)) for e in range(100, 100 + size))
+        for g, (prompt, length, size) in enumerate(shapes)
+    ]
+    assert sizes(planned(groups, 1040)) == [[200, 800, 500, 500, 804, 804]]
 
 
 def test_prefixes_nest_to_a_limit():
