@@ -86,13 +86,15 @@ def main() -> int:
         "kernels": tests("kernels/head/test_triton kernels/layers/test_layers"),
         "adapters": tests("end_to_end/gpu/test_adapters_and_teachers"),
         "delta-net": tests("kernels/delta/test_delta_net kernels/delta/test_delta_rule_fla"),
-        "offload": tests("end_to_end/gpu/test_offload"),
+        "offload": tests("end_to_end/gpu/test_offload kernels/test_host_copies"),
+        "long-rows": tests("end_to_end/gpu/test_long_rows"),
         "ipc": tests("end_to_end/gpu/test_shared_buffer"),
     }
     if probe.stdout.split()[-1] == "True":
         checks["transformer-engine"] = tests("end_to_end/gpu/test_transformer_engine", "te")
     options = {"step": ["--rounds", "1"], "sampler": ["--rounds", "1"]}
     options |= {name: ["--rounds", "3"] for name in ("groups", "dense", "experts", "host")}
+    options["offload"] = ["--rounds", "1"]
     options["head"] = ["--rounds", "3", "--shape", "16384x4096x151936"]
     timings = {
         f"time-{name}": [*BENCHMARK, name, *more, "--json", f"runs/gpu-check/{name}.json"]

@@ -73,8 +73,7 @@ class _Recomputed(torch.autograd.Function):
         with torch.enable_grad():
             # Each tile runs forward in its own backward, so tiles cost no third pass.
             outputs = _outputs(ctx.module, ctx.forest, inputs, needs_value=False)
-        trained = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
-        torch.autograd.backward(*zip(*trained, strict=True))
+        torch.autograd.backward(outputs, grads)
         ctx.forest.host.settle()
         return None, None, *(each.grad for each in inputs)
 

@@ -53,11 +53,18 @@ def _scaled_config(folder: Path, scaling: Mapping[str, Any]) -> dict[str, Any]:
     parameters = {name: value for name, value in parameters.items() if name != "type"} | dict(scaling)
     if parameters.get("rope_type") != "yarn":
         raise InputError(f"{_KEY} needs rope_type: yarn, which is the one that lengthens the context")
-    if isinstance(factor := parameters.get("factor"), bool) or not isinstance(factor, int | float) or factor < 1:
+    if (
+        isinstance(factor := parameters.get("factor"), bool)
+        or not isinstance(factor, int | float)
+        or not 1 <= factor < 1e6
+    ):
         raise InputError(f"{_KEY} needs a factor of 1 or more, not {factor!r}")
     fields = read_json(folder / "config.json")
     text = fields.get("text_config") or fields
-    parameters.setdefault("original_max_position_embeddings", config.max_position_embeddings)
+    original = parameters.setdefault("original_max_position_embeddings", config.max_position_embeddings)
+    if type(original) is not int or original < 1:
+        raise InputError(f"{_KEY}: original_max_position_embeddings must be a whole number, not {original!r}")
     text.pop("rope_scaling", None)
+    text["max_position_embeddings"] = int(factor * original)  # transformers warns of any other
     text |= {"rope_parameters": parameters} | ({"rope_theta": parameters["rope_theta"]} if "rope_theta" in text else {})
     return fields

@@ -111,7 +111,10 @@ class Attention(Mixer):
             keys, gathered = 0, gathered + 2 * keys * (sizing.layout.context > 1)
         values = sizing.normed if self.norms_values else sizing.element
         normed = sizing.normed * (queries + keys) + values * keys if self.qk_norm else 0
-        return KeptBytes(2 * sizing.element * (queries * (1 + self.gated) + keys) + normed, sizing.element * gathered)
+        always = 2 * sizing.element * (queries * (1 + self.gated) + keys) + normed
+        # The keys' gradients are summed in float32.
+        passing = 2 * sizing.element * queries + (4 + sizing.element) * (2 * keys + gathered)
+        return KeptBytes(always, sizing.element * gathered, passing)
 
     def sizes(self) -> list[str]:
         return [f"{self.heads} heads", f"{self.kv_heads} KV heads"]

@@ -13,6 +13,7 @@ class Sizing(NamedTuple):
     layout: Layout
     element: int  # bytes
     normed: int  # bytes that a norm keeps for each element
+    adapted: bool  # a product then has an adapter's beside it, and their sum
 
 
 class KeptBytes(NamedTuple):
@@ -20,6 +21,11 @@ class KeptBytes(NamedTuple):
 
     always: float
     recomputable: float = 0.0
+    passing: float = 0.0  # the most that a pass takes for a moment beyond those, mostly for their gradients
+
+    @property
+    def total(self) -> float:
+        return self.always + self.recomputable
 
 
 class Block(ABC):
@@ -90,11 +96,6 @@ class Mixer(Block):
     @property
     def state_size(self) -> int:
         """The float32 numbers that it remembers of a sequence, whatever its length."""
-        return 0
-
-    @property
-    def scratch(self) -> int:
-        """Bytes for each token that it may take for a moment, where that is far more than it keeps."""
         return 0
 
     def served_cache(self, tensor: int) -> int:

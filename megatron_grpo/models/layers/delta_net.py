@@ -66,10 +66,6 @@ class DeltaNet(Mixer):
         return self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self._channels
 
     @property
-    def scratch(self) -> int:
-        return 90 * self.value_heads * self.value_dim  # measured in the plain torch scan, with heads of 128
-
-    @property
     def sole_reader(self) -> str:
         return "inputs"
 
@@ -79,9 +75,9 @@ class DeltaNet(Mixer):
 
     def kept(self, sizing: Sizing) -> KeptBytes:
         values = self.value_heads * self.value_dim
-        return KeptBytes(
-            (sizing.element * (2 * self._channels + 4 * values) + sizing.normed * values) / sizing.layout.tensor
-        )
+        always = sizing.element * (2 * self._channels + 4 * values) + sizing.normed * values
+        passing = 60 * values  # measured in the plain torch scan, with heads of 128
+        return KeptBytes(always / sizing.layout.tensor, 0, passing / sizing.layout.tensor)
 
     def sizes(self) -> list[str]:
         return [f"{self.heads} delta-net key heads"]

@@ -77,9 +77,14 @@ class Experts(Block):
         layout = sizing.layout
         rows = self.router.per_token * layout.expert_tensor / layout.tensor  # for each token, if evenly spread
         routed = sizing.element * rows * (sizing.hidden + 3 * self.width / layout.expert_tensor)
-        shared = self.shared.kept(sizing).recomputable if self.shared else 0
+        shared = self.shared.kept(sizing) if self.shared else KeptBytes(0)
+        # The experts' outputs, or their inputs' gradients. EP also holds them in the order in which they travel.
+        copies = 1 + 2 * sizing.adapted + 2 * (layout.expert > 1)
+        passing = sizing.element * rows * max(copies * sizing.hidden, 2 * self.width / layout.expert_tensor)
         gated = sizing.element * sizing.hidden if self.shared_gate else 0
-        return KeptBytes((4 * self.count + gated) / layout.tensor, routed + shared)
+        return KeptBytes(
+            (4 * self.count + gated) / layout.tensor, routed + shared.recomputable, max(passing, shared.passing)
+        )
 
     def sizes(self) -> list[str]:
         return [f"a shared expert of width {self.shared.width}"] if self.shared else []

@@ -46,9 +46,9 @@ class ExpertsBesideMlp(Experts):
         return False
 
     def kept(self, sizing: Sizing) -> KeptBytes:
-        always, recomputable = super().kept(sizing)
+        always, recomputable, passing = super().kept(sizing)
         normed = sizing.hidden * (_NORMS * sizing.normed + sizing.element) / sizing.layout.tensor
-        return KeptBytes(always + normed, recomputable)
+        return KeptBytes(always + normed, recomputable, passing)
 
     def sizes(self) -> list[str]:
         return self.shared.sizes()

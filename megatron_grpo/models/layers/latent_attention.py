@@ -80,7 +80,9 @@ class LatentAttention(Mixer):
         layout, element = sizing.layout, sizing.element
         heads = element * self.heads * self.attention.dim / layout.tensor
         latents = (self.kv_rank + (self.query_rank or 0)) * (sizing.normed + element)
-        return KeptBytes(heads * (4 + self.value_dim / self.attention.dim) + latents, 2 * heads * (layout.context - 1))
+        always = heads * (4 + self.value_dim / self.attention.dim) + latents
+        passing = 2 * heads * (1 + (1 + 4 / element) * layout.context)  # the keys' gradients are summed in float32
+        return KeptBytes(always, 2 * heads * (layout.context - 1), passing)
 
     def sizes(self) -> list[str]:
         return [f"{self.heads} heads"]

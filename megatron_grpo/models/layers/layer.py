@@ -55,6 +55,10 @@ class Layer:
             table |= block.table(self.hidden_size) | norm(f"after_{name}")
         return table
 
+    @cached_property
+    def mlp_table(self) -> Table:
+        return self.mlp.table(self.hidden_size)
+
     @property
     def constants(self) -> dict[str, Shape]:
         return self.mixer.constants | self.mlp.constants | ({_SCALAR: (1,)} if self.scaled else {})

@@ -37,7 +37,8 @@ class Mlp(Block):
         return "gate_up"
 
     def kept(self, sizing: Sizing) -> KeptBytes:
-        return KeptBytes(0, sizing.element * 3 * self.width / sizing.layout.tensor)
+        width = sizing.element * self.width / sizing.layout.tensor
+        return KeptBytes(0, 3 * width, 2 * width)
 
     def sizes(self) -> list[str]:
         return [f"an MLP width of {self.width}"]

@@ -1,0 +1,56 @@
+"""`model.rope_scaling` gives the model that an edited config.json would."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from megatron_grpo.errors import InputError
+from megatron_grpo.models import open_model
+from megatron_grpo.models.rope_scaling import with_rope_scaling
+from megatron_grpo.models.source import audit_model
+from megatron_grpo.models.storage.fingerprints import model_identity
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    "spelling", [{"rope_theta": 1e6, "rope_scaling": None}, {"rope_parameters": {"rope_theta": 1e6}}]
+)
+def test_it_has_transformers_frequencies_and_leaves_the_folder_alone(spelling, tmp_path):
+    text = json.dumps({"model_type": "qwen3", "max_position_embeddings": 40960, **spelling})
+    (tmp_path / "config.json").write_text(text)
+    scaled = with_rope_scaling(open_model(str(tmp_path), weights=False), YARN)
+    audit_model(scaled)
+    theirs = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(
+        transformers.Qwen3Config(max_position_embeddings=262_144, rope_parameters=YARN | {"rope_theta": 1e6})
+    )
+    (rope,) = scaled.architecture.ropes
+    assert torch.equal(torch.tensor(rope.frequencies), theirs.inv_freq)
+    assert (rope.attention_factor, scaled.architecture.max_positions) == (theirs.attention_scaling, 262_144)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"config.json": text}
+    assert with_rope_scaling(scaled, YARN) is scaled  # as for a run's exported model
+
+
+def test_a_resume_sees_the_same_weights_with_another_config(tiny_model):
+    source = open_model(tiny_model("qwen3"))
+    plain, scaled, again = map(model_identity, (source, *(with_rope_scaling(source, YARN) for _ in range(2))))
+    assert scaled == again
+    assert [name for name in plain if plain[name] != scaled[name]] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("family", "scaling", "message"),
+    [
+        ("qwen3", YARN | {"faktor": 2}, "has no field 'faktor'"),
+        ("qwen3", {"factor": 4}, "needs rope_type: yarn"),
+        ("qwen3", {"rope_type": "yarn"}, "needs a factor of 1 or more, not None"),
+        ("qwen3", YARN | {"original_max_position_embeddings": "long"}, "must be a whole number"),
+        ("qwen3", YARN | {"beta_fast": "x"}, ""),
+        ("gemma3_text", YARN, "a rope for each type of layer"),
+    ],
+)
+def test_unusable_fields_are_refused(tiny_model, family, scaling, message):
+    with pytest.raises(InputError, match=rf"^model\.rope_scaling.*{message}"):
+        with_rope_scaling(open_model(tiny_model(family)), scaling)
