@@ -13,7 +13,19 @@ from typing import Any
 
 import torch
 
-from benchmarks import agents, head, host, planner, quantized, sampler, sandbox, training, whole_run, workload
+from benchmarks import (
+    agents,
+    head,
+    host,
+    long_rows,
+    planner,
+    quantized,
+    sampler,
+    sandbox,
+    training,
+    whole_run,
+    workload,
+)
 from megatron_grpo.kernels.choice import choose_kernels
 
 IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
@@ -23,6 +35,8 @@ IN_PROCESS = {  # as a run does, these take a GPU wherever there is one
     "dense": training.dense,
     "prefix": training.prefix,
     "quantized": quantized.beside_a_plain_base,
+    "offload": long_rows.offload,
+    "fits": long_rows.fits,
     "host": host.host,
     "agents": agents.agents,
     "unit_tests": sandbox.beside_bare_interpreters,

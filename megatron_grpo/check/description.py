@@ -10,6 +10,8 @@ from megatron_grpo.models import Architecture
 
 def describe_models(plan: MemoryPlan) -> Iterator[str]:
     yield _describe_model(plan.model, "frozen" if plan.adapter else "trained")
+    if quantization := plan.model.quantization:
+        yield f"The base is held in {quantization.format.name}."
     if plan.adapter:
         yield f"LoRA: {plan.adapter}."
     for role, model in plan.frozen.items():

@@ -16,15 +16,9 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.models import Architecture
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.planning.fit import check_fit
-from megatron_grpo.models.planning.memory import (
-    Models,
-    StageMemory,
-    estimate_memory,
-    fit_budget,
-    layerwise_reload_memory,
-    server_memory,
-)
-from megatron_grpo.parallel.free_memory import USABLE_SHARE
+from megatron_grpo.models.planning.memory import Models, StageMemory, estimate_memory, fit_budget, sampling_memory
+from megatron_grpo.models.planning.servers import layerwise_reload_memory, server_memory
+from megatron_grpo.parallel.free_memory import USABLE_SHARE, cgroup_limits
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.placement import has_server_gpus, place
 
@@ -105,7 +99,7 @@ class MemoryPlan:
             return self.config
         return fit_budget(self._models, self.config, target.layout, target.gpu_gib * GIB * USABLE_SHARE)
 
-    @property
+    @cached_property
     def stages(self) -> list[StageMemory]:
         return estimate_memory(self._models, self.fitted, self.target.layout, self.target.on_gpu, self.prompt_tokens)
 
@@ -114,12 +108,35 @@ class MemoryPlan:
         target, stages = self.target, self.stages
         if not target.on_gpu and target.is_here:  # its ranks share this machine's memory
             ranks = target.layout.world_size // len(stages)
-            size = sum((stage.total - stage.engine) * ranks + stage.engine * target.layout.data for stage in stages)
-            return Need("The trainer", size / GIB, psutil.virtual_memory().total / GIB, "this machine's memory")
+            size = sum((stage.total + stage.host - stage.engine) * ranks for stage in stages)
+            return _on_this_machine("The trainer", size + stages[0].engine * target.layout.data)
         # A colocated server wakes to take the new weights while the trainer's state is still there.
         woken = self._server[0] + self._held_in_a_sync if self.config.colocated and target.on_gpu else 0
-        size = max(max(stage.total, stage.total - stage.activations - stage.head + woken) for stage in stages)
+        size = max(max(stage.total, stage.total - stage.in_a_pass + woken) for stage in stages)
         return self._on_a_gpu("A rank", size, USABLE_SHARE, "we plan with")
+
+    @property
+    def least_for_the_engine(self) -> Need:
+        size = sampling_memory(self.model, self.config, self.prompt_tokens)
+        return self._on_a_gpu("The embedded engine", size, USABLE_SHARE, "we plan with")
+
+    def least_on(self, ranks: int) -> Need:
+        """Return what no layout of so many ranks goes below: an even share of the weights and the gradients."""
+        (lone,) = estimate_memory(self._models, self.config, Layout(), True, self.prompt_tokens)
+        return self._on_a_gpu("A rank", (lone.weights + lone.gradients) // ranks, USABLE_SHARE, "we plan with")
+
+    @property
+    def host_bytes(self) -> int:
+        """The most pinned memory that a rank takes."""
+        return max(stage.host for stage in self.stages)
+
+    @property
+    def host(self) -> Need | None:
+        """Only this machine's memory is known."""
+        if not (self.target.on_gpu and self.target.is_here and self.host_bytes):
+            return None
+        ranks = self.target.layout.world_size // len(self.stages)
+        return _on_this_machine("What the ranks offload", ranks * sum(stage.host for stage in self.stages))
 
     @property
     def server(self) -> Need | None:
@@ -151,7 +168,7 @@ class MemoryPlan:
 
     @property
     def needs(self) -> list[Need]:
-        return [need for need in (self.trainer, self.server, self.sync) if need]
+        return [need for need in (self.trainer, self.host, self.server, self.sync) if need]
 
     @property
     def starts_servers(self) -> bool:
@@ -172,3 +189,8 @@ class MemoryPlan:
     def _on_a_gpu(self, holder: str, size: int, share: float, reason: str) -> Need:
         gpu_gib = self.target.gpu_gib
         return Need(holder, size / GIB, gpu_gib and gpu_gib * share, f"the {share:.0%} of a GPU that {reason}")
+
+
+def _on_this_machine(holder: str, size: int) -> Need:
+    room = min([psutil.virtual_memory().total, *cgroup_limits()])
+    return Need(holder, size / GIB, room / GIB, "this machine's memory")

@@ -9,10 +9,12 @@ import torch
 from megatron_grpo.agents.conversation.demonstrator import Demonstrator
 from megatron_grpo.check.agent import try_agent
 from megatron_grpo.check.description import describe_batch, describe_data, describe_models
+from megatron_grpo.check.episodes import plan_episodes
 from megatron_grpo.check.images import describe_images, placeholders, try_images
 from megatron_grpo.check.layout import describe_layout
 from megatron_grpo.check.memory_plan import Hardware, MemoryPlan
 from megatron_grpo.check.rewards import try_rewards
+from megatron_grpo.check.suggestions import Search
 from megatron_grpo.checkpoint.manifest import readable_checkpoints
 from megatron_grpo.config import Config
 from megatron_grpo.config.sections.training import RolloutConfig
@@ -58,13 +60,23 @@ def check(config: Config, world_size: int | None, gpu_gib: float | None) -> None
         frozen = {role: each.architecture for role, each in inputs.frozen.items()}
         plan = MemoryPlan(config, inputs.source.architecture, target, longest, inputs.source.adapter, frozen)
         _show("Model", *describe_models(plan))
-        _show("Layout", *describe_layout(plan))
+        _show("Layout", *describe_layout(plan, Search(plan, inputs.source, config, {})))
         if warnings:
             _show("Warnings", *warnings)
         check_run_folder(config, inputs, target.layout)
     if gpu_gib is None:  # with it, the plan is for another machine
         check_this_machine(config, target)
     print(verdict(plan, inputs.source, len(warnings)))
+
+
+def check_episodes(config: Config, tokens: int, world_size: int | None, gpu_gib: float | None) -> None:
+    search, notes = plan_episodes(config, tokens, Hardware.find(config, world_size, gpu_gib))
+    _show("Model", *describe_models(search.plan))
+    _show("Episodes", *notes)
+    _show("Layout", *describe_layout(search.plan, search))
+    _require_fit(search.plan)
+    outcome = "Give --gpu-gib to compare this with a GPU" if search.plan.trainer.room_gib is None else "This fits"
+    print(f"{outcome}. Only memory was checked; without --episode-tokens, the data and the rewards are too.")
 
 
 def _show(title: str, *lines: str) -> None:
@@ -165,14 +177,18 @@ def check_this_machine(config: Config, target: Hardware) -> None:
         assign_gpus(config.vllm, gpus, ranks)
 
 
-def verdict(plan: MemoryPlan, source: ModelSource, warnings: int) -> str:
-    """The last line of `check`, which names what could not be checked."""
+def _require_fit(plan: MemoryPlan) -> None:
     for need in plan.needs:
         if not need.fits:
             raise InputError(
                 f"this does not fit. {need.holder} needs {need.gib:.1f} GiB, and {need.room} is {need.room_gib:.1f} GiB"
                 + ("; --gpu-gib plans for other hardware" if plan.target.is_here else "")
             )
+
+
+def verdict(plan: MemoryPlan, source: ModelSource, warnings: int) -> str:
+    """The last line of `check`, which names what could not be checked."""
+    _require_fit(plan)
     provisos = []
     if plan.trainer.room_gib is None:
         provisos.append("its hardware has the memory planned above (--gpu-gib compares)")

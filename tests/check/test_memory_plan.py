@@ -83,6 +83,9 @@ def _measure(build, config, sequences=8):
             ("qwen2", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
             ("qwen3", {"parallel": {"context": 2}, "train": {"recompute": "selective"}}),
             ("llama", {"train": {"recompute": "full"}, "optimizer": {"name": "sgd"}}),
+            ("qwen3", {"train": {"recompute": "offload", "tile_tokens": 64}, "parallel": {"pipeline": 2}}),
+            ("qwen3_moe", {"train": {"recompute": "selective", "tile_tokens": 64}, "parallel": {"expert": 2}}),
+            ("llama", {"train": {"recompute": "full", "tile_tokens": 64}, "parallel": {"tensor": 2, "sequence": True}}),
             ("qwen3_moe", {"parallel": {"expert": 2}}),
             ("qwen3_moe", {"parallel": {"tensor": 2, "sequence": True, "expert_tensor": 1}}),
             ("qwen3_moe", {"train": {"recompute": "selective"}, "algorithm": {"router_aux_coef": 0.1}}),
@@ -198,7 +201,7 @@ def test_auto_takes_the_largest_budget_that_fits(tmp_path):
     model = architecture_of("qwen2.5_1.5b_1gpu", tmp_path)
 
     def plan_on(gib, *overrides):
-        config = load_config("qwen2.5_1.5b_1gpu", overrides)
+        config = load_config("qwen2.5_1.5b_1gpu", ["data.max_prompt_tokens=200", *overrides])
         return MemoryPlan(config, model, Hardware.find(config, 1, gib), 200)
 
     budgets = [plan_on(gib).fitted.train.token_budget for gib in (16, 40, 48, 79, 140)]
@@ -206,6 +209,7 @@ def test_auto_takes_the_largest_budget_that_fits(tmp_path):
     for gib, budget in zip((40, 48), budgets[1:], strict=False):
         assert plan_on(gib).trainer.fits
         assert not plan_on(gib, f"train.micro_batch_tokens={budget + 512}").trainer.fits
+    assert plan_on(48, "data.max_prompt_tokens=null").fitted.train.token_budget < budgets[2]  # a prefix may be held
     assert plan_on(48, "rollout.lag=1").fitted.train.token_budget < budgets[2]  # the cache needs room beside it
     assert plan_on(48, "train.micro_batch_tokens=100").fitted.train.token_budget == 100
     assert plan_on(48, "rollout.max_new_tokens=30000").fitted.train.token_budget == pytest.approx(budgets[2], abs=512)
@@ -223,8 +227,10 @@ def test_the_embedded_engine_adds_only_what_exists_beside_training(tmp_path):
         return replace(plan_of(config, model, 1), adapter=adapter).stages[0].engine / 2**30
 
     assert engine_gib() == 0
-    assert engine_gib("rollout.lag=1") == pytest.approx((1.544e9 * 2 + 1024 * 28 * 1024) / 2**30, abs=0.01)
-    assert 0 < engine_gib("rollout.lag=1", "lora.rank=8") < 0.1
+    prefill = 1024 * 2 * (5 * 8960 + 5 * 1536)  # an MLP's activations, and the residual stream
+    copy_and_cache = 1.544e9 * 2 + 1024 * 28 * 1024
+    assert engine_gib("rollout.lag=1") == pytest.approx((copy_and_cache + prefill) / 2**30, abs=0.01)
+    assert 0 < engine_gib("rollout.lag=1", "lora.rank=8") < 0.2
 
 
 def test_a_server_must_hold_the_weights_and_one_sequence(tmp_path):
@@ -238,8 +244,9 @@ def test_a_server_must_hold_the_weights_and_one_sequence(tmp_path):
 @pytest.mark.parametrize(
     ("name", "start", "world_size", "grows"),
     [
-        ("gsm8k", ["rollout.engine=vllm"], 4, True),
-        ("qwen3_8b_1node", [], 8, True),
+        ("gsm8k", ["rollout.engine=vllm"], 2, True),
+        ("qwen3_8b_1node", ["optimizer.name=sgd"], 8, True),
+        ("qwen3_8b_1node", [], 8, False),
         ("qwen3_32b_4nodes", ["train.micro_batch_tokens=30000", "vllm={tensor: 1, memory_share: 0.5}"], None, False),
     ],
 )
@@ -247,7 +254,7 @@ def test_suggested_overrides_fit_as_they_are_pasted(name, start, world_size, gro
     model = architecture_of("qwen3_32b_4nodes", tmp_path)
     report = "\n".join(describe_layout(plan_of(load_config(name, start), model, world_size)))
     assert "This does not fit" in report
-    assert ("Nothing fits on 4 rank(s)" in report) == grows
+    assert ("Nothing fits on" in report) == grows
     suggestions = re.findall(r"GiB  (TP .*):  (.*)", report)
     assert suggestions
     for layout, overrides in suggestions:

@@ -7,10 +7,14 @@ import pytest
 
 import megatron_grpo
 from megatron_grpo.config import load_config, parse_config, shipped_configs
+from megatron_grpo.models import open_model
 from megatron_grpo.records import Occasion
 from megatron_grpo.report import render_report
 from tests.support import ROOT
 from tests.support.agents.stage import Script, opening, staged
+from tests.support.hub_folders import gpt_oss_in_mxfp4
+from tests.support.recorded import read_jsonl
+from tests.support.sweep import swept_after
 
 RECIPES = ["gsm8k", "grpo", "dr_grpo", "dapo", "gspo", "countdown", "ab_token_mean", "ab_micro_batch_mean"]
 WEIGHTS = runpy.run_path(str(ROOT / "scripts/reduction_weights.py"))
@@ -64,6 +68,28 @@ def test_a_recipe_for_a_cpu_trains_a_tiny_model(name, one_layer_model, tiny_mode
     megatron_grpo.train(load_config(name, overrides))
     before, after = (json.loads(line)["teacher_kl"] for line in (tmp_path / "run/eval.jsonl").read_text().splitlines())
     assert after < 0.9 * before
+
+
+@pytest.mark.parametrize("name", swept_after(1, ["qwen3_8b_256k_1gpu", "qwen3_32b_nf4_1gpu", "gpt_oss_120b_1gpu"]))
+def test_a_recipe_for_one_gpu_trains_a_tiny_model(name, tiny_model, questions, tmp_path):
+    (tmp_path / "noise.py").write_text("def noise(completion_ids): return [ids[0] / 100 for ids in completion_ids]")
+    model = (
+        gpt_oss_in_mxfp4(tiny_model("gpt_oss", intermediate_size=32), tmp_path / "model")[0]
+        if "oss" in name
+        else tiny_model("qwen3")
+    )
+    overrides = [f"output_dir={tmp_path / 'run'}", f"model.path={model}"]
+    overrides += [f"data.train={questions}", "data.eval_split=0", f"rewards.1.function={tmp_path}/noise.py:noise"]
+    overrides += [
+        "rollout={prompts_per_step: 2, group_size: 3, max_new_tokens: 6}",
+        "train={steps: 2, tile_tokens: 32}",
+    ]
+    megatron_grpo.train(load_config(name, overrides))
+    for record in read_jsonl(tmp_path / "run/metrics.jsonl"):
+        assert record["grad_norm"] > 0
+        assert record["logprob_gap"] < 1e-5
+    if "256k" in name:
+        assert open_model(str(tmp_path / "run/model")).architecture.max_positions == 262_144
 
 
 def test_an_algorithm_brings_no_task_with_it():
