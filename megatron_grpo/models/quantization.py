@@ -42,7 +42,7 @@ def stored_quantization(source: ModelSource) -> Quantization | None:
 def _stated(model: Architecture, settings: dict[str, Any]) -> Quantization:
     """Return what a folder with this `quantization_config` is likely to hold."""
     form = stated_format(settings)
-    spared = [pattern for key in _SKIP_LISTS for pattern in settings.get(key) or ()]
+    spared = [pattern for key in _SKIP_LISTS if isinstance(settings.get(key), list) for pattern in settings[key]]
     modules = "|".join(".*".join(map(re.escape, str(pattern).split("*"))) for pattern in spared)
     skipped = re.compile(rf"(^|\.)({modules})(\.|$)")
     # MXFP4 is for experts alone, and transformers leaves those out of bitsandbytes' formats.

@@ -4,12 +4,15 @@ import json
 
 import peft
 import pytest
+import torch
+import transformers
 
 import megatron_grpo
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from tests.support import oracle
 from tests.support.adapters import logit_gap, opened
+from tests.support.hub_folders import rewritten
 from tests.support.quantized import bitsandbytes, load_in_4bit, nf4_twin, saved_in_4bit, stored_cases
 from tests.support.recorded import merged, read_jsonl
 from tests.support.runs import stored_tensors, train, write_config
@@ -79,6 +82,30 @@ def test_a_stored_base_resumes_at_other_layouts(live, tiny_model, case):
 def test_an_adapter_loads_in_peft_on_the_folder_that_bitsandbytes_saved(live, tiny_model, setting):
     folder, _ = saved_in_4bit(tiny_model("qwen2"), nested=True)
     assert_peft_gives_the_runs_logits(load_in_4bit(folder), train(live(**on(folder, setting))))
+
+
+@pytest.mark.sweep
+def test_an_adapter_loads_in_peft_on_the_mxfp4_folder(live, tiny_model):
+    folder, _ = stored_cases(tiny_model)[0]
+    settings = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "experts_implementation": "eager"}
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings).float()
+    assert_peft_gives_the_runs_logits(base, train(live(**on(folder, "stored"))))
+
+
+@pytest.mark.sweep
+def test_an_adapter_loads_in_peft_on_the_fp8_folder(live, tiny_model, tmp_path):
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            scales = (1 + torch.rand([size // 16 for size in tensors[name].shape])) / 100
+            values = tensors[name] / scales.kron(torch.ones(16, 16))
+            tensors |= {name: values.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        return tensors
+
+    stated = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    folder = rewritten(tiny_model("qwen3"), tmp_path / "fp8", quantize, quantization_config=stated)
+    settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 16), dequantize=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
+    assert_peft_gives_the_runs_logits(base, train(live(**on(folder, "stored"))))
 
 
 @pytest.mark.parametrize("family", swept_after(1, ["qwen3_moe", "gpt_oss"]))

@@ -90,6 +90,8 @@ def test_each_format_gives_the_update_of_the_dequantized_model(tiny_model, paral
     cases += in_nf4(tiny_model("qwen3_moe"), tiny_model("gpt_oss"))
     if parallel.get("expert"):
         cases = [case for case in cases if "qwen2" not in case[0]]
+    elif parallel.get("tensor") and not parallel.get("sequence"):  # experts need SP
+        cases = [case for case in cases if "qwen2" in case[0]] + in_nf4(tiny_model("granite"))
     assert_match_peft(cases, parallel, train)
 
 

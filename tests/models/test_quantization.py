@@ -19,14 +19,7 @@ from tests.support.recorded import merged, replay_config
 from tests.support.sweep import swept_after
 from tests.support.tiny import FAMILY_SIZES, GEMMA4_EXPERTS, GEMMA4_SMALL
 
-SPARED = [
-    "lm_head",
-    "router.proj",
-    "model.visual",
-    "model.vision_tower",
-    "model.multi_modal_projector",
-    "model.embed_vision",
-]
+SPARED = ["lm_head", "router.proj", "model.(visual|vision|embed_vision|multi_modal|connector).*"]  # as the docs have it
 MODELS = [("qwen3_5_moe", {}), ("gemma4", GEMMA4_SMALL | GEMMA4_EXPERTS), ("gemma3", {})]
 MODELS += [(family, {}) for family in FAMILY_SIZES]
 
