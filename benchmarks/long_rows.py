@@ -60,8 +60,8 @@ def offload(rounds: int) -> Iterator[dict[str, Any]]:
     short, long = Job(8, 2, 1, 2048, budget=8192), Job(1, 2, 1, 32_768, budget=32_768)
     if not on_gpu:
         experts |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
-        dense = sized("qwen3", 4, 512, (4, 1, 128), 1024, intermediate_size=1536)
-        sparse = sized("qwen3_moe", 4, 512, (4, 1, 128), 1024, **experts)
+        dense = sized("qwen3", 2, 512, (4, 1, 128), 1024, intermediate_size=1536)
+        sparse = sized("qwen3_moe", 2, 512, (4, 1, 128), 1024, **experts)
         short, long = Job(4, 2, 1, 256, budget=512), Job(1, 2, 1, 4096)
     settings = {
         "full, in one tile": {"recompute": "full", "tile_tokens": 1 << 30},

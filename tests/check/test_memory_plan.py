@@ -227,7 +227,7 @@ def test_the_embedded_engine_adds_only_what_exists_beside_training(tmp_path):
         return replace(plan_of(config, model, 1), adapter=adapter).stages[0].engine / 2**30
 
     assert engine_gib() == 0
-    prefill = 1024 * 2 * (5 * 8960 + 5 * 1536)  # an MLP's activations, and the residual stream
+    prefill = 1024 * 2 * (5 * 8960 + 4 * 1536)  # an MLP's activations, and the residual stream
     copy_and_cache = 1.544e9 * 2 + 1024 * 28 * 1024
     assert engine_gib("rollout.lag=1") == pytest.approx((copy_and_cache + prefill) / 2**30, abs=0.01)
     assert 0 < engine_gib("rollout.lag=1", "lora.rank=8") < 0.2

@@ -84,10 +84,11 @@ def test_a_recipe_for_one_gpu_trains_a_tiny_model(name, tiny_model, questions, t
         "rollout={prompts_per_step: 2, group_size: 3, max_new_tokens: 6}",
         "train={steps: 2, tile_tokens: 32}",
     ]
+    overrides += ["model.dtype=bfloat16"] * ("qwen" in name)  # in which a dense model's sampler has the trainer's bits
     megatron_grpo.train(load_config(name, overrides))
     for record in read_jsonl(tmp_path / "run/metrics.jsonl"):
         assert record["grad_norm"] > 0
-        assert record["logprob_gap"] < 1e-5
+        assert record["logprob_gap"] <= (0 if "qwen" in name else 1e-5)
     if "256k" in name:
         assert open_model(str(tmp_path / "run/model")).architecture.max_positions == 262_144
 

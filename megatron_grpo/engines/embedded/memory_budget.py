@@ -8,6 +8,7 @@ import torch
 from megatron_grpo.config.sections.training import RolloutConfig
 from megatron_grpo.kernels.layers.linear import PADDED_ROW_COUNTS
 from megatron_grpo.models import Architecture
+from megatron_grpo.models.planning.activations import PREFILL_TOKENS, prefill_bytes
 from megatron_grpo.parallel.free_memory import free_bytes, host_share, usable_bytes
 
 _MOST_ROWS = 1024  # by default. So many rows share each read of the weights that more gain little
@@ -36,7 +37,10 @@ class MemoryBudget:
         elif self.device.type == "cuda":
             least = int(_LEAST_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
             tower = 2 * self.model.vision.size.parameters if self.model.vision else 0  # it may be yet to load
-            room = min(free_bytes(self.device), max(usable_bytes(self.device) - self.reserved - tower, least))
+            # Several contexts share a pass, so it may be full whatever their length.
+            prefill = prefill_bytes(self.model, PREFILL_TOKENS["cuda"], element=2, on_gpu=True)
+            free = max(free_bytes(self.device) - prefill, 0)
+            room = min(free, max(usable_bytes(self.device) - self.reserved - tower, least))
         else:
             room = host_share()
         # A lane's table, and the parts of its attention that are done ahead, come to under 32 bytes a position.

@@ -15,7 +15,7 @@ from megatron_grpo.kernels.attention.paths import Paths, Span
 from megatron_grpo.kernels.delta.net import DeltaInputs, DeltaState, continue_delta_net
 from megatron_grpo.kernels.transfers import upload
 from megatron_grpo.models.layers.site import AttentionSpec, Tensor
-from megatron_grpo.models.planning.memory import PREFILL_TOKENS
+from megatron_grpo.models.planning.activations import PREFILL_TOKENS
 from megatron_grpo.models.vision.placing import PlacedFeatures
 
 # The limits of one forward pass. A chunk with more keys has a pass to itself.

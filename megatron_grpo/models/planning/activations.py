@@ -5,10 +5,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatron_grpo.config import Config
+from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.layers import Layer
 from megatron_grpo.models.layers.block import KeptBytes, Sizing
+from megatron_grpo.models.packing import unpacked_bytes
 from megatron_grpo.models.planning.stage import Stage
+from megatron_grpo.parallel.layout import Layout
 
+PREFILL_TOKENS = {"cpu": 2048, "cuda": 8192}  # the most in one of the embedded engine's passes
+_FORWARD_COPIES = 4  # of the residual stream: the embeddings, the stream, what is to be added to it, and its norm
 _USUAL_LENGTH = 0.25  # of a completion, as a share of its limit
 _GRADIENT_COPIES = 3  # of the residual stream: the one that came, the one that a block gives, and their sum
 
@@ -20,6 +25,15 @@ class LayerNeeds(NamedTuple):
     offloaded: float  # the same, on the host
     recomputed: float  # kept as well, while backward is in this layer
     working: float  # the most that backward takes here beyond `kept`: what it recomputes, and gradients
+
+
+def prefill_bytes(model: Architecture, row_tokens: int, element: int, on_gpu: bool) -> int:
+    """Return the most that one of the embedded engine's passes takes beside its cache, for rows so long."""
+    sizing = Sizing(model.hidden_size, Layout(), element, element, adapted=True)
+    blocks = (block.kept(sizing) for layer in model.kinds for block in layer.blocks.values())
+    per_token = max(each.total + each.passing for each in blocks) + _FORWARD_COPIES * model.hidden_size * element
+    tokens = min(row_tokens, PREFILL_TOKENS["cuda" if on_gpu else "cpu"])
+    return int(tokens * per_token) + unpacked_bytes(model, Layout(), element, on_gpu)
 
 
 @dataclass(frozen=True)

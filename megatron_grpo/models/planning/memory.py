@@ -13,14 +13,13 @@ from megatron_grpo.kernels.head.chunks import CHUNK_TOKENS
 from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.packing import unpacked_bytes
-from megatron_grpo.models.planning.activations import LayerPlan
+from megatron_grpo.models.planning.activations import LayerPlan, prefill_bytes
 from megatron_grpo.models.planning.stage import Share, Stage, element_size, frozen_tower
 from megatron_grpo.models.sharding import is_whole
 from megatron_grpo.models.source import ModelSource
 from megatron_grpo.parallel.layout import Layout
 
 REFERENCE = "reference"  # the role of the frozen model that the KL term compares with
-PREFILL_TOKENS = {"cpu": 2048, "cuda": 8192}  # the most in one of the embedded engine's passes
 _BUDGETS = range(1024, 32_768 + 1, 512)
 _EXPERT_SLACK = 0.5  # of the activations under EP, for a rank whose experts are popular
 _HEAD_COPIES = 7  # of the last hidden states: before and after their norm, the loss tokens', and their gradients
@@ -213,10 +212,8 @@ class _StagePlan:
         weights = (factors or model.parameter_count) * size if config.rollout.lag else 0
         if not is_whole(model, self.stage.layout):
             weights = lone.weight_bytes(model) + (factors - frozen_tower(model)) * size
-        tokens = min(max(self.lengths.row, 1), PREFILL_TOKENS["cuda" if lone.on_gpu else "cpu"])
-        prefill = max(LayerPlan(layer, config, lone, tokens).forward_only for layer in model.kinds)
-        prefill += unpacked_bytes(model, lone.layout, size, lone.on_gpu)
-        cache = self.lengths.row * model.cache_width * size + model.row_state_bytes + int(prefill)
+        prefill = prefill_bytes(model, self.lengths.row, size, lone.on_gpu)
+        cache = self.lengths.row * model.cache_width * size + model.row_state_bytes + prefill
         if config.rollout.lag:
             return weights + cache
         # The two take turns: its weights arrive in the micro-batches' room, and its cache takes the gradients' too.
