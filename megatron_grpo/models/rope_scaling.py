@@ -5,12 +5,13 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megatron_grpo.errors import InputError, writing
-from megatron_grpo.models.families import load_config
-from megatron_grpo.models.source import ModelSource, open_model
+from megatron_grpo.models.families import find_family, load_config
+from megatron_grpo.models.source import ModelSource
 from megatron_grpo.models.storage.files import read_json
 
 _KEY = "model.rope_scaling"
@@ -38,9 +39,9 @@ def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any]) -> ModelS
                 (folder / path.name).symlink_to(path.absolute())
         (folder / "config.json").write_text(json.dumps(fields, indent=2))
     try:
-        return open_model(str(folder), weights=False, audit=False)
-    except InputError as error:
-        raise InputError(f"{_KEY}: {str(error).removeprefix(f'{folder}/config.json: ')}") from None
+        return replace(source, folder=folder, architecture=find_family(fields["model_type"])(load_config(folder)))
+    except Exception as error:  # transformers rejects fields with exceptions of many types
+        raise InputError(f"{_KEY}: {error}") from error
 
 
 def _scaled_config(folder: Path, scaling: Mapping[str, Any]) -> dict[str, Any]:

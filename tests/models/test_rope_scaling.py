@@ -6,11 +6,14 @@ import pytest
 import torch
 import transformers
 
+import megatron_grpo
+from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from megatron_grpo.models import open_model
 from megatron_grpo.models.rope_scaling import with_rope_scaling
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.fingerprints import model_identity
+from tests.support.recorded import merged, read_jsonl
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32768}
 
@@ -54,3 +57,17 @@ def test_a_resume_sees_the_same_weights_with_another_config(tiny_model):
 def test_unusable_fields_are_refused(tiny_model, family, scaling, message):
     with pytest.raises(InputError, match=rf"^model\.rope_scaling.*{message}"):
         with_rope_scaling(open_model(tiny_model(family)), scaling)
+
+
+def test_a_run_resumes_evaluates_and_exports_with_it_and_not_without(live, tmp_path):
+    config = live(model={"rope_scaling": YARN}, lora={"rank": 2}, checkpoint={"every": 1}, data={"eval_split": 2})
+    for steps in (1, 2):
+        megatron_grpo.train(merged(config, {"train": {"steps": steps}}))
+    assert [record["step"] for record in read_jsonl(tmp_path / "run/metrics.jsonl")] == [1, 2]
+    assert megatron_grpo.evaluate(config, checkpoint="latest")
+    assert main(["export", str(tmp_path / "run/checkpoints/step-000002"), str(tmp_path / "out")]) == 0
+    assert open_model(str(tmp_path / "out")).architecture.max_positions == 262_144
+    adapter = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == config["model"]["path"]
+    with pytest.raises(InputError, match=r"config\.json"):
+        megatron_grpo.train(merged(config, {"model": {"rope_scaling": {}}, "train": {"steps": 3}}))
