@@ -88,13 +88,11 @@ class PackedShard:
     def __init__(self, packed: Packed, shard: Shard, kernels: Kernels) -> None:
         self._parts, self._kernels = dict(packed_pieces(packed, shard)), kernels
 
-    def values(self, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+    def unpack_into(self, target: torch.Tensor, piece: Piece) -> None:
         part = self._parts[piece]
-        values = torch.empty(piece.shape, dtype=dtype, device=part.codes.device)
-        for index, matrix in enumerate(values.view(-1, *piece.shape[-2:])):
-            unpacked = self._kernels.unpack(part.narrow(0, index, 1), dtype)[0]
-            matrix.copy_(unpacked.T if is_transposed(part.format) else unpacked)
-        return values
+        for index, matrix in enumerate(target if target.ndim == 3 else target[None]):
+            values = self._kernels.unpack(part.narrow(0, index, 1), target.dtype)[0]
+            matrix.copy_(values.T if is_transposed(part.format) else values)
 
 
 def held_bytes(model: Architecture, index: int, layout: Layout, element: int) -> int:

@@ -1,5 +1,6 @@
 """Assemble sharded parameters into buckets of whole tensors, on the ranks that want them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,10 +59,7 @@ class WeightGatherer:
                 if bucket is not None and destination == rank:
                     self._receive(bucket, by_source, parameters)
                 elif rank in by_source:
-                    parts = [_values(parameters[name], piece, dtype) for name, piece in by_source[rank]]
-                    dist.send(torch.cat([part.flatten() for part in parts]), destination)
-                    if parts[0].is_cuda:  # NCCL's send only queues, so the host would stage every bucket at once
-                        torch.cuda.current_stream().synchronize()
+                    self._send(by_source[rank], parameters, dtype, destination)
             if bucket is not None:
                 yield bucket
 
@@ -69,6 +67,21 @@ class WeightGatherer:
     def _stages(self) -> dict[str, int]:
         """The pipeline stage of each tensor. A tied embedding counts for the first, which is nearest to rank 0."""
         return {name: self.ranks.layout.place(held[0][0]).pipeline for name, held in self._route(0).items()}
+
+    def _send(
+        self,
+        held: list[tuple[str, Piece]],
+        parameters: Mapping[str, torch.Tensor | PackedShard],
+        dtype: torch.dtype,
+        destination: int,
+    ) -> None:
+        sizes = [math.prod(piece.shape) for _, piece in held]
+        flat = torch.empty(sum(sizes), dtype=dtype, device=self.ranks.device)
+        for part, (name, piece) in zip(flat.split(sizes), held, strict=True):
+            _copy_piece(parameters[name], piece, part.view(piece.shape))
+        dist.send(flat, destination)
+        if flat.is_cuda:  # NCCL's send only queues, so the host would stage every bucket at once
+            torch.cuda.current_stream().synchronize()
 
     def _receive(
         self,
@@ -82,12 +95,12 @@ class WeightGatherer:
             targets = [tensors[piece.name][piece.in_tensor] for _, piece in held]
             sizes = [target.numel() for target in targets]
             if source == self.ranks.rank:
-                parts = (_values(parameters[name], piece, bucket.data.dtype) for name, piece in held)
+                for target, (name, piece) in zip(targets, held, strict=True):
+                    _copy_piece(parameters[name], piece, target)
             else:
                 dist.recv(flat := bucket.data.new_empty(sum(sizes)), source)
-                parts = (part.view(target.shape) for part, target in zip(flat.split(sizes), targets, strict=True))
-            for target, part in zip(targets, parts, strict=True):
-                target.copy_(part)
+                for target, part in zip(targets, flat.split(sizes), strict=True):
+                    target.copy_(part.view(target.shape))
             filled += sum(sizes)
         if filled != bucket.data.numel():
             raise AssertionError(f"the ranks' shards do not cover {', '.join(bucket.shapes)} exactly once")
@@ -114,7 +127,8 @@ class WeightGatherer:
         return route
 
 
-def _values(parameter: torch.Tensor | PackedShard, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+def _copy_piece(parameter: torch.Tensor | PackedShard, piece: Piece, target: torch.Tensor) -> None:
     if isinstance(parameter, PackedShard):
-        return parameter.values(piece, dtype)
-    return parameter.detach()[piece.in_parameter]
+        parameter.unpack_into(target, piece)
+    else:
+        target.copy_(parameter.detach()[piece.in_parameter])
