@@ -49,7 +49,7 @@ def test_anchors_and_merge_keys(load):
         ("train:\n  steps: 12:00:00", r"run.yaml:2: train.steps: should be a valid integer, not '12:00:00'"),
         ("train:\n  steps: true", r"run.yaml:2: train.steps: should be a valid integer"),
         ("train:\n  steps:", r"run.yaml:2: train.steps: needs a value"),
-        ("train:\n  recompute: off", r"run.yaml:2: train.recompute: should be 'none', 'selective' or 'full'"),
+        ("train:\n  recompute: off", r"run.yaml:2: train.recompute: should be 'none', 'selective', 'full' or"),
         ("optimizer: {lr: nan}", r"optimizer.lr: should be a finite number"),
         ("rollout:\n  group_sise: 4", r"run.yaml:2: unknown key rollout.group_sise; did you mean rollout.group_size\?"),
         ("train:\n  lr: 1", r"unknown key train.lr; did you mean optimizer.lr\?"),

@@ -65,11 +65,13 @@ def test_the_sampler_has_the_trainers_bits(tmp_path, tiny_model):
     assert re.search(r"log-prob gap +0\.0e\+00 +0\.0e\+00  ok +(\d+) of \1 bit for bit", table)
 
 
-@pytest.mark.parametrize("flags", swept_after(1, [[], ["--full"]]), ids=["shrunken", "full"])
-def test_it_passes_on_each_stored_format(tmp_path, tiny_model, flags):
-    folders = [folder for folder, _ in stored_cases(tiny_model)]
-    tables = assert_pass(2, [case(tmp_path, each, merged(LORA, STORED, SPLIT), flags=flags) for each in folders])
-    assert [re.search(r"quantized base .* ok +(\w+);", table)[1] for table in tables] == ["mxfp4", "fp8", "nf4"]
+@pytest.mark.parametrize(
+    ("index", "flags"), swept_after(1, [(index, flags) for flags in ([], ["--full"]) for index in range(3)])
+)
+def test_it_passes_on_each_stored_format(tmp_path, tiny_model, index, flags):
+    folder, _ = stored_cases(tiny_model)[index]
+    (table,) = assert_pass(2, [case(tmp_path, folder, merged(LORA, STORED, SPLIT), flags=flags)])
+    assert re.search(r"quantized base .* ok +(\w+);", table)[1] == ("mxfp4", "fp8", "nf4")[index]
 
 
 @pytest.mark.sweep
