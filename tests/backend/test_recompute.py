@@ -123,7 +123,8 @@ def test_adapters_replayed_routing_and_forward_passes(tiny_model, parallel):
     config = replay_config(folder, parallel=parallel, optimizer=SGD, train={"micro_batch_tokens": 60})
     config = merged(config, {"algorithm": {"router_replay": "trainer", "updates_per_step": 2, "kl_coef": 0.5}})
     adapted = merged(config, {"lora": {"path": adapter_for(folder, target_parameters=EXPERTS)}})
-    assert_tiles_change_nothing([config, adapted], [RECORDS])
+    packed = merged(adapted, {"model": {"quantize": "nf4"}})
+    assert_tiles_change_nothing([config, adapted, packed], [RECORDS])
     assert_tiles_change_nothing([config], [RECORDS], "none")  # it records in tiles, and replays whole
 
 

@@ -1,12 +1,16 @@
 """Offloading and tiles on the GPU's kernels, and the memory plan against the peak of what those allocate."""
 
+from unittest import mock
+
 import pytest
 
 from megatron_grpo.config import parse_config
+from megatron_grpo.kernels import host_copies
 from megatron_grpo.models.planning.memory import Models, estimate_memory
+from megatron_grpo.parallel.layout import Layout
 from tests.support.gpu.allocations import allocating_as_a_gpu, peak_bytes
 from tests.support.gpu.host_reads import no_host_reads
-from tests.support.gpu.training import KERNELS, assert_gradients_match
+from tests.support.gpu.training import KERNELS, assert_gradients_match, launch, one_gpu_is_too_few
 from tests.support.layouts import credited_records, learners, named, on_device
 from tests.support.recorded import merged, replay_config, skewed_records
 from tests.support.sweep import swept_after
@@ -40,19 +44,27 @@ def test_the_host_waits_for_no_copy_and_no_tile(tiny_model):
             learner.policy.run(part.batches, lambda index, head: head.hidden.sum())
 
 
-def measured(folder, sections, tokens=TOKENS, forward_only=False):
-    """The plan, the bytes that stay between steps, and the peak of a pass over rows of so many tokens."""
-    train = {"kernels": "triton", "micro_batch_tokens": 64, "tile_tokens": 256, "share_prompts": False}
-    sizes = {"model": {"dtype": "bfloat16"}, "rollout": {"max_new_tokens": tokens - 1}, "train": train}
-    config, row = merged(replay_config(folder), sizes, sections), [7] * (tokens - 1)
-    records = [{"step": 1, "group": 0, "prompt_ids": [5], "completion_ids": row, "reward": each} for each in (0, 1)]
-    with learners(parse_config(config).parallel) as build, allocating_as_a_gpu():
+def measured(folder, sections, tokens=TOKENS, forward_only=False, prompt=1):
+    """For each rank: the plan, the bytes that stay between steps, the peak of a pass, and the bytes on the host."""
+    train = {"kernels": "triton", "micro_batch_tokens": 64, "tile_tokens": 256, "share_prompts": prompt > 1}
+    sizes = {"model": {"dtype": "bfloat16"}, "rollout": {"max_new_tokens": tokens - prompt}, "train": train}
+    config = merged(replay_config(folder), sizes, sections)
+    ranks = Layout.resolve(parse_config(config).parallel).world_size
+    return launch(ranks, _measure, config, tokens, forward_only, prompt)
+
+
+def _measure(config, tokens, forward_only, prompt):
+    row = {"step": 1, "group": 0, "prompt_ids": [5] * prompt}
+    records = [row | {"completion_ids": [7 + each] * (tokens - prompt), "reward": each**2} for each in range(3)]
+    small_blocks = mock.patch.object(host_copies, "BLOCK_BYTES", 1 << 16)
+    with learners(parse_config(config).parallel) as build, allocating_as_a_gpu(), small_blocks:
         learner = build(config)
         (part,) = learner.prepare(credited_records(learner, records))
-        policy = learner.policy
+        policy, ranks = learner.policy, learner.policy.ranks
         peak = peak_bytes(lambda: policy.logprobs(part.batches) if forward_only else learner.backward(part))
-        (plan,) = estimate_memory(Models(policy.model, policy.adapter), learner.config, policy.ranks.layout, True, 1)
-        return plan, sum(storage.nbytes() for storage in on_device(learner)), peak
+        stages = estimate_memory(Models(policy.model, policy.adapter), learner.config, ranks.layout, True, prompt)
+        state = sum(storage.nbytes() for storage in on_device(learner))
+        return stages[ranks.place.pipeline], state, peak, policy.host.size
 
 
 @pytest.mark.triton
@@ -73,10 +85,36 @@ def measured(folder, sections, tokens=TOKENS, forward_only=False):
 )
 def test_the_plan_matches_the_peak_of_a_long_row(tiny_model, family, recompute, sections):
     folder = tiny_model(family, **_COMMON, **SHAPES[family])
-    plan, state, peak = measured(folder, merged({"train": {"recompute": recompute}}, sections))
+    ((plan, state, peak, host),) = measured(folder, merged({"train": {"recompute": recompute}}, sections))
     print(f"planned / measured: {plan.in_a_pass / peak:.3f}")
     assert 0.92 < plan.in_a_pass / peak < 1.15
     assert plan.weights + plan.gradients <= state <= 1.02 * (plan.total - plan.in_a_pass)
+    assert plan.host == host
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("recompute", swept_after(1, ["offload", "none", "selective", "full"]))
+def test_the_plan_covers_a_long_prompt_that_is_held(tiny_model, recompute):
+    """Without recomputation, the prompt and a completion are both kept. With it, only one of them is at a time."""
+    folder = tiny_model("qwen3", **_COMMON | SHAPES["qwen3"] | {"num_hidden_layers": 4})
+    ((plan, _, peak, host),) = measured(folder, LORA | {"train": {"recompute": recompute}}, 3072, prompt=2048)
+    print(f"planned / measured: {plan.in_a_pass / peak:.3f}, on the host {plan.host / (host or 1):.3f}")
+    assert 0.92 < plan.in_a_pass / peak < (1.7 if host else 1.15)
+    assert 0.92 * host <= plan.host <= 1.15 * host
+
+
+@pytest.mark.triton
+@pytest.mark.sweep
+@one_gpu_is_too_few
+@pytest.mark.parametrize(
+    "parallel", [{"tensor": 2}, {"tensor": 2, "sequence": True}, {"context": 2}, {"pipeline": 2}], ids=named
+)
+def test_the_plan_matches_the_peak_of_each_rank(tiny_model, parallel):
+    folder = tiny_model("qwen3", **_COMMON | SHAPES["qwen3"] | {"num_hidden_layers": 4, "num_key_value_heads": 2})
+    for plan, _, peak, host in measured(folder, {"train": {"recompute": "offload"}, "parallel": parallel}):
+        print(f"planned / measured: {plan.in_a_pass / peak:.3f}, on the host {plan.host / host:.3f}")
+        assert 0.92 < plan.in_a_pass / peak < 1.2
+        assert plan.host == pytest.approx(host, rel=0.05)
 
 
 @pytest.mark.triton
@@ -85,7 +123,7 @@ def test_what_a_longer_row_adds_depends_neither_on_the_mlp_nor_on_the_layers(tin
     def growth(**changes):
         folder = tiny_model("qwen3", **_COMMON | SHAPES["qwen3"] | changes)
         sections = LORA | {"train": {"recompute": "offload"}}
-        short, long = (measured(folder, sections, tokens, forward_only)[2] for tokens in (TOKENS, 2 * TOKENS))
+        short, long = (measured(folder, sections, tokens, forward_only)[0][2] for tokens in (TOKENS, 2 * TOKENS))
         return long - short
 
     assert growth(intermediate_size=1024, num_hidden_layers=6) == pytest.approx(growth(intermediate_size=64), rel=0.1)
