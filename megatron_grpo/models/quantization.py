@@ -23,12 +23,13 @@ def with_quantization(source: ModelSource, setting: str) -> ModelSource:
         return source
     model, chosen = source.architecture, stored_quantization(source)
     if setting == "nf4":
-        import_bitsandbytes()
         chosen = _in_nf4(model, chosen)
     if not chosen:
         raise InputError(
             f"model.quantize is stored, but {source.folder} holds no quantized weights; set it to nf4 or none"
         )
+    if chosen.format.name in ("nf4", "fp4"):
+        import_bitsandbytes()  # so that `check` finds it missing
     return replace(source, architecture=replace(model, quantization=chosen), quantize=setting)
 
 

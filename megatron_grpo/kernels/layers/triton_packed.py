@@ -66,7 +66,8 @@ def fused_product(
     """Without `ends`, there is one matrix. The matrix of a group that has no rows is never read."""
     count, groups, width = len(rows), stack.shape[0], stack.shape[1 if transposed else 2]
     results, lines = rows.new_empty(count, width, dtype=dtype), _tile_lines(count, groups)
-    columns, step = (32, WIDEST_GROUP) if transposed else (WIDEST_GROUP, 32)
+    narrow = 16 if rows.dtype == torch.float32 else 32  # float32 is multiplied in registers
+    columns, step = (narrow, WIDEST_GROUP) if transposed else (WIDEST_GROUP, narrow)
     row_tiles = triton.cdiv(count, lines) + min(groups, count) - 1  # at most: each group may end inside one
     if count:
         with torch.cuda.device_of(rows):

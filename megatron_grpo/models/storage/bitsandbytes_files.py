@@ -20,6 +20,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.kernels.layers.packed import Format
 from megatron_grpo.models.storage.four_bits import FourBitBlocks
 from megatron_grpo.models.storage.tensor_files import StoredTensor
+from megatron_grpo.parallel import heartbeat
 
 STATE_KEY = re.compile(r"(.*)\.quant_state\.bitsandbytes__\w+")
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -46,6 +47,7 @@ class _Flat(NamedTuple):
         return (self.stop - self.start) // self.dtype.itemsize
 
     def read(self, first: int = 0, stop: int | None = None) -> torch.Tensor:
+        heartbeat.beat()
         size, stop = self.dtype.itemsize, self.length if stop is None else min(stop, self.length)
         data = np.fromfile(self.entry.path, np.uint8, (stop - first) * size, offset=self.start + first * size)
         return torch.from_numpy(data).view(self.dtype)

@@ -21,11 +21,10 @@ def config_for(tiny_model, tmp_path, family="qwen3_moe", **sizes):
 @pytest.mark.skipif(DEVICE == "cpu", reason="there, tests/verify/test_lora.py runs it")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_verify_passes(tiny_model, tmp_path, family, dtype):
-    assert (
-        main(["verify", write_config(merged(config_for(tiny_model, tmp_path, family), {"model": {"dtype": dtype}}))])
-        == 0
-    )
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_verify_passes(tiny_model, tmp_path, family, dtype, quantize):
+    config = merged(config_for(tiny_model, tmp_path, family), {"model": {"dtype": dtype, "quantize": quantize}})
+    assert main(["verify", write_config(config)]) == 0
 
 
 def _gradients(config):
@@ -73,3 +72,10 @@ def test_the_host_never_waits_inside_a_micro_batch(tiny_model, tmp_path):
             network.run = watch(network.run)
         learner.learn(2, credited_records(learner, skewed_records(groups=3)))
     assert len(passes) == 3  # the reference, the teacher and the update: `old` takes none of its own
+
+
+@pytest.mark.triton
+@pytest.mark.sweep
+def test_tritons_products_train_on_a_quantized_base(tiny_model, tmp_path):
+    config = merged(config_for(tiny_model, tmp_path, num_hidden_layers=1), {"model": {"quantize": "nf4"}})
+    assert_same_gradients(config, {"train": {"kernels": "triton"}})

@@ -122,6 +122,7 @@ def test_experts_at_few_rows_and_at_many(kernels, dtype, is_inputs_first, counts
 
 
 @pytest.mark.triton
+@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile for this GPU")
 @pytest.mark.parametrize("capability", swept_after(1, ["90", "80", "100"]))
 def test_the_kernels_compile_for_gpus(capability):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

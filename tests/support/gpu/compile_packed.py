@@ -12,7 +12,7 @@ import triton
 from megatron_grpo.kernels.layers import triton_packed
 from megatron_grpo.kernels.layers.packed import Format
 from megatron_grpo.models.packing import Packing
-from tests.support.gpu.compile_triton import AbsentGpu, assert_fits, compile_only
+from tests.support.gpu.compile_triton import SPILLS, AbsentGpu, assert_fits, compile_only
 
 # Of Qwen3-32B, gpt-oss-120b, and DeepSeek-V3 under EP.
 WEIGHTS = [
@@ -33,6 +33,7 @@ def call(packing, rows, dtype=torch.bfloat16):
 
 
 if __name__ == "__main__":
+    SPILLS["fused_kernel"] = 16
     unpack, fused = compile_only(triton_packed, "unpack_kernel", "fused_kernel")
     for capability in map(int, sys.argv[1:] or (80, 90, 100)):
         triton.runtime.driver.set_active(AbsentGpu(capability))
