@@ -131,21 +131,20 @@ def _fits(variant: _Variant, ranks: int, servers: Changes) -> list[_Fit]:
     plan, fits = variant.plan, list[_Fit]()
     if not plan.least_on(ranks).fits:
         return []
-    savings = list(_savings(plan.config))
+    savings, on_any_host = list(_savings(plan.config)), replace(plan, target=replace(plan.target, is_here=False))
     for replica, layout in sorted(_layouts(plan, ranks), key=lambda pair: pair[0]):
         if len(fits) == _LISTED and replica > fits[-1].cost[0]:
             break
         common = layout | servers | _nodes(plan, ranks)
-        if not _fitting(plan, common | savings[-1][1], ranks):
+        if not _fitting(on_any_host, common | savings[-1][1], ranks):
             continue
-        effort, changed, changes = next(
-            (effort, changed, common | saving)
-            for effort, saving in savings
-            if (changed := _fitting(plan, common | saving, ranks))
-        )
-        sizes = changed.target.layout
-        cost = (replica * (1 + effort / 2), sizes.context, sizes.pipeline, sizes.expert)
-        fits = sorted([*fits, _Fit(cost, changed, variant.changes | changes)], key=lambda fit: fit.cost)[:_LISTED]
+        for effort, saving in savings:
+            if changed := _fitting(plan, common | saving, ranks):
+                sizes = changed.target.layout
+                cost = (replica * (1 + effort / 2), sizes.context, sizes.pipeline, sizes.expert)
+                fits.append(_Fit(cost, changed, variant.changes | common | saving))
+                fits = sorted(fits, key=lambda fit: fit.cost)[:_LISTED]
+                break
     return fits
 
 

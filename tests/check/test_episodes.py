@@ -2,13 +2,18 @@
 
 import re
 import shlex
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from benchmarks.large_models import ONE_GPU_RECIPES, write_config_json
 from benchmarks.long_rows import fits
+from megatron_grpo.check.episodes import plan_episodes
+from megatron_grpo.check.memory_plan import Hardware
 from megatron_grpo.cli.main import main
 from megatron_grpo.config import load_config
+from megatron_grpo.parallel.layout import Layout
 
 
 @pytest.fixture
@@ -96,3 +101,11 @@ def test_each_recipe_for_one_gpu_fits_its_card_with_sampling():
         assert row["longest episode"] >= row["episode"] > completion
     cache = 257_024 * 36 * 2 * 8 * 128 * 2 / 2**30  # Qwen3-8B's, which never exists beside a pass
     assert rows[0]["planned GiB"] == pytest.approx(rows[0]["weights and state"] + cache, abs=1.5)
+
+
+def test_on_this_machine_nothing_is_suggested_that_its_host_cannot_hold(tmp_path, monkeypatch):
+    config = load_config("qwen3_8b_256k_1gpu", [f"model.path={write_config_json('Qwen/Qwen3-8B', tmp_path)}"])
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * 2**30))
+    search, _ = plan_episodes(config, 100_000, Hardware(Layout(), True, False, on_gpu=True, gpu_gib=79))
+    assert [need.fits for need in search.plan.needs] == [True, False]
+    assert search.lines()[1].endswith(" train.recompute=full")

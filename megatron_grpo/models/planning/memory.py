@@ -127,7 +127,7 @@ class _StagePlan:
             prefix=prefix,
             head=head,
             temporaries=temporaries,
-            host=int(offloaded) + optimizer * is_offloaded,
+            host=int(offloaded) + optimizer * is_offloaded + self._engine_on_the_host(),
         )
 
     @property
@@ -203,12 +203,20 @@ class _StagePlan:
         width = sum(each.entries for each in self._layers_of(model)) + model.hidden_size * self.stage.is_last
         return width * self.lengths.held / self.stage.layout.context
 
+    def _engine_on_the_host(self) -> int:
+        """At lag 0, the embedded engine's own copy of a quantized base waits there during training."""
+        model, stage = self.models.policy, self.stage
+        takes_turns = stage.is_first and self.config.engine == "torch" and not self.config.rollout.lag
+        if not (takes_turns and model.quantization) or is_whole(model, stage.layout):
+            return 0
+        return stage.alone().weight_bytes(model)
+
     def _engine(self, in_a_pass: int) -> int:
         """Return what the embedded engine adds to the peak of training, whose micro-batches take `in_a_pass`."""
         (model, adapter, _), config, size = self.models, self.config, self.stage.element
         if not (self.stage.is_first and config.engine == "torch"):
             return 0
-        lone, factors = Stage(Layout(), 1, 0, size, self.stage.on_gpu), adapter.parameter_count if adapter else 0
+        lone, factors = self.stage.alone(), adapter.parameter_count if adapter else 0
         weights = (factors or model.parameter_count) * size if config.rollout.lag else 0
         if not is_whole(model, self.stage.layout):
             weights = lone.weight_bytes(model) + (factors - frozen_tower(model)) * size

@@ -48,6 +48,10 @@ class Stage:
         later, chunks = self.layout.pipeline - self.index, self.chunks
         return later if chunks == 1 else (2 * later - 1 + (chunks - 1) * self.layout.pipeline) / chunks
 
+    def alone(self) -> "Stage":
+        """Return that of a rank which holds the whole model."""
+        return Stage(Layout(), 1, 0, self.element, self.on_gpu)
+
     def layers(self, model: Architecture) -> list[int]:
         stages = self.layout.pipeline
         bounds = accumulate(layers_per_stage(len(model.layers), stages * self.chunks), initial=0)
