@@ -40,6 +40,8 @@ def megatron_config(
         perform_initialization=False,
         gradient_accumulation_fusion=True,
         transformer_impl=config.layers,
+        # Or Transformer Engine's first pass overwrites the gradients, and a held prefix's comes after its readers'.
+        disable_parameter_transpose_cache=True,
         # In this mode neither the schedule nor DDP divides anything: gradients are plain sums.
         calculate_per_token_loss=True,
         **_layout_settings(model, without_idle_experts(parallel, model)),

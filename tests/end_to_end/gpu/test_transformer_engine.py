@@ -34,6 +34,7 @@ ON_TORCH = {"train": {"kernels": "torch"}}
     ("family", "changes", "sections"),
     [
         ("qwen2", {}, {}),
+        ("qwen2", {}, {"train": {"micro_batch_tokens": 20}}),  # the first forward pass is a held prefix's
         ("qwen3", {}, {"train": {"recompute": "full"}}),
         ("qwen3_moe", {}, {}),
         ("deepseek_v3", {}, {}),

@@ -23,20 +23,23 @@ class RMSNorm(torch.nn.Module):
 
 
 class _AccumulatingLinear(torch.autograd.Function):
-    """With `fuse_wgrad_accumulation`, the weight's gradient goes to `main_grad`, and autograd gets a dummy."""
+    """With `fuse_wgrad_accumulation`, the weight's gradient goes to `main_grad`, and autograd gets a dummy.
+
+    That of a first micro-batch replaces what is there.
+    """
 
     @staticmethod
-    def forward(ctx, x, weight):
+    def forward(ctx, x, weight, is_first_microbatch):
         ctx.save_for_backward(x)
-        ctx.weight = weight
+        ctx.weight, ctx.kept = weight, 0 if is_first_microbatch else 1
         return F.linear(x, weight)
 
     @staticmethod
     def backward(ctx, grad):
         (x,), weight = ctx.saved_tensors, ctx.weight
-        weight.main_grad.addmm_(grad.flatten(0, -2).T.float(), x.flatten(0, -2).float())
+        weight.main_grad.addmm_(grad.flatten(0, -2).T.float(), x.flatten(0, -2).float(), beta=ctx.kept)
         weight.grad_added_to_main_grad = True
-        return grad @ weight, torch.full_like(weight, torch.nan)
+        return grad @ weight, torch.full_like(weight, torch.nan), None
 
 
 class Linear(torch.nn.Module):
@@ -64,7 +67,7 @@ class Linear(torch.nn.Module):
                 x, group=group
             )
         accumulates = self.fuse_wgrad_accumulation and self.weight.requires_grad
-        x = (_AccumulatingLinear.apply if accumulates else F.linear)(x, self.weight)
+        x = _AccumulatingLinear.apply(x, self.weight, is_first_microbatch) if accumulates else F.linear(x, self.weight)
         if self.parallel_mode == "row":
             x = (
                 tp.reduce_scatter_to_sequence_parallel_region if split else tp.reduce_from_tensor_model_parallel_region
@@ -84,7 +87,7 @@ class LayerNormLinear(Linear):
         )
 
     def forward(self, x, is_first_microbatch=None):
-        return super().forward(F.rms_norm(x, x.shape[-1:], self.layer_norm_weight, self.eps))
+        return super().forward(F.rms_norm(x, x.shape[-1:], self.layer_norm_weight, self.eps), is_first_microbatch)
 
 
 class FusedAdam(torch.optim.Optimizer):
