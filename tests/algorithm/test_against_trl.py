@@ -6,6 +6,7 @@ import torch
 import trl
 from torch.nn.utils.rnn import pad_sequence
 
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from tests.support import oracle
 from tests.support.layouts import collect, credited_records, on_layout
 from tests.support.recorded import MAX_NEW_TOKENS, replay_config, skewed_records
@@ -38,6 +39,7 @@ def _gradients(build, configs, olds, refs):
 
 def trl_gradients(folder, output_dir, settings, olds, refs):
     defaults = {"bf16": False, "use_cpu": True, "gradient_checkpointing": False, "use_bias_correction_kl": False}
+    import_bitsandbytes()  # before TRL does, so that nothing asks the hub
     arguments = trl.GRPOConfig(
         str(output_dir), max_completion_length=MAX_NEW_TOKENS, report_to=[], **defaults | settings
     )

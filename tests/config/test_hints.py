@@ -11,6 +11,7 @@ from megatron_grpo.config.binding import all_keys
 from megatron_grpo.config.foreign import GUESSES, OPEN_R1, TRL, VERL
 from megatron_grpo.config.sections.rewards import RewardConfig
 from megatron_grpo.errors import InputError
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs" / "migrating.md").read_text()
@@ -102,6 +103,7 @@ def test_every_name_given_as_trl_s_is_one():
     import peft
     import trl
 
+    import_bitsandbytes()  # before TRL does, so that nothing asks the hub
     configs = trl.GRPOConfig, trl.ModelConfig, trl.ScriptArguments, trl.DistillationConfig, peft.LoraConfig
     real = {field.name for config in configs for field in dataclasses.fields(config)}
     real |= {*inspect.signature(trl.GRPOTrainer).parameters}

@@ -12,6 +12,7 @@ import megatron_grpo
 from megatron_grpo.cli.main import main
 from megatron_grpo.errors import InputError
 from megatron_grpo.images import Image, PlacedImage
+from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.models import open_model
 from tests.support.image_rows import PICTURES, TOWER, load_with_tower, transformers_inputs
 from tests.support.recorded import merged, read_jsonl, write_jsonl
@@ -93,6 +94,7 @@ def test_peft_loads_the_adapter_and_a_run_starts_from_it(tiny_vision_model, conf
     folder = tiny_vision_model(family)
     run = train(configure("run", folder, {"lora": {"rank": 4}, "optimizer": {"lr": 0.03}}))
     assert worst_gap(load_with_tower(folder), folder, last_evaluation(run)) > 0.01
+    import_bitsandbytes()  # before PEFT does, so that nothing asks the hub
     adapted = peft.PeftModel.from_pretrained(load_with_tower(folder), run.folder / "adapter")
     assert not [name for name, _ in adapted.base_model.model.named_parameters() if TOWER.match(name) and "lora" in name]
     assert worst_gap(adapted, folder, last_evaluation(run)) < 1e-4
