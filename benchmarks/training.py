@@ -120,8 +120,8 @@ def groups(rounds: int) -> Iterator[dict[str, Any]]:
 
 
 def prefix(rounds: int) -> list[dict[str, Any]]:
-    """A prompt as long as the budget, computed once, and again in each micro-batch."""
-    model = shaped_like("Qwen3-0.6B") if torch.cuda.is_available() else shaped_like("SmolLM2-135M", vocab=49_152)
+    """A prompt as long as the budget, computed once, and again in each micro-batch. A CPU takes a fifth of a model."""
+    model = shaped_like("Qwen3-0.6B") if torch.cuda.is_available() else shaped_like("SmolLM2-135M", 6, 49_152 // 5)
     job = Job(1, 16, 32_000, 4000, budget=32_768) if torch.cuda.is_available() else Job(1, 16, 4000, 500, budget=4096)
     with one_rank() as ranks:
         step = _our_step(model, job, ranks)
