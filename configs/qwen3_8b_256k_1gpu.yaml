@@ -1,5 +1,6 @@
 # Qwen3-8B with LoRA on one 80 GB GPU, with completions of up to 256,000 tokens. Not yet run on that hardware.
-# At that length it pins 71 GiB of the host's memory. Put your own long task in place of gsm8k's.
+# At that length it pins 71 GiB of the host's memory, and with long prompts or an agent up to three times that.
+# Put your own long task in place of gsm8k's.
 #   megatron-grpo train qwen3_8b_256k_1gpu
 extends: gsm8k
 output_dir: runs/qwen3_8b_256k_1gpu

@@ -54,8 +54,7 @@ class Network:
         self.settings = megatron_config(self.model, config.model, config.parallel, dtype)
         self._kernels = choose_kernels(config.train.kernels, ranks.device.type, dtype)
         self.chunks = build_chunks(self.model, self.adapter, self.settings, ranks)
-        self._recompute = config.train.recompute
-        self._tile_tokens, self.host = config.train.tile_size(ranks.device.type == "cuda"), HostPool(ranks.device)
+        self._train, self.host = config.train, HostPool(ranks.device)
         self._watch: RouterWatch | None = None
         self.modules: list[Any] = list(self.chunks)  # what the schedule calls; a policy wraps them in DDP
         self.layers: list[LayerModule] = [layer for chunk in self.chunks for layer in chunk.decoder.layers]
@@ -125,8 +124,7 @@ class Network:
             # The schedule only adds up the counts of tokens, for a division that we leave out.
             return chunk.take(turn), lambda loss: (loss, loss.new_zeros((), dtype=torch.int), {})
 
-        # These keep so little of a token that a prefix's keys and their gradients would outweigh it.
-        host = self.host if self._recompute in ("full", "offload") else None
+        host = self.host if self._train.recomputes_layers else None
         chunks = [
             ChunkTurns(chunk, batches, host, partial(forward, module, chunk))
             for module, chunk in zip(self.modules, self.chunks, strict=True)
@@ -168,13 +166,13 @@ class Network:
             kernels=self._kernels,
             device=self.ranks.device,
             context_size=layout.context,
-            recompute=self._recompute,
+            recompute=self._train.recompute,
             is_initial=is_initial,
             tape=batch.tape if self.replays_routing and not is_initial else None,
             watch=partial(self._watch, index) if self._watch else None,
             features=features,
             sequence_share=(place.tensor, layout.tensor) if self.settings.sequence_parallel else (0, 1),
-            tile_tokens=self._tile_tokens,
+            tile_tokens=self._train.tile_size(self.ranks.device.type == "cuda"),
             host=self.host,
             prefixes=prefixes,
             held=held,

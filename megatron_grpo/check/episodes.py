@@ -21,9 +21,10 @@ def plan_episodes(written: Config, tokens: int, target: Hardware) -> tuple[Searc
     if prompt >= tokens:
         raise InputError(f"--episode-tokens {tokens} leaves no reply after data.max_prompt_tokens ({prompt})")
     given = _lengths(written, prompt, tokens)
-    notes = [f"Of up to {tokens:,} tokens, of which the prompt has up to {prompt:,} (data.max_prompt_tokens)."]
+    origin = "data.max_prompt_tokens" if written.data.max_prompt_tokens else "assumed; set data.max_prompt_tokens"
+    notes = [f"Of up to {tokens:,} tokens, of which the prompt has up to {prompt:,} ({origin})."]
     source = open_policy(written, None, weights=False, audit=False)
-    if stretch := _stretch(source.architecture, tokens):
+    if stretch := _stretch(source.architecture, written, tokens):
         given |= stretch
         notes.append(
             f"The model's context is {source.architecture.max_positions:,} tokens, so the settings below stretch it "
@@ -46,20 +47,24 @@ def plan_episodes(written: Config, tokens: int, target: Hardware) -> tuple[Searc
 def _lengths(config: Config, prompt: int, tokens: int) -> Changes:
     """Return the changes with which an episode may have so many tokens."""
     changes: Changes = {f"{config.agent_key(source)}.max_context_tokens": tokens for source in config.agents}
-    if len(config.agents) < len(config.data.source_names):
+    if len(config.agents) < len(config.data.source_names) or config.rollout.max_new_tokens > tokens - prompt:
         changes["rollout.max_new_tokens"] = tokens - prompt
     return changes
 
 
-def _stretch(model: Architecture, tokens: int) -> Changes:
-    """Return the YaRN that such episodes need, if the model has one rope, which is not scaled yet."""
+def _stretch(model: Architecture, config: Config, tokens: int) -> Changes:
+    """Return the YaRN that such episodes need, if the model has one rope, which its makers have not scaled."""
     if tokens <= model.max_positions or len(model.ropes) != 1:
         return {}
-    if model.ropes[0].stretched_to or model.ropes[0].changes_after:
+    given = config.model.rope_scaling.get("factor")
+    if (model.ropes[0].stretched_to and not given) or model.ropes[0].changes_after:
         return {}
-    factor = math.ceil(4 * tokens / model.max_positions) / 4
+    factor = math.ceil(4 * (given or 1) * tokens / model.max_positions) / 4
     return {"model.rope_scaling.rope_type": "yarn", "model.rope_scaling.factor": factor}
 
 
 def _cause(error: ValueError) -> str:
-    return error.errors()[0]["msg"].removeprefix("Value error, ") if isinstance(error, ValidationError) else str(error)
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, "))))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-import psutil
 import torch
 
 from megatron_grpo.config import Config
@@ -18,7 +17,7 @@ from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.planning.memory import Models, StageMemory, estimate_memory, fit_budget, sampling_memory
 from megatron_grpo.models.planning.servers import layerwise_reload_memory, server_memory
-from megatron_grpo.parallel.free_memory import USABLE_SHARE, cgroup_limits
+from megatron_grpo.parallel.free_memory import USABLE_SHARE, host_total
 from megatron_grpo.parallel.layout import Layout
 from megatron_grpo.parallel.placement import has_server_gpus, place
 
@@ -192,5 +191,4 @@ class MemoryPlan:
 
 
 def _on_this_machine(holder: str, size: int) -> Need:
-    room = min([psutil.virtual_memory().total, *cgroup_limits()])
-    return Need(holder, size / GIB, room / GIB, "this machine's memory")
+    return Need(holder, size / GIB, host_total() / GIB, "this machine's memory")

@@ -16,7 +16,7 @@ from megatron_grpo.models import ModelSource
 from megatron_grpo.models.lora.opening import open_adapter
 from megatron_grpo.models.lora.projections import select
 from megatron_grpo.models.planning.fit import expert_sizes, tensor_sizes
-from megatron_grpo.models.planning.memory import with_budget
+from megatron_grpo.models.planning.memory import LEAST_BUDGET, with_budget
 from megatron_grpo.models.quantization import with_quantization
 from megatron_grpo.parallel.placement import has_server_gpus
 
@@ -33,6 +33,14 @@ class _Variant(NamedTuple):
     plan: MemoryPlan
     changes: Changes
     caveat: str = ""  # how its update differs
+
+
+class _Saving(NamedTuple):
+    """A way to save memory that leaves the update as it is."""
+
+    effort: int
+    changes: Changes
+    least_budget: int  # that must fit. With `auto`, nearly anything fits in micro-batches that leave the card idle
 
 
 class _Fit(NamedTuple):
@@ -69,7 +77,7 @@ class Search:
         if plan.config.engine == "torch":
             advice = (
                 f"The embedded engine alone needs {plan.least_for_the_engine.gib:.1f} GiB on one GPU, for all the "
-                "weights and an episode's cache. With rollout.engine=vllm, several GPUs can share those."
+                "weights, a prefill and an episode's cache. With rollout.engine=vllm, several GPUs can share those."
             )
         return [*lines, f"No layout fits{' with the same update' if lines else ''}. {advice}"]
 
@@ -136,13 +144,13 @@ def _fits(variant: _Variant, ranks: int, servers: Changes) -> list[_Fit]:
         if len(fits) == _LISTED and replica > fits[-1].cost[0]:
             break
         common = layout | servers | _nodes(plan, ranks)
-        if not _fitting(on_any_host, common | savings[-1][1], ranks):
+        if not _fitting(on_any_host, common, savings[-1], ranks):
             continue
-        for effort, saving in savings:
-            if changed := _fitting(plan, common | saving, ranks):
+        for saving in savings:
+            if changed := _fitting(plan, common, saving, ranks):
                 sizes = changed.target.layout
-                cost = (replica * (1 + effort / 2), sizes.context, sizes.pipeline, sizes.expert)
-                fits.append(_Fit(cost, changed, variant.changes | common | saving))
+                cost = (replica * (1 + saving.effort / 2), sizes.context, sizes.pipeline, sizes.expert)
+                fits.append(_Fit(cost, changed, variant.changes | common | saving.changes))
                 fits = sorted(fits, key=lambda fit: fit.cost)[:_LISTED]
                 break
     return fits
@@ -170,17 +178,21 @@ def _layouts(plan: MemoryPlan, ranks: int) -> Iterator[tuple[int, Changes]]:
         yield ranks // data, {f"parallel.{key}": value for key, value in (sizes | rest).items()}
 
 
-def _savings(config: Config) -> Iterator[tuple[int, Changes]]:
-    """Yield the ways to save memory that leave the update as it is, each with its effort. The last saves most."""
+def _savings(config: Config) -> Iterator[_Saving]:
+    """Yield them from the cheapest on. The last saves most."""
     train, optimizer = config.train, config.optimizer
     levels: list[Changes] = [{"train.recompute": name} for name in ("none", "selective", "full", "offload")]
     if train.tile_size(on_gpu=True) > _SMALL_TILE:
         levels.append(levels[-1] | {"train.tile_tokens": _SMALL_TILE})
     budgets = [train.micro_batch_tokens, *["auto"] * (train.token_budget > USUAL_BUDGET)]
     offloads = sorted({optimizer.offload, optimizer.name == "adamw"})
-    for effort, (offload, level) in enumerate(product(offloads, levels)):
-        for budget in budgets:
-            yield effort, level | {"train.micro_batch_tokens": budget, "optimizer.offload": offload}
+    steps = [level | {"optimizer.offload": offload} for offload, level in product(offloads, levels)]
+    for (effort, step), budget in product(enumerate(steps), budgets):
+        least = USUAL_BUDGET if budget == "auto" else train.token_budget
+        yield _Saving(effort, step | {"train.micro_batch_tokens": budget}, least)
+    for effort, step in enumerate(steps if train.token_budget > LEAST_BUDGET else (), len(steps)):
+        if step["train.recompute"] == "offload":
+            yield _Saving(effort, step | {"train.micro_batch_tokens": "auto"}, LEAST_BUDGET)
 
 
 def _nodes(plan: MemoryPlan, ranks: int) -> Changes:
@@ -192,12 +204,10 @@ def _nodes(plan: MemoryPlan, ranks: int) -> Changes:
     return {"slurm.nodes": nodes + vllm_nodes, "slurm.vllm_nodes": vllm_nodes, "slurm.ranks_per_node": ranks // nodes}
 
 
-def _fitting(plan: MemoryPlan, changes: Changes, ranks: int) -> MemoryPlan | None:
-    changed = _changed(plan, changes, ranks)
+def _fitting(plan: MemoryPlan, changes: Changes, saving: _Saving, ranks: int) -> MemoryPlan | None:
+    changed, least = _changed(plan, changes | saving.changes, ranks), saving.least_budget
     if not changed:
         return None
-    # With `auto`, nearly anything fits in micro-batches that leave the card idle.
-    least = changed.config.train.token_budget
     if not replace(changed, config=with_budget(changed.config, least)).trainer.fits:  # this spares a search
         return None
     return changed if all(need.fits for need in changed.needs) and changed.fitted.train.token_budget >= least else None

@@ -54,7 +54,10 @@ def _load(source: str, overrides: list[str], only_plans: bool) -> Config:
             raise InputError(f"{source} is not a config; to plan for a model alone, give --episode-tokens too")
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as defaults:
             print("{}", file=defaults, flush=True)
-            return load_config(defaults.name, [*_ANY_TASK, source, *overrides])
+            try:
+                return load_config(defaults.name, [*_ANY_TASK, source, *overrides])
+            except InputError as error:
+                raise InputError(str(error).replace(f"{defaults.name}: ", "")) from None
     if only_plans:
         try:
             return load_config(source, overrides)

@@ -32,6 +32,7 @@ def host_memory(size: int, pinned: bool) -> torch.Tensor:
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     if pinned:
+        pages.madvise(mmap.MADV_DONTFORK)  # a fork, as in a user's reward, would copy all pinned pages at once
         # Torch's own pinned allocator rounds each size up to a power of two, which can double tens of GB.
         runtime = torch.cuda.cudart()
         try:

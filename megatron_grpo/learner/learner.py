@@ -21,9 +21,9 @@ from megatron_grpo.errors import RunError
 from megatron_grpo.learner.diagnostics import StepResult, UpdateResult, micro_batch_sums, sum_names, summarize
 from megatron_grpo.learner.update_batch import CreditedRollouts, UpdateBatch, prepare_update_batches
 from megatron_grpo.models import ModelSource
-from megatron_grpo.models.planning.memory import REFERENCE, Models, estimate_memory, fit_budget
+from megatron_grpo.models.planning.memory import REFERENCE, Models, StageMemory, estimate_memory, fit_budget
 from megatron_grpo.models.vision.tower import Tower
-from megatron_grpo.parallel.free_memory import usable_bytes
+from megatron_grpo.parallel.free_memory import host_total_of_a_rank, usable_bytes
 from megatron_grpo.parallel.ranks import Ranks
 from megatron_grpo.sync.buckets import WholeWeights
 
@@ -47,6 +47,8 @@ class Learner:
         if ranks.device.type == "cuda":  # all ranks plan alike, and so by the one that has least
             config = fit_budget(models, config, ranks.layout, -ranks.max(-usable_bytes(ranks.device)))
         self.config, self._ranks = config, ranks
+        if ranks.is_first and config.train.recomputes_layers:
+            self._warn_if_the_host_is_small()
         self._objective = Objective(config)
         self.policy = Policy(source, config, ranks, dtype, tower)
         self._meter = UpdateMeter(self.policy)
@@ -125,8 +127,7 @@ class Learner:
 
     def planned_bytes(self, prompt_tokens: int) -> int:
         """The memory that the plan gives a leader at the peak of a step."""
-        on_gpu = self._ranks.device.type == "cuda"
-        return estimate_memory(self._models, self.config, self._ranks.layout, on_gpu, prompt_tokens)[0].total
+        return self._plan(prompt_tokens).total
 
     def whole_weights(self) -> WholeWeights | None:
         return self.policy.whole_weights()
@@ -136,6 +137,21 @@ class Learner:
         if not self.config.colocated:
             return self.offloader.without_gradients()
         return self.offloader.making_room(lambda: has_room(self._ranks.device, self.config.vllm.expected_share))
+
+    def _warn_if_the_host_is_small(self) -> None:
+        """Memory is pinned when a long episode first needs it, and the system would then kill the rank unexplained."""
+        planned, room = self._plan(self.config.data.max_prompt_tokens or 0).host, host_total_of_a_rank()
+        if planned > room:
+            logger.warning(
+                "for the longest episodes a rank may pin %.1f GiB of the host's memory, and this machine has %.1f GiB "
+                "for each. `megatron-grpo check` finds settings that fit",
+                *(planned / 2**30, room / 2**30),
+            )
+
+    def _plan(self, prompt_tokens: int) -> StageMemory:
+        """Return that of the first stage, which has the leaders and the most micro-batches in flight."""
+        on_gpu = self._ranks.device.type == "cuda"
+        return estimate_memory(self._models, self.config, self._ranks.layout, on_gpu, prompt_tokens)[0]
 
     @torch.no_grad()
     def _take_old(self, update_batch: UpdateBatch) -> None:

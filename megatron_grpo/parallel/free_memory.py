@@ -30,10 +30,17 @@ def host_share() -> int:
 
     It is rounded down to a power of two, so that it is the same from one run to the next.
     """
-    memory = psutil.virtual_memory()
-    total = min([memory.total, *cgroup_limits()])
-    share = min(total // 4, memory.available // 2) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = min(host_total() // 4, psutil.virtual_memory().available // 2) // _local_ranks()
     return 1 << share.bit_length() >> 1
+
+
+def host_total() -> int:
+    """Return the memory that this machine allows the job."""
+    return min([psutil.virtual_memory().total, *cgroup_limits()])
+
+
+def host_total_of_a_rank() -> int:
+    return host_total() // _local_ranks()
 
 
 def cgroup_limits() -> list[int]:
@@ -48,3 +55,7 @@ def cgroup_limits() -> list[int]:
                 with suppress(OSError, ValueError):  # not mounted here, or "max"
                     limits.append(int((_CGROUPS / controller / folder / name).read_text()))
     return limits
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

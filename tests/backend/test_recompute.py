@@ -1,14 +1,20 @@
 """Offloaded inputs and tiles of rows leave the update as it is, for every kind of layer and at every layout."""
 
 import functools
+import gc
 
 import pytest
 import torch
 
 from megatron_grpo.backend import tiles
+from megatron_grpo.backend.forest import Forest
+from megatron_grpo.backend.held import HeldPrefix
+from megatron_grpo.config import parse_config
+from megatron_grpo.kernels.host_copies import HostCopy
+from megatron_grpo.parallel import free_memory
 from tests.support import oracle
 from tests.support.adapters import EXPERTS, adapter_for
-from tests.support.layouts import LIMIT, OVERLAPPED, _train, named, on_layout
+from tests.support.layouts import LIMIT, OVERLAPPED, _train, learners, named, on_layout
 from tests.support.recorded import cut, dialogues, forgetful, merged, replay_config, skewed_records
 from tests.support.sweep import swept_after
 from tests.support.tiny import GEMMA4_EXPERTS, GEMMA4_SMALL
@@ -135,3 +141,27 @@ def test_host_memory_is_reused_and_offloading_changes_no_bit(tiny_model):
     (full,), (offload,) = trained(configs, [skewed_records(step) for step in (1, 2)])
     assert all(torch.equal(weight, full["weights"][name]) for name, weight in offload["weights"].items())
     assert offload["host"] == 4 * 2**24  # a block for each layer
+
+
+@pytest.mark.parametrize("recompute", swept_after(1, ["offload", "selective", "full", "none"]))
+def test_a_step_leaves_nothing_for_the_garbage_collector(tiny_model, recompute):
+    """It runs too rarely to free a micro-batch's memory. This model hands keys and embeddings from layer to layer."""
+    train = {"recompute": recompute, "tile_tokens": 8, "micro_batch_tokens": 16}
+    config = replay_config(tiny_model("gemma4_text", **GEMMA4_SMALL), train=train, algorithm={"kl_coef": 0.1})
+    assert on_layout(config, _left_by_a_step, config) == [[]]
+
+
+def _left_by_a_step(build, config):
+    learner = build(config)
+    gc.disable()  # in a process of its own
+    _train(learner, [RECORDS])
+    return [type(each).__name__ for each in gc.get_objects() if type(each) in (Forest, HeldPrefix, HostCopy)]
+
+
+def test_a_run_warns_at_its_start_if_the_host_cannot_hold_its_longest_episode(tiny_model, monkeypatch, caplog):
+    config = replay_config(tiny_model("qwen3"), train={"recompute": "offload"}, rollout={"max_new_tokens": 1 << 21})
+    with learners(parse_config(config).parallel) as build:
+        for limit, warns in ((2**30 + 1, False), (2**29, True)):  # 4 layers of 32 float32 numbers for each token
+            monkeypatch.setattr(free_memory, "cgroup_limits", lambda limit=limit: [limit])
+            build(config)
+            assert ("may pin 1.0 GiB of the host's memory, and this machine has 0.5" in caplog.text) == warns

@@ -263,6 +263,11 @@ class TrainConfig(Section):
         """`fit_budget` replaces `auto` where there is a GPU to fill."""
         return USUAL_BUDGET if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
 
+    @property
+    def recomputes_layers(self) -> bool:
+        """Layers then keep so little of a token that a held prefix would outweigh it, and so waits on the host."""
+        return self.recompute in ("full", "offload")
+
     def tile_size(self, on_gpu: bool) -> int:
         return self.tile_tokens or (16_384 if on_gpu else 1024)
 

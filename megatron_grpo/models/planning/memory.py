@@ -20,7 +20,8 @@ from megatron_grpo.models.source import ModelSource
 from megatron_grpo.parallel.layout import Layout
 
 REFERENCE = "reference"  # the role of the frozen model that the KL term compares with
-_BUDGETS = range(1024, 32_768 + 1, 512)
+LEAST_BUDGET = 1024  # that `auto` takes
+_BUDGETS = range(LEAST_BUDGET, 32_768 + 1, 512)
 _EXPERT_SLACK = 0.5  # of the activations under EP, for a rank whose experts are popular
 _HEAD_COPIES = 7  # of the last hidden states: before and after their norm, the loss tokens', and their gradients
 _CACHE_SHARE = 0.5  # of the room beside the model's state, for an embedded engine that samples while training runs
@@ -158,7 +159,7 @@ class _StagePlan:
         """Return the most that a frozen model or a tower takes. Each runs while the policy's layers hold nothing."""
         stage, model, most = self.stage, self.models.policy, 0.0
         for frozen in self.models.frozen.values():
-            prefix = 0 if self._offloads_prefixes else self._held_numbers(frozen) * stage.element
+            prefix = 0 if self.config.train.recomputes_layers else self._held_numbers(frozen) * stage.element
             most = max(most, prefix + max(each.forward_only for each in self._layers_of(frozen)))
         if stage.is_first and model.vision:  # one image at a time, which may fill a prompt
             tower = model.vision.size.kept if model.trained_tower else model.vision.size.passing
@@ -188,15 +189,11 @@ class _StagePlan:
     def _prefix(self) -> tuple[int, int]:
         """Return a held prefix's bytes on the device, and on the host."""
         stage, numbers = self.stage, self._held_numbers(self.models.policy)
-        if self._offloads_prefixes:  # each frozen model has host memory of its own
+        if self.config.train.recomputes_layers:  # each frozen model has host memory of its own
             others = sum(map(self._held_numbers, self.models.frozen.values()))
             return 0, int(numbers * (4 + stage.element) + others * stage.element)
         joined = stage.in_flight * (stage.layout.context if self.config.train.recompute == "none" else 1)
         return int(numbers * (4 + stage.element * joined)), 0
-
-    @property
-    def _offloads_prefixes(self) -> bool:
-        return self.config.train.recompute in ("full", "offload")
 
     def _held_numbers(self, model: Architecture) -> float:
         """Count those in a held prefix's keys and values, and in its last hidden states."""
@@ -220,18 +217,23 @@ class _StagePlan:
         weights = (factors or model.parameter_count) * size if config.rollout.lag else 0
         if not is_whole(model, self.stage.layout):
             weights = lone.weight_bytes(model) + (factors - frozen_tower(model)) * size
-        prefill = prefill_bytes(model, self.lengths.row, size, lone.on_gpu)
-        cache = self.lengths.row * model.cache_width * size + model.row_state_bytes + prefill
+        cache = _least_to_sample(model, self.lengths.row, lone)
         if config.rollout.lag:
             return weights + cache
         # The two take turns: its weights arrive in the micro-batches' room, and its cache takes the gradients' too.
         return max(weights + max(cache - self._trained.total * 4, 0) - in_a_pass, 0)
 
 
+def _least_to_sample(model: Architecture, row_tokens: int, stage: Stage) -> int:
+    """Return the bytes of the embedded engine's cache for one row, and of a prefill beside it."""
+    prefill = prefill_bytes(model, row_tokens, stage.element, stage.on_gpu)
+    return row_tokens * model.cache_width * stage.element + model.row_state_bytes + prefill
+
+
 def sampling_memory(model: Architecture, config: Config, prompt_tokens: int) -> int:
     """Return the least bytes on a GPU that runs the embedded engine: all the weights, and the cache of one episode."""
     lone = Stage(Layout(), 1, 0, element_size(config.model, on_gpu=True), on_gpu=True)
-    return lone.weight_bytes(model) + _Lengths.of(config, prompt_tokens).row * model.cache_width * lone.element
+    return lone.weight_bytes(model) + _least_to_sample(model, _Lengths.of(config, prompt_tokens).row, lone)
 
 
 def _row_growth(config: Config, prompt_tokens: int) -> int:

@@ -105,6 +105,29 @@ def test_the_plan_covers_a_long_prompt_that_is_held(tiny_model, recompute):
 
 @pytest.mark.triton
 @pytest.mark.sweep
+def test_shorter_completions_of_that_prompt_take_all_of_the_plan(tiny_model):
+    """They fit one micro-batch with it, so nothing is held. That is why the plan is no tighter above."""
+    folder = tiny_model("qwen3", **_COMMON | SHAPES["qwen3"] | {"num_hidden_layers": 4})
+    ((plan, _, peak, _),) = measured(folder, LORA | {"train": {"recompute": "offload"}}, 2048 + 341, prompt=2048)
+    print(f"planned / measured: {plan.in_a_pass / peak:.3f}")
+    assert 0.92 < plan.in_a_pass / peak < 1.15
+
+
+@pytest.mark.triton
+@pytest.mark.sweep
+@pytest.mark.parametrize("recompute", ["none", "offload"])
+def test_the_plan_matches_the_peak_with_delta_nets(tiny_model, recompute):
+    """The proportions of Qwen3.5-27B. The scan's memory depends on the size of a head, so that is real."""
+    sizes = {"num_hidden_layers": 4, "hidden_size": 320, "num_attention_heads": 6, "intermediate_size": 1088}
+    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 3}
+    folder = tiny_model("qwen3_5_text", **_COMMON | sizes, linear_key_head_dim=128, linear_value_head_dim=128)
+    ((plan, _, peak, _),) = measured(folder, LORA | {"train": {"recompute": recompute}})
+    print(f"planned / measured: {plan.in_a_pass / peak:.3f}")
+    assert 0.92 < plan.in_a_pass / peak < 1.15
+
+
+@pytest.mark.triton
+@pytest.mark.sweep
 @one_gpu_is_too_few
 @pytest.mark.parametrize(
     "parallel", [{"tensor": 2}, {"tensor": 2, "sequence": True}, {"context": 2}, {"pipeline": 2}], ids=named
