@@ -1,5 +1,6 @@
 # gpt-oss-120b with LoRA on one 80 GB GPU, with completions of up to 16,000 tokens. Not yet run on that hardware.
 #   megatron-grpo train gpt_oss_120b_1gpu
+# It ends with adapter/. `megatron-grpo export` merges that into the dequantized model, which takes 234 GB.
 extends: gsm8k
 output_dir: runs/gpt_oss_120b_1gpu
 model:

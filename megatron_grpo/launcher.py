@@ -44,7 +44,7 @@ def train(config: GivenConfig, *, callbacks: Iterable[Any] = ()) -> "Run":
 
     from megatron_grpo.result import Run
 
-    return Run.read(resolve().output_dir, resolve().lora.is_on)
+    return Run.read(resolve().output_dir, resolve().writes_model, resolve().lora.is_on)
 
 
 def evaluate(config: GivenConfig, *, checkpoint: str | os.PathLike[str] | None = None) -> list[dict[str, Any]]:

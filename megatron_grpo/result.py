@@ -15,13 +15,13 @@ class Run:
     folder: Path
     finished: bool  # False: it was stopped, and the same call resumes it
     step: int
-    model_path: Path | None  # once it has finished
-    adapter_path: Path | None  # likewise, with LoRA
+    model_path: Path | None  # once it has finished, unless it leaves only an adapter
+    adapter_path: Path | None  # once it has finished, with LoRA
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
     evaluations: list[dict[str, Any]] = field(repr=False)  # and of eval.jsonl
 
     @classmethod
-    def read(cls, path: Path, has_adapter: bool) -> Self:
+    def read(cls, path: Path, has_model: bool, has_adapter: bool) -> Self:
         folder = RunFolder(path)
         status = folder.read_status()
         finished = status.get("state") == "finished"
@@ -29,7 +29,7 @@ class Run:
             folder=path,
             finished=finished,
             step=status.get("step", 0),
-            model_path=folder.model if finished else None,
+            model_path=folder.model if finished and has_model else None,
             adapter_path=folder.adapter if finished and has_adapter else None,
             metrics=list(read_records(path / METRICS)),
             evaluations=folder.read_evaluations(),

@@ -80,6 +80,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_merged_model(self) -> Self:
+        if self.checkpoint.merged_model is False and not self.lora.is_on:
+            raise ValueError("checkpoint.merged_model: false needs LoRA, as model/ is all that another run gives")
+        return self
+
+    @model_validator(mode="after")
     def _refuse_secrets(self) -> Self:
         without_secrets(self.model_dump(), found := list[Key]())
         if found:
@@ -175,6 +181,12 @@ class Config(Section):
         for name in (*self.data.weights, *self.data.eval_sets):
             if not self.agent_of(name).reward_path and not any(reward.covers(name) for reward in weighted):
                 raise ValueError(f"no reward with a weight has {name!r} among its sources, so it would get no score")
+
+    @property
+    def writes_model(self) -> bool:
+        """Whether a finished run has `model/`."""
+        chosen = self.checkpoint.merged_model
+        return self.model.quantize == "none" if chosen is None else chosen
 
     @property
     def is_supervised(self) -> bool:

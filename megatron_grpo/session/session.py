@@ -177,12 +177,12 @@ class Session:
             return_freed_memory()
             policy = self.learner.policy
             factors = on_host(policy.weights([0], SHARD_BYTES, form="adapter")) if policy.adapter else {}
-            buckets = policy.weights([0], SHARD_BYTES)
+            buckets = policy.weights([0], SHARD_BYTES) if self.config.writes_model else iter(())
             if self.final_model:
                 self.final_model.write(buckets, factors, self.dtype, steps)
                 folder.clear_stop_file()
                 folder.write_status("finished", steps, identity=self.inputs.identity(steps))
-                logger.info("finished %d steps; the model is in %s", steps, self.final_model)
+                logger.info("finished %d steps; the %s", steps, self.final_model)
                 if self.best and self.best.record:
                     logger.info("the best checkpoint is %s", self.best)
             else:

@@ -19,10 +19,11 @@ from tests.support.runs import stored_tensors, train, write_config
 from tests.support.sweep import swept_after
 
 LORA = {"lora": {"rank": 4, "alpha": 8}, "algorithm": {"kl_coef": 0.1}, "optimizer": {"lr": 0.02}}
+MERGED = {"merged_model": True}
 
 
 def on(folder, setting, **sections):
-    return merged(LORA, {"model": {"path": folder, "quantize": setting}}, sections)
+    return merged(LORA, {"model": {"path": folder, "quantize": setting}, "checkpoint": MERGED}, sections)
 
 
 def assert_peft_gives_the_runs_logits(base, run):

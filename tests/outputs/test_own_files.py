@@ -20,7 +20,7 @@ from megatron_grpo.models.storage import tensor_files
 from megatron_grpo.outputs.folder import RunFolder
 from megatron_grpo.telemetry.loggers import open_loggers
 from tests.support import FIXTURES, oracle
-from tests.support.recorded import merged, replay_config, skewed_records, write_jsonl
+from tests.support.recorded import merged
 from tests.support.runs import Run
 
 
@@ -33,19 +33,6 @@ def plant(folder, files):
 
 def contents(folder):
     return {name: (folder / name).read_bytes() for name in durable.file_names(folder) if name != ".lock"}
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def replayed(tiny_model, tmp_path, folder):
-    """A config that needs no reward workers."""
-    path = write_jsonl(tmp_path / "rollouts.jsonl", [line for step in (1, 2, 3) for line in skewed_records(step, 1)])
-    base = replay_config(tiny_model(), path, folder, train={"steps": 3}, checkpoint={"every": 50})
-    return lambda **sections: merged(base, sections)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,9 @@ class CheckpointConfig(Section):
     that a reward logs."""
     export_every: int | None = Field(None, ge=1)
     """Steps between Hugging Face folders under `exports/`, which are all kept. With LoRA, they are PEFT adapters."""
+    merged_model: bool | None = None
+    """With LoRA, whether a run ends by writing `model/`, with the adapter merged in, as well as `adapter/`. null: it
+    does, unless `model.quantize` is set, as `model/` takes the unquantized size."""
 
     @model_validator(mode="after")
     def _check_best(self) -> Self:

@@ -41,7 +41,7 @@ class Start:
         self._finished_at = self._status["step"] if self._status.get("state") == "finished" else 0
         self._settings = self.config.model_dump(mode="json")
         self._sets = list(self.inputs.task.data.eval) if self.inputs.task else []
-        self.final_model = FinalModel(self.folder, self.inputs.source, self.config.model.path, self._ledger)
+        self.final_model = FinalModel(self.folder, self.inputs.source, self.config, self._ledger)
 
     def is_finished(self) -> bool:
         """If the run is finished, this logs that, and names the changed settings that no longer take effect."""
@@ -50,7 +50,7 @@ class Start:
             require_same(self._status["identity"], self.inputs.identity(step), folder.path, self._ledger.sources)
         if step < self.config.train.steps or not self.final_model.is_whole():
             return False
-        logger.warning("the run in %s is already finished; its model is in %s", folder.path, folder.model)
+        logger.warning("the run in %s is already finished; its %s", folder.path, self.final_model)
         before = self._final_settings() | self._ledger.sources
         now = self._settings | self.inputs.sources
         del now["output_dir"]
@@ -113,11 +113,12 @@ class Start:
 
     def _require_no_later_model(self, step: int) -> None:
         """If its checkpoint was removed or is damaged, going back is meant: then `begin` puts the model aside."""
-        model, later = self.folder.model, self.final_model.step
+        model, later = self.final_model.main_folder, self.final_model.step
         if later > step and not self._final_settings().get("checkpoint", {}).get("every"):
+            key = "model.path" if model == self.folder.model else "lora.path"
             raise InputError(
                 f"{model} holds the weights of step {later}, but the newest checkpoint is of step {step}. To go on "
-                f"from step {later}, start a run in another output_dir with that folder as model.path; to go back to "
+                f"from step {later}, start a run in another output_dir with that folder as {key}; to go back to "
                 f"step {step}, move that folder away"
             )
 
