@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from megatron_grpo.config import Config
 from megatron_grpo.config.secrets import without_secrets
+from megatron_grpo.config.sections.training import ModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +44,9 @@ def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     with suppress(ValidationError):
         return Config.model_validate(settings).model_dump(mode="json")
     for name, field in Config.model_fields.items() if settings else ():  # a rule has become stricter
-        if isinstance(field.default, BaseModel) and isinstance(section := settings.get(name, {}), dict):
-            settings[name] = field.default.model_dump(mode="json") | section
+        default = ModelConfig(path="unknown") if name == "model" else field.default  # that section has no default
+        if isinstance(default, BaseModel) and isinstance(section := settings.get(name, {}), dict):
+            settings[name] = default.model_dump(mode="json") | section
     return settings
 
 

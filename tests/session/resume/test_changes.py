@@ -56,7 +56,8 @@ def test_a_key_that_a_later_version_added_is_no_change(live):
 
 def test_settings_that_a_stricter_rule_refuses_still_gain_the_new_keys(live):
     stored = parse_config(live()).model_dump(mode="json") | {"seed": -1}
-    assert upgrade_settings({key: value for key, value in stored.items() if key != "agent"}) == stored
+    older = {key: value for key, value in stored.items() if key != "agent"}
+    assert upgrade_settings(older | {"model": {"path": stored["model"]["path"]}}) == stored
 
 
 @pytest.mark.parametrize("is_older", [True, False])
