@@ -10,6 +10,7 @@ from megatron_grpo.errors import InputError
 from megatron_grpo.kernels.bitsandbytes import import_bitsandbytes
 from megatron_grpo.models.architecture import Architecture, Quantization
 from megatron_grpo.models.source import ModelSource
+from megatron_grpo.models.storage.files import read_json
 from megatron_grpo.models.storage.four_bits import NF4, QuantizedAsRead
 from megatron_grpo.models.storage.quantized import stated_format
 from megatron_grpo.models.weights import Role
@@ -37,19 +38,26 @@ def stored_quantization(source: ModelSource) -> Quantization | None:
     """Return what is quantized in the model's files. Without the weights' files, config.json tells."""
     if not (settings := source.quantization_config):
         return None
-    return _in_files(source) if source.has_weights else _stated(source.architecture, settings)
+    return _in_files(source) if source.has_weights else _stated(source, settings)
 
 
-def _stated(model: Architecture, settings: dict[str, Any]) -> Quantization:
+def _stated(source: ModelSource, settings: dict[str, Any]) -> Quantization:
     """Return what a folder with this `quantization_config` is likely to hold."""
-    form = stated_format(settings)
+    model, form = source.architecture, stated_format(settings)
     spared = [pattern for key in _SKIP_LISTS if isinstance(settings.get(key), list) for pattern in settings[key]]
     modules = "|".join(".*".join(map(re.escape, str(pattern).split("*"))) for pattern in spared)
     skipped = re.compile(rf"(^|\.)({modules})(\.|$)")
-    # MXFP4 is for experts alone, and transformers leaves those out of bitsandbytes' formats.
-    takes_experts, takes_others = form.name not in ("nf4", "fp4"), form.name != "mxfp4"
+    takes_experts = form.name not in ("nf4", "fp4") or _had_linear_experts(source)
+    takes_others = form.name != "mxfp4"
     names = (name for name, is_expert in _matrices(model) if (takes_experts if is_expert else takes_others))
     return Quantization(form, frozenset(name for name in names if not skipped.search(name)))
+
+
+def _had_linear_experts(source: ModelSource) -> bool:
+    """bitsandbytes takes only linear layers. In transformers 4, experts were such, unless the hub stacks them."""
+    version = str(read_json(source.folder / "config.json").get("transformers_version"))
+    weights = (weight for layer in source.architecture.kinds for weight in layer.table.values())
+    return version.startswith("4.") and not any(weight.stacked for weight in weights)
 
 
 def _in_files(source: ModelSource) -> Quantization | None:
@@ -65,7 +73,7 @@ def _in_files(source: ModelSource) -> Quantization | None:
 
 
 def _in_nf4(model: Architecture, stored: Quantization | None) -> Quantization:
-    """In an NF4 folder, what its maker has spared stays plain, but for the experts, which transformers spares."""
+    """In an NF4 folder, what its maker skipped stays plain. Experts do not, as transformers 5 cannot quantize them."""
     if not stored or stored.format.name != NF4.name:
         return Quantization(NF4, frozenset(name for name, _ in _matrices(model)))
     experts = {name for name, is_expert in _matrices(model) if is_expert}

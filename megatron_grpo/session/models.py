@@ -20,7 +20,7 @@ from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.lora.opening import open_adapter
 from megatron_grpo.models.planning.fit import check_fit
 from megatron_grpo.models.planning.memory import REFERENCE
-from megatron_grpo.models.quantization import with_quantization
+from megatron_grpo.models.quantization import stored_quantization, with_quantization
 from megatron_grpo.models.rope_scaling import with_rope_scaling
 from megatron_grpo.models.source import audit_model
 from megatron_grpo.models.storage.lineage import is_merged_into, other_base
@@ -37,7 +37,7 @@ Opened = TypeVar("Opened", ModelSource, Adapter)
 def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool = True) -> ModelSource:
     """The model that is trained, with its adapter. Collective, if there are `ranks`."""
     source = _shared(ranks, config.model.path, lambda path: open_model(path, weights, audit=False))
-    source = with_quantization(with_rope_scaling(source, config.model.rope_scaling), config.model.quantize)
+    source = _as_the_policy(source, config)
     source = with_tower(source, config, weights and serves_images(config, source, ranks))
     if config.lora.is_on:
         lora, model = config.lora, source.architecture
@@ -77,9 +77,9 @@ def open_frozen(
     paths, frozen = {TEACHER: config.teacher.path, REFERENCE: config.reference.path}, {}
     for role in filter(paths.get, paths):
         key = f"{role}.path"
-        frozen[role] = source = _shared(ranks, paths[role], partial(open_model, weights=weights, audit=False, key=key))
-        if paths[role] == config.model.path or source.folder.resolve() == student.folder.resolve():
-            frozen[role] = source = with_quantization(source, student.quantize)  # it is the policy's base
+        source = _shared(ranks, paths[role], partial(open_model, weights=weights, audit=False, key=key))
+        is_base = paths[role] == config.model.path or _is_folder_of(source, student, config)
+        frozen[role] = source = _as_the_policy(source, config) if is_base else _as_stored(source, config)
         if audit and (not ranks or ranks.is_first):
             audit_model(source)
             require_same_vocabulary(student.description, source.folder, key)
@@ -137,6 +137,21 @@ def check_towers(frozen: Mapping[str, ModelSource], task: Task, config: Config) 
                 f"{role}.path: the {role}'s processor lays out the image of {prompt.origin} in {sum(other.runs)} "
                 f"placeholders, and the policy's in {sum(own.runs)}; both must cut images alike"
             )
+
+
+def _as_the_policy(source: ModelSource, config: Config) -> ModelSource:
+    return with_quantization(with_rope_scaling(source, config.model.rope_scaling), config.model.quantize)
+
+
+def _as_stored(source: ModelSource, config: Config) -> ModelSource:
+    """Beside a quantized policy, a model whose files are quantized stays so. Its values are the same either way."""
+    is_kept = config.model.quantize != "none" and stored_quantization(source)
+    return with_quantization(source, "stored") if is_kept else source
+
+
+def _is_folder_of(source: ModelSource, student: ModelSource, config: Config) -> bool:
+    """With `model.rope_scaling`, the student's own folder is a temporary one."""
+    return source.folder.resolve() in (student.folder.resolve(), Path(config.model.path).resolve())
 
 
 def _require_unmerged(model: Path, adapter: Adapter, path: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -24,9 +25,13 @@ MODELS = [("qwen3_5_moe", {}), ("gemma4", GEMMA4_SMALL | GEMMA4_EXPERTS), ("gemm
 MODELS += [(family, {}) for family in FAMILY_SIZES]
 
 
-def opened(folder, setting, weights=True, **sections):
-    config = merged(replay_config(folder, lora={"rank": 2}, **sections), {"model": {"quantize": setting}})
-    return open_policy(parse_config(config), None, weights)
+def config_of(folder, setting, model=(), **sections):
+    base = replay_config(folder, lora={"rank": 2}, **sections)
+    return parse_config(merged(base, {"model": {"quantize": setting, **dict(model)}}))
+
+
+def opened(folder, setting, weights=True):
+    return open_policy(config_of(folder, setting), None, weights)
 
 
 @pytest.mark.parametrize(("family", "sizes"), swept_after(2, MODELS), ids=[family for family, _ in MODELS])
@@ -82,9 +87,39 @@ def test_only_the_policys_own_model_is_quantized_as_a_teacher_or_reference(tiny_
     folder, other = tiny_model(), str(shutil.copytree(tiny_model(), tmp_path / "copy"))
     sections = {"teacher": {"path": other}, "reference": {"path": f"{folder}/"}, "algorithm": {"kl_coef": 0.1}}
     student = opened(folder, "nf4")
-    frozen = open_frozen(parse_config(replay_config(folder, **sections)), student, None, weights=True)
+    frozen = open_frozen(config_of(folder, "nf4", **sections), student, None, weights=True)
     assert frozen["reference"].architecture == student.architecture
     assert frozen["teacher"].architecture.quantization is None
+
+
+def test_a_teacher_whose_files_are_quantized_stays_so_beside_a_quantized_policy(tiny_model):
+    teacher, _ = saved_in_4bit(tiny_model("qwen2"), nested=True)
+    for setting, expected in (("nf4", "stored"), ("none", "none")):
+        config = config_of(tiny_model(), setting, teacher={"path": teacher})
+        assert open_frozen(config, open_policy(config, None, True), None, True)["teacher"].quantize == expected
+
+
+def test_a_reference_that_is_the_policys_own_model_has_its_rope_too(tiny_model):
+    sections = {"reference": {"path": f"{tiny_model()}/"}, "algorithm": {"kl_coef": 0.1}}
+    config = config_of(tiny_model(), "nf4", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, **sections)
+    student = open_policy(config, None, True)
+    assert open_frozen(config, student, None, True)["reference"].architecture == student.architecture
+
+
+@pytest.mark.parametrize(
+    ("family", "version", "has_experts"),
+    [("qwen3_moe", "4.51.3", True), ("qwen3_moe", "5.17.0", False), ("gpt_oss", "4.55.0", False)],
+)
+def test_config_json_tells_whether_bitsandbytes_had_the_experts(tiny_model, tmp_path, family, version, has_experts):
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    settings["llm_int8_skip_modules"] = ["lm_head", "mlp.gate", "model.layers.1.mlp"]  # as in Unsloth's folders
+    fields = json.loads(Path(tiny_model(family), "config.json").read_text())
+    fields |= {"quantization_config": settings, "transformers_version": version}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    held = with_quantization(open_model(str(tmp_path), weights=False), "stored").architecture.quantized_parameters
+    assert ("layers.0.experts_gate_up.weight" in held) == has_experts
+    assert "layers.1.experts_gate_up.weight" not in held
+    assert "layers.1.qkv.weight" in held
 
 
 def test_settings_that_cannot_work_are_refused_by_name(tiny_model, tmp_path):
