@@ -27,9 +27,9 @@ def fetch(config: Config) -> None:
     if config.rollout.engine != "replay":
         load_data(config.data, config.seed, for_sft=config.is_supervised)
     source = open_policy(config, None, weights=True)
-    logger.info("the data is readable, and the model is in %s", source.folder)
+    logger.info("the data is readable, and the model is in %s", source.home)
     for role, model in open_frozen(config, source, None, weights=True).items():
-        logger.info("the %s is in %s", role, model.folder)
+        logger.info("the %s is in %s", role, model.home)
     for reward in config.rewards:
         if reward.function == "reward_model" and config.rollout.engine != "replay":
             on_cpu = reward.kwargs | {"device": "cpu", "dtype": "bfloat16"}  # a login node may have no GPU

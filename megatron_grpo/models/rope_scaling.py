@@ -39,7 +39,8 @@ def with_rope_scaling(source: ModelSource, scaling: Mapping[str, Any]) -> ModelS
                 (folder / path.name).symlink_to(path.absolute())
         (folder / "config.json").write_text(json.dumps(fields, indent=2))
     try:
-        return replace(source, folder=folder, architecture=find_family(fields["model_type"])(load_config(folder)))
+        model = find_family(fields["model_type"])(load_config(folder))
+        return replace(source, folder=folder, linked_to=source.home, architecture=model)
     except Exception as error:  # transformers rejects fields with exceptions of many types
         raise InputError(f"{_KEY}: {error}") from error
 

@@ -31,6 +31,12 @@ class ModelSource:
     adapter: Adapter | None = None  # set if an adapter is trained in place of the weights
     described_in: Path | None = None  # a folder like its own, without weights, that has its adapter's tokenizer
     quantize: str = "none"  # the `model.quantize` that it was opened with
+    linked_to: Path | None = None  # where its files are, if `folder` has only links and another config.json
+
+    @property
+    def home(self) -> Path:
+        """The folder that the user gave, or that the hub's name stands for."""
+        return self.linked_to or self.folder
 
     @property
     def description(self) -> Path:
@@ -102,7 +108,7 @@ def audit_model(source: ModelSource) -> None:
             logger.warning("%s", warning)
         if source.described_in:
             logger.info("the tokenizer, chat template and EOS that lora.path has replace those of model.path")
-    if (folder / ADAPTER_CONFIG).exists() and not (source.adapter and source.adapter.folder == folder):
+    if (folder / ADAPTER_CONFIG).exists() and not (source.adapter and source.adapter.folder == source.home):
         logger.warning(
             "%s holds a PEFT adapter (%s), which is not applied: only the base weights are loaded. "
             "To start from the adapted model, set lora.path, or save it after merge_and_unload()",

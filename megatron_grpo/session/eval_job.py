@@ -127,9 +127,11 @@ def _with_the_runs_seeds(config: Config, manifest: Manifest) -> Config:
 
 def _open_base(config: Config, ranks: Ranks, manifest: Manifest) -> ModelSource:
     """The model that the run began with. An engine starts from its folder, and an adapter is added to its weights."""
-    model = config.model.model_copy(update={key: manifest.config["model"][key] for key in ("vision", "quantize")})
-    if ranks.is_first and model.quantize != config.model.quantize:
-        logger.warning("the checkpoint is evaluated as it was trained, with model.quantize=%s", model.quantize)
+    trained = {key: manifest.config["model"][key] for key in ("vision", "quantize", "rope_scaling")}
+    model = config.model.model_copy(update=trained)
+    for key in ("quantize", "rope_scaling"):
+        if ranks.is_first and trained[key] != getattr(config.model, key):
+            logger.warning("the checkpoint is evaluated as it was trained, with model.%s=%s", key, trained[key])
     source = open_policy(
         config.model_copy(update={"lora": LoraConfig(), "model": model}), ranks, weights=True, audit=False
     )

@@ -124,7 +124,7 @@ def _require_untouched_inputs(config: Config, source: ModelSource) -> None:
         folder.require_untouched("rollout.replay_path", [replay])
     folder.require_untouched("rewards", filter(None, (source_file(reward.function) for reward in config.rewards)))
     folder.require_untouched("agent", filter(None, map(source_file, config.agent_paths.values())))
-    folder.require_untouched("model.path", [source.folder])
+    folder.require_untouched("model.path", [source.home])
 
 
 def _files(name: str) -> list[Path]:

@@ -44,7 +44,7 @@ def open_policy(config: Config, ranks: Ranks | None, weights: bool, audit: bool 
         adapter = _shared(ranks, lora.path, lambda path: open_adapter(lora, path, model, config.seed))
         source = with_adapters_tokenizer(replace(source, adapter=adapter))
         if lora.path and (not ranks or ranks.is_first):
-            _require_unmerged(source.folder, adapter, lora.path)
+            _require_unmerged(source.home, adapter, lora.path)
             if warning := other_base(source, config.model.path):
                 source = replace(source, adapter=replace(adapter, warnings=(*adapter.warnings, warning)))
     if audit and (not ranks or ranks.is_first):
@@ -78,7 +78,7 @@ def open_frozen(
     for role in filter(paths.get, paths):
         key = f"{role}.path"
         source = _shared(ranks, paths[role], partial(open_model, weights=weights, audit=False, key=key))
-        is_base = paths[role] == config.model.path or _is_folder_of(source, student, config)
+        is_base = paths[role] == config.model.path or source.folder.resolve() == student.home.resolve()
         frozen[role] = source = _as_the_policy(source, config) if is_base else _as_stored(source, config)
         if audit and (not ranks or ranks.is_first):
             audit_model(source)
@@ -102,8 +102,8 @@ def check_settings(config: Config, source: ModelSource, frozen: Mapping[str, Mod
         require_keywords(config.algorithm.objective, "logprobs", "old_logprobs", "advantages")
     if ":" in config.algorithm.advantage:
         require_keywords(config.algorithm.advantage, "rewards")
-    starts = {"model.path": source.folder, "lora.path": source.adapter.folder if source.adapter else None}
-    starts |= {f"{role}.path": each.folder for role, each in frozen.items()}
+    starts = {"model.path": source.home, "lora.path": source.adapter.folder if source.adapter else None}
+    starts |= {f"{role}.path": each.home for role, each in frozen.items()}
     results = [(config.output_dir / name).resolve() for name in ("model", "adapter")[: 1 + config.lora.is_on]]
     for key, folder in starts.items():
         paths = (folder, *folder.glob("*.safetensors")) if folder else ()  # which may be links
@@ -147,11 +147,6 @@ def _as_stored(source: ModelSource, config: Config) -> ModelSource:
     """Beside a quantized policy, a model whose files are quantized stays so. Its values are the same either way."""
     is_kept = config.model.quantize != "none" and stored_quantization(source)
     return with_quantization(source, "stored") if is_kept else source
-
-
-def _is_folder_of(source: ModelSource, student: ModelSource, config: Config) -> bool:
-    """With `model.rope_scaling`, the student's own folder is a temporary one."""
-    return source.folder.resolve() in (student.folder.resolve(), Path(config.model.path).resolve())
 
 
 def _require_unmerged(model: Path, adapter: Adapter, path: str) -> None:

@@ -12,6 +12,7 @@ from megatron_grpo.migrations import advice_on_changed_prompts, warn_of_unrecord
 
 _SUBJECTS = {
     "weights": "the weights at model.path",
+    "config.json": "config.json at model.path, or model.rope_scaling,",
     "lora": "the lora section (whether it is on, its rank, alpha or targets, or the adapter at its path)",
     "lora tokenizer": "the tokenizer or chat template at lora.path",
     "data": "the training prompts (data.train or data.mixture, or a setting that builds, holds out or drops its rows)",
