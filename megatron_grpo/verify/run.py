@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from megatron_grpo.batching.tree import RowId
 from megatron_grpo.chat.image_processor import ImageProcessor
 from megatron_grpo.config import Config
 from megatron_grpo.credit.assignment import assign_credit
@@ -38,6 +40,7 @@ from megatron_grpo.verify.optimizer_step import step_errors
 from megatron_grpo.verify.plain.imports import import_without_kernels
 from megatron_grpo.verify.plain.model import PlainModel
 from megatron_grpo.verify.plain.update import REFERENCE_SHIFT, PlainUpdate
+from megatron_grpo.verify.prose import prose_groups
 from megatron_grpo.verify.quantized import check_quantized_base, store_as
 from megatron_grpo.verify.routing import record_routing, sampler_routing, share_that_differs
 from megatron_grpo.verify.shrinking import random_adapter, write_shrunken_model
@@ -49,6 +52,8 @@ _LIMITS = {
     (torch.bfloat16, False): 0.12,
     (torch.bfloat16, True): 0.25,
 }
+_OF_A_TOTAL = 1 / 4  # its share of the limit: rounding errors average out in a total, and a wrong factor does not
+_NEAR_MISS = 2  # times the limit. Beyond that, an error is not put down to rounding
 _WEIGHT_CHANGE = 1.125  # so that an engine that keeps the weights it started with is caught
 _SEEDS = {TEACHER: 1, REFERENCE: 2}  # of the shrunken models. The policy has 0
 _BUCKET_BYTES = 1 << 27
@@ -80,13 +85,9 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         longest = min(longest, source.architecture.max_positions)
         serving = None if skipped else assembly.serving(longest, recovers=False)
         learner = assembly.learner(frozen)
-        groups = subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data) + pictured
-        if config.algorithm.turn_weight:
-            groups = subject.with_random_calls(groups)
-        if config.algorithm.router_replay == "sampler":
-            groups = subject.with_random_routing(groups, source.architecture)
-        if config.teacher.urls:
-            groups = subject.with_random_teacher(groups)
+        attempts = prose_groups(source, ranks.layout.data, pictured) if full and dtype == torch.bfloat16 else []
+        attempts = attempts or [subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data) + pictured]
+        attempts = [_with_all_values(groups, config, source) for groups in attempts]
         precision = torch.float32 if full else torch.float64
         sources = {"policy": source, **frozen} if ranks.is_first else {}
         plain_models = {
@@ -96,13 +97,13 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         plain = plain_models.get("policy")
 
         with world.monitor.phase("train"):
-            findings, gradient_errors = _check_update(learner, plain_models, groups, config, limit)
+            findings, gradient_errors = _check_update(learner, plain_models, attempts, config, limit)
         with world.monitor.phase("sync"):
             findings += check_quantized_base(learner.policy, source, _BUCKET_BYTES)
             findings += _check_weights(learner, plain, source, limit)
         if serving:
             serving.connect(learner.policy.weights, learner)
-            findings += check_engine(serving, learner, plain, groups, limit)
+            findings += check_engine(serving, learner, plain, attempts[0], limit)
             if config.agents:
                 findings += check_agent(serving, plain, real_folder, source, config, ranks, limit)
         with world.monitor.phase("comparison"):
@@ -172,10 +173,69 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
     return config.model_copy(update=sections | {"output_dir": config.output_dir / "verify"})  # for servers' logs
 
 
+def _with_all_values(groups: list[Group], config: Config, source: ModelSource) -> list[Group]:
+    if config.algorithm.turn_weight:
+        groups = subject.with_random_calls(groups)
+    if config.algorithm.router_replay == "sampler":
+        groups = subject.with_random_routing(groups, source.architecture)
+    return subject.with_random_teacher(groups) if config.teacher.urls else groups
+
+
+class _Backward(NamedTuple):
+    """A backward pass that has been compared. Only the first rank has findings and errors."""
+
+    update_batch: UpdateBatch
+    grad_norm: float
+    routing: Mapping[RowId, torch.Tensor]
+    findings: list[Finding]
+    frozen_findings: list[Finding]
+    gradient_errors: dict[str, float]
+
+
 def _check_update(
-    learner: Learner, plain_models: Mapping[str, PlainModel], groups: Sequence[Group], config: Config, limit: float
+    learner: Learner,
+    plain_models: Mapping[str, PlainModel],
+    attempts: Sequence[Sequence[Group]],
+    config: Config,
+    limit: float,
 ) -> tuple[list[Finding], dict[str, float]]:
-    """`plain_models` has transformers' models by their roles, on the first rank."""
+    """`plain_models` has transformers' models by their roles, on the first rank.
+
+    The `attempts` have the same shapes and other tokens. A fault shows in all of them, and unlucky rounding does not.
+    """
+    policy, replay = learner.policy, config.algorithm.router_replay
+    for number, groups in enumerate(attempts, 1):
+        done = _check_backward(learner, plain_models, groups, config, limit)
+        failed = [each for each in done.findings if not each.passed]
+        is_near_miss = bool(failed) and all(each.error <= _NEAR_MISS * each.limit for each in failed)
+        if number == len(attempts) or not policy.ranks.from_first(is_near_miss):
+            break
+        if policy.ranks.is_first:
+            errors = ", ".join(f"{each.check} {each.error:.1e}" for each in failed)
+            print(f"Text {number} of {len(attempts)} is just over the limit ({errors}); trying the next.", flush=True)
+            plain_models["policy"].scale_weights(1.0)  # drops its gradients
+    update_batch = done.update_batch
+    stepped = step_errors(policy, config.optimizer, done.grad_norm, update_batch.batches)
+    # Under the sampler's routing the policy never gave what the reference does, which routes for itself.
+    is_shared = config.algorithm.kl_coef and REFERENCE not in learner.frozen and replay != "sampler"
+    drift = _reference_drift(learner, update_batch) if is_shared else None
+    # The step has moved the routers far, so that they would now choose other experts.
+    replayed = record_routing(policy, update_batch.batches) if replay != "none" else {}
+    if not plain_models:
+        return [], {}
+    kept = sampler_routing(groups) if replay == "sampler" else done.routing
+    return [
+        *done.findings,
+        *([Finding("router replay", share_that_differs(replayed, kept), 0.0, replay)] if replayed else []),
+        worst_of("optimizer step", stepped, limit * _OF_A_TOTAL),
+        *([Finding("KL reference", drift, limit * _OF_A_TOTAL, "after the step")] if drift is not None else []),
+        *done.frozen_findings,
+    ], done.gradient_errors
+
+
+def _check_backward(
+    learner: Learner, plain_models: Mapping[str, PlainModel], groups: Sequence[Group], config: Config, limit: float
+) -> _Backward:
     policy, plain, kl_findings = learner.policy, plain_models.get("policy"), []
     rollouts = distribute_groups(groups, config, policy.ranks)
     (update_batch,) = learner.prepare(assign_credit(rollouts, config, learner.frozen), always_holds=True)
@@ -201,19 +261,10 @@ def _check_update(
     errors = _compare(
         policy.shapes, policy.gradients([0], _BUCKET_BYTES), expected.gradient_error if expected else None
     )
-    stepped = step_errors(policy, config.optimizer, update.grad_norm, update_batch.batches)
-    replay = config.algorithm.router_replay
-    # Under the sampler's routing the policy never gave what the reference does, which routes for itself.
-    is_shared = config.algorithm.kl_coef and REFERENCE not in learner.frozen and replay != "sampler"
-    drift = _reference_drift(learner, update_batch) if is_shared else None
-    # The step has moved the routers far, so that they would now choose other experts.
-    replayed = record_routing(policy, update_batch.batches) if replay != "none" else {}
     if not expected:
-        return [], {}
-    kept = sampler_routing(groups) if replay == "sampler" else routing
-    loss, norm = expected.loss, expected.gradient_norm
-    total_limit = limit / 4  # rounding errors average out in a total, and a wrong factor does not
-    return [
+        return _Backward(update_batch, update.grad_norm, routing, [], [], {})
+    loss, norm, total_limit = expected.loss, expected.gradient_norm, limit * _OF_A_TOTAL
+    findings = [
         # Advantages cancel, so the loss can lie near 0, where a relative error means nothing.
         Finding(
             "loss", abs(update.sums["loss"] - loss) / max(abs(loss), 0.1), total_limit, f"{update.sums['loss']:.6g}"
@@ -222,13 +273,10 @@ def _check_update(
             "gradient norm", error_share(abs(update.grad_norm - norm), norm), total_limit, f"{update.grad_norm:.6g}"
         ),
         worst_of("gradients", errors, limit),
-        *([Finding("routing", expected.routing_error(), total_limit)] if routing and replay != "sampler" else []),
-        *([Finding("router replay", share_that_differs(replayed, kept), 0.0, replay)] if replayed else []),
-        worst_of("optimizer step", stepped, total_limit),
-        *([Finding("KL reference", drift, total_limit, "after the step")] if drift is not None else []),
-        *kl_findings,
-        *teacher_findings,
-    ], errors
+    ]
+    if routing and config.algorithm.router_replay != "sampler":
+        findings.append(Finding("routing", expected.routing_error(), total_limit))
+    return _Backward(update_batch, update.grad_norm, routing, findings, kl_findings + teacher_findings, errors)
 
 
 def _reference_drift(learner: Learner, update_batch: UpdateBatch) -> float:

@@ -16,13 +16,15 @@ MAX_TOKENS = 96
 MICRO_BATCH_TOKENS = 40  # some groups split, so that their prefixes are held, and some rows exceed it
 
 
-def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
+def awkward_groups(vocab_size: int, data_parallel: int, text: Sequence[int] = ()) -> list[Group]:
     """Skewed lengths, one-token prompts and completions, masks with holes, unscored episodes and equal rewards; and
     episodes of several rows, with prefixes shared across turns, episodes and groups; a chat that drops its
-    thinking; and one group of two players and a judge."""
-    draw = random.Random(0)
+    thinking; and one group of two players and a judge. Their tokens are those of `text`, or else random."""
+    draw, running_text = random.Random(0), itertools.cycle(text)
 
     def ids(count: int) -> list[int]:
+        if text:
+            return list(itertools.islice(running_text, count))
         return [draw.randrange(vocab_size) for _ in range(count - 1)] + [vocab_size - 1]
 
     def row(prompt: list[int], completion: list[int], kept: float = 1.0) -> Row:
@@ -67,6 +69,10 @@ def awkward_groups(vocab_size: int, data_parallel: int) -> list[Group]:
         lengths = [min(MAX_NEW_TOKENS, 1 + int(draw.expovariate(0.1))) for _ in range(4)]
         groups.append(tuple(single(prompt, length, draw.random()) for length in lengths))
     return groups
+
+
+def with_first_token(groups: list[Group], token: int) -> list[Group]:
+    return _each_row(groups, lambda row: replace(row, prompt_ids=np.array([token, *row.prompt_ids[1:]], np.int32)))
 
 
 def with_random_teacher(groups: list[Group]) -> list[Group]:

@@ -1,0 +1,45 @@
+"""Rows that a trained model can be compared on in bfloat16.
+
+Such a model gives its first token huge activations, on which attention then rests. In rows without its usual first
+token, or of random ones, some other token is on the verge of that role. There rounding changes gradients by more than
+their size, in transformers too.
+"""
+
+from megatron_grpo.chat.tokenizer import has_tokenizer, load_tokenizer
+from megatron_grpo.models import ModelSource
+from megatron_grpo.records import Group
+from megatron_grpo.verify.subject import awkward_groups, with_first_token
+
+_TEXT = (
+    "The village lies where a slow river meets the sea, and most of its people live by fishing. Early each morning "
+    "the boats leave the harbor, and by noon they return with whatever the weather has allowed. A teacher who moved "
+    "there last spring wanted to know why the catch varies so much, so she asked her class to keep a record. Every "
+    "day two children walked down to the market, counted the crates, and wrote the number in a green notebook. They "
+    "also noted the wind, the height of the tide and the temperature of the water. After three months the notebook "
+    "was full, and the class drew a large chart on the wall. At first nobody could see any pattern in it. Then one "
+    "boy noticed that good days often came about a week after heavy rain in the hills. His grandfather, who had "
+    "worked on the boats for forty years, was not surprised. He explained that the river carries food into the bay, "
+    "which draws small fish, and that larger ones soon follow them. The teacher warned that a single season proves "
+    "little, because many other things change at the same time. She suggested making a prediction first and testing "
+    "it afterwards. When the next storm had passed, the children marked a date on the calendar and waited. On that "
+    "evening the fishermen brought in nearly twice as much as usual, and the story appeared in the local newspaper. "
+    "A scientist from the university read it and offered to lend the school some better instruments. Since then the "
+    "project has grown, and four other towns along the coast now send in their own measurements. The results are not "
+    "always clear, but the students have learned how to ask a careful question, how to check an answer, and when to "
+    "admit that they were wrong. Several of them hope to study biology, while others would rather build a boat."
+)
+_ATTEMPTS = 3
+
+
+def prose_groups(source: ModelSource, data_parallel: int, pictured: list[Group]) -> list[list[Group]]:
+    """For each attempt, the awkward groups from another place in the text on, and the `pictured` ones."""
+    if not has_tokenizer(source.description):  # replay needs none
+        return []
+    tokenizer, vocab_size = load_tokenizer(source.description), source.architecture.vocab_size
+    text = tokenizer.encode(_TEXT, add_special_tokens=False)
+    first = next(token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, text[0]) if token is not None)
+    starts = (len(text) * attempt // _ATTEMPTS for attempt in range(_ATTEMPTS))
+    return [
+        with_first_token(awkward_groups(vocab_size, data_parallel, text[start:] + text[:start]) + pictured, first)
+        for start in starts
+    ]
