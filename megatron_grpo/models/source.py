@@ -13,7 +13,7 @@ from megatron_grpo.models.architecture import Architecture
 from megatron_grpo.models.families import find_family, load_config
 from megatron_grpo.models.lora import Adapter
 from megatron_grpo.models.rope import check_rope_fields
-from megatron_grpo.models.storage.files import ADAPTER_CONFIG, locate, read_json, weight_files
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, MERGED_KEY, locate, read_json, weight_files
 from megatron_grpo.models.storage.quantized import stated_format
 from megatron_grpo.models.storage.stored import StoredWeights, find_weights
 from megatron_grpo.models.storage.tensor_files import Region, StoredTensor
@@ -133,6 +133,12 @@ def audit_model(source: ModelSource) -> None:
     if settings and source.quantize == "nf4" and (kind := stated_format(settings).name) != "nf4":
         logger.warning(
             "model.quantize: %s is in %s, and nf4 rounds it again; `stored` would keep it as it is", folder, kind
+        )
+    if source.quantize == "nf4" and read_json(path).get(MERGED_KEY):
+        logger.warning(
+            "model.quantize: %s has an adapter merged in, whose change nf4 can round away. To keep it, set "
+            "model.quantize=none, or give its base as model.path and the adapter as lora.path",
+            source.home,
         )
     if unused := source.weights.unused:
         logger.warning("%s: %d stored tensor(s) are neither loaded nor exported: %s", folder, len(unused), unused[:5])

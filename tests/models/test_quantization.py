@@ -83,6 +83,14 @@ def test_nf4_on_another_format_warns_that_it_rounds_again(tiny_model, caplog):
     assert "is in fp8, and nf4 rounds it again" in caplog.text
 
 
+def test_nf4_on_a_merged_model_warns_that_the_adapter_may_be_lost(tiny_model, tmp_path, caplog):
+    folder = rewritten(tiny_model(), tmp_path / "merged", megatron_grpo_merged_adapters=["some"])
+    opened(folder, "none")
+    assert "round away" not in caplog.text
+    opened(folder, "nf4")
+    assert "has an adapter merged in, whose change nf4 can round away" in caplog.text
+
+
 def test_only_the_policys_own_model_is_quantized_as_a_teacher_or_reference(tiny_model, tmp_path):
     folder, other = tiny_model(), str(shutil.copytree(tiny_model(), tmp_path / "copy"))
     sections = {"teacher": {"path": other}, "reference": {"path": f"{folder}/"}, "algorithm": {"kl_coef": 0.1}}

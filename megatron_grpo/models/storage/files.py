@@ -15,6 +15,8 @@ from megatron_grpo.parallel import heartbeat
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_LINEAGE = "adapter_lineage.json"
+# In config.json, so that it lasts through a copy, the hub, transformers' `save_pretrained` and further training.
+MERGED_KEY = "megatron_grpo_merged_adapters"
 GENERATION_CONFIG = "generation_config.json"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -68,7 +68,8 @@ class QuantizedAsRead(FourBitBlocks):
     def _blocks(self, blocks: range) -> tuple[torch.Tensor, torch.Tensor]:
         first, stop, stride = blocks.start * NF4.block, blocks.stop * NF4.block, math.prod(self.shape[1:])
         values = self.original.read((slice(first // stride, -(-stop // stride)),)).flatten()
-        device = "cuda" if torch.cuda.is_initialized() else "cpu"  # a CPU core takes half a minute for a billion
+        # A CPU core takes half a minute for a billion. But `export` must leave a GPU to the run that may fill it.
+        device = "cuda" if torch.cuda.memory_reserved() else "cpu"
         codes, scales = [], []
         for part in values[first % stride :][: stop - first].split(_VALUES_AT_ONCE):
             part = part.to(device).float()

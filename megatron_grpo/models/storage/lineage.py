@@ -12,11 +12,8 @@ import torch
 from megatron_grpo.errors import InputError
 from megatron_grpo.models.lora.adapter import Adapter, Read
 from megatron_grpo.models.source import ModelSource
-from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_LINEAGE, read_json, weight_files
+from megatron_grpo.models.storage.files import ADAPTER_CONFIG, ADAPTER_LINEAGE, MERGED_KEY, read_json, weight_files
 from megatron_grpo.models.storage.fingerprints import adapter_identity, digest_files, weights_identity
-
-# In config.json, so that it lasts through a copy, the hub, transformers' `save_pretrained` and further training.
-MERGED_KEY = "megatron_grpo_merged_adapters"
 
 
 class Lineage(NamedTuple):

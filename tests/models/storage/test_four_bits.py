@@ -42,6 +42,13 @@ def test_any_part_has_the_values_that_the_whole_tensor_gets(tmp_path_factory, da
         assert torch.equal(rows, expected.view(-1, *shape[-2:])[matrix, box[-2]])
 
 
+def test_a_process_that_holds_nothing_on_a_gpu_quantizes_on_the_cpu(tiny_model, monkeypatch):
+    """Importing bitsandbytes initializes CUDA wherever there is a GPU."""
+    source = with_quantization(open_model(tiny_model()), "nf4")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert source.weights.tensors[WEIGHT].packed_rows(0, slice(0, 1)).codes.is_cpu
+
+
 def test_no_ratio_of_two_bfloat16s_lies_near_a_boundary_between_codes():
     """So a GPU, whose division rounds otherwise, gives a bfloat16 checkpoint the codes that a CPU does."""
     table = four_bits.NF4.table(torch.device("cpu")).double()
