@@ -197,8 +197,7 @@ def verdict(plan: MemoryPlan, source: ModelSource, warnings: int) -> str:
     if plan.config.teacher.urls and plan.config.rollout.engine != "replay":
         provisos.append("the servers at teacher.urls have the student's vocabulary and context")
     if not source.has_weights:
-        folder = plan.config.model.path if plan.config.model.rope_scaling else source.folder  # not its folder of links
-        provisos.append(f"the weights, which are not in {folder} yet, match their config")
+        provisos.append(f"the weights, which are not in {source.home} yet, match their config")
     if warnings:
         provisos.append(f"the {warnings} warning(s) above are as you meant")
     return "The config is ready to train" + (f", provided that {', and that '.join(provisos)}." if provisos else ".")

@@ -56,7 +56,7 @@ class Learner:
             frozen = {REFERENCE: source, **frozen}
         self._frozen_tower = None if source.architecture.trained_tower else self.policy.tower
         self.frozen = {
-            role: Network(each, config, ranks, dtype, self._frozen_tower if each.folder == source.folder else None)
+            role: Network(each, config, ranks, dtype, self._frozen_tower if each.home == source.home else None)
             for role, each in frozen.items()
         }
         self.offloader = Offloader(self.policy, list(self.frozen.values()))

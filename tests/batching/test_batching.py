@@ -16,6 +16,7 @@ from megatron_grpo.batching.planner import PlannedBatch, Planner
 from megatron_grpo.config import parse_config
 from megatron_grpo.kernels.attention.forest import attend
 from megatron_grpo.kernels.attention.paths import Paths, Span
+from megatron_grpo.models.planning.memory import _Lengths
 from megatron_grpo.records import Episode, Score
 from tests.support.head import Watch
 from tests.support.plans import (
@@ -133,6 +134,12 @@ def test_a_chat_that_drops_its_thinking_is_computed_once(budget):
     (batches,) = planned(groups, budget)
     assert sum(batch.computed for batch in batches) == pack(rows_of(groups), True, TokenSplit()).computed
     assert sum(batch.is_held for batch in batches) == 1
+    # Its micro-batches outgrow the longest row, which the memory plan must know from the config alone.
+    longest = len(rows[-1].prompt_ids) + 60
+    task = {"output_dir": "unused", "model": {"path": "unused"}, "data": {"train": "generated:addition"}}
+    agent = {"function": "agent.py:run", "max_context_tokens": longest}
+    lengths = _Lengths.of(parse_config(task | {"agent": agent, "train": {"micro_batch_tokens": budget}}), 100)
+    assert 1.2 * longest < max(batch.start + batch.computed for batch in batches) <= lengths.micro_batch
 
 
 def test_many_short_groups_do_not_run_under_one_long_prompt():

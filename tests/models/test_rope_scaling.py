@@ -64,10 +64,20 @@ def test_a_run_resumes_evaluates_and_exports_with_it_and_not_without(live, tmp_p
     for steps in (1, 2):
         megatron_grpo.train(merged(config, {"train": {"steps": steps}}))
     assert [record["step"] for record in read_jsonl(tmp_path / "run/metrics.jsonl")] == [1, 2]
-    assert megatron_grpo.evaluate(config, checkpoint="latest")
+    unscaled = merged(config, {"model": {"rope_scaling": {}}})
+    (trained,), (as_trained,) = (megatron_grpo.evaluate(each, checkpoint="latest") for each in (config, unscaled))
+    assert (as_trained["step"], as_trained["reward"]) == (2, trained["reward"])
     assert main(["export", str(tmp_path / "run/checkpoints/step-000002"), str(tmp_path / "out")]) == 0
     assert open_model(str(tmp_path / "out")).architecture.max_positions == 262_144
     adapter = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == config["model"]["path"]
-    with pytest.raises(InputError, match=r"config\.json"):
-        megatron_grpo.train(merged(config, {"model": {"rope_scaling": {}}, "train": {"steps": 3}}))
+    with pytest.raises(InputError, match=r"model\.rope_scaling, changed"):
+        megatron_grpo.train(merged(unscaled, {"train": {"steps": 3}}))
+
+
+def test_a_run_does_not_start_from_a_folder_that_it_would_replace(live, tmp_path):
+    config = live(train={"steps": 1}, checkpoint={"export_every": 1})
+    megatron_grpo.train(config)
+    own = {"path": str(tmp_path / "run/exports/step-000001"), "rope_scaling": YARN}
+    with pytest.raises(InputError, match=r"model\.path: .*step-000001 is one of the files that the run"):
+        megatron_grpo.train(merged(config, {"model": own, "train": {"steps": 2}}))

@@ -78,8 +78,8 @@ class _Lengths(NamedTuple):
     def of(cls, config: Config, prompt_tokens: int | None) -> Self:
         prompt, shares = prompt_tokens or 0, config.train.share_prompts
         row = 0 if prompt_tokens is None else prompt + _row_growth(config, prompt)
-        budget = capacity(config.train.token_budget, prompt * shares)
-        held = row if config.agents else prompt
+        held = row if config.agents else prompt  # where a template rewrites earlier turns, those are a row's prompt
+        budget = capacity(config.train.token_budget, held * shares)
         if prompt_tokens is None:
             held = min(2 * budget // 3, (not config.agents and config.data.max_prompt_tokens) or budget)
         return cls(prompt, row, max(budget, row), held * shares)
