@@ -5,7 +5,11 @@ token, or of random ones, some other token is on the verge of that role. There r
 their size, in transformers too.
 """
 
+from datetime import datetime
+
+from megatron_grpo.chat.template import ChatTemplate
 from megatron_grpo.chat.tokenizer import has_tokenizer, load_tokenizer
+from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.models import ModelSource
 from megatron_grpo.records import Group
 from megatron_grpo.verify.subject import awkward_groups, with_first_token
@@ -31,13 +35,16 @@ _TEXT = (
 _ATTEMPTS = 3
 
 
-def prose_groups(source: ModelSource, data_parallel: int, pictured: list[Group]) -> list[list[Group]]:
+def prose_groups(source: ModelSource, data: DataConfig, data_parallel: int, pictured: list[Group]) -> list[list[Group]]:
     """For each attempt, the awkward groups from another place in the text on, and the `pictured` ones."""
     if not has_tokenizer(source.description):  # replay needs none
         return []
     tokenizer, vocab_size = load_tokenizer(source.description), source.architecture.vocab_size
     text = tokenizer.encode(_TEXT, add_special_tokens=False)
-    first = next(token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, text[0]) if token is not None)
+    # Not simply BOS: Granite names one that no prompt of it starts with, and is at its worst after that.
+    is_chat = tokenizer.chat_template and (data.chat_template or data.system_prompt is not None)
+    chat = ChatTemplate(tokenizer, data, datetime.now()).plain_chat() if is_chat else ""
+    first = tokenizer.encode(chat or _TEXT, add_special_tokens=not chat)[0]
     starts = (len(text) * attempt // _ATTEMPTS for attempt in range(_ATTEMPTS))
     return [
         with_first_token(awkward_groups(vocab_size, data_parallel, text[start:] + text[:start]) + pictured, first)

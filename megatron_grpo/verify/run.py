@@ -77,7 +77,7 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
             source, frozen = shrunken(source, 0), {role: shrunken(each, _SEEDS[role]) for role, each in frozen.items()}
         source = with_tower(source, config, is_served)
         if adapter and not (full and adapter.stored):
-            source = replace(source, adapter=random_adapter(adapter, source.architecture))
+            source = replace(source, adapter=random_adapter(adapter, source.architecture, source if full else None))
         config = _for_one_update(config, source)
         assembly = Assembly(config, source, ranks, stack)
         longest = max((len(row.prompt_ids) for row in subject.trained_rows(pictured).values()), default=0)
@@ -85,7 +85,8 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         longest = min(longest, source.architecture.max_positions)
         serving = None if skipped else assembly.serving(longest, recovers=False)
         learner = assembly.learner(frozen)
-        attempts = prose_groups(source, ranks.layout.data, pictured) if full and dtype == torch.bfloat16 else []
+        needs_prose = full and dtype == torch.bfloat16
+        attempts = prose_groups(source, config.data, ranks.layout.data, pictured) if needs_prose else []
         attempts = attempts or [subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data) + pictured]
         attempts = [_with_all_values(groups, config, source) for groups in attempts]
         precision = torch.float32 if full else torch.float64

@@ -3,6 +3,7 @@
 import math
 import zlib
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from megatron_grpo.sync.folder import write_description, write_safetensors
 
 _WINDOW = 7  # shorter than most rows
 _ADAPTER_STRENGTH = 0.2  # beside a weight that keeps its input's size
+_SHARE_OF_A_TRAINED_WEIGHT = 0.04
+_SAMPLED_ROWS = 64
 _BY_LAYER = ("layer_types", "no_rope_layers", "mlp_layer_types")
 
 
@@ -55,15 +58,28 @@ def write_shrunken_model(
     _write_random_weights(open_model(str(folder), weights=False).architecture, dtype, folder, seed)
 
 
-def random_adapter(real: Adapter, model: Architecture) -> Adapter:
-    """An adapter on the same kinds of projections as the real one. It is random, as Bs of 0 give no A a gradient."""
+def random_adapter(real: Adapter, model: Architecture, trained: ModelSource | None = None) -> Adapter:
+    """An adapter on the same kinds of projections as the real one. It is random, as Bs of 0 give no A a gradient.
+
+    On `trained` weights it is a small share of each. A larger one would wreck the model, which then magnifies rounding.
+    """
     by_name = {key.split(".", 2)[2]: size for key, size in real.sizes.items()}
     sizes = {key: by_name[each.name] for key, each in all_projections(model).items() if each.name in by_name}
     adapter = Adapter(model, real.sizes if model == real.model else sizes, real.rslora)
+    adapted = {change.b_name: name for name, change in adapter.changes.items()}
+
+    @cache
+    def strength(b_name: str) -> float:
+        if not trained:
+            return _ADAPTER_STRENGTH
+        stack = (slice(1),) * (len(trained.weights.tensors[adapted[b_name]].shape) - 2)
+        sample = trained.read(adapted[b_name], (*stack, slice(_SAMPLED_ROWS))).double()
+        inputs = adapter.shapes[adapter.changes[adapted[b_name]].a_name][-1]
+        return _SHARE_OF_A_TRAINED_WEIGHT * (sample.square().mean().float().item() * inputs) ** 0.5
 
     def draw(name: str) -> torch.Tensor:
         shape, generator = adapter.shapes[name], torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        spread = _ADAPTER_STRENGTH / (adapter.scales[name] or 1.0) if name in adapter.scales else 1.0
+        spread = strength(name) / (adapter.scales[name] or 1.0) if name in adapter.scales else 1.0
         return torch.randn(shape, generator=generator) * spread * shape[-1] ** -0.5
 
     return replace(adapter, stored=draw)
