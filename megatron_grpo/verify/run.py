@@ -250,7 +250,9 @@ def _check_backward(
             update_batch,
             limit,
         )
-        refs = policy.logprobs(update_batch.batches)  # between random models, the KL term would drown the others
+    if config.reference.path or (config.algorithm.kl_coef and config.algorithm.router_replay == "sampler"):
+        # Between random models, or random routings, the KL term would drown the others.
+        refs = policy.logprobs(update_batch.batches)
     for tokens, ref in zip(update_batch.tokens, refs, strict=True):
         tokens.ref = None if ref is None else ref + REFERENCE_SHIFT
     routing = record_routing(policy, update_batch.batches) if policy.model.experts else {}
