@@ -26,10 +26,10 @@ def test_each_family_passes(tmp_path, tiny_model, dtype):
     kimi, _ = hub_folders.kimi_in_fp8(tiny_model("deepseek_v3"), tmp_path / "kimi")
     qwen = hub_folders.qwen3_5(tiny_model("qwen3_5_moe", **WIDE_HEADS), tmp_path / "qwen")
     families = [
-        (kimi, merged(BALANCED, SAMPLER)),
+        (kimi, merged(BALANCED, SAMPLER, KL)),
         (qwen, {"parallel": {"context": 2}} | TRAINER),
         (tiny_model("gemma3"), {"parallel": {"pipeline": 2}}),
-        (gemma := tiny_model("gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS), merged(SPLIT, SAMPLER, KL)),
+        (gemma := tiny_model("gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS), merged(SPLIT, SAMPLER)),
         (tiny_model("glm4_moe"), SPLIT),
         (tiny_model("gpt_oss"), BALANCED),
         *[(tiny_model("gemma4"), {"parallel": {"pipeline": 2}})] * (dtype == "float32"),
