@@ -12,7 +12,7 @@ from megatron_grpo.chat.tokenizer import has_tokenizer, load_tokenizer
 from megatron_grpo.config.sections.data import DataConfig
 from megatron_grpo.models import ModelSource
 from megatron_grpo.records import Group
-from megatron_grpo.verify.subject import awkward_groups, with_first_token
+from megatron_grpo.verify.subject import ATTEMPTS, awkward_groups, with_first_token
 
 _TEXT = (
     "The village lies where a slow river meets the sea, and most of its people live by fishing. Early each morning "
@@ -32,7 +32,6 @@ _TEXT = (
     "always clear, but the students have learned how to ask a careful question, how to check an answer, and when to "
     "admit that they were wrong. Several of them hope to study biology, while others would rather build a boat."
 )
-_ATTEMPTS = 3
 
 
 def prose_groups(source: ModelSource, data: DataConfig, data_parallel: int, pictured: list[Group]) -> list[list[Group]]:
@@ -45,7 +44,7 @@ def prose_groups(source: ModelSource, data: DataConfig, data_parallel: int, pict
     is_chat = tokenizer.chat_template and (data.chat_template or data.system_prompt is not None)
     chat = ChatTemplate(tokenizer, data, datetime.now()).plain_chat() if is_chat else ""
     first = tokenizer.encode(chat or _TEXT, add_special_tokens=not chat)[0]
-    starts = (len(text) * attempt // _ATTEMPTS for attempt in range(_ATTEMPTS))
+    starts = (len(text) * attempt // ATTEMPTS for attempt in range(ATTEMPTS))
     return [
         with_first_token(awkward_groups(vocab_size, data_parallel, text[start:] + text[:start]) + pictured, first)
         for start in starts

@@ -85,10 +85,9 @@ def verify(config: Config, world: World, full: bool, tolerance: float | None) ->
         longest = min(longest, source.architecture.max_positions)
         serving = None if skipped else assembly.serving(longest, recovers=False)
         learner = assembly.learner(frozen)
-        needs_prose = full and dtype == torch.bfloat16
-        attempts = prose_groups(source, config.data, ranks.layout.data, pictured) if needs_prose else []
-        attempts = attempts or [subject.awkward_groups(source.architecture.vocab_size, ranks.layout.data) + pictured]
-        attempts = [_with_all_values(groups, config, source) for groups in attempts]
+        attempts = [
+            _with_all_values(each, config, source) for each in _attempts(source, config, ranks, dtype, full, pictured)
+        ]
         precision = torch.float32 if full else torch.float64
         sources = {"policy": source, **frozen} if ranks.is_first else {}
         plain_models = {
@@ -174,6 +173,17 @@ def _for_one_update(config: Config, source: ModelSource) -> Config:
     return config.model_copy(update=sections | {"output_dir": config.output_dir / "verify"})  # for servers' logs
 
 
+def _attempts(
+    source: ModelSource, config: Config, ranks: Ranks, dtype: torch.dtype, full: bool, pictured: list[Group]
+) -> list[list[Group]]:
+    is_coarse, vocab_size = dtype == torch.bfloat16, source.architecture.vocab_size
+    if full and is_coarse and (prose := prose_groups(source, config.data, ranks.layout.data, pictured)):
+        return prose
+    groups = subject.awkward_groups(vocab_size, ranks.layout.data)
+    shifts = range(subject.ATTEMPTS if is_coarse else 1)
+    return [subject.with_other_ids(groups, vocab_size, shift) + pictured for shift in shifts]
+
+
 def _with_all_values(groups: list[Group], config: Config, source: ModelSource) -> list[Group]:
     if config.algorithm.turn_weight:
         groups = subject.with_random_calls(groups)
@@ -213,7 +223,9 @@ def _check_update(
             break
         if policy.ranks.is_first:
             errors = ", ".join(f"{each.check} {each.error:.1e}" for each in failed)
-            print(f"Text {number} of {len(attempts)} is just over the limit ({errors}); trying the next.", flush=True)
+            print(
+                f"Attempt {number} of {len(attempts)} is just over the limit ({errors}); trying the next.", flush=True
+            )
             plain_models["policy"].scale_weights(1.0)  # drops its gradients
     update_batch = done.update_batch
     stepped = step_errors(policy, config.optimizer, done.grad_norm, update_batch.batches)

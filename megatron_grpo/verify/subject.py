@@ -13,6 +13,7 @@ from megatron_grpo.records import ROUTING, TEACHER_LOGPROBS, Call, Episode, Grou
 
 MAX_NEW_TOKENS = 48
 MAX_TOKENS = 96
+ATTEMPTS = 3  # in bfloat16, where rounding may be unlucky
 MICRO_BATCH_TOKENS = 40  # some groups split, so that their prefixes are held, and some rows exceed it
 
 
@@ -73,6 +74,17 @@ def awkward_groups(vocab_size: int, data_parallel: int, text: Sequence[int] = ()
 
 def with_first_token(groups: list[Group], token: int) -> list[Group]:
     return _each_row(groups, lambda row: replace(row, prompt_ids=np.array([token, *row.prompt_ids[1:]], np.int32)))
+
+
+def with_other_ids(groups: list[Group], vocab_size: int, shift: int) -> list[Group]:
+    """The same shapes. The last id stays, as it tests the edge of the vocabulary."""
+
+    def shifted(ids: np.ndarray) -> np.ndarray:
+        return np.where(ids == vocab_size - 1, ids, (ids + shift) % (vocab_size - 1))
+
+    return _each_row(
+        groups, lambda row: replace(row, prompt_ids=shifted(row.prompt_ids), completion_ids=shifted(row.completion_ids))
+    )
 
 
 def with_random_teacher(groups: list[Group]) -> list[Group]:

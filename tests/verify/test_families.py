@@ -18,6 +18,7 @@ from tests.support.verifying import (
 
 BALANCED = {"parallel": {"expert": 2}, "algorithm": {"router_aux_coef": 0.1}, "optimizer": {"weight_decay": 0.1}}
 SAMPLER, TRAINER = ({"algorithm": {"router_replay": mode}} for mode in ("sampler", "trainer"))
+KL = {"algorithm": {"kl_coef": 0.1}}
 KL = {"algorithm": {"kl_coef": 0.1}}  # the reference routes for itself
 
 
@@ -29,7 +30,7 @@ def test_each_family_passes(tmp_path, tiny_model, dtype):
         (kimi, merged(BALANCED, SAMPLER, KL)),
         (qwen, {"parallel": {"context": 2}} | TRAINER),
         (tiny_model("gemma3"), {"parallel": {"pipeline": 2}}),
-        (gemma := tiny_model("gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS), merged(SPLIT, SAMPLER)),
+        (gemma := tiny_model("gemma4_text", **GEMMA4_SMALL | GEMMA4_EXPERTS), merged(SPLIT, SAMPLER, KL)),
         (tiny_model("glm4_moe"), SPLIT),
         (tiny_model("gpt_oss"), BALANCED),
         *[(tiny_model("gemma4"), {"parallel": {"pipeline": 2}})] * (dtype == "float32"),

@@ -29,7 +29,7 @@ class ModelConfig(Section):
     float32_logits: bool = False
     """In bfloat16, keep the logits in float32, in the trainer and the engine. It narrows vLLM's `logprob_gap`."""
     quantize: Literal["none", "nf4", "stored"] = "none"
-    """With LoRA, how the frozen base is held: nf4 in 4 bits, or stored, as an FP8 or MXFP4 checkpoint has it."""
+    """With LoRA, how the frozen base is held: nf4, or stored, as an FP8, MXFP4 or bitsandbytes folder has it."""
     rope_scaling: dict[str, Any] = Field(default_factory=dict)
     """YaRN for a longer context, as in config.json: `rope_type`, `factor` and `original_max_position_embeddings`."""
     vision: Literal["frozen", "trained"] = "frozen"
