@@ -91,10 +91,14 @@ def test_the_fused_linear_layer_is_right_whether_or_not_it_is_taken(count):
 def test_backward_dequantizes_again_and_nothing_is_kept_for_it(kernels, dtype):
     packed, values = random_stack("nf4", 64, 1, 24, 192)
     rows = torch.randn(7, 192).to(DEVICE, dtype).requires_grad_()
+
+    def matrices():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.numel() == values.numel() for each in gc.get_objects())
+
+    before = matrices()  # other tests' caches may hold some of this size
     output = accumulation.linear(rows, packed, None, dtype, kernels)
-    gc.collect()
-    matrices = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.numel() == values.numel()]
-    assert [each.dtype for each in matrices] == [torch.float64]
+    assert matrices() == before
     assert not output.grad_fn.saved_tensors
     output.backward(grad := torch.randn_like(output))
     assert_near(output, rows.double() @ values[0].T)
